@@ -10,7 +10,9 @@ from torchmedic.diagnosis.judge import read_options
 from torchmedic.model.facts import Line
 from torchmedic.model.raised import Raised
 from torchmedic.model.settings import Settings
-from torchmedic.sources.text import blocks, every_reader, search
+from torchmedic.sources.text import blocks, search
+from torchmedic.sources.text.reader import Cue
+from torchmedic.sources.text.readers import other_readers
 from torchmedic.sources.text.scanner import LONGEST_LINE
 from torchmedic.sources.text.tracebacks.reader import Tracebacks
 
@@ -22,7 +24,8 @@ def cued_lines(block, hits):
 
 def test_hyperscan_and_the_plain_search_find_the_same_lines():
     pytest.importorskip("hyperscan")
-    cues = tuple(reader.cues for reader in every_reader(read_options(Settings()), Tracebacks(())))
+    anchors = (Cue(read_options(Settings()).anchors),)
+    cues = (Tracebacks.cues, anchors, *(reader.cues for reader in other_readers(())))
     fast = search.fast_finder(cues)
     assert fast is not None, "hyperscan refused a cue's pattern"
     logs = [known_cases.content(case.values[0]) for case in known_cases.load("log")]

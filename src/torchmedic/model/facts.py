@@ -23,6 +23,10 @@ class Origin(Struct, frozen=True, kw_only=True):
         return self.ranks[0] if len(self.ranks) == 1 else None
 
 
+def as_ranks(rank: int | None) -> tuple[int, ...]:
+    return () if rank is None else (rank,)
+
+
 class Fact(Struct, frozen=True, kw_only=True):
     origin: Origin = Origin()
 

@@ -11,8 +11,8 @@ PLAN_FILE = "plan.json"  # what a trial was launched for
 TRACE_FILE = "trace.json.gz"
 
 
-class Role(Struct, frozen=True, kw_only=True):
-    """What a block is for, and who allocated it."""
+class Label(Struct, frozen=True):
+    """What a block is for, and who allocated it. Blocks that are alike may share one."""
 
     category: str = "other"
     name: str = ""
@@ -24,7 +24,7 @@ class Allocations(Struct, frozen=True, kw_only=True):
     """One device's blocks. The last number of each row is a position in `labels`."""
 
     device: str
-    labels: list[Role]
+    labels: list[Label]
     before: list[tuple[int, int, int]]  # address, bytes
     events: list[tuple[float, int, int, int]]  # seconds, address, bytes or 0 for a free
     step_starts: list[float] = []

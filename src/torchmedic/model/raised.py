@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Literal
 
-from torchmedic.model.facts import Fact, Frame, deepest_own
+from msgspec.structs import replace
+
+from torchmedic.model.facts import Fact, Frame, Origin, deepest_own
 from torchmedic.model.scene import Scene
 
 
@@ -51,3 +53,9 @@ class Raised(Fact, frozen=True, kw_only=True):
         while link is not None:
             yield link
             link = link.cause
+
+    def settled(self, origin: Origin, fatal: bool) -> Raised:
+        """The whole chain with one origin and fate. Each link keeps its own line."""
+        cause = self.cause and self.cause.settled(origin, fatal)
+        own_line = replace(origin, line=self.origin.line)
+        return replace(self, origin=own_line, fatal=fatal, cause=cause)

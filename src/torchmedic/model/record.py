@@ -5,6 +5,8 @@ docs/run-folder.md describes the format. Old folders must stay readable: add, ne
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from msgspec import Struct
 
 FORMAT = 1
@@ -19,6 +21,7 @@ REPLAY_PREFIX = "replay-"  # inside a record, and laid out like one
 REPRODUCED_FILE = "reproduced"
 REPORT_FILE = "report.json"
 PAGE_FILE = "report.html"
+SHELL_OFFSET = 128  # a shell reports signal n as status 128 + n
 
 
 class Launch(Struct, frozen=True, kw_only=True):
@@ -36,9 +39,24 @@ class End(Struct, frozen=True, kw_only=True):
     signals: tuple[int, ...] = ()  # those sent to the job from outside while it ran
     stopped: str = ""  # why torchmedic ended it, if it did
 
+    @property
+    def signal(self) -> int:
+        """The one that ended it, or 0."""
+        return -self.status if self.status < 0 else max(self.status - SHELL_OFFSET, 0)
+
+    @property
+    def requested(self) -> bool:
+        return bool(self.stopped) or self.signal in self.signals
+
 
 class TaskEnd(Struct, frozen=True, kw_only=True):
     end: End
     ranks: tuple[int, ...] = ()  # those that ran in the task
     first: bool = False  # no other task had failed yet
     time: float = 0.0
+
+
+def numbered(parent: Path, prefix: str) -> list[tuple[int, Path]]:
+    """The runs, records or replays in a folder, the oldest first."""
+    named = ((path.name.removeprefix(prefix), path) for path in parent.glob(f"{prefix}*"))
+    return sorted((int(number), path) for number, path in named if number.isdecimal())

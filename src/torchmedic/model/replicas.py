@@ -93,3 +93,11 @@ class Restarted(Fact, frozen=True, kw_only=True):
 
 class Reached(Fact, frozen=True, kw_only=True):
     """A rank had come to `origin.step` when it last wrote."""
+
+
+SHEETS: dict[str, type[Fact]] = {
+    "replicas": Replica,
+    "paces": Pace,
+    "shuffles": RepeatedOrder,
+    "restarts": Restarted,
+}

@@ -8,24 +8,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
-from torchmedic.model.profiled import Allocations
-from torchmedic.model.usage import CATEGORIES, Held, Memory, MemoryTimeline, Site
+from torchmedic.model.profiled import Allocations, Label
+from torchmedic.model.usage import CATEGORIES, Held, Memory, MemoryTimeline
 
 FREE = 0  # as an event's size
 MOST_HELD = 25
 STRETCHES = 500  # by events, and as many by time; each keeps its highest, lowest and last point
-
-
-class Label(NamedTuple):
-    """What a block is for, and who allocated it. Blocks that are alike may share one."""
-
-    category: str = "other"
-    name: str = ""
-    module: str | None = None
-    site: Site | None = None
-
 
 UNKNOWN = Label()
 
@@ -161,8 +150,7 @@ def _points(
 
 def replay_recorded(recorded: Allocations) -> MemoryTimeline:
     """What the probe made of a profiler's events."""
-    known = (Label(role.category, role.name, role.module, role.site) for role in recorded.labels)
-    label = dict(enumerate(known)).get
+    label = dict(enumerate(recorded.labels)).get
     return replay(
         [(time, at, size, label(number, UNKNOWN)) for time, at, size, number in recorded.events],
         [(at, size, label(number, UNKNOWN)) for at, size, number in recorded.before],

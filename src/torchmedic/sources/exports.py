@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
+from torchmedic.sources.refusals import read_whole
 from torchmedic.sources.text.blocks import CHUNK_BYTES, whole_lines
-from torchmedic.sources.unpacking import read_whole
 
 LARGEST_DOCUMENT = 16 << 20  # bytes of JSON that is not one record to a line
 DEEPEST_RECORD = 3

@@ -7,7 +7,7 @@ import functools
 import operator
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -18,9 +18,9 @@ from torchmedic.model.facts import Frame, Origin, deepest_own
 from torchmedic.model.positions import MOST_RANKS, Call, Group, Position, Run, as_runs
 from torchmedic.sources import folders
 from torchmedic.sources.options import ReadOptions
-from torchmedic.sources.ownership import is_own
+from torchmedic.sources.ownership import brief, is_own, is_probe
 from torchmedic.sources.plain_pickle import load_plain
-from torchmedic.sources.unpacking import NotALog
+from torchmedic.sources.refusals import NotALog, read_whole
 
 LARGEST_DUMP = 64 << 20  # bytes; 2,000 entries with their stacks take under 10 million
 MOST_PENDING = 64  # a host can run thousands of collectives ahead of its stuck GPU
@@ -96,11 +96,8 @@ def is_dump(head: bytes) -> bool:
 
 
 def read_dump(chunks: Iterator[bytes], source: str, options: ReadOptions) -> Evidence:
-    data = bytearray()
-    for chunk in chunks:
-        data += chunk
-        if len(data) > LARGEST_DUMP:
-            raise NotALog(f"{source}: a Flight Recorder dump of over {LARGEST_DUMP >> 20} MiB")
+    too_large = f"{source}: a Flight Recorder dump of over {LARGEST_DUMP >> 20} MiB"
+    data = read_whole(chunks, LARGEST_DUMP, too_large)
     numbered = _RANK_IN_NAME.search(os.path.basename(source))
     rank = folders.rank_in(source)
     rank = int(numbered[1]) if rank is None and numbered else rank
@@ -145,23 +142,6 @@ def position_in(dump: Dump, own_packages: tuple[str, ...]) -> Position:
         groups=tuple(groups),
         counters=tuple(counters.values()),
     )
-
-
-def brief(frames: Iterable[Frame]) -> tuple[Frame, ...]:
-    """The user's own frames, and of each stretch in libraries the first and the last."""
-    every = list(frames)
-    last = len(every) - 1
-    return tuple(
-        frame
-        for at, frame in enumerate(every)
-        if frame.own
-        or at == last
-        or (at and every[at - 1].own and frame.function != "wrapper")
-        or (
-            frame.function in ("backward", "forward", "_next_data", "destroy_process_group")
-            and frame.within("torch/autograd/", "nn/parallel/", "utils/data/", "torch/distributed/")
-        )
-    )[-MOST_FRAMES // 10 :]
 
 
 def _unnamed_counters(dump: Dump) -> dict[str, int]:
@@ -258,7 +238,3 @@ def _stack(raw: tuple[_Frame, ...], own_packages: tuple[str, ...]) -> tuple[Fram
         for frame in reversed(raw)
         if frame.filename not in ("", "??") and not is_probe(frame.filename)
     )
-
-
-def is_probe(file: str) -> bool:
-    return "/torchmedic/probe/" in file.replace("\\", "/")

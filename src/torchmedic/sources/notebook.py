@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from torchmedic.sources.unpacking import Empty, NotALog, read_whole
+from torchmedic.sources.refusals import Empty, NotALog, read_whole
 
 LARGEST_NOTEBOOK = 64 << 20  # bytes; it is one JSON value, and has to be held whole
 

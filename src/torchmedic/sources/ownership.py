@@ -5,6 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from torchmedic.model.facts import Frame
+
+BRIEF_FRAMES = 20
+
 _INSTALLED = r".*(?:(?:site|dist)-packages|\.egg|__pypackages__/[^/]+/lib)/"
 _LIBRARY = (
     # The standard library, on POSIX, on Windows and in the shortened forms of pastes.
@@ -32,3 +36,24 @@ def is_own(path: str, own_packages: Iterable[str] = ()) -> bool:
         folders = (name.replace("-", "_").replace(".", "/") + "/" for name in own_packages)
         return inside.startswith(tuple(folders))
     return not re.search(_LIBRARY, path)
+
+
+def is_probe(file: str) -> bool:
+    return "/torchmedic/probe/" in file.replace("\\", "/")
+
+
+def brief(frames: Iterable[Frame]) -> tuple[Frame, ...]:
+    """The user's own frames, and of each stretch in libraries the first and the last."""
+    every = list(frames)
+    last = len(every) - 1
+    return tuple(
+        frame
+        for at, frame in enumerate(every)
+        if frame.own
+        or at == last
+        or (at and every[at - 1].own and frame.function != "wrapper")
+        or (
+            frame.function in ("backward", "forward", "_next_data", "destroy_process_group")
+            and frame.within("torch/autograd/", "nn/parallel/", "utils/data/", "torch/distributed/")
+        )
+    )[-BRIEF_FRAMES:]

@@ -19,19 +19,19 @@ from torchmedic.sources.flight_recorder import is_dump, read_dump
 from torchmedic.sources.notebook import is_notebook, notebook_outputs
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.pstats_file import is_pstats, read_pstats
+from torchmedic.sources.refusals import (
+    Empty,
+    NotALog,
+    read_whole,
+    refuse_binary,
+    refuse_other_formats,
+)
 from torchmedic.sources.run_folder import is_run_folder, read_run_folder
 from torchmedic.sources.snapshot import is_snapshot, read_snapshot
 from torchmedic.sources.text import read_text
 from torchmedic.sources.text.blocks import as_utf8, chunks_of, peeked
-from torchmedic.sources.unpacking import (
-    Empty,
-    NotALog,
-    is_trace,
-    read_whole,
-    refuse_binary,
-    refuse_other_formats,
-    unpacked,
-)
+from torchmedic.sources.trace import is_trace, read_trace
+from torchmedic.sources.unpacking import unpacked
 
 STANDARD_INPUT = "-"
 LARGEST_PROFILE = 32 << 20  # bytes; the profile of a whole training job has one or two million
@@ -115,33 +115,29 @@ def _read_path(path: str, options: ReadOptions, progress: _Progress) -> Evidence
 
 def _read_chunks(chunks: Iterator[bytes], source: str, options: ReadOptions) -> Evidence:
     gaps: list[str] = []
-    head, chunks = peeked(unpacked(chunks, source, gaps))
+    evidence = _read_unpacked(unpacked(chunks, source, gaps), source, options)
+    return Evidence.joined([evidence, Evidence(gaps=gaps)])
+
+
+def _read_unpacked(chunks: Iterator[bytes], source: str, options: ReadOptions) -> Evidence:
+    head, chunks = peeked(chunks)
     if is_pstats(head):
-        return read_pstats(_whole_profile(chunks, source), source, options)
+        too_large = f"{source}: a profile of over {LARGEST_PROFILE >> 20} MiB"
+        return read_pstats(bytes(read_whole(chunks, LARGEST_PROFILE, too_large)), source, options)
     if is_snapshot(head):
-        return Evidence.joined([read_snapshot(chunks, source, options), Evidence(gaps=gaps)])
+        return read_snapshot(chunks, source, options)
     if is_dump(head):
         return read_dump(chunks, source, options)
     refuse_other_formats(head, source)
     head, chunks = peeked(as_utf8(chunks))
     refuse_binary(head, source)
     if is_trace(head):
-        from torchmedic.sources.trace import read_trace
-
-        return Evidence.joined([read_trace(chunks, source, options), Evidence(gaps=gaps)])
+        return read_trace(chunks, source, options)
     if is_notebook(head):
         chunks = notebook_outputs(chunks, source)
     elif is_export(head):
         chunks = exported_text(head, chunks, source)
-    evidence = read_text(_unless_blank(chunks, source), source, options, folders.rank_in(source))
-    return Evidence.joined([evidence, Evidence(gaps=gaps)])
-
-
-def _whole_profile(chunks: Iterator[bytes], source: str) -> bytes:
-    data = read_whole(
-        chunks, LARGEST_PROFILE, f"{source}: a profile of over {LARGEST_PROFILE >> 20} MiB"
-    )
-    return bytes(data)
+    return read_text(_unless_blank(chunks, source), source, options, folders.rank_in(source))
 
 
 def _unless_blank(chunks: Iterator[bytes], source: str) -> Iterator[bytes]:

@@ -13,7 +13,7 @@ from torchmedic.sources import marshalled
 from torchmedic.sources.hotspots import MOST_ROWS, Row, Table
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.ownership import is_own
-from torchmedic.sources.unpacking import NotALog
+from torchmedic.sources.refusals import NotALog
 
 BUILT_IN = "~"  # in place of a file
 MOST_CALLERS = 60  # followed upwards in search of the user's code

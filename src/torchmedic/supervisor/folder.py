@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchmedic.model.errors import TorchmedicError
-from torchmedic.model.record import PROBE_FOLDER, RECORD_PREFIX, REPORT_FILE
+from torchmedic.model.record import PROBE_FOLDER, RECORD_PREFIX, REPORT_FILE, numbered
 
 HOME = ".torchmedic"
 RUN_PREFIX = "run-"
@@ -65,7 +65,7 @@ def tidy(record: Path) -> None:
 def prune(home: Path) -> None:
     """Remove all but the newest healthy runs. A run without a healthy report is never touched."""
     with contextlib.suppress(OSError):
-        runs = sorted(_numbered(home, RUN_PREFIX)) if home.name == HOME else []
+        runs = numbered(home, RUN_PREFIX) if home.name == HOME else []
         healthy = [run for _, run in runs if _was_healthy(run)]
         for run in healthy[:-HEALTHY_RUNS_KEPT]:
             shutil.rmtree(run, ignore_errors=True)
@@ -102,20 +102,15 @@ def new_record(parent: Path, prefix: str) -> Path:
 
 
 def latest_default() -> Path:
-    kinds = (_numbered(Path(HOME).absolute(), prefix) for prefix in (RUN_PREFIX, JOB_PREFIX))
-    runs = [max(numbered)[1] for numbered in kinds if numbered]
+    kinds = (numbered(Path(HOME).absolute(), prefix) for prefix in (RUN_PREFIX, JOB_PREFIX))
+    runs = [max(kind)[1] for kind in kinds if kind]
     if not runs:
         raise TorchmedicError(f"there is no run under {HOME}/ here; name a run folder")
     return max(runs, key=lambda run: run.stat().st_mtime)
 
 
-def _numbered(parent: Path, prefix: str) -> list[tuple[int, Path]]:
-    named = ((path.name.removeprefix(prefix), path) for path in parent.glob(f"{prefix}*"))
-    return [(int(number), path) for number, path in named if number.isdecimal()]
-
-
 def _next_numbered(parent: Path, prefix: str) -> Path:
-    last = max((number for number, _ in _numbered(parent, prefix)), default=0)
+    last = max((number for number, _ in numbered(parent, prefix)), default=0)
     for number in itertools.count(last + 1):
         with contextlib.suppress(FileExistsError):  # another job took this number
             (path := parent / f"{prefix}{number}").mkdir(PRIVATE_FOLDER)

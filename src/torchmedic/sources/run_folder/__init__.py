@@ -24,6 +24,7 @@ from torchmedic.model.record import (
     REPRODUCED_FILE,
     End,
     Launch,
+    numbered,
 )
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder.files import decoded
@@ -114,7 +115,7 @@ def read_record(
 
 def _replayed(record: Path, options: ReadOptions, first: list[Fact]) -> list[Fact]:
     """What the latest replay that reproduced the failure found, at the first run's step."""
-    found = _numbered(record, REPLAY_PREFIX)
+    found = (path for _, path in reversed(numbered(record, REPLAY_PREFIX)))
     replay = next((each for each in found if (each / REPRODUCED_FILE).is_file()), None)
     if replay is None:
         return []
@@ -139,20 +140,10 @@ def _is_aftermath(fact: Fact) -> bool:
 
 def exit_of(end: End, steps: int = 0) -> Exit:
     origin = Origin(live=True, step=steps or None)
-    if end.stopped:
-        return Exit(status=1, of="job", requested=True, origin=origin)
-    ended = Exit(status=end.status, of="job", origin=origin)
-    # A shell reports its child's signal as 128 and the number.
-    stopped_by = -end.status if end.status < 0 else end.status - 128
-    return replace(ended, requested=stopped_by in end.signals)
-
-
-def _numbered(parent: Path, prefix: str) -> list[Path]:
-    """The newest first."""
-    found = (path for path in parent.glob(f"{prefix}*") if path.name[len(prefix) :].isdecimal())
-    return sorted(found, key=lambda path: -int(path.name[len(prefix) :]))
+    status = 1 if end.stopped else end.status
+    return Exit(status=status, of="job", requested=end.requested, origin=origin)
 
 
 def latest_record(path: Path) -> Path | None:
-    records = [path, *_numbered(path, RECORD_PREFIX)]
+    records = [path, *(record for _, record in reversed(numbered(path, RECORD_PREFIX)))]
     return next((record for record in records if decoded(record / LAUNCH_FILE, _Stamp)), None)

@@ -8,8 +8,7 @@ from pathlib import Path
 from torchmedic import probe
 from torchmedic.model.facts import Frame, Origin
 from torchmedic.model.positions import Activity, Position
-from torchmedic.sources.flight_recorder import brief, is_probe
-from torchmedic.sources.ownership import is_own
+from torchmedic.sources.ownership import brief, is_own, is_probe
 from torchmedic.sources.run_folder.files import content
 
 _FRAME = re.compile(r'File "(.{1,1000})", line (\d{1,9}) in (.{0,200})')

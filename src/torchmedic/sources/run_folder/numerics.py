@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from torchmedic.model.facts import Fact, Origin
+from torchmedic.model.facts import Fact, Origin, as_ranks
 from torchmedic.model.numerics import Capsule, NonFinite, Trace
 from torchmedic.model.record import CAPSULE_FOLDER, PROBE_FOLDER
 from torchmedic.sources.run_folder.files import decoded
@@ -33,8 +33,7 @@ def read_notes(record: Path, gaps: list[str]) -> Iterator[Fact]:
                 continue
             if isinstance(fact, Capsule):
                 fact = _measured(fact, record / CAPSULE_FOLDER)
-            ranks = () if note.rank is None else (note.rank,)
-            yield replace(fact, origin=Origin(ranks=ranks, step=note.step, live=True))
+            yield replace(fact, origin=Origin(ranks=as_ranks(note.rank), step=note.step, live=True))
 
 
 def _measured(capsule: Capsule, folder: Path) -> Capsule:

@@ -9,10 +9,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from torchmedic import probe
-from torchmedic.model.facts import Frame, Origin
+from torchmedic.model.facts import Frame, Origin, as_ranks
 from torchmedic.model.positions import Activity, Block, Call, Position, by_rank, gathered
 from torchmedic.model.record import POSITIONS_SUFFIX, PROBE_FOLDER
-from torchmedic.sources.flight_recorder import Dump, brief, position_in
+from torchmedic.sources.flight_recorder import Dump, position_in
+from torchmedic.sources.ownership import brief
 from torchmedic.sources.run_folder.files import decoded
 from torchmedic.sources.run_folder.last_stacks import last_stacks
 
@@ -38,14 +39,13 @@ class Answer(Struct, frozen=True, kw_only=True):
         pending = recorded.pending
         if self.paired and not any(call.peer is not None for call in pending):
             pending += (replace(self.paired, frames=frames),)
-        ranks = () if self.rank is None else (self.rank,)
         return replace(
             recorded,
             activity=self.activity,
             pending=pending,
             frames=frames,
             blocks=self.blocks,
-            origin=Origin(ranks=ranks, step=self.step, live=True),
+            origin=Origin(ranks=as_ranks(self.rank), step=self.step, live=True),
         )
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from torchmedic.model.facts import Origin, Stack
+from torchmedic.model.facts import Origin, Stack, as_ranks
 from torchmedic.model.raised import Raised
 from torchmedic.model.replicas import Reached
 from torchmedic.sources.options import ReadOptions
@@ -58,10 +58,8 @@ class ProbeFiles:
         for error, process in found:
             final = last[process] is error and not someone_died
             fatal = error.raised.fatal or (final and self._ended_training(error, process, failed))
-            ranks = () if error.rank is None else (error.rank,)
-            errors.append(
-                _placed(error.raised, Origin(ranks=ranks, step=error.step, live=True), fatal)
-            )
+            origin = Origin(ranks=as_ranks(error.rank), step=error.step, live=True)
+            errors.append(error.raised.settled(origin, fatal))
         return errors
 
     def _ended_training(self, error: _Error, process: str, failed: bool) -> bool:
@@ -97,8 +95,3 @@ def _progress(path: Path) -> _Progress:
         return _Progress(*map(int, content(path).split()[:3]))
     except ValueError:
         return _Progress()
-
-
-def _placed(raised: Raised, origin: Origin, fatal: bool) -> Raised:
-    cause = raised.cause and _placed(raised.cause, origin, fatal)
-    return replace(raised, origin=origin, fatal=fatal, cause=cause)

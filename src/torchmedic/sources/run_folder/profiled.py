@@ -13,15 +13,16 @@ from msgspec.structs import replace
 
 from torchmedic.model import wording
 from torchmedic.model.errors import TorchmedicError
-from torchmedic.model.facts import Fact, Origin
+from torchmedic.model.facts import Fact, Origin, as_ranks
 from torchmedic.model.profiled import PLAN_FILE, PROFILE, TRACE, Profile
 from torchmedic.model.record import PROBE_FOLDER
 from torchmedic.model.usage import MemoryTimeline, Time, Timing
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder.files import decoded
+from torchmedic.sources.text.blocks import CHUNK_BYTES
+from torchmedic.sources.trace import read_trace
 
 LARGEST = 512 << 20  # ten million allocations
-CHUNK = 1 << 20
 # Where recording slowed the steps more, the trace shows a GPU starved by torchmedic itself.
 FAITHFUL = 1.15
 NO_STEP = "nothing was profiled: the job took no training step, or was killed before the last"
@@ -47,7 +48,7 @@ def read_profiled(record: Path, options: ReadOptions, gaps: list[str]) -> list[F
             timing = replace(timing, time=replace(timing.time, device=device))
             on_gpu = device.startswith("cuda")
             own += _with_gpu(timing, trace, options, gaps) if trace and on_gpu else [timing]
-        ranks = () if profile.rank is None else (profile.rank,)
+        ranks = as_ranks(profile.rank)
         facts += [replace(f, origin=replace(f.origin, ranks=ranks, live=True)) for f in own]
     gaps += dict.fromkeys(gap for profile, _ in found for gap in _shortfalls(profile))
     return facts
@@ -92,11 +93,9 @@ def _shortfalls(profile: Profile) -> Iterator[str]:
 
 
 def _with_gpu(timing: Timing, trace: Path, options: ReadOptions, gaps: list[str]) -> list[Fact]:
-    from torchmedic.sources.trace import read_trace
-
     try:
         with gzip.open(trace) as file:
-            evidence = read_trace(iter(lambda: file.read(CHUNK), b""), trace.name, options)
+            evidence = read_trace(iter(lambda: file.read(CHUNK_BYTES), b""), trace.name, options)
     except (OSError, EOFError, zlib.error, TorchmedicError) as error:
         gaps.append(f"the trace could not be read, so there are no figures for the GPU: {error}")
         return [timing]

@@ -10,21 +10,17 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from torchmedic.model import curves, leaks, loading, preflight, training, waste
-from torchmedic.model.facts import Fact
+from torchmedic.model import curves, leaks, loading, preflight, replicas, training, waste
+from torchmedic.model.facts import Fact, as_ranks
 from torchmedic.model.record import PROBE_FOLDER
-from torchmedic.model.replicas import Pace, RepeatedOrder, Replica, Restarted
 from torchmedic.sources.run_folder.files import decoded
 
 SHEETS: dict[str, type[Fact]] = {
-    "replicas": Replica,
-    "paces": Pace,
-    "shuffles": RepeatedOrder,
-    "restarts": Restarted,
     **curves.SHEETS,
     **leaks.SHEETS,
     **loading.SHEETS,
     **preflight.SHEETS,
+    **replicas.SHEETS,
     **training.SHEETS,
     **waste.SHEETS,
 }
@@ -46,9 +42,8 @@ def _facts(kind: str, paths: list[Path]) -> list[Fact]:
     facts = []
     for sheet in sheets:
         launch = sheet.launch + sheet.parent * (sheet.launch in repeated)
-        ranks = () if sheet.rank is None else (sheet.rank,)
         for fact in getattr(sheet, kind):
-            fact = replace(fact, origin=replace(fact.origin, ranks=ranks, live=True))
+            fact = replace(fact, origin=replace(fact.origin, ranks=as_ranks(sheet.rank), live=True))
             facts.append(replace(fact, launch=launch) if hasattr(fact, "launch") else fact)
     return facts
 

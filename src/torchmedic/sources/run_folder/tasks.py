@@ -15,7 +15,6 @@ from torchmedic.sources.run_folder.files import content, decoded
 from torchmedic.sources.text import read_log
 
 MOST_OUTPUTS = 32  # the others' errors are in the probe's files
-SHELL_OFFSET = 128
 
 
 def read_tasks(record: Path, options: ReadOptions) -> Evidence:
@@ -40,23 +39,15 @@ def read_tasks(record: Path, options: ReadOptions) -> Evidence:
             facts.append(
                 Exit(
                     status=told.end.status,
-                    first=told.first and not _was_asked(told),
-                    requested=_was_asked(told),
+                    first=told.first and not told.end.requested,
+                    requested=told.end.requested,
                     origin=Origin(ranks=ranks, live=True),
                 )
             )
     return Evidence(facts)
 
 
-def _signal(told: TaskEnd) -> int:
-    status = told.end.status
-    return -status if status < 0 else max(status - SHELL_OFFSET, 0)
-
-
-def _was_asked(told: TaskEnd) -> bool:
-    return bool(told.end.stopped) or _signal(told) in told.end.signals
-
-
 def _interest(task: int, told: TaskEnd) -> tuple[bool, bool, bool, bool, float, int]:
     """Clocks differ between hosts, so they only choose among tasks that ended alike."""
-    return not told.first, not told.end.status, _was_asked(told), not _signal(told), told.time, task
+    end = told.end
+    return not told.first, not end.status, end.requested, not end.signal, told.time, task

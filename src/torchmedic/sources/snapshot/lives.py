@@ -5,8 +5,9 @@ from __future__ import annotations
 import bisect
 from dataclasses import dataclass
 
+from torchmedic.model.profiled import Label
 from torchmedic.model.usage import site_of
-from torchmedic.sources.allocations import Label
+from torchmedic.sources.allocations import UNKNOWN
 from torchmedic.sources.snapshot.format import ALIVE, ROUNDING, Device
 from torchmedic.sources.snapshot.stacks import Stack, Stacks
 
@@ -25,7 +26,7 @@ class Life:
     died: int  # the trace's length, if it outlived it
     stack: Stack
     freed_in: str = ""  # the phase; only read for a block without a stack
-    label: Label = Label()  # noqa: RUF009
+    label: Label = UNKNOWN
 
     def is_alive(self, at: int) -> bool:
         """Just before that entry."""

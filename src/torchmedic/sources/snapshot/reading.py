@@ -8,16 +8,16 @@ import msgspec
 from msgspec.structs import replace
 
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Fact, Origin
+from torchmedic.model.facts import Fact, Origin, as_ranks
 from torchmedic.model.usage import MemoryTimeline
 from torchmedic.sources import allocations, folders
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.plain_pickle import RunsCode, load_plain
+from torchmedic.sources.refusals import NotALog, read_whole
 from torchmedic.sources.snapshot import growth, pool
 from torchmedic.sources.snapshot.format import ALIVE, Device, devices_in
 from torchmedic.sources.snapshot.lives import BEFORE, FREES, Life, label, lives_of, step_ends
 from torchmedic.sources.snapshot.stacks import Stack, Stacks
-from torchmedic.sources.unpacking import NotALog, read_whole
 
 LARGEST_SNAPSHOT = 1 << 30  # bytes; loading one takes about ten times its size
 LEAST_STEPS = growth.LEAST_STEPS + 2
@@ -30,7 +30,7 @@ def evidence_of(chunks: Iterator[bytes], source: str, options: ReadOptions) -> E
     if not devices:
         raise NotALog(f"{source}: a CUDA memory snapshot of a process that had allocated nothing")
     rank = folders.rank_in(source)
-    origin = Origin(source=source, ranks=() if rank is None else (rank,))
+    origin = Origin(source=source, ranks=as_ranks(rank))
     stacks = Stacks(options.own_packages)
     gaps: list[str] = []
     facts = [fact for device in devices for fact in _facts(device, stacks, gaps)]

@@ -7,21 +7,17 @@ from typing import BinaryIO
 
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
+from torchmedic.model.facts import Fact
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.text.anchored import AnchoredLines
 from torchmedic.sources.text.attribution import attributed
 from torchmedic.sources.text.blocks import as_utf8, blocks_of, chunks_of
-from torchmedic.sources.text.exits import Exits
 from torchmedic.sources.text.floods import scan
-from torchmedic.sources.text.layers import Layers
 from torchmedic.sources.text.pastes import Paste
-from torchmedic.sources.text.reader import Reader
-from torchmedic.sources.text.readers import readers
+from torchmedic.sources.text.readers import other_readers
 from torchmedic.sources.text.repair import respelled
 from torchmedic.sources.text.scanner import Scanner
-from torchmedic.sources.text.settings import Settings
 from torchmedic.sources.text.splitting import Splitter
-from torchmedic.sources.text.stacks import Stacks
 from torchmedic.sources.text.tracebacks.reader import Tracebacks
 
 # A text this short may be a paste, whose damage can hide a cue; mending it whole costs little.
@@ -37,16 +33,17 @@ def read_text(
 ) -> Evidence:
     """`chunks` are UTF-8. `rank` is the writer of every line that does not name another."""
     tracebacks = Tracebacks(options.own_packages)
-    everyone = every_reader(options, tracebacks)
-    anchored = next(reader for reader in everyone if isinstance(reader, AnchoredLines))
-    scanner = Scanner(everyone, Splitter(source, rank))
+    anchored = AnchoredLines(options.anchors, tracebacks.took)
+    others = other_readers(options.own_packages)
+    # In this order, a line that a traceback takes is not kept a second time.
+    scanner = Scanner([tracebacks, anchored, *others], Splitter(source, rank))
     paste = Paste(Splitter(source, rank))
     skipped = scan(paste.watched(_mended(blocks_of(chunks))), scanner)
     tracebacks.end(scanner.last_lines())
     anchored.trained_at = tracebacks.ledger.last_steps.printed
     # Within one line, as after a progress bar, an anchored line came before the exception.
-    everyone[:2] = reversed(everyone[:2])
-    facts = [fact for reader in everyone for fact in reader.facts()]
+    facts: list[Fact] = [*anchored.facts(), *tracebacks.facts()]
+    facts += [fact for reader in others for fact in reader.facts()]
     facts += paste.facts(facts) if options.may_be_pasted else []
     facts.sort(key=lambda fact: fact.origin.line or float("inf"))
     gaps = []
@@ -63,13 +60,6 @@ def read_text(
             " numbers were passed over, so counts are too low"
         )
     return Evidence(attributed(facts), gaps)
-
-
-def every_reader(options: ReadOptions, tracebacks: Tracebacks) -> list[Reader]:
-    """In this order: a line that a traceback takes is not kept a second time."""
-    anchored = AnchoredLines(options.anchors, tracebacks.took)
-    own = options.own_packages
-    return [tracebacks, anchored, Stacks(own), Exits(), Layers(), Settings(), *readers(own)]
 
 
 def _mended(blocks: Iterable[bytes]) -> Iterator[bytes]:

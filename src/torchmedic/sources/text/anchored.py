@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from torchmedic.model.facts import Line
+from torchmedic.model.facts import Line, as_ranks
 from torchmedic.sources.text.reader import Cue, LogLine, LookBack
 from torchmedic.sources.text.repeats import Repeats
+from torchmedic.sources.text.search import DIGITS
 
 FIRST_PER_ANCHOR = 20_000  # room for one line from each rank of a very large job
 LAST_PER_ANCHOR = 20
@@ -19,8 +20,6 @@ VARIANTS_PER_RANK = 2
 WORDINGS_PER_ANCHOR = 500
 MOST_CHARACTERS = 12_000_000
 MOST_SHAPES = 2000
-
-_DIGITS = b"0123456789"
 
 
 class AnchoredLines:
@@ -42,11 +41,11 @@ class AnchoredLines:
         if self._is_taken(line):
             return False
         text = line.text.strip()
-        shape = text.encode().translate(None, _DIGITS)
+        shape = text.encode().translate(None, DIGITS)
         if anchor := self._anchor(text, shape):
             kept = self._kept[anchor]
             if known := kept.get(text):
-                known.again(() if line.rank is None else (line.rank,), line.host)
+                known.again(as_ranks(line.rank), line.host)
                 known.last_line = line.number
             else:
                 expendable = not self._admits(anchor, hash(shape), line)

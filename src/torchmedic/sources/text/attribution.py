@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from torchmedic.model.facts import Exit, Fact
 from torchmedic.model.raised import Raised
-from torchmedic.sources.text.tracebacks.ledger import settled
 
 _LAUNCHERS = ("distributed/launcher/", "distributed/elastic/", "distributed/launch.py")
 _LAUNCHERS_ERRORS = {"ChildFailedError", "CalledProcessError", "ProcessExitedException"}
@@ -29,7 +28,7 @@ def attributed(facts: list[Fact]) -> list[Fact]:
         return facts
     host = raised.origin.host or ended.origin.host
     origin = replace(raised.origin, ranks=ended.origin.ranks, host=host)
-    return [settled(raised, origin, fatal=True) if fact is raised else fact for fact in facts]
+    return [raised.settled(origin, fatal=True) if fact is raised else fact for fact in facts]
 
 
 def _is_a_ranks(raised: Raised) -> bool:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from torchmedic.model.positions import MOST_RANKS
 from torchmedic.sources.text.scanner import Scanner
 from torchmedic.sources.text.search import DIGITS
 
 DENSE_LINES = 1500  # read in one block; parsing them takes far longer than comparing shapes
 MOST_SHAPES = 50_000
-MOST_RANKS = 200_000
 
 # One pattern for each, since `re` is fast only where a pattern starts with a literal.
 _RANKS = [

@@ -6,11 +6,10 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.model.facts import Fact
-from torchmedic.sources.hotspots import ROW_CHARACTERS, Row, Table, Tables
-from torchmedic.sources.text.reader import Cue, LogLine, LookBack
+from torchmedic.sources.hotspots import ROW_CHARACTERS, Row, Table
+from torchmedic.sources.text.reader import Cue, LogLine
+from torchmedic.sources.text.tables import TableReader
 
-PATIENCE = 8  # lines that are no row; a heading has five, and pastes double blank lines
-LONGEST_ROW = 1000
 SECONDS = r"\d{1,9}\.\d{1,9}"
 SECTION = r"Profile stats for:? (\S+)"
 TOTAL = rf"\d function calls (?:\(\d+ primitive calls\) )?in ({SECONDS}) (?:CPU )?seconds"
@@ -20,23 +19,22 @@ ROW = (
 )
 
 
-class FunctionTables:
+class FunctionTables(TableReader):
     cues: tuple[Cue, ...] = (
         Cue(("Profile stats for", " function calls ", "filename:lineno(function)")),
         # A paste of a few rows has no heading.
         Cue(("{built-in method ", "{method '"), r"\d\.\d+\s+\{(?:built-in )?method "),
         Cue((".py:",), r"\d\.\d\d\d +\d+\.\d\d\d +\S*\.py:\d+\("),
     )
+    patience = 8  # a heading has five lines, and pastes double blank ones
 
     def __init__(self) -> None:
-        self._tables = Tables()
-        self._table: Table | None = None
+        super().__init__()
         self._phases = Table("phases")
         self._section = ""
-        self._patience = 0
 
-    def read(self, line: LogLine, before: LookBack) -> bool:
-        text = " ".join(line.text[:LONGEST_ROW].replace("**", "__").split())
+    def _take(self, text: str, line: LogLine) -> bool:
+        text = text.replace("**", "__")
         if row := re.search(ROW, text):
             self._add(row, line)
         elif section := re.search(SECTION, text):
@@ -47,16 +45,15 @@ class FunctionTables:
             if self._table and self._table.rows:
                 self._table = None
         else:
-            self._patience -= 1
-            if self._patience <= 0:
-                self._table, self._section = None, ""
-            return self._patience > 0
-        self._patience = PATIENCE
+            return False
         return True
 
     def facts(self) -> Iterator[Fact]:
         yield from self._tables.hotspots()
         yield from self._phases.hotspots(1)
+
+    def _end(self) -> None:
+        self._table, self._section = None, ""
 
     def _begin(self, seconds: float, line: LogLine) -> None:
         section, self._section = self._section, ""

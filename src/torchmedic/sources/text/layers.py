@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from torchmedic.model.facts import Layer
+from torchmedic.model.facts import Layer, as_ranks
 from torchmedic.sources.text.reader import Cue, LogLine, LookBack
 from torchmedic.sources.text.repeats import Repeats
 
@@ -87,7 +87,7 @@ class Layers:
 
     def _add(self, line: LogLine, path: str, kind: str, arguments: str) -> None:
         if known := self._layers.get(key := (path, kind, arguments)):
-            known.again(() if line.rank is None else (line.rank,), line.host)
+            known.again(as_ranks(line.rank), line.host)
             self._repeats += 1
         else:
             self._layers.add(

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 
-from torchmedic.model.facts import Fact
-from torchmedic.sources.hotspots import Row, Table, Tables
-from torchmedic.sources.text.leads import TableLead
-from torchmedic.sources.text.reader import Cue, LogLine, LookBack
+from torchmedic.sources.hotspots import Row, Table
+from torchmedic.sources.text.reader import Cue, LogLine
+from torchmedic.sources.text.tables import TableReader
 
-PATIENCE = 4  # lines that are no row: rules, and the blank lines of a paste
-LONGEST_ROW = 1000
 UNIT_SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 TIME = r"\d{1,12}\.\d{1,6} ?[mun]?s"
 SHARE = r"(?:\d{1,6}(?:\.\d{1,3})?%|0|nan%)"
@@ -24,41 +20,28 @@ CALLS = r"(?<!\S)(\d{1,12})(?!\S)(?! [KMG]?[bB]\b)"
 TOTAL = rf"Self CPU time total: ({TIME})"
 
 
-class OperatorTables:
+class OperatorTables(TableReader):
     cues: tuple[Cue, ...] = (
         Cue(("Self CPU",)),
         # A paste of a few rows has no heading.
         Cue(("enumerate(DataLoader)#", "aten::", "Synchronize"), r"\d% +\d+\.\d+[mu]?s +\d"),
     )
+    _largest_share = 0.0
 
-    def __init__(self) -> None:
-        self._tables = Tables()
-        self._lead = TableLead()
-        self._table: Table | None = None
-        self._largest_share = 0.0
-        self._patience = 0
-
-    def read(self, line: LogLine, before: LookBack) -> bool:
-        text = " ".join(line.text[:LONGEST_ROW].replace("|", " ").split())
+    def _take(self, text: str, line: LogLine) -> bool:
+        text = " ".join(text.replace("|", " ").split())
         if row := re.search(ROW, text):
             self._add(self._lead.removed(text[: row.start()]), row, line)
         elif total := re.search(TOTAL, text):
             if self._table:
                 self._table.seconds = _seconds(total[1])
-            self._table = None
+            self._end()
         elif "Self CPU" in text:
             self._lead.learn(text, "Name Self CPU")
-            self._table = None
+            self._end()
         else:
-            self._patience -= 1
-            if self._patience <= 0:
-                self._table = None
-            return self._patience > 0
-        self._patience = PATIENCE
+            return False
         return True
-
-    def facts(self) -> Iterator[Fact]:
-        return self._tables.hotspots()
 
     def _add(self, name: str, row: re.Match[str], line: LogLine) -> None:
         if self._table is None:

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 
-from torchmedic.model.facts import Fact
-from torchmedic.sources.hotspots import Row, Table, Tables
-from torchmedic.sources.text.leads import TableLead
-from torchmedic.sources.text.reader import Cue, LogLine, LookBack
+from torchmedic.sources.hotspots import Row, Table
+from torchmedic.sources.text.reader import Cue, LogLine
+from torchmedic.sources.text.tables import TableReader
 
-PATIENCE = 4  # lines that are no row: rules, and the blank lines of a paste
-LONGEST_ROW = 1000
 NUMBER = r"\d{1,12}(?:\.\d{1,12})?(?:e[-+]\d\d)?"
 # Action, mean and total; the extended report adds the calls and a percentage.
 ROW = (
@@ -21,36 +17,22 @@ ROW = (
 )
 
 
-class PhaseTables:
+class PhaseTables(TableReader):
     cues: tuple[Cue, ...] = (
         Cue(("Mean duration (s)",)),
         # A paste of a few rows has no heading.
         Cue(("run_training_", "get_train_batch", "_dataloader_next"), r"(?:epoch|batch|next)\s*\|"),
     )
 
-    def __init__(self) -> None:
-        self._tables = Tables()
-        self._lead = TableLead()
-        self._table: Table | None = None
-        self._patience = 0
-
-    def read(self, line: LogLine, before: LookBack) -> bool:
-        text = " ".join(line.text[:LONGEST_ROW].split())
+    def _take(self, text: str, line: LogLine) -> bool:
         if "Mean duration (s)" in text:
             self._lead.learn(text, "Action")
-            self._table = None
+            self._end()
         elif row := re.match(ROW, self._lead.removed(text)):
             self._add(row, line)
         else:
-            self._patience -= 1
-            if self._patience <= 0:
-                self._table = None
-            return self._patience > 0
-        self._patience = PATIENCE
+            return False
         return True
-
-    def facts(self) -> Iterator[Fact]:
-        return self._tables.hotspots()
 
     def _add(self, row: re.Match[str], line: LogLine) -> None:
         if self._table is None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from torchmedic.model.facts import Fact, Origin
+from torchmedic.model.facts import Fact, Origin, as_ranks
 
 
 class Cue(NamedTuple):
@@ -32,7 +32,7 @@ class LogLine:
 
     @property
     def origin(self) -> Origin:
-        ranks = () if self.rank is None else (self.rank,)
+        ranks = as_ranks(self.rank)
         return Origin(source=self.source, line=self.number, host=self.host, ranks=ranks)
 
 

@@ -7,9 +7,8 @@ from typing import Generic, TypeVar
 
 from msgspec.structs import replace
 
-from torchmedic.model.facts import Fact, Origin
-
-MOST_RANKS = 1 << 17  # more than any job has; a counter misread as a rank has no such bound
+from torchmedic.model.facts import Fact
+from torchmedic.model.positions import MOST_RANKS
 
 F = TypeVar("F", bound=Fact)
 
@@ -36,11 +35,7 @@ class Repeated(Generic[F]):
     def merged(self) -> F:
         ranks = tuple(sorted(self.ranks))
         origin = replace(self.fact.origin, ranks=ranks, host=self.host or None, count=self.count)
-        return with_origin(self.fact, origin)
-
-
-def with_origin(fact: F, origin: Origin) -> F:
-    return replace(fact, origin=origin)
+        return replace(self.fact, origin=origin)
 
 
 class Repeats(Generic[F]):

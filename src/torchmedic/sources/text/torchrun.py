@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from torchmedic.model.facts import Exit, Origin
+from torchmedic.model.facts import Exit, Origin, as_ranks
 from torchmedic.sources.text.prefixes import TORCHRUN_MARKS
 from torchmedic.sources.text.reader import LogLine
 
@@ -81,6 +81,5 @@ class TorchrunReport:
 
 
 def _exit(line: LogLine, status: int, rank: int | None, host: str | None, first: bool) -> Exit:
-    ranks = () if rank is None else (rank,)
-    origin = Origin(source=line.source, line=line.number, host=host, ranks=ranks)
+    origin = Origin(source=line.source, line=line.number, host=host, ranks=as_ranks(rank))
     return Exit(status=status, text=line.text.strip()[:1000], first=first, origin=origin)

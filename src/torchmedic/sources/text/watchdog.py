@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from torchmedic.model.collectives import Advanced, Collective, Standing
-from torchmedic.model.facts import Fact, Frame, Origin
+from torchmedic.model.facts import Fact, Frame, Origin, as_ranks
 from torchmedic.sources.ownership import is_own
 from torchmedic.sources.text.reader import Cue, LogLine, LookBack
 
@@ -160,7 +160,7 @@ class Watchdog:
 
 
 def _origin(line: LogLine, rank: int | None) -> Origin:
-    return replace(line.origin, ranks=() if rank is None else (rank,))
+    return replace(line.origin, ranks=as_ranks(rank))
 
 
 def _bar_in(text: str) -> Bar | None:

@@ -12,8 +12,9 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple, overload
 
+from torchmedic.model.profiled import Label
 from torchmedic.model.usage import MemoryTimeline
-from torchmedic.sources.allocations import FREE, Block, Event, Label, replay
+from torchmedic.sources.allocations import FREE, Block, Event, replay
 from torchmedic.sources.trace.host import Host
 from torchmedic.sources.trace.names import Role
 from torchmedic.sources.trace.spans import Cover

@@ -8,9 +8,10 @@ from msgspec.structs import replace
 
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Fact, Origin
+from torchmedic.model.facts import Fact, Origin, as_ranks
 from torchmedic.sources.folders import rank_in
 from torchmedic.sources.options import ReadOptions
+from torchmedic.sources.refusals import NotALog
 from torchmedic.sources.trace import memory
 from torchmedic.sources.trace.events import Header
 from torchmedic.sources.trace.gpu import Gpu
@@ -21,7 +22,6 @@ from torchmedic.sources.trace.steps import Steps, find_steps, whole_steps
 from torchmedic.sources.trace.stream import Stream
 from torchmedic.sources.trace.tables import Tables
 from torchmedic.sources.trace.timing import measure
-from torchmedic.sources.unpacking import NotALog
 
 MOST_LOST = 0.1  # of the kernels; a few are always still queued when the profiler stops
 MOST_UNACCOUNTED = 0.1  # of the time
@@ -30,8 +30,7 @@ FILTERED = 0.2  # of the host's events; whole traces skip some numbers too
 NO_IDLE_WARNINGS = "time that looks idle may not have been, and is not judged"
 
 
-def read_trace(chunks: Iterable[bytes], source: str, options: ReadOptions) -> Evidence:
-    """`chunks` are the uncompressed JSON. Raises `NotALog` if it holds nothing from PyTorch."""
+def evidence_of(chunks: Iterable[bytes], source: str, options: ReadOptions) -> Evidence:
     stream, tables = Stream(chunks), Tables(options.own_packages)
     for events in stream:
         tables.add(events)
@@ -123,4 +122,4 @@ def _ranks(header: Header, source: str) -> tuple[int, ...]:
     if world == 1:
         return ()
     rank = rank_in(source) if rank is None else rank
-    return () if rank is None else (rank,)
+    return as_ranks(rank)

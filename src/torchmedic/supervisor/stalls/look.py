@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from torchmedic import probe
 from torchmedic.model.facts import Origin
 from torchmedic.model.positions import Position, Worker
-from torchmedic.sources.flight_recorder import brief
+from torchmedic.sources.ownership import brief
 from torchmedic.sources.run_folder.files import decoded
 from torchmedic.sources.run_folder.positions import Answer
 from torchmedic.supervisor.stalls import frozen

@@ -7,7 +7,6 @@ from collections.abc import Hashable
 
 from msgspec.structs import replace
 
-from torchmedic.model.facts import Origin
 from torchmedic.model.raised import Raised
 from torchmedic.sources.text.repeats import Repeats
 from torchmedic.sources.text.tracebacks.survival import Fate, LastSteps, left_the_loop
@@ -58,8 +57,8 @@ class Ledger:
             self.cut_at = fatal[0].origin.line
             named = [replace(raised, message=CUT_SHORT) for raised in fatal if raised.own_frame][:1]
         return [
-            *(settled(raised, raised.origin, fatal=True) for raised in named),
-            *(settled(raised, raised.origin, fatal=False) for raised in survived),
+            *(raised.settled(raised.origin, fatal=True) for raised in named),
+            *(raised.settled(raised.origin, fatal=False) for raised in survived),
         ]
 
     def _came_before_steps(self, raised: Raised) -> bool:
@@ -67,13 +66,6 @@ class Ledger:
         if self._last_caught and self._last_caught[1] == _identity(raised):
             line = self._last_caught[0]  # its origin is where it was first seen
         return line < (self.last_steps.taken if left_the_loop(raised) else self.last_steps.printed)
-
-
-def settled(raised: Raised, origin: Origin, fatal: bool) -> Raised:
-    """The whole chain with the same ranks, host and fate."""
-    cause = raised.cause and settled(raised.cause, origin, fatal)
-    own_line = replace(origin, line=raised.origin.line)
-    return replace(raised, origin=own_line, fatal=fatal, cause=cause)
 
 
 def _kind(raised: Raised) -> Hashable:
