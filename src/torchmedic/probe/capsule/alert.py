@@ -11,11 +11,10 @@ from .. import gauge, journal, optimizers
 from ..fields import field_name
 from ..passes import Pass, passes
 from ..postmortem import Record, datasets
-from ..postmortem.breach import plain
-from ..postmortem.stack import place
+from ..postmortem.tensors import plain, true_rows
 from ..progress import progress
 from ..ring import Delivery, Field, ring
-from ..sheet import site_of
+from ..sheet import own_place, site_of
 from . import saving, weights
 
 IGNORED_LABEL = -100
@@ -40,8 +39,8 @@ def raise_alert(
         "loss": None if loss is None else str(loss),
         "spoiled": spoiled,
         "stopped": sentry.stops and not harmless,
-        "frame": place(site_of(sys._getframe())),
-        "optimizer": place(optimizers.known(optimizer).built) if optimizer else None,
+        "frame": own_place(site_of(sys._getframe())),
+        "optimizer": own_place(optimizers.known(optimizer).built) if optimizer else None,
         "parameters": [] if harmless or late else _spoiled_names(what),
         "history": [(at, value, rates.get(at)) for at, value in sentry.losses if at <= step],
         **_suspect_batch([batch for made in guilty for batch in made.batches if batch]),
@@ -102,7 +101,7 @@ def bad_input(delivery: Delivery, field: Field, even_if_usual: bool = False) -> 
     if not even_if_usual and any(t is not None and not gauge.are_finite([t]) for t in earlier):
         return None
     bad = ~tensor.isfinite()
-    rows = bad.reshape(len(bad), -1).any(1).nonzero().flatten().tolist() if bad.dim() else []
+    rows = true_rows(bad)
     return {
         "bad_input": {
             "field": field_name(field.path),
@@ -128,8 +127,7 @@ def named_rows(delivery: Delivery, rows: list[int], of_rows: int) -> list[Any]:
     if not feed.keeps_order:
         return []
     if feed.iterable:
-        found = (datasets.position(feed, delivery.worker, delivery.number, row) for row in rows)
-        return [sample for sample in found if sample is not None]
+        return datasets.positions(feed, delivery.worker, delivery.number, rows)
     return (
         datasets.sample_ids(feed, [indices[row] for row in rows]) if len(indices) == of_rows else []
     )

@@ -11,11 +11,12 @@ from ..ring import Delivery, ring
 from ..watcher import DEVICE_FAILED
 from . import alert, saving
 
+ABOUT_NUMBERS = r"(?i)\bnans?\b|\binf\b|finite|between 0 and 1|invalid values"
+IN_BACKWARD = r"inplace operation|a second time"
 # These may depend on what the model has learnt. Any other error shows on fresh weights too.
-_NUMERIC = r"(?i)\bnans?\b|\binf\b|finite|between 0 and 1|invalid values|positive.definite|singular"
+_NUMERIC = rf"{ABOUT_NUMBERS}|positive.definite|singular"
 # Another rank's failure. This rank's batch has no part in it.
 _OF_A_PEER = r"gloo/transport|NCCL|Connection (?:closed|reset) by peer|Timed out waiting"
-_IN_BACKWARD = r"inplace operation|a second time"
 
 
 def save_for(raised: Record) -> None:
@@ -27,7 +28,7 @@ def save_for(raised: Record) -> None:
         return
     delivery = _failing_batch(scene)
     # An error in backward often needs the step before it, so it is not fed one batch.
-    in_backward = bool(re.search(_IN_BACKWARD, message))
+    in_backward = bool(re.search(IN_BACKWARD, message))
     chosen = [Pass(progress.steps, [delivery], passes.rng)] if delivery and not in_backward else []
     needs_weights = re.search(_NUMERIC, message) and not on_device
     why_not = "the device can no longer be read" if on_device else "not needed"

@@ -18,6 +18,7 @@ from .. import CAPSULE_BYTES, journal, rng
 from ..ownership import is_own_file
 from ..passes import Pass, passes, signature
 from ..postmortem import datasets
+from ..postmortem.tensors import on_host, size_of
 from ..progress import progress
 from ..ring import Delivery
 from . import weights
@@ -76,7 +77,7 @@ def _batches(deliveries: list[Delivery], device_failed: bool) -> list[dict[str, 
         leaves = delivery.leaves()
         if device_failed and not all(getattr(item, "is_cpu", True) for _, item in leaves or ()):
             leaves = None  # the loader made them on the device
-        room -= sum(_size(item) for _, item in leaves or ())
+        room -= sum(size_of(item) for _, item in leaves or ())
         saved.append(
             {
                 "loader": signature(delivery.feed),
@@ -86,7 +87,7 @@ def _batches(deliveries: list[Delivery], device_failed: bool) -> list[dict[str, 
                 "keys": delivery.keys,
                 "place": [delivery.worker, delivery.number],
                 # Without its values a batch is made again from its indices.
-                "leaves": [(path, _portable(item)) for path, item in leaves]
+                "leaves": [(path, on_host(item)) for path, item in leaves]
                 if leaves and room > 0
                 else None,
             }
@@ -104,17 +105,9 @@ def _plain_indices(indices: Any) -> Any:
     return listed if type(listed) is int else None
 
 
-def _portable(item: Any) -> Any:
-    return item.detach().to("cpu", copy=True) if isinstance(item, torch.Tensor) else item
-
-
-def _size(item: Any) -> int:
-    return item.numel() * item.element_size() if isinstance(item, torch.Tensor) else 0
-
-
 def _save_weights(rank_name: str) -> tuple[str | None, str]:
     named = weights.named_tensors()
-    size = sum(map(_size, named.values()))
+    size = sum(map(size_of, named.values()))
     if weights.are_sharded(named):
         return None, "they are sharded"
     if size > limit():
@@ -124,7 +117,7 @@ def _save_weights(rank_name: str) -> tuple[str | None, str]:
     file = "weights.pt" if weights.are_replicated(named) else f"weights-{rank_name}.pt"
     if file == "weights.pt" and not _claim(f"claim-{progress.steps}"):
         return file, ""
-    _write({name: _portable(tensor) for name, tensor in named.items()}, file)
+    _write({name: on_host(tensor) for name, tensor in named.items()}, file)
     return file, ""
 
 

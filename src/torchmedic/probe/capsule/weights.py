@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections import Counter
 from typing import Any
 
@@ -10,13 +9,14 @@ import torch
 from torch import nn
 
 from .. import optimizers
+from ..heap import instances
+from ..postmortem.tensors import on_host
 from ..watchers.layers import serials
 
 
 def _roots() -> list[nn.Module]:
     """The outermost modules that hold parameters. Copies are among them, hence the search."""
-    things = (thing for thing in gc.get_objects() if issubclass(type(thing), nn.Module))
-    modules = [module for module in things if "_modules" in module.__dict__]
+    modules = [module for module in instances(nn.Module)[0] if "_modules" in module.__dict__]
     inner = {id(child) for module in modules for child in module._modules.values()}
     roots = [module for module in modules if id(module) not in inner]
     roots = [root._modules.get("_orig_mod") or root for root in roots]
@@ -64,7 +64,7 @@ def load(saved: dict[str, Any]) -> tuple[list[tuple[torch.Tensor, torch.Tensor]]
     """Returns each overwritten tensor with its earlier value, and how many found no place."""
     named = named_tensors()
     fitting = [name for name in saved if name in named and named[name].shape == saved[name].shape]
-    earlier = [(named[name], named[name].detach().to("cpu", copy=True)) for name in fitting]
+    earlier = [(named[name], on_host(named[name])) for name in fitting]
     with torch.no_grad():
         for name in fitting:
             value = saved[name]

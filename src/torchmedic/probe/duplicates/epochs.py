@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from .. import journal
-from ..ownership import Site, is_own_file
+from ..ownership import Site
 from ..passes import Lane, passes
-from ..postmortem import Record, datasets
+from ..postmortem import Record, datasets, source
 from ..progress import progress
 from ..ring import MOST_BATCHES
 from ..sheet import Sheet, own_place
@@ -212,10 +212,7 @@ class Epochs:
 def _site_of(function: Any) -> Site | None:
     while type(function).__name__ == "partial":
         function = function.func
-    code = getattr(function, "__code__", None)
-    if code is None or not is_own_file(code.co_filename, function.__module__):
-        return None
-    return Site(code.co_filename, code.co_firstlineno, code.co_name)
+    return source.defined_at(function)
 
 
 def _asks_for_worker(dataset: Any) -> bool:

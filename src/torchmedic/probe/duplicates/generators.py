@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import journal
-from ..ownership import Site, is_own_file
+from ..ownership import Site
 from ..postmortem import Record, source
 from ..sheet import own_place
 from ..watcher import Watcher
@@ -101,7 +101,7 @@ def _code_of(thing: Any) -> list[FunctionType]:
     kinds = type(thing).__mro__
     methods = (vars(kind).get(name) for kind in kinds for name in _METHODS)
     functions = (each for each in (thing, *methods) if type(each) is FunctionType)
-    return [each for each in functions if is_own_file(each.__code__.co_filename, each.__module__)]
+    return [each for each in functions if source.defined_at(each)]
 
 
 def _inside(thing: Any) -> Iterator[tuple[Any, str, Any]]:

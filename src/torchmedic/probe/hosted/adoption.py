@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import sys
 import weakref
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, dataloader
 
 from .. import gauge, optimizers
+from ..heap import instances
 from ..ownership import births
 from ..side_table import SideTable
 from ..watcher import Watcher, constructors
@@ -94,14 +94,6 @@ def _is_spoiled(thing: Any) -> bool:
 
 
 def _on_the_heap() -> Notes:
-    things = gc.get_objects()
-    kinds = {id(kind) for kind in _types(things) if issubclass(kind, KINDS)}
-    found = [thing for thing in things if id(type(thing)) in kinds]
-    # Their true order is unknown, so no layer may seem to be younger than its optimizer.
-    found.sort(key=lambda thing: not isinstance(thing, torch.nn.Module))
-    return [(weakref.ref(thing), None) for thing in found]
-
-
-def _types(things: list[Any]) -> list[type]:
-    """By identity: a class with a metaclass may not be able to hash itself."""
-    return list({id(kind): kind for kind in map(type, things)}.values())
+    """Modules first: the true order is unknown, and none may seem younger than its optimizer."""
+    found = {id(thing): thing for things in instances(*KINDS) for thing in things}
+    return [(weakref.ref(thing), None) for thing in found.values()]

@@ -19,12 +19,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..frames import drop_snapshot
 from ..ownership import is_own_file
 
 ATOMS = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes, bytearray)))
 _CONTAINERS = (dict, list, tuple, deque, set)
 _PROBE = __name__.rsplit(".", 2)[0] + "."
-_SNAPSHOT_HOLDERS = 3  # the frame, the variable below, and getrefcount's argument
 _class_dict = type.__dict__["__dict__"].__get__
 _module_dict = vars(ModuleType)["__dict__"].__get__
 _class_mro = type.__dict__["__mro__"].__get__
@@ -167,13 +167,8 @@ def _taken(values: Iterable[Any], count: int) -> list[Any]:
 
 def variables(frame: FrameType) -> list[tuple[str, Any]]:
     """A function's own variables; none for a module's frame."""
-    code = frame.f_code
-    if not code.co_flags & inspect.CO_OPTIMIZED:
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return []
-    snapshot = frame.f_locals
-    found = list(snapshot.items())
-    # Before Python 3.13 the frame keeps this snapshot, and with it tensors that the job deletes.
-    if type(snapshot) is dict and sys.getrefcount(snapshot) == _SNAPSHOT_HOLDERS:
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            snapshot.pop(name, None)
+    found = list(frame.f_locals.items())
+    drop_snapshot(frame)
     return found

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,8 @@ from torch import nn
 
 from . import Record, source
 from .models import Models
-from .stack import Stack, is_readable, value
+from .stack import Stack
+from .tensors import is_readable, plain, value
 
 _OUT_OF_RANGE = (
     r"out of (?:bounds|range)|between 0 and 1|Class values must|valid range|Assertion `.*[<>]"
@@ -73,13 +73,6 @@ class Breach:
             "low": plain(finite.min().item()) if finite.numel() else None,
             "high": plain(finite.max().item()) if finite.numel() else None,
         }
-
-
-def plain(number: float) -> float | str:
-    """JSON has no NaN, and a float32 printed in full is noise."""
-    if isinstance(number, int):
-        return int(number)
-    return float(f"{number:.7g}") if math.isfinite(number) else str(number)
 
 
 def find(message: str, stack: Stack, models: Models) -> Breach | None:

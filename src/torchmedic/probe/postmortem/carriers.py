@@ -10,7 +10,8 @@ import torch
 from ..fields import field_name, fields_of
 from ..ring import Delivery, Field, ring
 from .breach import Breach
-from .stack import Stack, is_readable
+from .stack import Stack
+from .tensors import is_readable
 
 MOST_COLUMNS = 256
 FEWEST_FOR_SHIFT = 4  # elements; fewer may differ by a constant by chance

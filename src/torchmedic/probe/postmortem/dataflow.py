@@ -12,9 +12,11 @@ import torch
 
 from ..fields import fields_of
 from ..ownership import Site
+from ..sheet import own_place
 from . import Record, source
 from .models import Models
-from .stack import Level, Stack, is_tensor, place
+from .stack import Level, Stack
+from .tensors import is_tensor
 
 _DETACHING = {"detach", "detach_", "item", "numpy", "tolist", "data"}
 _NOT_DIFFERENTIABLE = {"argmax", "argmin", "argsort", "long", "int", "bool", "tensor", "Variable"}
@@ -94,7 +96,7 @@ class _Flow:
         return source.look_up(ast.parse(name, mode="eval").body, self.level.names)
 
     def place(self, statement: ast.AST) -> Record | None:
-        return place(self.level.site._replace(line=getattr(statement, "lineno", 0)))
+        return own_place(self.level.site._replace(line=getattr(statement, "lineno", 0)))
 
 
 def carried(stack: Stack, models: Models) -> list[Record]:
@@ -163,7 +165,7 @@ def _kept_on_modules(models: Models) -> Iterator[Record]:
                 yield {
                     "name": f"self.{name}",
                     "how": "carried",
-                    "frame": place(Site(file, statement.lineno, method)),
+                    "frame": own_place(Site(file, statement.lineno, method)),
                     "is_sequence": isinstance(thing, (list, tuple)),
                 }
 
@@ -205,14 +207,14 @@ def _switched_off(site: Site, statement: ast.stmt) -> Record | None:
     for around in source.nesting(site.file, statement.lineno):
         for part in source.expressions(around):
             if switches := _words(part) & _GRAD_OFF:
-                return {"by": min(switches), "frame": place(site._replace(line=part.lineno))}
+                return {"by": min(switches), "frame": own_place(site._replace(line=part.lineno))}
     return None
 
 
 def _left_off(site: Site) -> Record | None:
     for node in ast.walk(source.nesting(site.file, site.line)[0]):
         if isinstance(node, ast.Expr) and source.called(node.value) == "set_grad_enabled":
-            return {"by": "set_grad_enabled", "frame": place(Site(site.file, node.lineno, ""))}
+            return {"by": "set_grad_enabled", "frame": own_place(Site(site.file, node.lineno, ""))}
     return None
 
 
@@ -233,6 +235,6 @@ def _cut_in(callee: Any) -> Record | None:
         if binding in returns or binding.targets & needed:
             site = Site(file, binding.statement.lineno, function.name)
             if stoppers := _stoppers(binding.statement) - {"long", "int", "bool"}:
-                found = {"by": min(stoppers), "frame": place(site)}
+                found = {"by": min(stoppers), "frame": own_place(site)}
             found = _switched_off(site, binding.statement) or found
     return found

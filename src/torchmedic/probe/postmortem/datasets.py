@@ -13,10 +13,10 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from ..feed import Feed
 from ..fields import field_name
-from ..ownership import Site, is_own_file
 from ..ring import Delivery, Field, ring
-from . import Record
-from .stack import dtype_name, is_tensor, place
+from ..sheet import own_place
+from . import Record, source
+from .tensors import dtype_name, is_tensor
 from .wrappers import wrapped
 
 SampleId = Any  # an index or a key
@@ -44,11 +44,11 @@ def underlying(dataset: Any, index: Any) -> tuple[Any, Any, str]:
 
 def sample_ids(feed: Feed, indices: list[Any], beside: Any = None) -> list[SampleId]:
     """With `beside`, only those in its part of a ConcatDataset: each part counts from 0."""
-    if (source := feed.source()) is None:
+    if (held := feed.source()) is None:
         return []  # they may have been a Subset's
-    found = [underlying(source[0], index) for index in indices[:MOST_LISTED]]
+    found = [underlying(held[0], index) for index in indices[:MOST_LISTED]]
     if beside is not None:
-        home = underlying(source[0], beside)[0]
+        home = underlying(held[0], beside)[0]
         found = [each for each in found if each[0] is home]
     return [index if isinstance(index, int) else str(index) for _, index, _ in found]
 
@@ -61,13 +61,13 @@ def load(dataset: Any, index: Any) -> Any:
     return dataset[index]
 
 
-def position(feed: Feed, worker: int | None, batch: int, row: int) -> SampleId | None:
-    """An iterable dataset's sample, by its place in this epoch's stream."""
+def positions(feed: Feed, worker: int | None, batch: int, rows: list[int]) -> list[SampleId]:
+    """An iterable dataset's samples, by their places in this epoch's stream."""
     size = feed.batch_size if feed.batched else 1
     if size is None or (feed.workers > 1 and worker is None):
-        return None
-    number = batch * size + row
-    return f"worker {worker} #{number}" if feed.workers > 1 else number
+        return []
+    numbers = (batch * size + row for row in rows)
+    return [f"worker {worker} #{number}" if feed.workers > 1 else number for number in numbers]
 
 
 def indices_of(feed: Feed, ordered: Any) -> list[Any]:
@@ -80,9 +80,9 @@ def indices_of(feed: Feed, ordered: Any) -> list[Any]:
 
 
 def length(feed: Feed) -> int | None:
-    source = feed.source()
-    sized = source and not feed.iterable and hasattr(type(source[0]), "__len__")
-    return len(source[0]) if source and sized else None
+    held = feed.source()
+    sized = held and not feed.iterable and hasattr(type(held[0]), "__len__")
+    return len(held[0]) if held and sized else None
 
 
 def spread(feed: Feed, most: int) -> list[int]:
@@ -95,17 +95,19 @@ def spread(feed: Feed, most: int) -> list[int]:
 
 
 def loader_record(feed: Feed, index: Any) -> Record:
-    source = feed.source()
-    dataset, _, part = underlying(source[0], index) if source else (None, None, "")
+    held = feed.source()
+    dataset, _, part = underlying(held[0], index) if held else (None, None, "")
+    reader = "__iter__" if feed.iterable else "__getitem__"
+    getter = source.defined_at(inspect.getattr_static(type(dataset), reader, None))
     return {
-        "dataset": type(dataset).__name__ + part if source else "dataset",
+        "dataset": type(dataset).__name__ + part if held else "dataset",
         "iterable": feed.iterable,
         "length": length(feed),
         "batch_size": feed.batch_size,
         "drop_last": feed.drop_last,
         "workers": feed.workers,
-        "built": place(feed.built),
-        "getter": _getter(dataset, "__iter__" if feed.iterable else "__getitem__"),
+        "built": own_place(feed.built),
+        "getter": own_place(getter and getter._replace(function=reader)),
     }
 
 
@@ -140,10 +142,3 @@ def _usual_fields(delivery: Delivery) -> Iterator[Field]:
         shapes = {f.shape[1:] for f in earlier}
         if len(earlier) >= FEWEST_FOR_USUAL and len(shapes) == 1 and field.shape[1:] not in shapes:
             yield earlier[0]
-
-
-def _getter(dataset: Any, name: str) -> Record | None:
-    code = getattr(inspect.getattr_static(type(dataset), name, None), "__code__", None)
-    if code is None or not is_own_file(code.co_filename, type(dataset).__module__):
-        return None
-    return place(Site(code.co_filename, code.co_firstlineno, name))

@@ -17,20 +17,21 @@ import torch
 from torch import nn
 
 from ..fields import field_name
-from ..ownership import Site, is_own_file
+from ..ownership import Site
 from ..passes import passes
 from ..ring import Delivery, Field, ring
+from ..sheet import own_place
 from . import Record, provenance, source
-from .breach import Breach, tokenizer_facts
+from .breach import POSITIONAL, Breach, first_position, tokenizer_facts
 from .carriers import Carrier
 from .models import Models
-from .stack import Stack, is_tensor, place
+from .stack import Stack
+from .tensors import is_tensor
 
 RECENT_BATCHES = 8  # an error surfaces within a step or two, of a few batches each
 MOST_GRAPH_NODES = 30
 _LABELS = r"(?i)label|target|class|^y$"
 _NOT_IDS = r"(?i)mask|length|index|idx|offset|position"
-_POSITIONS = r"(?i)pos(?!t)|^wpe$"
 _LOSSES = {"cross_entropy", "nll_loss"}
 _LOSS_MODULES = (nn.CrossEntropyLoss, nn.NLLLoss)
 
@@ -66,7 +67,7 @@ def _scene(carrier: Carrier, stack: Stack, models: Models, may_reload: bool) -> 
     breach = carrier.breach
     scene, more = provenance.in_batch(carrier, may_reload)
     described = {**breach.record(models), **more, "inferred": True}
-    described["site"] = place(_site(breach, stack))
+    described["site"] = own_place(_site(breach, stack))
     if breach.kind == "embedding":
         described.update(tokenizer_facts(described["values"], stack))
     return {**scene, "breach": described}
@@ -76,7 +77,7 @@ class _Limits:
     def __init__(self, stack: Stack, models: Models) -> None:
         tables = [m for m in models.modules if isinstance(m, (nn.Embedding, nn.EmbeddingBag))]
         names = {id(table): models.paths[id(table)].rpartition(".")[2] for table in tables}
-        self.positions = [table for table in tables if re.search(_POSITIONS, names[id(table)])]
+        self.positions = [table for table in tables if re.search(POSITIONAL, names[id(table)])]
         self.segments = [table for table in tables if "token_type" in names[id(table)]]
         self.tokens = [table for table in tables if table not in self.positions + self.segments]
         self.head, self.classes, self.ignored = _classes(stack, models)
@@ -103,11 +104,9 @@ class _Limits:
 
 
 def _position_breach(name: str, ids: torch.Tensor, table: Any) -> Breach:
-    padding = table.padding_idx
-    if padding is None:
-        first, length = getattr(table, "offset", 0), ids.shape[1]
-    else:  # RoBERTa gives padding no position, and counts on from the padding id
-        first, length = padding + 1, int((ids != padding).sum(1).max())
+    padding, first = table.padding_idx, first_position(table)
+    # RoBERTa gives padding no position.
+    length = ids.shape[1] if padding is None else int((ids != padding).sum(1).max())
     return Breach("position", name, ids, table.num_embeddings, table, None, 0, first, length)
 
 
@@ -159,13 +158,12 @@ def _site(breach: Breach, stack: Stack) -> Site | None:
 
 
 def _site_within(module: Any, table: nn.Module | None) -> Site | None:
-    code = getattr(inspect.getattr_static(type(module), "forward"), "__code__", None)
-    if code is None or not is_own_file(code.co_filename, type(module).__module__):
+    forward = source.defined_at(inspect.getattr_static(type(module), "forward"))
+    if forward is None:
         return None
-    body = source.nesting(code.co_filename, code.co_firstlineno)[-1]
-    for call, called in _calls(body, {"self": module}):
+    for call, called in _calls(source.nesting(forward.file, forward.line)[-1], {"self": module}):
         if _contains(called, table):
-            return _site_within(called, table) or Site(code.co_filename, call.lineno, "forward")
+            return _site_within(called, table) or Site(forward.file, call.lineno, "forward")
     return None
 
 

@@ -67,8 +67,7 @@ def _named(rows: list[int], seen: Record, feed: Feed, indices: list[Any]) -> lis
         return [seen["key"]]
     if seen["batch"] is None:
         return []
-    found = (datasets.position(feed, seen["worker"], seen["batch"], row) for row in rows)
-    return [sample for sample in found if sample is not None]
+    return datasets.positions(feed, seen["worker"], seen["batch"], rows)
 
 
 def _odd_rows(

@@ -9,9 +9,11 @@ import torch
 from torch import nn
 
 from ..fields import field_name, fields_of
+from ..sheet import own_place
 from ..watchers.layers import built
 from . import Record, source
-from .stack import Level, Stack, is_tensor, place, values
+from .stack import Level, Stack
+from .tensors import is_tensor, values
 
 MOST_EMPTY = 8
 MOST_GRAPH_NODES = 40  # the output layer is a few views and activations away from the loss
@@ -41,7 +43,7 @@ class Models:
             "path": self.paths.get(id(module), ""),
             "kind": type(module).__name__,
             "arguments": module.extra_repr() if stock else "",
-            "built": place(built.get(module)),
+            "built": own_place(built.get(module)),
             "parameters": values(module._parameters.items()),
             "inputs": values(_inputs(module, call)) if call else [],
         }

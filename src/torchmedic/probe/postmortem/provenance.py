@@ -13,8 +13,8 @@ from ..ring import Field, ring
 from . import Record, carriers, child, datasets
 from .breach import Breach
 from .carriers import Carrier
-from .carriers import batch_in_use as batch_in_use
 from .stack import Stack
+from .tensors import true_rows
 
 SURVEY_SAMPLES, SURVEY_SECONDS = 10_000, 3.0
 MOST_DISTINCT = 64  # of one sample's values
@@ -41,7 +41,7 @@ def trace(breach: Breach, stack: Stack, may_reload: bool) -> tuple[Record, Recor
 
 def _in_table(breach: Breach, name: str, table: torch.Tensor) -> tuple[Record, Record]:
     counted = torch.unique(table[breach.counted(table) & table.isfinite()]).tolist() or [0]
-    rows = _true_rows(breach.offending(table))
+    rows = true_rows(breach.offending(table))
     seen = {"samples": len(table), "low": counted[0], "high": counted[-1], "whole_dataset": True}
     return {"guilty": rows[: datasets.MOST_LISTED]}, {
         "table": name,
@@ -86,21 +86,16 @@ def in_batch(carrier: Carrier, may_reload: bool) -> tuple[Record, Record]:
     }
 
 
-def _true_rows(mask: torch.Tensor) -> list[int]:
-    rows: list[int] = mask.reshape(len(mask), -1).any(1).nonzero().flatten().tolist()
-    return rows
-
-
 def _offending_rows(carrier: Carrier) -> list[int] | None:
     breach, tensor = carrier.breach, carrier.field.tensor
     if tensor is None or not tensor.dim():
         return None
     if breach.kind != "position":
-        return _true_rows(breach.offending(carrier.operand_in(tensor)))
+        return true_rows(breach.offending(carrier.operand_in(tensor)))
     if (mask := _attention_mask(carrier.delivery.fields)) is not None:
-        return _true_rows(mask.sum(-1) > breach.limit - breach.first_position)
+        return true_rows(mask.sum(-1) > breach.limit - breach.first_position)
     if breach.operand.shape == tensor.shape and breach.first_position:
-        return _true_rows(breach.operand >= breach.limit)
+        return true_rows(breach.operand >= breach.limit)
     return None  # all rows have one length, and nothing says how much of it is padding
 
 
@@ -116,10 +111,7 @@ def _streamed(carrier: Carrier, rows: list[int] | None) -> list[Any]:
         return []
     if keys and carrier.field.shape[:1] == (len(keys),):
         return [keys[row] for row in rows]
-    if not feed.batched:
-        return []
-    found = (datasets.position(feed, delivery.worker, delivery.number, row) for row in rows)
-    return [sample for sample in found if sample is not None]
+    return datasets.positions(feed, delivery.worker, delivery.number, rows) if feed.batched else []
 
 
 def _read(carrier: Carrier, values: torch.Tensor, mask: Any = None) -> Reading | None:

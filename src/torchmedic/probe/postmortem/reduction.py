@@ -8,9 +8,10 @@ from typing import Any
 from ..progress import progress
 from ..replicas.ledger import ledger
 from ..replicas.replica import Replica
+from ..sheet import own_place
 from ..watchers.layers import built
 from . import Record
-from .stack import Stack, place
+from .stack import Stack
 
 MISSING = r"Parameter indices which did not receive grad for rank \d+:((?: \d+)+)"
 TWICE = r"Parameter at index (\d+) .*has been marked as ready twice"
@@ -35,13 +36,13 @@ def examine(message: str, stack: Stack) -> Record | None:
         "names": [name for name, _ in named][:MOST_NAMES],
         "managed": len(managed),
         "layers": [
-            {"path": path, "kind": type(layer).__name__, "built": place(built.get(layer))}
+            {"path": path, "kind": type(layer).__name__, "built": own_place(built.get(layer))}
             for path in _layers({name for name, _ in named}, [name for name, _ in managed])
             if (layer := modules.get(path)) is not None
         ],
         "frozen": bool(named) and all(p is not None and not p.requires_grad for _, p in named),
         "replaced": bool(named) and all(p is None or current.get(n) is not p for n, p in named),
-        "wrapped": place(replica.built),
+        "wrapped": own_place(replica.built),
         "finds_unused": bool(wrapper.find_unused_parameters),
     }
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from ..watcher import DEVICE_FAILED, came_from_signal_handler, note_bug
-from . import Record, breach, dataflow, datasets, device, loading, provenance
+from . import Record, breach, carriers, dataflow, datasets, device, loading, provenance
 from .models import Models
 from .stack import Stack
 
@@ -39,7 +39,7 @@ def examine(
 def _examine_model(scene: Record, message: str, stack: Stack, may_reload: bool) -> None:
     models = Models(stack)
     scene.update(layers=models.layers(), empty_layers=models.empty_layers())
-    if delivery := provenance.batch_in_use(stack):
+    if delivery := carriers.batch_in_use(stack):
         scene["batch"] = datasets.batch_record(delivery)
     if found := breach.find(message, stack, models):
         scene["breach"] = found.record(models)

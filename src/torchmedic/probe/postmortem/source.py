@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from types import FunctionType
 from typing import Any
 
-from ..ownership import is_own_file
+from ..ownership import Site, is_own_file
 
 MISSING: Any = object()
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
@@ -35,14 +35,20 @@ def nesting(file: str, line: int) -> list[ast.AST]:
     return around
 
 
+def defined_at(function: Any) -> Site | None:
+    """A function's first line, if it is the user's."""
+    code = getattr(function, "__code__", None)
+    if code is None or not is_own_file(code.co_filename, function.__module__):
+        return None
+    return Site(code.co_filename, code.co_firstlineno, code.co_name)
+
+
 def definition(function: Any) -> tuple[str, ast.FunctionDef] | None:
     """The file and the source of a function, if it is the user's."""
     function = stored(function).get("__wrapped__", function)
-    if type(function) is not FunctionType:
+    if type(function) is not FunctionType or not defined_at(function):
         return None
     code = function.__code__
-    if not is_own_file(code.co_filename, function.__module__):
-        return None
     last = max((line for _, _, line in code.co_lines() if line), default=0)
     around = nesting(code.co_filename, last)
     named = (n for n in around if isinstance(n, ast.FunctionDef) and n.name == code.co_name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import inspect
 import itertools
 import linecache
 import re
@@ -12,71 +11,14 @@ from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
-import torch
-
+from ..frames import drop_snapshot
 from ..ownership import Site, is_own, is_own_file
+from ..sheet import own_place
 from ..watcher import HOME, is_ours
 from . import Record, source
+from .tensors import values
 
 MOST_FRAMES = 200  # half from each end, for a runaway recursion
-MOST_VALUES = 6
-_SNAPSHOT_HOLDERS = 3  # the frame, the variable below, and getrefcount's argument
-
-
-def is_tensor(thing: object) -> bool:
-    """`isinstance` would ask a proxy for its `__class__`, which may run code."""
-    return issubclass(type(thing), torch.Tensor)
-
-
-def is_readable(thing: Any) -> bool:
-    """A dense tensor with real values: not fake, meta, sharded or sparse."""
-    if type(thing) not in (torch.Tensor, torch.nn.Parameter) and not _is_of_python_backend(thing):
-        return False
-    return thing.layout == torch.strided and not (thing.is_meta or thing.is_nested)
-
-
-def _is_of_python_backend(thing: Any) -> bool:
-    """A device that is implemented in Python has a tensor class of its own."""
-    if not is_tensor(thing) or type(thing).__module__.startswith("torch."):
-        return False
-    with torch._C.DisableTorchFunctionSubclass():
-        return bool(thing.device.type == torch._C._get_privateuse1_backend_name())
-
-
-def dtype_name(dtype: object) -> str:
-    return str(dtype).rpartition(".")[2]
-
-
-def value(name: str, thing: Any) -> Record | None:
-    if type(thing).__module__ == "numpy" and type(thing).__name__ == "ndarray":
-        return {"name": name, "shape": list(thing.shape), "dtype": thing.dtype.name}
-    if not is_tensor(thing):
-        return None
-    try:
-        node = thing.grad_fn
-        before = getattr(node, "_saved_self_sym_sizes", ()) if "View" in type(node).__name__ else ()
-        return {
-            "name": name,
-            "shape": [int(size) for size in thing.shape],
-            "dtype": dtype_name(thing.dtype),
-            "device": str(thing.device),
-            "requires_grad": thing.requires_grad,
-            "made_by": type(node).__name__ if node else None,
-            "reshaped_from": [int(size) for size in before],
-        }
-    except (RuntimeError, ValueError, TypeError):  # lazy, nested or symbolic: it has no shape
-        return None
-
-
-def values(named: Any) -> list[Record]:
-    return [record for name, thing in named if (record := value(name, thing))][:MOST_VALUES]
-
-
-def place(site: Site | None, own: bool = True) -> Record | None:
-    if site is None:
-        return None
-    code = linecache.getline(site.file, site.line).strip()
-    return {**site._asdict(), "code": code, "own": own}
 
 
 class Level:
@@ -116,7 +58,7 @@ class Level:
 
     def record(self, with_values: bool) -> Record:
         linecache.lazycache(self.site.file, self.frame.f_globals)
-        described = place(self.site, self.own) or {}
+        described = _place(self.site, self.own)
         named = self.named().items() if with_values else ()
         return {**described, "span": self._span(), "values": values(named)}
 
@@ -131,14 +73,14 @@ class Level:
 
 
 def _locals_of(frame: FrameType) -> dict[str, Any]:
-    snapshot = frame.f_locals
-    copy = dict(snapshot)
-    # Before Python 3.13 the frame keeps this snapshot, and with it tensors that the job deletes.
-    is_snapshot = type(snapshot) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    if is_snapshot and sys.getrefcount(snapshot) == _SNAPSHOT_HOLDERS and not sys.gettrace():
-        for name in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars):
-            snapshot.pop(name, None)
+    copy = dict(frame.f_locals)
+    if not sys.gettrace():  # a debugger may be formatting the error from its trace function
+        drop_snapshot(frame)
     return copy
+
+
+def _place(site: Site, own: bool) -> Record:
+    return {**(own_place(site) or {}), "own": own}
 
 
 class Stack:
@@ -178,4 +120,4 @@ def dumped_frames(dump: str) -> list[Record]:
     # A forked worker's stack starts with its parent's frames.
     starts = [n for n, site in enumerate(sites) if site.function in ("_worker_loop", "in_child")]
     theirs = [site for site in sites[max(starts, default=0) :] if not site.file.startswith(HOME)]
-    return [place(site, is_own_file(site.file)) or {} for site in theirs]
+    return [_place(site, is_own_file(site.file)) for site in theirs]

@@ -10,14 +10,16 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from . import source
-from .stack import is_tensor
+from .tensors import is_tensor
 
 
 def wrapped(dataset: Any, index: int) -> tuple[Any, Any] | None:
     """The inner dataset and the index into it, read from the source of `__getitem__`."""
     inner = {k: v for k, v in source.stored(dataset).items() if Dataset in type(v).__mro__}
+    if len(inner) != 1:
+        return None
     defined = source.definition(inspect.getattr_static(type(dataset), "__getitem__", None))
-    if len(inner) != 1 or defined is None or len(defined[1].args.args) != 2:
+    if defined is None or len(defined[1].args.args) != 2:
         return None
     ((name, held),), function = inner.items(), defined[1]
     own, given = (argument.arg for argument in function.args.args)

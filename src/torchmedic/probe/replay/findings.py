@@ -10,8 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..capsule import weights
 from ..postmortem import Record
-from ..postmortem.breach import plain
-from ..postmortem.stack import value
+from ..postmortem.tensors import plain, value
 from .repro import Case
 from .tape import is_dense, storage_of
 from .tracer import Event, Tracer, name_of

@@ -15,7 +15,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ..postmortem import Record
-from .tape import on_host
+from ..postmortem.tensors import on_host, size_of
 
 SCRIPT, DATA = "repro.py", "repro.pt"
 LARGEST_BYTES = 50 << 20
@@ -61,7 +61,7 @@ def write(folder: str, case: Case) -> Record | None:
     script, data = os.path.join(folder, SCRIPT), os.path.join(folder, DATA)
     try:
         text, tensors = _source(case)
-        if sum(t.numel() * t.element_size() for t in tensors.values()) > LARGEST_BYTES:
+        if sum(map(size_of, tensors.values())) > LARGEST_BYTES:
             return None
         torch.save(tensors, data)
         with open(script, "w") as file:

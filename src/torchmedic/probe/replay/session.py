@@ -23,9 +23,11 @@ from torch.utils.data import dataloader
 
 from .. import REPLAY, optimizers, rng
 from ..capsule import weights
+from ..capsule.crash import ABOUT_NUMBERS, IN_BACKWARD
 from ..passes import Lane, signature
 from ..postmortem import Record, datasets
 from ..postmortem.stack import Stack
+from ..postmortem.tensors import on_host
 from ..progress import progress
 from ..ring import MOST_BATCHES, Delivery
 from ..watcher import Watcher, calling_after
@@ -36,7 +38,6 @@ from .tape import Override, is_dense
 from .tracer import Tracer, badness
 
 MOST_TRACED_PASSES = 300
-_ABOUT_NUMBERS = r"(?i)\bnans?\b|\binf\b|finite|between 0 and 1|invalid values"
 
 Args = tuple[Any, ...]
 
@@ -155,7 +156,7 @@ class Session:
         if not self.direct:
             with _disable_current_modes():
                 held = filter(is_dense, optimizers.parameters(args[0]))
-                self._initial += [(p, p.detach().to("cpu", copy=True)) for p in held]
+                self._initial += [(p, on_host(p)) for p in held]
             self.reached()
 
     def reached(self, *_: object) -> None:
@@ -257,12 +258,12 @@ class Session:
         self.stop_tracing()
         trace: Record = {"result": "raised", "traced": self.step is not None}
         step, message = self.step, str(error)
-        if step and re.search("inplace operation|a second time", message):
+        if step and re.search(IN_BACKWARD, message):
             if found := findings.rewrite(step.tracer, self._node, message):
                 trace.update(rewrite=found[0], repro=verdict.offer(found[1]))
         elif step:
             things = (thing for _, thing in Stack(error).variables())
-            bad = [t for t in things if badness(t)] if re.search(_ABOUT_NUMBERS, message) else []
+            bad = [t for t in things if badness(t)] if re.search(ABOUT_NUMBERS, message) else []
             trace.update(verdict.trace_back(step, bad))
             if "birth" not in trace and step.tracer.refused:
                 case = repro.Case(*step.tracer.refused, "raises", message.partition("\n")[0][:30])

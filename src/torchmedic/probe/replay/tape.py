@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves, tree_map
 
 Override = tuple[torch.Tensor, torch.Tensor]  # a tensor that the step began with, and a new value
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class View(NamedTuple):
@@ -46,10 +47,6 @@ def is_dense(thing: object) -> bool:
     if not isinstance(thing, torch.Tensor) or hasattr(thing, "_local_tensor"):
         return False
     return thing.layout == torch.strided and not (thing.is_nested or thing.is_meta)
-
-
-def on_host(thing: Any) -> Any:
-    return thing.detach().to("cpu", copy=True) if isinstance(thing, torch.Tensor) else thing
 
 
 def storage_of(tensor: torch.Tensor) -> int:
@@ -139,6 +136,3 @@ class Tape:
         for view in self.entries[upto].written:
             writable(view.storage)
         return filled(self.entries[upto].arguments), filled(wanted)
-
-
-_PLAIN = (torch.Tensor, torch.nn.Parameter)

@@ -14,10 +14,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ..ownership import is_own
 from ..postmortem import Record
 from ..postmortem.stack import Level
+from ..postmortem.tensors import on_host
 from ..progress import progress
 from ..watcher import is_ours
 from . import bounds
-from .tape import Tape, is_dense, on_host, storage_of
+from .tape import Tape, is_dense, storage_of
 
 MOST_KEPT_OPERANDS = 200
 # Their results hold whatever was in the memory before.

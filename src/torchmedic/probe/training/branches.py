@@ -12,7 +12,6 @@ from typing import Any
 
 from .. import optimizers
 from ..ownership import Site
-from ..progress import progress
 from ..sheet import own_place
 from . import values
 from .census import Layer, has_only, is_within
@@ -78,7 +77,6 @@ class Branches(Check):
                 key = part.path or part.kind
                 self._accused[key] = values.fingerprints(values.witnesses(own))
                 fact = {
-                    "origin": {"step": progress.steps},
                     "layer": part.record(),
                     "elements": sum(p.numel() for p in own),
                     "cut": own_place(cut),

@@ -134,7 +134,7 @@ def _is_accident(graph: Graph, node: Node, origin: Edge, given: Shape, result: S
     if any(_weighs_pairs(each, result) for each in path[:reduced] if kind(each) == "Mul"):
         return False
     if kind(node) == "Mul":  # the sum of an outer product is the product of two sums
-        other = graphs.saved(node, "other" if node.next_functions[0][0] is not None else "self")
+        other = graphs.constant_factor(node)
         shapes = {given, () if other is None else tuple(other.shape)}
         return shapes == {result[1:], (result[0], 1, *result[2:])}
     squared = bool(path) and kinds[0] == "Mul" and len(set(graphs.inputs(path[0]))) == 1
@@ -160,5 +160,5 @@ def _weighs_pairs(node: Node, result: Shape) -> bool:
         return True
     if len(graphs.inputs(node)) == 2:  # a square
         return False
-    weights = graphs.saved(node, "other" if node.next_functions[0][0] is not None else "self")
+    weights = graphs.constant_factor(node)
     return weights is None or tuple(weights.shape) == result

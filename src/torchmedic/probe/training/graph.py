@@ -47,8 +47,9 @@ def dtype(node: Node) -> torch.dtype | None:
     return next((getattr(each, "dtype", None) for each in described), None)
 
 
-def saved(node: Node, name: str) -> torch.Tensor | None:
-    """None where unpacking would run the job's hooks, as under checkpointing."""
+def constant_factor(node: Node) -> torch.Tensor | None:
+    """Of a product. None where unpacking would run the job's hooks, as under checkpointing."""
+    name = "self" if node.next_functions[0][0] is None else "other"
     try:
         if getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", True) is None:
             found: torch.Tensor | None = getattr(node, f"_saved_{name}")

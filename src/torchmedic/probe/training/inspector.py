@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .. import optimizers
+from .. import gauge, optimizers
 from ..allowance import Allowance
 from ..feed import Feed
 from ..ownership import is_own
@@ -222,9 +222,8 @@ class Inspector:
 
 def _is_recorded() -> bool:
     """A tracer or a CUDA graph would record the probe's operations as the job's."""
-    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     transformed = torch._C._functorch.maybe_current_level() is not None
-    return bool(capturing or transformed or torch._C._len_torch_dispatch_stack())
+    return bool(gauge.is_capturing() or transformed or torch._C._len_torch_dispatch_stack())
 
 
 def _has_same_data(new: Feed, old: Feed) -> bool:

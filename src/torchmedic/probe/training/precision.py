@@ -88,7 +88,7 @@ def _is_scaled_by_hand(backward: Backward) -> bool:
     for root in backward.graph.roots:
         node = graphs.source((root, 0), graphs.MOVES | {"Div"})[0]
         if node is not None and graphs.kind(node) == "Mul":
-            factor = graphs.saved(node, "other" if node.next_functions[0][0] else "self")
+            factor = graphs.constant_factor(node)
             if factor is None or not factor.is_cpu or factor.abs().max() >= LEAST_SCALE:
                 return True
     return False

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 
-from ..progress import progress
 from ..sheet import own_place
 from . import graph as graphs
 from .census import Layer, Record
@@ -75,7 +74,7 @@ class Squashes(Check):
                 classes = logits.rows.shape[1] if logits.loss != "binary" else None
                 fact = {"given": given, "loss": logits.loss, "classes": classes}
                 places = {"layer": suspects[0].record(), "taken": own_place(logits.site)}
-                self.state("compiled", {**fact, **places, "origin": {"step": progress.steps}})
+                self.state("compiled", {**fact, **places})
 
 
 def _misfits(backward: Backward) -> Iterator[Misfit]:

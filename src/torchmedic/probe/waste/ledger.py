@@ -21,7 +21,7 @@ from .crews import Crews
 from .overlap import Overlap
 from .printing import Printing
 from .reads import Reads
-from .tally import Tally
+from .tally import Tally, blinds
 
 FIRST_WRITE, WRITE_SHARE, LONGEST_WRITE_INTERVAL = 0.5, 0.2, 60.0
 LEAST_SHARE = 0.03  # less is not written down
@@ -146,10 +146,11 @@ class Ledger:
         steps, events = (
             late - early for late, early in zip(self._latest, self._first, strict=True)
         )
+        seen = max(steps - blinds.steps, 0)
         return {
             "seconds": seconds,
-            "steps": steps,
-            "batches": max(steps, events - steps),
+            "steps": seen,
+            "batches": max(steps, events - steps) * seen // max(steps, 1),
             "looks": int(self._tally.of("looks")),
             "ran": self._scheduled[0] * seconds,
             "queued": self._scheduled[1] * seconds,

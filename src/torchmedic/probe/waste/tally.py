@@ -8,6 +8,19 @@ from typing import Any
 Key = tuple[str, Any]  # what is counted, and where or for whom
 
 
+class Blinds:
+    """A profile lowers these while its tracer slows Python down tenfold.
+
+    In those steps a healthy dataset would seem to starve the job.
+    """
+
+    down = False
+    steps = 0  # that passed unseen
+
+
+blinds = Blinds()
+
+
 class Tally:
     def __init__(self) -> None:
         self._pending: defaultdict[Key, float] = defaultdict(float)
@@ -15,7 +28,8 @@ class Tally:
 
     def add(self, what: str, amount: float, where: object = None) -> None:
         """Any thread may call this. A race with `commit` loses one amount at most."""
-        self._pending[what, where] += amount
+        if not blinds.down:
+            self._pending[what, where] += amount
 
     def commit(self) -> None:
         pending, self._pending = self._pending, defaultdict(float)

@@ -9,7 +9,8 @@ from typing import Any
 from ...fields import field_name
 from ...postmortem import Record, breach, datasets
 from ...postmortem.loading import ODD_SHARE
-from ...postmortem.stack import place
+from ...postmortem.tensors import plain
+from ...sheet import own_place
 from . import guards
 from .ledger import Culprits, Ledger, Misfits
 from .limits import FINITE, Limit
@@ -30,7 +31,7 @@ class Flaws:
             yield from self._by_dataset({**flaw, "as_labels": as_labels}, scene, culprits)
         # A loader that nothing has read may be one that is never read, or is set up later.
         unready = not source.delivered and not source.fetched_at and ledger.all_fail
-        caught = {"guard": place(guards.on_errors(source.fetched_at)), "assumed": unready}
+        caught = {"guard": own_place(guards.on_errors(source.fetched_at)), "assumed": unready}
         for culprits in ledger.failures.values():
             flaw, scene = self._failure(culprits.record)
             yield from self._by_dataset(flaw | caught, scene, culprits)
@@ -79,7 +80,7 @@ class Flaws:
             return flaw, {}
         least, most, distinct = self._ledger.spans.get(number, (values[0], values[-1], set()))
         # Random masking may have hidden an offender from the batch, and not from the sample alone.
-        low, high = map(breach.plain, (min(least, values[0]), max(most, values[-1])))
+        low, high = map(plain, (min(least, values[0]), max(most, values[-1])))
         seen = {"low": low, "high": high, "distinct": max(len(distinct), 1)}
         measured = {
             "kind": limit.kind,

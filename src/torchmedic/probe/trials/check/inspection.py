@@ -14,7 +14,8 @@ from torch.utils.data import default_collate
 
 from ...fields import Path, fields_of
 from ...postmortem import Record, fetching, report
-from ...postmortem.stack import Stack, is_tensor
+from ...postmortem.stack import Stack
+from ...postmortem.tensors import is_tensor
 from .limits import Limit, Reading
 
 THOROUGH_BATCHES = 16  # their distinct values are gathered, however many there are

@@ -13,7 +13,8 @@ import torch
 from ...fields import Path
 from ...ownership import Site, is_own
 from ...postmortem import breach
-from ...postmortem.stack import is_readable, is_tensor, place
+from ...postmortem.tensors import is_readable, is_tensor
+from ...sheet import own_place
 from ...watcher import is_ours
 from . import guards
 from .limits import FINITE, Limit
@@ -213,7 +214,7 @@ class Learner:
         found.sort(key=lambda pair: not pair[1].described["layer"] or pair[1].kind == "index")
         kept: dict[tuple[object, ...], tuple[Source, Limit]] = {}
         for fed, limit in found:
-            limit.described = {**limit.described, "guard": place(self._guard(fed, limit))}
+            limit.described = {**limit.described, "guard": own_place(self._guard(fed, limit))}
             kind = "id" if limit.kind in ("embedding", "index") else limit.kind
             key = fed, kind, repr(limit.recipe), limit.size - limit.first_position, limit.ignored
             kept.setdefault(key, (fed, limit))[1].struck |= limit.struck
@@ -222,7 +223,7 @@ class Learner:
         taught = max(sources, key=lambda each: (each.trained, len(each.limits)), default=None)
         for each in sources:
             if each.norm:
-                each.norm["guard"] = place(guards.on_rows(self._size_reads[each]))
+                each.norm["guard"] = own_place(guards.on_rows(self._size_reads[each]))
             if taught and not (each.limits or each.trained or each is taught):
                 each.layout = taught.layout
                 each.limits = [

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ...postmortem import Record
-from ...postmortem.breach import MOST_OFFENDERS, plain
+from ...postmortem.breach import MOST_OFFENDERS
+from ...postmortem.tensors import plain
 from .recipes import Fields, Recipe
 
 FEW_ELEMENTS = 512  # Python is quicker than a kernel for these

@@ -11,7 +11,8 @@ from torch import nn
 from ...postmortem import Record
 from ...postmortem.breach import called_by_user
 from ...postmortem.models import Models
-from ...postmortem.stack import Stack, value
+from ...postmortem.stack import Stack
+from ...postmortem.tensors import value
 from ...watcher import is_ours
 
 

@@ -11,7 +11,7 @@ from torch import overrides
 from torch.overrides import TorchFunctionMode
 
 from ...fields import Path, fields_of
-from ...postmortem.stack import is_readable, is_tensor
+from ...postmortem.tensors import is_readable, is_tensor, on_host
 from ...side_table import SideTable
 from ...watcher import DEVICE_FAILED, came_from_signal_handler, is_compiling, note_bug
 from . import recipes
@@ -75,7 +75,7 @@ def _mark(tensor: torch.Tensor, tag: Tag) -> None:
 
 def follow(source: Source, data: Any) -> None:
     tensors = {path: each for path, each in fields_of(data) if is_readable(each)}
-    batch = Batch(source, {path: t.detach().to("cpu", copy=True) for path, t in tensors.items()})
+    batch = Batch(source, {path: on_host(t) for path, t in tensors.items()})
     source.layout = source.layout or {p: (t.dtype, t.dim()) for p, t in tensors.items()}
     for path, tensor in tensors.items():
         _mark(tensor, Tag(batch, Recipe("field", (path,)), exact=True))

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import gc
-import itertools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -23,20 +21,6 @@ _WRAPPERS = {
     "OptimizedModule": "_orig_mod",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
 }
-
-
-def instances(*kinds: type) -> list[list[Any]]:
-    """By type alone: `isinstance` would run a proxy's code."""
-    families = [_family(kind) for kind in kinds]
-    wanted = set().union(*families)
-    everything = gc.get_objects()  # a million or so, which no loop in Python should go through
-    is_wanted = map(wanted.__contains__, map(id, map(type, everything)))
-    found = list(itertools.compress(everything, is_wanted))
-    return [[thing for thing in found if id(type(thing)) in family] for family in families]
-
-
-def _family(kind: type) -> set[int]:
-    return {id(kind)}.union(*map(_family, type.__subclasses__(kind)))
 
 
 def storages(tensor: Any) -> list[torch.UntypedStorage]:

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...heap import instances
 from ...ownership import Site, is_own_file
 from .blocks import ACTIVATIONS, EARLIER, GRADIENTS, INPUTS, OTHER, Block, Label, Ledger, Ledgers
-from .census import Census, instances
+from .census import Census
 from .clock import BACKWARD, DATA
 from .tree import Context, Operator, Tree
 

@@ -13,10 +13,11 @@ import torch
 from torch import nn
 
 from ... import journal, optimizers
+from ...heap import instances
 from ...ring import ring
 from ...watcher import Watcher
 from .blocks import EARLIER, INPUTS, OTHER, Label, Ledgers
-from .census import Census, allocated, instances, storages, storages_in
+from .census import Census, allocated, storages, storages_in
 from .clock import FORWARD, Clock
 from .tracer import Tracer
 

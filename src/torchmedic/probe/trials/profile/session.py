@@ -18,11 +18,11 @@ from torch.utils.data import dataloader
 
 from ... import gauge, journal, optimizers
 from ...progress import progress
+from ...waste.tally import blinds
 from ...watcher import Watcher, wind_up
 from .. import finish, plan
 from . import shares, trace
 from .attribution import Attribution
-from .blinds import Blinds
 from .clock import DATA, FORWARD, Clock
 from .loaders import Loaders
 from .recording import RAW_TRACE, Recording
@@ -73,7 +73,6 @@ class Session:
         self._loaders.count_anew()
         recording = self._recording = Recording(self._clock)
         guard = recording.watcher.guard
-        blinds = Blinds(self._watcher)
         self._starting = blinds.down = True
         guard(recording.start)(not self._job_profiles)
         self._starting = False
