@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import pty
 import select
@@ -192,3 +193,23 @@ def test_the_jobs_path_and_sitecustomize_are_its_own(monkeypatch):
     source = "import sys, sitecustomize; print(sitecustomize.MINE, sys.path)"
     alone = jobs.plain(sys.executable, "-c", source)
     assert jobs.watched(sys.executable, "-c", source).stdout == alone.stdout != ""
+
+
+@pytest.mark.parametrize("closed", [">&- 2>&-", "<&- 2>&-"])
+def test_output_to_closed_streams_is_not_taken_for_signals(closed):
+    job = "sh -c 'echo >&2; exit 7'"  # a line end has the number of a signal
+    assert jobs.plain("sh", "-c", f"{' '.join(RUN)} {job} {closed}").status == 7
+    assert json.loads(Path("out/record-1/exit.json").read_text())["signals"] == []
+
+
+def test_a_signal_to_the_group_just_before_the_job_starts_reaches_it():
+    source = """
+        import os, signal
+        from torchmedic import cli
+        from torchmedic.supervisor import record
+
+        record.begin = lambda *_: os.killpg(0, signal.SIGTERM)
+        cli.main(["run", "sleep", "20"])
+    """
+    result = jobs.plain("python", jobs.script(source), start_new_session=True)
+    assert result.status == -signal.SIGTERM

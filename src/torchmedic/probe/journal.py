@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import functools
 import json
 import os
 import platform
@@ -12,9 +14,12 @@ import torch
 
 from . import BELL, FOLDER
 
-# A job may start any number of processes. Past this many files only errors are still saved,
-# and past twice as many nothing is.
+# A job may start any number of processes. One that finds this many files saves only its errors,
+# and one that finds twice as many saves nothing.
 MOST_FILES = 4096
+FILES_A_RANK = 512  # more for each further rank: it has about 15, and 16 for each loader worker
+CROWDED = "the job started so many processes that the later ones were not recorded in full"
+_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS")
 # A job that closes all its descriptors gets low numbers again. Ours must not be among them.
 HIGH_DESCRIPTOR = 700
 _CREATE = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
@@ -38,18 +43,18 @@ def announce() -> None:
 
 def save(kind: str, record: object) -> None:
     """Replace a file whole, so that a kill leaves the earlier version."""
-    draft = path("draft")
+    draft = f"{kind}.draft"  # another thread may be saving another kind
     try:
-        if _has_room(2 * MOST_FILES):
-            _write(draft, os.O_TRUNC, json.dumps(record))
-            os.replace(draft, path(kind))
+        if _has_room(for_errors=True):
+            _write(path(draft), os.O_TRUNC, json.dumps(record))
+            os.replace(path(draft), path(kind))
     except OSError:
-        remove("draft")
+        remove(draft)
 
 
 def gap(text: str) -> None:
     with contextlib.suppress(OSError):
-        if _has_room(MOST_FILES):
+        if _has_room():
             _write(path("gaps"), os.O_APPEND, " ".join(text.split())[:400] + "\n")
 
 
@@ -86,7 +91,7 @@ class Slate:
     def __init__(self, kind: str) -> None:
         self.descriptor = -1
         with contextlib.suppress(OSError):
-            if _has_room(MOST_FILES):
+            if _has_room():
                 self.descriptor = _raised(os.open(path(kind), _CREATE | os.O_TRUNC, 0o600))
                 _slates.append(self)
 
@@ -94,8 +99,10 @@ class Slate:
         if self.descriptor >= 0:
             try:
                 _write_at(self.descriptor, data, offset)
-            except OSError:
-                self.descriptor = -1
+            except OSError as error:
+                # A full disk may clear, but a descriptor that the job has closed is not ours.
+                if error.errno == errno.EBADF:
+                    self.descriptor = -1
 
     def close(self) -> None:
         descriptor, self.descriptor = self.descriptor, -1
@@ -132,8 +139,34 @@ def _seek_and_write(descriptor: int, data: bytes, offset: int) -> int:
 _write_at = getattr(os, "pwrite", _seek_and_write)
 
 
-def _has_room(files: int) -> bool:
-    return not _closed and len(os.listdir(folder)) < files
+def _has_room(for_errors: bool = False) -> bool:
+    pid = os.getpid()
+    return not _closed and (_found_room(pid, 1) or (for_errors and _found_room(pid, 2)))
+
+
+@functools.cache
+def _found_room(_pid: int, multiple: int) -> bool:
+    """Asked once, so that a process which is being recorded stays so.
+
+    A folder that many ranks share is slow to list. So only one process in that many counts the
+    files, by lot, and leaves word for the others.
+    """
+    ranks = _ranks()
+    most = multiple * (MOST_FILES + FILES_A_RANK * (ranks - 1))
+    word = os.path.join(folder, f"over-{most}.gaps")
+    if os.path.exists(word):
+        return False
+    if int.from_bytes(os.urandom(4), "big") % ranks or len(os.listdir(folder)) < most:
+        return True
+    _write(word, 0, CROWDED + "\n")
+    return False
+
+
+def _ranks() -> int:
+    with contextlib.suppress(Exception):  # there may be no process group, or no such module
+        return max(torch.distributed.get_world_size(), 1)
+    sizes = (os.environ.get(name, "") for name in _SIZE_VARIABLES)
+    return max([1, *(int(size) for size in sizes if size.isdecimal())])
 
 
 def _write(file: str, flags: int, text: str) -> None:

@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import shutil
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,12 +17,15 @@ from torchmedic.model.record import PROBE_FOLDER, RECORD_PREFIX, REPORT_FILE, nu
 HOME = ".torchmedic"
 RUN_PREFIX = "run-"
 JOB_PREFIX = "job-"  # shared by the tasks of a Slurm job, and never pruned
+TEMPORARY_PREFIX = "torchmedic-"
 HEALTHY_RUNS_KEPT = 10
 PRIVATE_FOLDER, PRIVATE_FILE = 0o700, 0o600
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunFolder:
+    """Its paths change if `record.finish` has to move it."""
+
     path: Path  # holds the reports
     record: Path  # holds this launch's evidence; a folder that is used again gets another
     gap: str = ""
@@ -30,18 +34,25 @@ class RunFolder:
 def create(out: str | None) -> RunFolder | None:
     """The folder asked for, else a temporary one, else none."""
     try:
-        return _with_record(Path(out).absolute() if out else _new_default())
+        return _with_record(Path(out).absolute() if out else _next_numbered(home(), RUN_PREFIX))
     except OSError as error:
-        import tempfile
-
         gap = f"{out or HOME} cannot be written ({error.strerror}), so a temporary folder was used"
         with contextlib.suppress(OSError):
-            return _with_record(Path(tempfile.mkdtemp(prefix="torchmedic-")), gap)
+            return _with_record(Path(tempfile.mkdtemp(prefix=TEMPORARY_PREFIX)), gap)
     return None
 
 
 def save(path: Path, content: bytes) -> bool:
-    """Write a whole private file or leave what was there. Returns whether it was written."""
+    """Returns whether it was written."""
+    try:
+        write(path, content)
+    except OSError:
+        return False
+    return True
+
+
+def write(path: Path, content: bytes) -> None:
+    """A whole private file, or else what was there and an OSError."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")  # hosts share process ids
     try:
         with open(draft, "wb", opener=lambda at, flags: os.open(at, flags, PRIVATE_FILE)) as file:
@@ -50,16 +61,7 @@ def save(path: Path, content: bytes) -> bool:
     except OSError:
         with contextlib.suppress(OSError):
             draft.unlink()
-        return False
-    return True
-
-
-def tidy(record: Path) -> None:
-    """Remove the files that only a running job needs."""
-    with contextlib.suppress(OSError):
-        for path in (record / PROBE_FOLDER).iterdir():
-            if path.suffix == ".trail" or path.stat().st_size == 0:
-                path.unlink()
+        raise
 
 
 def prune(home: Path) -> None:
@@ -84,10 +86,6 @@ def home() -> Path:
     if not (path / ".gitignore").exists():
         (path / ".gitignore").write_text("*\n")
     return path
-
-
-def _new_default() -> Path:
-    return _next_numbered(home(), RUN_PREFIX)
 
 
 def _with_record(path: Path, gap: str = "") -> RunFolder:

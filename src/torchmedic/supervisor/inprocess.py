@@ -7,19 +7,17 @@ import importlib
 import itertools
 import os
 import sys
-import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from torchmedic import probe
-from torchmedic.model.record import END_FILE, FORMAT, LAUNCH_FILE, PROBE_FOLDER, End, Launch
-from torchmedic.model.version import __version__
+from torchmedic.model.record import PROBE_FOLDER, End
 from torchmedic.probe.boot import sitecustomize as boot
-from torchmedic.supervisor import environment, folder, forks
+from torchmedic.supervisor import environment, forks
+from torchmedic.supervisor.folder import RunFolder
+from torchmedic.supervisor.record import begin, finish
 
 LOG_FILE = "stderr.0.log"  # Python's warnings, and the traceback
 MOST_WARNINGS = 200
@@ -48,14 +46,7 @@ class OwnProbe:
 
     def start(self, heirlooms: object, look: Callable[[], object]) -> None:
         """It attaches now, or once torch is imported: a script may first set its variables."""
-        launch = Launch(
-            format=FORMAT,
-            torchmedic=__version__,
-            started=time.strftime("%Y-%m-%dT%H:%M:%S%z"),
-            environment=environment.recorded(os.environ),
-        )
-        with contextlib.suppress(UnicodeError):
-            folder.save(self.record / LAUNCH_FILE, msgspec.json.encode(launch))
+        begin(self.record, os.environ)
         self._heirlooms = heirlooms
         if not probe.disabled(os.environ) >= set(probe.PARTS):
             self._finder = boot.TorchFinder(lambda: self._attach(look), self.name)
@@ -104,10 +95,9 @@ class OwnProbe:
             for name in [name for name in list(sys.modules) if name.split(".")[0] == self.name]:
                 del sys.modules[name]
         end = End(status=int(error is not None))
-        if log := self._log + ("".join(traceback.format_exception(error)) if error else ""):
-            folder.save(self.record / LOG_FILE, log.encode(errors="replace"))
-        folder.save(self.record / END_FILE, msgspec.json.encode(end))
-        folder.tidy(self.record)
+        log = self._log + ("".join(traceback.format_exception(error)) if error else "")
+        logs = {LOG_FILE: log.encode(errors="replace")} if log else {}
+        finish(RunFolder(self.record, self.record), end, logs)
         return end, heirlooms
 
 

@@ -7,21 +7,20 @@ import errno
 import os
 import signal
 import subprocess
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-import msgspec
-
 from torchmedic.model.errors import TorchmedicError
-from torchmedic.model.record import END_FILE, FORMAT, LAUNCH_FILE, End, Launch
-from torchmedic.model.version import __version__
-from torchmedic.supervisor import environment, folder
+from torchmedic.model.record import End
+from torchmedic.supervisor import record
 from torchmedic.supervisor.command import NOT_EXECUTABLE, NOT_FOUND
 from torchmedic.supervisor.folder import RunFolder
 from torchmedic.supervisor.monitors import Monitor, Watch
 
 UNRECORDED = "the job's output was not recorded"
+
+# The job's status, the signals sent to it, and the files that make up for logs that were lost.
+_Outcome = tuple[int, set[int], dict[str, bytes]]
 
 
 @dataclass(frozen=True)
@@ -38,17 +37,17 @@ class Job:
         """`meanwhile` is called once the job has started, to hide slow work behind it."""
         watch = Watch(self.monitors)
         run = self._run_relayed if os.name == "posix" else self._run_plain
-        status, signals = run(meanwhile, watch)
+        status, signals, files = run(meanwhile, watch)
         end = End(status=status, signals=tuple(sorted(signals)), stopped=watch.stopped)
         if self.folder:
-            folder.save(self.folder.record / END_FILE, msgspec.json.encode(end))
-            folder.tidy(self.folder.record)
+            record.finish(self.folder, end, files, may_move=not self.quiet)
         return end
 
-    def _run_relayed(self, meanwhile: Callable[[], object], watch: Watch) -> tuple[int, set[int]]:
+    def _run_relayed(self, meanwhile: Callable[[], object], watch: Watch) -> _Outcome:
         from torchmedic.supervisor.relay import Relay
         from torchmedic.supervisor.signals import Signals
 
+        _occupy_closed_streams()
         with Signals() as signals:
             relay, gap = None, ""
             try:
@@ -61,21 +60,22 @@ class Job:
             finally:
                 if relay:
                     relay.close_outputs()
+            signals.pass_on_early(process)
             with contextlib.suppress(Exception):  # it fails again, and is told, after the job
                 meanwhile()
             status = signals.wait(process, relay, watch)
             if relay:
                 signals.drain(relay)
-            return status, signals.received
+            return status, signals.received, relay.lost_output() if relay else {}
 
-    def _run_plain(self, meanwhile: Callable[[], object], watch: Watch) -> tuple[int, set[int]]:
+    def _run_plain(self, meanwhile: Callable[[], object], watch: Watch) -> _Outcome:
         process = self._start(None, f"{UNRECORDED} on this system")
         received: set[int] = set()
         with contextlib.suppress(Exception):
             meanwhile()
         while True:
             try:
-                return process.wait(watch.timeout()), received
+                return process.wait(watch.timeout()), received, {}
             except subprocess.TimeoutExpired:
                 watch.look(process)
             except KeyboardInterrupt:  # the console gives it to the job as well
@@ -112,17 +112,12 @@ class Job:
         directory = ""
         with contextlib.suppress(OSError):
             directory = self.directory or os.getcwd()
-        launch = Launch(
-            format=FORMAT,
-            torchmedic=__version__,
-            command=tuple(map(_encodable, self.typed or self.command)),
-            directory=_encodable(directory),
-            started=time.strftime("%Y-%m-%dT%H:%M:%S%z"),
-            environment={k: _encodable(v) for k, v in environment.recorded(self.variables).items()},
-            gaps=tuple(_encodable(text) for text in (run.gap, gap) if text),
-        )
-        folder.save(run.record / LAUNCH_FILE, msgspec.json.format(msgspec.json.encode(launch)))
+        command = self.typed or self.command
+        record.begin(run.record, self.variables, command, directory, (run.gap, gap))
 
 
-def _encodable(text: str) -> str:
-    return os.fsencode(text).decode(errors="replace")
+def _occupy_closed_streams() -> None:
+    """After `>&-` one of our own pipes would get that number, and with it the job's output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)

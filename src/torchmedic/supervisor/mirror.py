@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torchmedic.model.record import PROBE_FOLDER
 from torchmedic.supervisor import folder
+from torchmedic.supervisor.record import segments
 
 OUTPUT_BYTES = 64 << 10  # of each stream's end; Slurm's own log has all of it
 _WHILE_RUNNING = (".trail", ".draft", ".pulse", "")
@@ -54,9 +55,8 @@ class Mirror:
     def copy_output(self, target: Path) -> None:
         text = b""
         for stream in ("stdout", "stderr", "output"):
-            logs = self._source.glob(f"{stream}.*.log")
-            segments = sorted(logs, key=lambda path: int(path.name.split(".")[1]))
-            end = b"".join(path.read_bytes() for path in segments[-2:])
+            latest = list(segments(self._source, stream).values())[-2:]
+            end = b"".join(path.read_bytes() for path in latest)
             if len(end) > OUTPUT_BYTES:
                 end = end[-OUTPUT_BYTES:].partition(b"\n")[2]
             text += end + b"\n" * bool(end)

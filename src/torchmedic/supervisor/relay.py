@@ -10,9 +10,12 @@ import termios
 from pathlib import Path
 
 from torchmedic.supervisor import relay_process
-from torchmedic.supervisor.relay_process import DONE
+from torchmedic.supervisor.record import GAPS_FILE, segments
+from torchmedic.supervisor.relay_process import DONE, TAIL_BYTES
 
 STDOUT, STDERR = 1, 2
+INTERRUPTED = "the run folder could not be written for a while, so evidence may be missing"
+_STOPS_AND_SIZE = {signal.SIGTSTP, signal.SIGWINCH}
 
 
 class Relay:
@@ -24,10 +27,15 @@ class Relay:
         names = {STDERR: "output"} if merged else {STDOUT: "stdout", STDERR: "stderr"}
         targets = {t: os.open(os.devnull, os.O_WRONLY) if quiet else os.dup(t) for t in names}
         ends = {stream: _channel(target) for stream, target in targets.items()}
-        channels = [(ends[t][0], targets[t], str(record / name)) for t, name in names.items()]
+        self._record = record
+        self._tails: dict[str, int] = {}
+        channels = []
+        for stream, name in names.items():
+            self._tails[name], tail = os.pipe()
+            channels.append((ends[stream][0], targets[stream], tail, str(record / name)))
         flush, self._flush = os.pipe()
         self.replies, reply = os.pipe()
-        handed_over = [flush, reply, *(end for channel in channels for end in channel[:2])]
+        handed_over = [flush, reply, *(end for channel in channels for end in channel[:3])]
         try:
             self._process = _start(f"main({channels!a}, {flush}, {reply}, {signals})", handed_over)
         finally:
@@ -50,6 +58,18 @@ class Relay:
         data = os.read(self.replies, 256)
         self.flowing = self.flowing - data.count(DONE) if data else 0
         return list(data.replace(DONE, b""))
+
+    def lost_output(self) -> dict[str, bytes]:
+        """After the flush: the record's files that make up for logs that are cut short or gone."""
+        files = {}
+        for name, descriptor in self._tails.items():
+            with open(descriptor, "rb") as pipe:
+                tail = b"" if self.flowing else pipe.read()
+            if tail:
+                after_a_cut = max(segments(self._record, name), default=0) + 2
+                files[f"{name}.{0 if len(tail) < TAIL_BYTES else after_a_cut}.log"] = tail
+                files[GAPS_FILE] = f"{INTERRUPTED}\n".encode()
+        return files
 
 
 def _channel(target: int) -> tuple[int, int]:
@@ -82,6 +102,3 @@ def _start(call: str, handed_over: list[int]) -> subprocess.Popen[bytes]:
     with process.stdin:
         process.stdin.write(Path(relay_process.__file__).read_bytes() + call.encode())
     return process
-
-
-_STOPS_AND_SIZE = {signal.SIGTSTP, signal.SIGWINCH}

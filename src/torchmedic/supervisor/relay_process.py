@@ -17,8 +17,13 @@ import threading
 
 CHUNK = 1 << 16
 SEGMENT_BYTES = 4 << 20  # a log keeps its first segment and its last two
+TAIL_BYTES = 1 << 20  # kept in memory too, in case the disk is full or the folder has gone
 PENDING_CHUNKS = 512  # more than a pipe or a terminal holds; ends a flush under a chatty orphan
 DONE = b"\0"  # on the reply pipe: ready, or flushed. Any other byte is a signal's number.
+
+Channel = tuple[
+    int, int, int, str
+]  # a source, a target, a pipe for a lost tail, and the log's stem
 
 
 class Log:
@@ -28,16 +33,24 @@ class Log:
         self.room = 0
         self.file = -1
         self.broken = False
+        self.tail = bytearray()
 
     def write(self, data: bytes) -> None:
+        self.tail += data
+        del self.tail[:-TAIL_BYTES]
         if self.broken:
             return
         try:
             if self.room <= 0:
                 self._rotate()
-            self.room -= os.write(self.file, data)
+            self.room -= len(data)
+            self.broken = os.write(self.file, data) < len(data)
         except OSError:
             self.broken = True
+
+    def lost_tail(self) -> bytes:
+        is_saved = not self.broken and os.path.exists(f"{self.stem}.{self.segment}.log")
+        return b"" if is_saved else bytes(self.tail)
 
     def _rotate(self) -> None:
         if self.file >= 0:
@@ -61,7 +74,14 @@ def deliver(data: bytes, target: int) -> bool:
     return True
 
 
-def copy(source: int, target: int, log: Log, flush: int, reply: int) -> None:
+def hand_over(data: bytes, pipe: int) -> None:
+    deliver(data, pipe)
+    os.close(pipe)
+
+
+def copy(source: int, target: int, tail: int, stem: str, flush: int, reply: int) -> None:
+    log = Log(stem)
+
     def step() -> bool:
         try:
             data = os.read(source, CHUNK)
@@ -79,6 +99,8 @@ def copy(source: int, target: int, log: Log, flush: int, reply: int) -> None:
         flowing = step()
     with contextlib.suppress(OSError):
         os.write(reply, DONE)
+    # It is read only when the job has ended, which a closed source may have to bring about.
+    threading.Thread(target=hand_over, args=(log.lost_tail(), tail)).start()
     while flowing:
         flowing = step()
     os.close(source)
@@ -90,11 +112,11 @@ def copy_window_size(terminal: int, imitation: int) -> None:
         fcntl.ioctl(imitation, termios.TIOCSWINSZ, size)
 
 
-def main(channels: list[tuple[int, int, str]], flush: int, reply: int, signals: list[int]) -> None:
-    """`flush` closes when the job has ended. Each channel is a source, a target and a log."""
+def main(channels: list[Channel], flush: int, reply: int, signals: list[int]) -> None:
+    """`flush` closes when the job has ended."""
 
     def resize(*_: object) -> None:
-        for source, target, _stem in channels:
+        for source, target, _tail, _stem in channels:
             copy_window_size(target, source)
 
     os.set_blocking(reply, False)
@@ -102,10 +124,7 @@ def main(channels: list[tuple[int, int, str]], flush: int, reply: int, signals: 
     for number in signals:
         signal.signal(number, lambda *_: None)
     signal.signal(signal.SIGWINCH, resize)
-    threads = [
-        threading.Thread(target=copy, args=(source, target, Log(stem), flush, reply))
-        for source, target, stem in channels
-    ]
+    threads = [threading.Thread(target=copy, args=(*each, flush, reply)) for each in channels]
     os.write(reply, DONE)
     for thread in threads:
         thread.start()

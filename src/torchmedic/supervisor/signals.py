@@ -51,6 +51,11 @@ class Signals:
         os.close(self._wakeups)
         os.close(self._waker)
 
+    def pass_on_early(self, job: subprocess.Popen[bytes]) -> None:
+        """One that came before the job existed has missed it, even if the relay saw it."""
+        for number in self._listen(None, 0):
+            job.send_signal(number)
+
     def wait(self, job: subprocess.Popen[bytes], relay: Relay | None, watch: Watch) -> int:
         due: dict[int, float] = {}
         while job.poll() is None:

@@ -80,8 +80,8 @@ class Task:
         path.mkdir(folder.PRIVATE_FOLDER, parents=True, exist_ok=True)
         self.shared = RunFolder(path, self._take_seat(path, by_job=bool(out)))
         self._tasks = self.shared.record / TASKS_FOLDER
-        local = Path(tempfile.mkdtemp(prefix="torchmedic-"))
-        self.own = RunFolder(local, folder.new_record(local, RECORD_PREFIX))
+        self._local = Path(tempfile.mkdtemp(prefix=folder.TEMPORARY_PREFIX))
+        self.own = RunFolder(self._local, folder.new_record(self._local, RECORD_PREFIX))
         interval = max(SHORTEST_INTERVAL, seat.tasks / COPIES_A_SECOND)
         self.mirror = Mirror(self.own.record, self.shared.record, interval, seat.task / seat.tasks)
         self.leads = seat.task == 0
@@ -200,7 +200,8 @@ class Task:
             with contextlib.suppress(OSError):
                 if self.reports:
                     _claim(self._tasks / _REPORTED)
-            shutil.rmtree(self.own.path, ignore_errors=True)
+            for path in {self._local, self.own.path}:  # it may have been moved
+                shutil.rmtree(path, ignore_errors=True)
 
 
 def _claim(path: Path) -> bool:

@@ -67,9 +67,11 @@ class Stalls:
         now = time.monotonic()
         if not self._reason and (self._look or now >= self._next):
             self._next = now + probe.TICK_SECONDS
-            with contextlib.suppress(OSError):  # the disk is full, or the folder was removed
+            try:
                 self._pulses.read()
                 self._follow(now)
+            except OSError:  # the disk is full, or the folder was removed
+                self._pulses.excuse_silence()
             if self._update() and (reason := self._judge()):
                 self._reason = reason
                 self._stop_at = time.monotonic() + LINGER_SECONDS * self.spans_nodes

@@ -106,6 +106,11 @@ class Pulses:
                 if process.ended and not process.is_rank:
                     file.unlink(missing_ok=True)
 
+    def excuse_silence(self) -> None:
+        """A process that cannot write its pulse is not frozen."""
+        for process in self.living:
+            process.silent = 0.0
+
     @property
     def living(self) -> list[Process]:
         return [each for each in self._known.values() if not (each.ended or each.pulse.stopped)]

@@ -1,0 +1,108 @@
+"""The supervisor's own files in a record: how the job was launched, and how it ended."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import msgspec
+
+from torchmedic.model.record import (
+    END_FILE,
+    FORMAT,
+    LAUNCH_FILE,
+    PROBE_FOLDER,
+    RECORD_PREFIX,
+    End,
+    Launch,
+)
+from torchmedic.model.version import __version__
+from torchmedic.supervisor import environment, folder
+from torchmedic.supervisor.folder import RunFolder
+
+GAPS_FILE = f"{PROBE_FOLDER}/folder.gaps"
+MOVED = "{} could not be written when the job ended ({}), so what was left went to {}"
+_SPARE_PLACES = (None, "/dev/shm")  # the temporary folder is often on the disk that is full
+
+
+def begin(
+    record: Path,
+    variables: Mapping[str, str],
+    command: Iterable[str] = (),
+    directory: str = "",
+    gaps: Iterable[str] = (),
+) -> None:
+    launch = Launch(
+        format=FORMAT,
+        torchmedic=__version__,
+        command=tuple(map(_encodable, command)),
+        directory=_encodable(directory),
+        started=time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+        environment={k: _encodable(v) for k, v in environment.recorded(variables).items()},
+        gaps=tuple(_encodable(text) for text in gaps if text),
+    )
+    folder.save(record / LAUNCH_FILE, msgspec.json.format(msgspec.json.encode(launch)))
+
+
+def finish(run: RunFolder, end: End, files: Mapping[str, bytes], may_move: bool = False) -> None:
+    """Save the end and these last files, and remove what only a running job needs.
+
+    `may_move`: if the folder is full, read-only or gone, `run` becomes a temporary copy of it. A
+    job that died of a full disk would otherwise leave nothing to diagnose.
+    """
+    files = {**files, END_FILE: msgspec.json.encode(end)}
+    _tidy(run.record)
+    try:
+        for name, content in files.items():
+            folder.write(run.record / name, content)
+    except OSError as error:
+        for place in _SPARE_PLACES if may_move else ():
+            with contextlib.suppress(OSError):
+                return _move(run, files, place, error)
+
+
+def segments(record: Path, stream: str) -> dict[int, Path]:
+    """A stream's logs by their numbers, the oldest first."""
+    with contextlib.suppress(OSError, ValueError):
+        logs = record.glob(f"{stream}.*.log")
+        return dict(sorted((int(path.name.split(".")[1]), path) for path in logs))
+    return {}
+
+
+def _tidy(record: Path) -> None:
+    for path in _files(record / PROBE_FOLDER):
+        with contextlib.suppress(OSError):
+            if path.suffix in (".trail", ".draft") or path.stat().st_size == 0:
+                path.unlink()
+
+
+def _move(run: RunFolder, files: Mapping[str, bytes], place: str | None, error: OSError) -> None:
+    path = Path(tempfile.mkdtemp(prefix=folder.TEMPORARY_PREFIX, dir=place))
+    try:
+        record = folder.new_record(path, RECORD_PREFIX)
+        for old in (*_files(run.record), *_files(run.record / PROBE_FOLDER)):
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                folder.write(record / old.relative_to(run.record), old.read_bytes())
+        gap = _encodable(MOVED.format(run.path, error.strerror, path))
+        for name, content in {**files, GAPS_FILE: f"{gap}\n".encode()}.items():
+            folder.write(record / name, content)
+    except OSError:
+        shutil.rmtree(path, ignore_errors=True)
+        raise
+    _tidy(record)
+    run.path, run.record = path, record
+
+
+def _files(parent: Path) -> list[Path]:
+    with contextlib.suppress(OSError), os.scandir(parent) as entries:
+        return [Path(entry) for entry in entries if entry.is_file(follow_symlinks=False)]
+    return []
+
+
+def _encodable(text: str) -> str:
+    return os.fsencode(text).decode(errors="replace")
