@@ -5,7 +5,7 @@ BIN := $(abspath $(ENV))/bin
 READY := $(ENV)/.ready
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo docs test test-gpu lint
+.PHONY: demo docs test test-cold test-gpu lint
 
 # The job is meant to fail; the target succeeds if torchmedic says why.
 demo: $(READY)
@@ -15,6 +15,10 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest -n auto -m "not gpu" $(PYTEST_FLAGS)
+
+# Where the order of imports could matter: the same tests, with no job forked from a server.
+test-cold: $(READY)
+	$(BIN)/python -m pytest -n auto --cold tests/test_script_cases.py tests/live/test_ranks_are_unharmed.py
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -m gpu $(PYTEST_FLAGS)

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+import warm
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # A shell starts a background command with SIGINT ignored, and the jobs would inherit that.
@@ -27,7 +29,22 @@ def _environment(monkeypatch, tmp_path, tmp_path_factory):
         monkeypatch.delenv(name, raising=False)
 
 
+@pytest.fixture(scope="session")
+def _warm_servers():
+    with warm.servers() as folder:
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def _warm_start(request, monkeypatch):
+    marked = request.node.get_closest_marker
+    wanted = marked("warm") and not (marked("cold") or request.config.getoption("--cold"))
+    if wanted and warm.is_possible():
+        monkeypatch.setenv("WARM_SERVERS", request.getfixturevalue("_warm_servers"))
+
+
 def pytest_addoption(parser):
+    parser.addoption("--cold", action="store_true", help="let every job import torch itself")
     parser.addoption(
         "--require-tools",
         action="store_true",

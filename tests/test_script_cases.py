@@ -8,6 +8,8 @@ import pytest
 import jobs
 import known_cases
 
+pytestmark = pytest.mark.warm
+
 SCRIPTS = known_cases.load("script")
 # Tiny jobs really do spend their time on these, by a margin that depends on the machine.
 TIMED = ("input-bound", "worker-respawn", "tensor-printing")

@@ -8,6 +8,8 @@ import pytest
 
 import jobs
 
+pytestmark = pytest.mark.warm
+
 TRAIN = """
     import sys, torch
     from simulated_device import DEVICE, fail

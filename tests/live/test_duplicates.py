@@ -3,6 +3,8 @@
 import sys
 from pathlib import Path
 
+import pytest
+
 import jobs
 from known_cases import CASES
 from torchmedic.model.evidence import Evidence
@@ -10,6 +12,8 @@ from torchmedic.model.loading import EpochStart
 from torchmedic.rules.training.duplicate_samples import diagnose
 from torchmedic.sources.run_folder import latest_record
 from torchmedic.sources.run_folder.sheets import read_sheets
+
+pytestmark = pytest.mark.warm
 
 
 def by_dataset(scenarios):

@@ -9,6 +9,8 @@ import jobs
 from hangs import STOP, Running, codes_at, launch
 from torchmedic import any_rank
 
+pytestmark = pytest.mark.warm
+
 # The fault, the ranks, then what the finding must hold: code, rank, its line, related lines, words.
 DEADLOCKS = [
     ("early", 3, "rank-left-early", 2, "the end", ["early stopping", "backward"], "any_rank"),
@@ -23,9 +25,16 @@ DEADLOCKS = [
     ("dtypes", 2, "collective-mismatch", None, "dtypes", [], "rank 0 gave `all_reduce` a smaller"),
     ("receive", 2, "collective-mismatch", None, "both receive", [], "`recv` from rank 1"),
 ]
+REAL_FAMILY = ("branch", "spinning")  # forks of a server are no descendants for `--stop` to end
 
 
-@pytest.mark.parametrize("case", DEADLOCKS, ids=lambda case: case[0])
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id=case[0], marks=[pytest.mark.cold] * (case[0] in REAL_FAMILY))
+        for case in DEADLOCKS
+    ],
+)
 def test_a_deadlock_is_named_and_ended(case):
     fault, ranks, code, rank, line, related, words = case
     result = jobs.watched(*launch(fault, ranks), flags=STOP)

@@ -8,6 +8,8 @@ import hangs
 import jobs
 from hangs import STOP, Running, codes_at
 
+pytestmark = pytest.mark.warm
+
 PRELUDE = """
     import ctypes, os, signal, threading, time, torch
     from torch.utils.data import DataLoader

@@ -5,6 +5,8 @@ import pytest
 import hangs
 import jobs
 
+pytestmark = pytest.mark.warm
+
 TRAIN = """
     import os, sys, torch, torch.distributed as dist
     from torch import nn
@@ -142,6 +144,7 @@ def test_a_killed_rank_is_named_even_if_the_store_dies_with_it(launch, launcher,
     assert (finding["code"], finding["rank"], finding["step"]) == ("rank-killed", rank, 4)
 
 
+@pytest.mark.cold
 @pytest.mark.parametrize("launcher", ["spawn", "mpirun"])
 def test_a_deadlock_is_named_and_ended(launch, launcher):
     command = [*launch(launcher), jobs.script(TRAIN), "branch"]

@@ -2,7 +2,11 @@
 
 import subprocess
 
+import pytest
+
 import jobs
+
+pytestmark = pytest.mark.warm
 
 TRAIN = """
     import copy, hashlib, pickle, random, sys, threading, torch, torch.distributed as dist

@@ -15,6 +15,8 @@ import jobs
 from torchmedic.supervisor import tasks
 from torchmedic.supervisor.mirror import Mirror
 
+pytestmark = pytest.mark.warm
+
 JOB = Path(".torchmedic/job-4711")
 TRAIN = """
     import os, pathlib, sys, time, torch, torch.distributed as dist
