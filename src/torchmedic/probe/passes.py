@@ -109,7 +109,7 @@ class Passes:
         self.latest: tuple[Any, Any] | None = None
         self.skipped = 0
         self._marks_after_backward = False
-        self._all_generators = Allowance(free_seconds=0.02, share=0.002)
+        self._all_generators = Allowance(free_seconds=0.02, share=0.001)
 
     def start_coasting(self) -> bool:
         """Only where each pass takes one loader's newest batch, which can be paired later."""

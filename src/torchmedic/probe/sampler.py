@@ -12,10 +12,12 @@ from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 from . import TRIAL
+from .progress import progress
 from .watcher import Watcher
 
 # Each look takes the GIL from the job, so they get rarer: an older run has had enough of them.
 FIRST_INTERVAL, TRIAL_INTERVAL, LAST_INTERVAL, SHARE_OF_AGE = 0.025, 0.01, 0.5, 1 / 150
+SHARE_AMONG_RANKS = 1 / 75  # they keep step, so a look at any of them delays all
 GOLDEN, SILVER = 0.6180339887, 0.4142135624  # uneven intervals cannot keep time with the steps
 SHARP_SWITCH, SHARP_SECONDS = 0.0003, 0.004  # the job must not take the GIL back within a look
 # There a collection inside `_current_frames` can deadlock the interpreter (CPython 106883).
@@ -68,6 +70,7 @@ class _Sampler:
         self.thread = 0
         self.began = 0.0
         self.stopped = False
+        self._share = SHARE_AMONG_RANKS if progress.world() > 1 else SHARE_OF_AGE
         self._usual_switch: float | None = None
         self._running, self._done = _thread.allocate_lock(), _thread.allocate_lock()
 
@@ -95,7 +98,7 @@ class _Sampler:
                 signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
             while listeners := [each for each in self.listeners if each.watcher.on]:
                 looks += 1
-                interval = first + (last - self.began) * SHARE_OF_AGE
+                interval = first + (last - self.began) * self._share
                 interval = min(interval * min(each.patience for each in listeners), LAST_INTERVAL)
                 if self._running.acquire(timeout=interval * (0.5 + looks * GOLDEN % 1)):
                     break

@@ -15,6 +15,7 @@ from ..watcher import Watcher
 from .replica import Replica
 
 MOST_RECORDS = 8  # a job may wrap a new model for each fold or trial
+SPACING, LONGEST_SECONDS = 1.5, 2.0  # between two writes: a kill loses the readings since
 
 Args = tuple[Any, ...]
 
@@ -25,8 +26,9 @@ class Ledger:
         self._stepped_by: SideTable[list[Replica]] = SideTable()
         self._ordinals = itertools.count()
         self._records: dict[int, dict[str, Any]] = {}
-        self._step = 0
-        self._hooked = False
+        self._step = self._written_in = 0
+        self._written_at = 0.0
+        self._hooked = self._unwritten = False
 
     def enter(self, wrapper: Any, watcher: Watcher) -> None:
         replica = Replica(wrapper, next(self._ordinals))
@@ -38,6 +40,7 @@ class Ledger:
             watcher.wrap(type(wrapper.reducer), "prepare_for_backward", after=self._synced)
             watcher.keep(hooks.register_optimizer_step_pre_hook(watcher.guard(self._stepping)))
             watcher.keep(hooks.register_optimizer_step_post_hook(watcher.guard(self._stepped)))
+            watcher.at_end(self._write)
 
     def _synced(self, args: Args, _: None) -> None:
         for replica in self.replicas.notes():
@@ -60,7 +63,20 @@ class Ledger:
                 with _disable_current_modes():
                     replica.read(optimizer, self._step)
                 self._records[replica.ordinal] = replica.record(optimizer)
-                self._sheet.write(list(self._records.values())[-MOST_RECORDS:])
+                self._unwritten = True
+                self._write_if_due()
+
+    def _write_if_due(self) -> None:
+        """Writing all readings takes longer than making one."""
+        old = progress.seconds() > self._written_at + LONGEST_SECONDS
+        if old or self._step >= self._written_in * SPACING:
+            self._write()
+
+    def _write(self) -> None:
+        if self._unwritten:
+            self._unwritten = False
+            self._written_in, self._written_at = self._step, progress.seconds()
+            self._sheet.write(list(self._records.values())[-MOST_RECORDS:])
 
     def _stepped(self, optimizer: Any, *_: object) -> None:
         if progress.steps > self._step:  # else this one is stepped by another optimizer

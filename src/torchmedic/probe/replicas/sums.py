@@ -30,14 +30,16 @@ def sums(parameters: list[torch.Tensor | None]) -> list[tuple[float, float] | No
     for parts in picked.values():
         values, start = torch.cat(list(parts.values())).tolist(), 0
         for number, part in parts.items():
-            own, start = values[start : start + len(part)], start + len(part)
+            own = values[start : (start := start + part.numel())]
             size = sum(map(abs, own))
             found[number] = (sum(own), size) if math.isfinite(size) else None
     return found
 
 
 def _elements(tensor: torch.Tensor) -> torch.Tensor:
-    while not tensor.is_contiguous() and tensor.dim() > 1:  # flattening would copy all of it
+    while not tensor.is_contiguous() and tensor.dim() > 1:
         tensor = tensor[..., 0]
-    flat = tensor.reshape(-1)
-    return flat[:: -(-len(flat) // ELEMENTS)]
+    count = tensor.numel()
+    stride = -(-count // ELEMENTS)
+    unit = tensor.stride(0) if tensor.dim() == 1 else 1
+    return tensor.as_strided((-(-count // stride),), (stride * unit,))

@@ -50,7 +50,7 @@ class Sentry:
         self._gauge = gauge.Gauge()
         self._on_host = True
         self._warned = self._convicted = False
-        self._all = Allowance(free_seconds=0.03, share=0.001)
+        self._all = Allowance(free_seconds=0.015, share=0.001)
         self._sentinels = Allowance(free_seconds=0.02, share=0.005)
 
     def backward_done(self, args: Args, gradients: object) -> None:
