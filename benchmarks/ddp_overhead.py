@@ -1,8 +1,8 @@
 """What `torchmedic run` adds to a healthy 2-rank DDP job: python benchmarks/ddp_overhead.py
 
-A plain and a watched job stay alive and train an epoch each in turn, so that both meet the same
-noise. Each pair lives briefly, because the probe does most in a job's first seconds. With the
-argument `control` neither job is watched, which shows the noise.
+A plain and a watched job train an epoch each in turn, so that both meet the same noise. The one
+that waits is suspended, or its threads would slow the other. The probe does most in a job's first
+steps, so those are also shown alone. With the argument `control` neither job is watched.
 """
 
 import os
@@ -13,10 +13,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-PAIRS, ROUNDS = 3, 25
-# Whether glibc returns the activations' memory after each step differs from launch to launch, with
-# or without torchmedic, and moves a step by 4%. So neither job returns any.
-STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
+import psutil
+
+PAIRS, ROUNDS, EARLY_ROUNDS = 4, 50, 12
+EPOCH_STEPS = 20
 JOB = """
 import sys, time, torch, torch.distributed as dist
 from torch import nn
@@ -27,21 +27,20 @@ encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 4, 512, batch_fi
 model = nn.Sequential(nn.Embedding(1000, 128), encoder, nn.Flatten(), nn.Linear(32 * 128, 5))
 model = nn.parallel.DistributedDataParallel(model)
 data = TensorDataset(torch.randint(1000, (240, 32)), torch.randint(5, (240,)))
-loader = DataLoader(data, 12, sampler=DistributedSampler(data))
+loader = DataLoader(data, 6, sampler=DistributedSampler(data))
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
 for epoch in range(int(sys.argv[1])):
     if dist.get_rank() == 0:
         sys.stdin.readline()
     dist.barrier()
-    start = time.perf_counter(), time.process_time()
+    start = time.perf_counter()
     loader.sampler.set_epoch(epoch)
     for x, y in loader:
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x), y).backward()
         optimizer.step()
     if dist.get_rank() == 0:
-        spent = time.perf_counter() - start[0], time.process_time() - start[1]
-        print(*(seconds / len(loader) for seconds in spent), flush=True)
+        print((time.perf_counter() - start) / len(loader), flush=True)
 if dist.get_rank() == 0:
     sys.stdin.read()
 dist.barrier()
@@ -60,30 +59,52 @@ def start(prefix, folder):
         stdout=subprocess.PIPE,
         cwd=folder,
         text=True,
-        env={**os.environ, **STEADY_HEAP, "OMP_NUM_THREADS": "1"},
+        env={**os.environ, "OMP_NUM_THREADS": "1"},
     )
 
 
+def family(job):
+    first = psutil.Process(job.pid)
+    return [first, *first.children(recursive=True)]
+
+
 def step_seconds(job):
-    """By the clock, and in CPU time of all of rank 0's threads, which other jobs disturb less."""
+    for process in family(job):
+        process.resume()
     print(file=job.stdin, flush=True)
-    return [float(word) for word in job.stdout.readline().split()]
+    seconds = float(job.stdout.readline())
+    for process in family(job):
+        process.suspend()
+    return seconds
 
 
 def rounds(prefix, folder):
+    """The plain and the watched job's step in each epoch but the first."""
     with start([], folder) as plain, start(prefix, folder) as watched:
-        for turn in range(ROUNDS + 1):
-            seconds = {job: step_seconds(job) for job in [plain, watched][:: 1 if turn % 2 else -1]}
-            if turn:
-                yield seconds[plain], seconds[watched]
+        try:
+            for turn in range(ROUNDS + 1):
+                order = [plain, watched][:: 1 if turn % 2 else -1]
+                seconds = {job: step_seconds(job) for job in order}
+                if turn:
+                    yield seconds[plain], seconds[watched]
+        finally:
+            for process in family(plain) + family(watched):
+                process.resume()
+
+
+def show(name, pairs):
+    times = [each for pair in pairs for each in pair]
+    step = statistics.median(plain for plain, _ in times)
+    ratio = statistics.median(watched / plain for plain, watched in times)
+    whole = sum(watched for _, watched in times) / sum(plain for plain, _ in times)
+    apart = ", ".join(f"{statistics.median(b / a for a, b in pair):.3f}" for pair in pairs)
+    print(f"{name}: {ratio:.3f} x of {1000 * step:.0f} ms (in all {whole:.3f}; by launch {apart})")
 
 
 if __name__ == "__main__":
     watcher = [] if sys.argv[1:] == ["control"] else [sys.executable, "-m", "torchmedic", "run"]
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "job.py").write_text(JOB)
-        times = [pair for _ in range(PAIRS) for pair in rounds(watcher, scratch)]
-    for kind, name in enumerate(["clock", "CPU"]):
-        step = statistics.median(plain[kind] for plain, _ in times)
-        low, middle, high = statistics.quantiles(b[kind] / a[kind] for a, b in times)
-        print(f"{name}: {middle:.3f} x of {1000 * step:.0f} ms (quartiles {low:.3f}, {high:.3f})")
+        launches = [list(rounds(watcher, scratch)) for _ in range(PAIRS)]
+    show(f"{ROUNDS * EPOCH_STEPS} steps", launches)
+    show(f"the first {EARLY_ROUNDS * EPOCH_STEPS}", [each[:EARLY_ROUNDS] for each in launches])
