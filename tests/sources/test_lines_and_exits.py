@@ -50,6 +50,12 @@ def test_who_wrote_a_line(text, rank, host):
         ("[rank: 1] Child process with PID 77 terminated with code -9. Forcefully", -9, (1,), None),
         ("Process finished with exit code -1073741819 (0xC0000005)", -11, (), None),
         (" 3%|▎  | 9/300 [00:04<02:10, 2.2it/s]Killed", -9, (), None),
+        (" 3%|▎  | 9/300 [00:04<02:10, 2.2it/s]    Killed", -9, (), None),
+        (" 3%|▎  | 9/300 [00:04<02:10, 2.2it/s, loss=0.4][A[AKilled", -9, (), None),
+        ("Epoch 0/9 ━━╸━━━━━━ 12/100 0:00:03 • 0:00:20 4.10it/s Killed", -9, (), None),
+        ("Epoch 0/9 ━━╸━━━━━━ 12/100 0:00:03 • 0:00:20 4.10it/s v_num: 0 Killed", -9, (), None),
+        ("12/90 [=>....] - ETA: 31sKilled", -9, (), None),
+        (" 3%|▎  | 9/300 [00:04<02:10, 2.2it/s]  Segmentation fault (core dumped)", -11, (), None),
         ("Bus error (core dumped)", -7, (), None),
         ("terminate called after throwing an instance of 'X'", -6, (), None),
         ("zsh: killed     python train.py", -9, (), None),
@@ -67,7 +73,16 @@ def test_a_real_shell_reports_a_killed_child():
     assert [ended.status for ended in read(said).of(Exit)] == [-9]
 
 
-@pytest.mark.parametrize("text", ["Killed 3 enemies", "Episodes Terminated", "Aborted: 0"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("Killed 3 enemies", "Episodes Terminated", "Aborted: 0", "[INFO] Killed"),
+        " 3%|▎  | 9/300 [00:04<02:10, 2.2it/s, agent=Killed]",
+        "episode 4 at 310 steps/s, status: Killed",
+        "episode 4 at 310 steps/s, reward 3 Killed",
+        "episode 4 at 310it/s, reward 3 Terminated",
+    ],
+)
 def test_words_that_are_no_exit(text):
     assert read(text).of(Exit) == []
 

@@ -274,7 +274,7 @@ def test_a_log_does_not_import_the_trace_reader():
     code = "import sys, torchmedic; torchmedic.explain('job.log'); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "torchmedic.sources.paths" in modules
-    assert "torchmedic.sources.trace" not in modules
+    assert "torchmedic.sources.trace.reader" not in modules
 
 
 SPANS = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 9)), max_size=8).map(

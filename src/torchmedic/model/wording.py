@@ -6,7 +6,7 @@ import signal
 from collections.abc import Iterable, Sequence
 
 # A log from a cluster may be read on Windows, which lacks these.
-_LINUX_SIGNALS = {1: "SIGHUP", 3: "SIGQUIT", 6: "SIGABRT", 7: "SIGBUS", 9: "SIGKILL"}
+_LINUX_SIGNALS = {1: "SIGHUP", 3: "SIGQUIT", 6: "SIGABRT", 9: "SIGKILL"}
 _LINUX_SIGNALS |= {10: "SIGUSR1", 12: "SIGUSR2", 13: "SIGPIPE", 24: "SIGXCPU"}
 
 
@@ -42,6 +42,8 @@ def ranks(numbers: Iterable[int], most: int = 6) -> str:
 
 
 def signal_name(number: int) -> str:
+    if number == 7:  # macOS has this number, for a signal that is never sent
+        return "SIGBUS"
     try:
         return signal.Signals(number).name
     except ValueError:

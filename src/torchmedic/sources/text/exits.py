@@ -62,6 +62,7 @@ _WINDOWS = {-1073741819: -11, 3221225477: -11, -1073741571: -11, 3221225725: -11
 
 _DESCRIBED = f"(?P<words>{'|'.join(_DESCRIPTIONS)})"
 _STATUS = r"(?P<status>-?\d{1,10})"
+_PROGRESS = r"(?:\d(?=%\|)|\d(?= ?(?:(?:it|[kMG]?B)/s|s/it|m?s/step))|ETA: )"
 _FORMS = [
     re.compile(form)
     for form in (
@@ -93,7 +94,10 @@ _FORMS = [
         rf"^(?:\S.{{0,300}}: line \d+: +\d+|\[\d+\][+-]? +(?:\d+)?) *{_DESCRIBED}\b",
         r"^(?:zsh:|\[\d+\] +\d+) (?P<words>killed|segmentation fault|bus error|abort|terminated"
         r"|illegal hardware instruction)  ",
-        rf"(?:^|[\]\d]|\.\.\.){_DESCRIBED}(?:: (?:4|6|9|10|11|15)| +\(core dumped\))?$",
+        rf"(?:^|[\]\d]|\.\.\.)(?:\[A)*{_DESCRIBED}(?:: (?:4|6|9|10|11|15)| +\(core dumped\))?$",
+        # After a progress bar's last figure and its padding, where only a shell's words are sure.
+        rf"{_PROGRESS}.{{0,400}}?(?:[\d\]%|]|\ds|/s|/it|/step) *"
+        rf"(?=Killed$|[\w ]+\(core dumped\)$){_DESCRIBED}",
     )
 ]
 _MPI_PROCESS = re.compile(
