@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from pages import HOSTILE, everything, time_of
 from torchmedic.model.findings import Consequence, Diagnosis, Finding, Place, Proof, Quote
-from torchmedic.reports import markdown, phrases, terminal, units
+from torchmedic.reports import html, markdown, phrases, terminal, units
 
 FINDING = Finding(
     code="label-out-of-range",
@@ -25,6 +25,12 @@ FINDING = Finding(
     consequences=(Consequence(code="masked-cuda-error", title="a cuBLAS error"),),
 )
 DIAGNOSIS = Diagnosis(outcome="failed", findings=(FINDING,))
+
+
+@pytest.mark.parametrize("render", [terminal.render, markdown.as_markdown, html.as_fragment])
+def test_a_notebooks_line_is_named_as_its_traceback_names_it(render):
+    finding = replace(FINDING, location=replace(FINDING.location, file="Cell In[3]"))
+    assert "Cell In[3], line 44 in train" in render(replace(DIAGNOSIS, findings=(finding,)))
 
 
 def test_a_finding_shows_its_lines_notes_and_help():

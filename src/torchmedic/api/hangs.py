@@ -66,6 +66,7 @@ class Hangs:
         from torchmedic.diagnosis.judge import judge
         from torchmedic.model.evidence import Evidence
         from torchmedic.model.positions import Position
+        from torchmedic.reports.phrases import brief_where
         from torchmedic.reports.terminal import headline
         from torchmedic.rules.kit.deadlocks import deadlock
         from torchmedic.rules.kit.holdups import holdup
@@ -92,7 +93,7 @@ class Hangs:
                 self._log(positions)
             if told not in self._told:
                 self._told.add(told)
-                at = f" --> {os.path.basename(place.file)}:{place.line}" if place else ""
+                at = f" --> {brief_where(place)}" if place else ""
                 self._user.tell(headline(finding) + at)
         proven = deadlock(evidence) and any(finding.code in DEADLOCKS for finding in findings)
         return "a deadlock" if proven and self._stop else ""

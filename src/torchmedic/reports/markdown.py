@@ -66,9 +66,10 @@ def _usage(diagnosis: Diagnosis) -> Iterator[str]:
     from torchmedic.reports.usage import sections
 
     for section in sections(diagnosis):
-        yield from _section(_HEADINGS.get(section.label, section.label.title()), section.sentences)
+        heading = _HEADINGS.get(section.label, section.label.title())
+        yield from _section(heading, section.sentences)
         if section.rows:  # fenced, since no escaping makes a name safe in a table's cell
-            yield f"**{_HEADINGS.get(section.label, section.label.title())}**"
+            yield f"**{heading}**"
             width = max(len(row.subject) for row in section.rows)
             yield _fenced(
                 f"{row.amount:>9} {row.share:>4}  {row.subject:{width}}  {row.detail}".rstrip()
@@ -89,8 +90,9 @@ def _context(finding: Finding) -> str:
 
 
 def _where(place: Place) -> str:
-    function = f" in {place.function}" if place.function not in ("", "<module>") else ""
-    return f"{place.file}:{place.line}{function}"
+    """With the whole path, in which a home folder can still be recognised and redacted."""
+    function = phrases.function_of(place)
+    return phrases.file_line(place.file, place.line) + (f" in {function}" if function else "")
 
 
 def _section(heading: str, points: Iterable[str]) -> list[str]:

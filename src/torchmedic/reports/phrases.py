@@ -12,6 +12,7 @@ from torchmedic.model.usage import Site
 from torchmedic.reports import units
 
 REPLAY_VERDICTS = {"reproduced": "reproduced", "gone": "gone:", "unknown": "could not tell:"}
+_CELL = re.compile(r"(?:Cell|Input) In ?\[\d*\]")
 _FILES = re.compile(r"(\S*[/\\]\S+?)(?:(?:,| and) (\S+?))?(?: and [\d,]+ more)?: ")
 
 
@@ -30,14 +31,19 @@ def function_of(place: Place | Site) -> str:
     return "" if place.function == "<module>" else place.function
 
 
+def file_line(file: str, line: int) -> str:
+    """ "train.py:7", or as a notebook's traceback says it, "Cell In[3], line 7"."""
+    return f"{file}, line {line}" if _CELL.fullmatch(file) else f"{file}:{line}"
+
+
 def where(place: Place | Site) -> str:
     function = function_of(place)
-    return f"{relative(place.file)}:{place.line}" + (f" in {function}" if function else "")
+    return file_line(relative(place.file), place.line) + (f" in {function}" if function else "")
 
 
 def brief_where(site: Place | Site) -> str:
     """For a table's narrow column."""
-    return f"{file_name(site.file)}:{site.line}"
+    return file_line(file_name(site.file), site.line)
 
 
 def nothing_found(diagnosis: Diagnosis) -> str:

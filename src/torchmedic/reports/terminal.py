@@ -150,7 +150,7 @@ class _Page:
             yield self.paint(f"{margin} |", MARGIN)
             yield from self._code(finding.location, margin, colour)
         for place in finding.related[:3]:
-            at = f"{relative(place.file)}:{place.line}"
+            at = phrases.file_line(relative(place.file), place.line)
             yield from self.wrap(f"{margin}::: ", f"{at}: {place.label}".rstrip(": "), MARGIN)
             yield from itertools.islice(self._code(place, margin, MARGIN), bool(place.code))
         if any(place.code for place in places):

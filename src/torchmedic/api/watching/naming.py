@@ -19,7 +19,6 @@ _NUMBERED = re.compile(r"<ipython-input-(\d+)-\w+>")
 # IPython's, ipykernel's and Colab's names for a cell's code, without their folder.
 _MAYBE_A_CELL = re.compile(r"<ipython-input-\d+-\w+>|[\w-]*\d+\.py\b")
 _CELL_AND_LINE = re.compile(r"(Cell In\[\d+\]):(\d+)")
-_ALIGNED = re.compile(r"(Cell In\[\d+\]):(\d+)( in \S+)? {6}(?= {2})")
 _REPLAY = re.compile(r"`((?:\w+=\w+ )?)torchmedic replay`")
 _TIMED = ("<timed exec>", "<timed eval>")
 
@@ -52,7 +51,7 @@ def with_cell_names(diagnosis: Diagnosis) -> Diagnosis:
         return _cell_of(running, files.get(found[0], found[0])) or found[0]
 
     def in_prose(text: str) -> str:
-        return with_line_words(_MAYBE_A_CELL.sub(cell, text))
+        return _CELL_AND_LINE.sub(r"\1, line \2", _MAYBE_A_CELL.sub(cell, text))
 
     def placed(place: Place) -> Place:
         function = "<module>" if place.function.startswith("<cell line") else place.function
@@ -64,11 +63,6 @@ def with_cell_names(diagnosis: Diagnosis) -> Diagnosis:
     )
     named: Diagnosis = _mapped(replace(diagnosis, findings=findings), in_prose, placed)
     return named
-
-
-def with_line_words(text: str) -> str:
-    """ "Cell In[3], line 7", as a traceback says it. A column to its right stays where it was."""
-    return _CELL_AND_LINE.sub(r"\1, line \2", _ALIGNED.sub(r"\1, line \2\3", text))
 
 
 def _cell_of(running: Any, file: str) -> str | None:

@@ -6,7 +6,7 @@ import contextlib
 import sys
 from typing import Any
 
-from torchmedic.api.watching.naming import is_inside_a_cell, shell, with_cell_names, with_line_words
+from torchmedic.api.watching.naming import is_inside_a_cell, shell, with_cell_names
 from torchmedic.model.findings import Diagnosis
 from torchmedic.reports import terminal
 
@@ -16,11 +16,10 @@ def bundle(diagnosis: Diagnosis, report: str | None = None) -> dict[str, str]:
     from torchmedic.reports.html import as_fragment
 
     diagnosis = with_cell_names(diagnosis)
-    forms = {
+    return {
         "text/plain": terminal.render(diagnosis, report=report).rstrip("\n"),
         "text/html": as_fragment(diagnosis) + _report_line(report),
     }
-    return {kind: with_line_words(text) for kind, text in forms.items()}
 
 
 def show(diagnosis: Diagnosis, report: str | None = None) -> None:
