@@ -1,7 +1,6 @@
 """Each kind of sandbox really runs here, on files in folders that the test made."""
 
 import contextlib
-import json
 import os
 import shutil
 import signal
@@ -39,29 +38,26 @@ sys.exit(status)
 """
 
 CARELESS = """
-import glob, os, pathlib, shutil, subprocess, sys, tempfile
-log = open("train.log", "w")
-import torch
-from safetensors.torch import load_file, save_file
+import glob, multiprocessing, os, pathlib, shutil, subprocess, sys, tempfile
 
-class Samples(torch.utils.data.Dataset):
-    def __len__(self):
-        return 4
-    def __getitem__(self, index):
-        with open("out/history.csv", "a") as history:
-            history.write(f"{index}")
-        return torch.tensor(index)
+def append():
+    with open("out/history.csv", "a") as history:
+        history.write("!")
 
-print("new", file=log, flush=True)
-assert pathlib.Path("train.log").read_text() == "new\\n"
-assert sum(torch.utils.data.DataLoader(Samples(), num_workers=1)) == 6
-assert open("out/history.csv").read() == "precious0123"
-torch.save(torch.ones(2), "out/last.pt")
+with open("train.log", "w") as log:
+    print("new", file=log, flush=True)
+    assert pathlib.Path("train.log").read_text() == "new\\n"
+worker = multiprocessing.get_context("fork").Process(target=append)
+worker.start()
+worker.join()
+subprocess.run([sys.executable, "-c", "open('out/history.csv', 'a').write('?')"], check=True)
+assert open("out/history.csv").read() == "precious!?"
+pathlib.Path("out/last.pt").write_text("last")
 os.replace("out/last.pt", "out/best.pt")
-assert torch.load("out/best.pt", mmap=True).sum() == 2
-save_file({"w": torch.ones(3)}, "out/step-1/model.safetensors")
+assert open("out/best.pt").read() == "last"
+pathlib.Path("out/step-1/model.safetensors").write_text("first")
 os.rename("out/step-1", "out/old")
-assert load_file("out/old/model.safetensors")["w"].sum() == 3
+assert open("out/old/model.safetensors").read() == "first"
 shutil.rmtree("out/step-2")
 pathlib.Path("out/step-2").mkdir()
 assert os.listdir("out/step-2") == []
@@ -72,6 +68,58 @@ os.chmod("out/history.csv", 0o400)
 tempfile.mkstemp()
 shell = subprocess.run("echo spoiled > train.log && rm -r out", shell=True).returncode
 pathlib.Path("kept/result").write_text(f"{os.getuid()} {shell == 0}")
+"""
+
+# All that needs torch is one job, and its ranks are forked: each import takes seconds.
+LIBRARIES = """
+import glob, os, torch, torch._dynamo, torch.distributed as dist
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+def rank():
+    dist.init_process_group("gloo")
+    total = torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1))
+    dist.all_reduce(total)
+    torch.save(total, f"kept/{dist.get_rank()}.pt")
+    torch.save(total, "out/best.pt")
+    dist.destroy_process_group()
+    return total.item()
+
+here = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
+torchrun = LaunchConfig(1, 1, 2, run_id="test", start_method="fork", max_restarts=0, **here)
+assert elastic_launch(torchrun, rank)() == {0: 4.0, 1: 4.0}
+
+class Samples(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+    def __getitem__(self, index):
+        with open("out/history.csv", "a") as history:
+            history.write(f"{index}")
+        return torch.tensor(index)
+
+assert sum(torch.utils.data.DataLoader(Samples(), num_workers=1)) == 6
+assert open("out/history.csv").read() == "precious0123"
+torch.save(torch.ones(2), "out/last.pt")
+os.replace("out/last.pt", "out/best.pt")
+assert torch.load("out/best.pt", mmap=True).sum() == 2
+
+from safetensors.torch import load_file, save_file
+save_file({"w": torch.ones(3)}, "out/step-1/model.safetensors")
+os.rename("out/step-1", "out/old")
+assert load_file("out/old/model.safetensors")["w"].sum() == 3
+
+from huggingface_hub import constants, hf_hub_download
+assert constants.HF_HUB_OFFLINE
+assert open(hf_hub_download("me/tiny", "config.json")).read() == "cached"
+
+import transformers
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        return {"loss": super().forward(x).sum()}
+arguments = transformers.TrainingArguments(
+    "out", max_steps=2, save_steps=1, save_total_limit=1, push_to_hub=True, use_cpu=True
+)
+transformers.Trainer(Model(2, 1), arguments, train_dataset=[{"x": torch.ones(2)}] * 8).train()
+print(glob.glob("out/checkpoint-*"))
 """
 
 # Prints what it sees, to compare a sandboxed run with a plain one.
@@ -253,40 +301,19 @@ def test_nested_and_refused_mounts_are_protected(project, system_tool):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_two_ranks_talk_and_compile(project, kind):
-    (project.folder / "ranks.py").write_text(
-        "import torch, torch.distributed as dist\n"
-        "dist.init_process_group('gloo')\n"
-        "total = torch.compile(lambda x: x + 1, backend='aot_eager')(torch.ones(1))\n"
-        "dist.all_reduce(total)\n"
-        "torch.save(total, f'kept/{dist.get_rank()}.pt')\n"
-        "torch.save(total, 'out/best.pt')\n"
-        "dist.get_rank() or print(total.item())\n"
-        "dist.destroy_process_group()\n"
-    )
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    assert project.run(kind, sys.executable, *torchrun, "ranks.py") == "4.0\n"
+def test_ranks_workers_checkpoints_the_hubs_cache_and_a_trainer_work(project, kind, monkeypatch):
+    model, revision = project.home / "hub" / "models--me--tiny", "a" * 40
+    monkeypatch.setenv("HF_HUB_CACHE", str(model.parent))
+    files = {
+        model / "refs" / "main": revision,
+        model / "snapshots" / revision / "config.json": "cached",
+        project.folder / "out" / "checkpoint-40" / "model.safetensors": "precious",
+    }
+    for path, text in files.items():
+        path.parent.mkdir(parents=True)
+        path.write_text(text)
+    assert project.script(kind, LIBRARIES).endswith("['out/checkpoint-2']\n")
     assert sorted(os.listdir(project.folder / "kept")) == ["0.pt", "1.pt"]
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_trainer_rotates_checkpoints_and_pushes_nothing(project, kind):
-    (project.folder / "out" / "checkpoint-40").mkdir()
-    (project.folder / "out" / "checkpoint-40" / "model.safetensors").write_text("precious")
-    script = """
-        import glob, torch, transformers
-        class Model(torch.nn.Linear):
-            def forward(self, x):
-                return {"loss": super().forward(x).sum()}
-        arguments = transformers.TrainingArguments(
-            "out", max_steps=2, save_steps=1, save_total_limit=1, push_to_hub=True, use_cpu=True
-        )
-        data = [{"x": torch.ones(2)}] * 8
-        transformers.Trainer(Model(2, 1), arguments, train_dataset=data).train()
-        print(glob.glob("out/checkpoint-*"))
-    """
-    assert project.script(kind, script).endswith("['out/checkpoint-2']\n")
 
 
 def test_the_process_is_the_jobs_own(available):
@@ -300,7 +327,7 @@ def test_the_process_is_the_jobs_own(available):
 @pytest.mark.parametrize(
     ("program", "writable", "status", "message"),
     [
-        ("echo", ["missing"], sandbox.SETUP_FAILED, "the job was not started"),
+        ("echo", ["missing"], 125, "the job was not started"),
         ("./missing", [], 127, "./missing: No such file"),
     ],
 )
@@ -322,22 +349,6 @@ def test_without_a_sandbox_trackers_are_still_off():
     assert variables["MLFLOW_TRACKING_URI"].startswith(scratch.as_uri())
     assert variables["MINE"] == "1"
     assert "MLFLOW_RUN_ID" not in variables
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_downloaded_model_still_loads(project, kind, monkeypatch):
-    hub, revision = project.home / "hub", "a" * 40
-    monkeypatch.setenv("HF_HUB_CACHE", str(hub))
-    files = {"refs/main": revision, f"snapshots/{revision}/config.json": json.dumps("cached")}
-    for name, text in files.items():
-        (hub / "models--me--tiny" / name).parent.mkdir(parents=True)
-        (hub / "models--me--tiny" / name).write_text(text)
-    script = """
-        from huggingface_hub import constants, hf_hub_download
-        assert constants.HF_HUB_OFFLINE
-        print(open(hf_hub_download("me/tiny", "config.json")).read())
-    """
-    assert json.loads(project.script(kind, script)) == "cached"
 
 
 def test_a_cache_variable_does_not_open_the_project(tmp_path):

@@ -105,7 +105,7 @@ def test_an_early_crash_and_the_scan_are_one_finding():
 
 
 def test_ranks_share_the_reading():
-    report = check(*jobs.torchrun(), JOBS / "ranks.py").report
+    report = check(sys.executable, JOBS / "ranks.py").report
     (finding,), (loader,) = report["findings"], report["scan"]["loaders"]
     assert (finding["samples"], finding["rank"]) == ([301, 350], None)
     assert (loader["samples"], loader["total"], loader["ranks"]) == (400, 400, 2)
@@ -154,7 +154,7 @@ def test_a_job_that_never_trains_is_not_passed(flags, code, said):
     ("arguments", "said"),
     [
         ([], "name the command"),
-        (["--steps", "0", "x"], "at least 1"),
+        (["--steps", "0", "x"], "above 0"),
         (["--budget", "0"], "budget"),
     ],
 )

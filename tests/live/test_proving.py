@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import msgspec
 import pytest
 
 import jobs
@@ -12,7 +13,7 @@ from torchmedic.experiments.trial import Trial
 from torchmedic.model.findings import Diagnosis, Finding
 from torchmedic.model.settings import Settings
 from torchmedic.model.user import User
-from torchmedic.model.waste import Proved
+from torchmedic.model.waste import AnomalyMode, Proved, Span
 from torchmedic.sources.run_folder.files import decoded
 from torchmedic.sources.run_folder.sheets import read_sheets
 from torchmedic.supervisor import folder
@@ -71,23 +72,38 @@ def test_the_fixes_take_effect_and_leave_the_weights_alone():
     assert len({pid for epoch in after for pid in epoch[2:]}) == len(after[0][2:]) == 2
 
 
-def test_runs_take_turns_and_a_fix_that_breaks_the_job_leaves_a_gap():
+def found(*codes):
     words = {"severity": "warning", "confidence": "confirmed", "explanation": "", "fix": ""}
-    codes = ("anomaly-mode-on", "tensor-printing", "host-sync")
     findings = tuple(Finding(code=code, title=code, **words) for code in codes)
-    diagnosis, told = Diagnosis(outcome="degraded", findings=findings), []
+    return Diagnosis(outcome="degraded", findings=findings)
+
+
+def test_runs_take_turns_and_a_fix_that_breaks_the_job_leaves_a_gap():
+    diagnosis, told = found("anomaly-mode-on", "tensor-printing", "host-sync"), []
     place = folder.create("out")
     proved = proving.prove(trial_of(TIMED), place, diagnosis, 10, User(tell=told.append))
-    proof, *others = (finding.proof for finding in proved.findings)
-    assert (proof.summary, others) == ("2.9x faster, same weights", [None, None])
+    (fact,) = proved.facts
+    proof = fact.proof
+    assert (fact.code, proof.summary) == ("anomaly-mode-on", "2.9x faster, same weights")
     (gap,) = proved.gaps
     assert "tensor-printing was not measured" in gap
     assert "status 3" in gap
+    assert (place.record / "probe" / proving.GAPS_FILE).read_text() == f"{gap}\n"
     assert "host-sync" in told[0]
     turns = ["unchanged" in line for line in told[1:]]
     assert turns == [True, False, False, False, True, True, False]
     assert [each.proof for each in read_sheets(place.record) if isinstance(each, Proved)] == [proof]
     assert len(list(Path(place.record).glob("proof-*"))) == 7
+
+
+def test_a_job_with_ranks_on_another_node_is_not_launched_again():
+    place = folder.create("out")
+    fact = AnomalyMode(span=Span(seconds=1.0, steps=10, world=2))
+    sheet = {"rank": 0, "launch": "", "parent": "", "anomaly": [fact]}
+    (place.record / "probe" / "host-1.anomaly.json").write_bytes(msgspec.json.encode(sheet))
+    (gap,) = proving.prove(trial_of(TIMED), place, found("anomaly-mode-on"), 10, User()).gaps
+    assert "needs all 2 ranks" in gap
+    assert not list(place.record.glob("proof-*"))
 
 
 def laps(*seconds, weights="aaaaa"):

@@ -3,42 +3,36 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from torchmedic import probe
 from torchmedic.api.hangs import Hangs
 from torchmedic.api.reporting import save_reports
-from torchmedic.diagnosis.configuration import load_settings
+from torchmedic.api.trials import TrialOptions, prepare
+from torchmedic.diagnosis.judge import judge, read_options
+from torchmedic.experiments.launching import EAGER
 from torchmedic.model import wording
-from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.findings import Diagnosis
 from torchmedic.model.preflight import Scan, Scanned, scan_of
 from torchmedic.model.record import PROBE_FOLDER
-from torchmedic.model.settings import HANG_AFTER
 from torchmedic.model.user import User
+from torchmedic.sources.run_folder import read_record
+from torchmedic.sources.run_folder.sheets import read_sheets
+from torchmedic.supervisor import folder
 
-STEPS = 8
 BUDGET_SECONDS = 120.0
 STREAM_SECONDS = 30.0  # for a stream of no stated length, which may have no end
-TIME_LIMIT_SECONDS = 1800.0  # a job may tokenize or load a model for long before its first step
 OVERTIME_SECONDS = 120.0  # beyond the budget, for a reading that cannot be interrupted
-# Compiled code hides its operations, and compiling would take longer than the check.
-EAGER = {"TORCHDYNAMO_DISABLE": "1", "TORCH_COMPILE_DISABLE": "1"}
 NO_TRAINING = "nothing was checked: the job ended with no backward pass and no DataLoader"
 
 
-@dataclasses.dataclass(frozen=True)
-class CheckOptions:
-    out: str | None = None
-    steps: int = STEPS
-    budget: float | None = None  # seconds for the scan; one that is given holds for streams too
-    time_limit: float = TIME_LIMIT_SECONDS  # seconds for the start-up and the steps
-    hang_after: float = HANG_AFTER
-    sandboxed: bool = True
-    ignore: Iterable[str] = ()
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CheckOptions(TrialOptions):
+    budget: float | None  # seconds for the scan; one that is given holds for streams too
+    time_limit: float  # seconds for the start-up and the steps
+    hang_after: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,18 +48,8 @@ def check(
     user: User,
     progress: Callable[[Scan], None] | None = None,
 ) -> Checked:
-    from torchmedic.diagnosis.judge import judge, read_options
-    from torchmedic.experiments.trial import Trial, sandbox_for_typed
-    from torchmedic.sources.run_folder import read_record
-    from torchmedic.supervisor import folder
-    from torchmedic.supervisor.command import resolve
-
-    settings = load_settings(options.ignore)
-    _validate(command, options)
-    trial = Trial(resolve(command), sandbox_for_typed(user, options.sandboxed), settings)
-    place = folder.create(options.out)
-    if place is None:
-        raise TorchmedicError(f"{options.out or folder.HOME}: no run folder can be made")
+    trial, place = prepare("check", command, options, user)
+    settings = trial.settings
     budget = options.budget or BUDGET_SECONDS
     plan = {"kind": "check", "steps": options.steps, "budget": budget}
     plan["stream_budget"] = options.budget or STREAM_SECONDS
@@ -80,18 +64,6 @@ def check(
     evidence = read_record(place.record, read_options(settings), end)
     diagnosis = judge(evidence, settings)
     return Checked(diagnosis, save_reports(place.path, diagnosis, evidence), not unfinished)
-
-
-def _validate(command: Sequence[str], options: CheckOptions) -> None:
-    from torchmedic.supervisor import environment
-
-    if not command:
-        raise TorchmedicError("name the command, as in `torchmedic check python train.py`")
-    if options.steps < 1:
-        raise TorchmedicError(f"cannot learn from {options.steps} steps: it takes at least 1")
-    environment.check_disabled(os.environ)
-    if "steps" in probe.disabled(os.environ):
-        raise TorchmedicError(f"{probe.DISABLE} turns off the count of steps, which check needs")
 
 
 class _Stages:
@@ -131,8 +103,6 @@ class _Stages:
         if not self._scanning:  # then ranks rightly stand still, and wait for the slowest
             return self._hangs(pid)
         if self._progress:
-            from torchmedic.sources.run_folder.sheets import read_sheets
-
             facts = [fact for fact in read_sheets(self._record) if isinstance(fact, Scanned)]
             if scan := scan_of(facts):
                 self._progress(scan)

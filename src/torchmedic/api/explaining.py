@@ -23,7 +23,7 @@ def explain(
     ignore: Iterable[str] = (),
     progress: Progress | None = None,
 ) -> Diagnosis:
-    """Diagnose logs, run folders, standard input ("-") or an exception that was just caught."""
+    """Diagnose files, folders, standard input ("-") or an exception that was just caught."""
     return _examine(subjects, ignore, progress)[0]
 
 
@@ -52,7 +52,7 @@ def _examine(
 
     if not subjects:
         raise TorchmedicError("name a path or an exception to explain")
-    settings = load_settings([ignore] if isinstance(ignore, str) else ignore)
+    settings = load_settings(ignore.split(",") if isinstance(ignore, str) else ignore)
     options = dataclasses.replace(read_options(settings), progress=progress)
     parts = [read_exception(each, options) for each in subjects if isinstance(each, BaseException)]
     if paths := [os.fspath(each) for each in subjects if not isinstance(each, BaseException)]:

@@ -6,35 +6,33 @@ import contextlib
 import dataclasses
 import os
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from torchmedic import probe
 from torchmedic.api.hangs import Hangs
 from torchmedic.api.reporting import save_reports
-from torchmedic.diagnosis.configuration import load_settings
-from torchmedic.model.errors import TorchmedicError
+from torchmedic.api.trials import TrialOptions, prepare
+from torchmedic.diagnosis.judge import judge, read_options
+from torchmedic.experiments.proving import prove
+from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
 from torchmedic.model.profiled import STAGE, TRACE, TRACE_FILE
 from torchmedic.model.record import PROBE_FOLDER, RECORD_PREFIX
 from torchmedic.model.settings import HANG_AFTER
 from torchmedic.model.user import User
-
-if TYPE_CHECKING:
-    from torchmedic.supervisor.folder import RunFolder
+from torchmedic.sources.run_folder import read_record
+from torchmedic.sources.run_folder.files import decoded
+from torchmedic.sources.run_folder.profiled import profiles
+from torchmedic.supervisor.folder import RunFolder
 
 RANK_TRACE_FILE = "trace-rank{}.json.gz"
 LAST_STAGE = "writing"
 
 
-@dataclasses.dataclass(frozen=True)
-class ProfileOptions:
-    out: str | None = None
-    steps: int = 10
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ProfileOptions(TrialOptions):
     prove: bool = False
-    sandboxed: bool = True
-    ignore: Iterable[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,19 +43,8 @@ class Profiled:
 
 
 def profile(command: Sequence[str], options: ProfileOptions, user: User) -> Profiled:
-    from torchmedic.diagnosis.judge import judge, read_options
-    from torchmedic.experiments.trial import Trial, sandbox_for_typed
-    from torchmedic.sources.run_folder import read_record
-    from torchmedic.supervisor import folder
-    from torchmedic.supervisor.command import resolve
-
-    settings = load_settings(options.ignore)
-    _check(command, options)
-    reading = read_options(settings)
-    trial = Trial(resolve(command), sandbox_for_typed(user, options.sandboxed), settings)
-    place = folder.create(options.out)
-    if place is None:
-        raise TorchmedicError(f"{options.out or folder.HOME}: no run folder can be made")
+    trial, place = prepare("profile", command, options, user)
+    settings = trial.settings
     user.tell("starting the job and warming up")
     stages = _Stages(place.record, user)
     hangs = Hangs(place.record, HANG_AFTER, True, settings, user)
@@ -68,27 +55,14 @@ def profile(command: Sequence[str], options: ProfileOptions, user: User) -> Prof
         {probe.WATCH_STALLS: "1"},
     )
     hangs.finish(end)
-    evidence = read_record(place.record, reading, end)
+    evidence = read_record(place.record, read_options(settings), end)
     diagnosis, traces = judge(evidence, settings), _hand_out_traces(place)
     report = save_reports(place.path, diagnosis, evidence)
     if options.prove:
-        from torchmedic.experiments.proving import prove
-
-        diagnosis = prove(trial, place, diagnosis, options.steps, user)
+        proofs = prove(trial, place, diagnosis, options.steps, user)
+        diagnosis = judge(Evidence.joined([evidence, proofs]), settings)
         report = save_reports(place.path, diagnosis, evidence)
     return Profiled(diagnosis, report, traces)
-
-
-def _check(command: Sequence[str], options: ProfileOptions) -> None:
-    from torchmedic.supervisor import environment
-
-    if not command:
-        raise TorchmedicError("name the command, as in `torchmedic profile python train.py`")
-    if options.steps < 1:
-        raise TorchmedicError(f"cannot profile {options.steps} steps: it takes at least 1")
-    environment.check_disabled(os.environ)
-    if "steps" in probe.disabled(os.environ):
-        raise TorchmedicError(f"{probe.DISABLE} turns off the count of steps, which profile needs")
 
 
 class _Stages:
@@ -100,8 +74,6 @@ class _Stages:
         self.is_over = False  # standing still is no longer a hang
 
     def __call__(self, _pid: int) -> str:
-        from torchmedic.sources.run_folder.files import decoded
-
         for path in self._folder.glob(f"*.{STAGE}"):
             stage = decoded(path, str)
             if stage and stage not in self._told:
@@ -113,8 +85,6 @@ class _Stages:
 
 def _hand_out_traces(place: RunFolder) -> tuple[str, ...]:
     """Links beside the reports, in place of those that an earlier profile left in this folder."""
-    from torchmedic.sources.run_folder.profiled import profiles
-
     earlier = list(place.path.glob(f"{RECORD_PREFIX}*/{PROBE_FOLDER}/*.{TRACE}"))
     for path in place.path.glob("trace*.json.gz"):
         with contextlib.suppress(OSError):

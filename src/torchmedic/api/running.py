@@ -195,6 +195,8 @@ def _with_replay(first: Diagnosis, place: RunFolder, settings: Settings, user: U
         second, _ = replay_record(place.record, place.path, settings, user, just_recorded=True)
     except TorchmedicError as error:
         return replace(first, gaps=(*first.gaps, f"no replay: {error}"))
+    except KeyboardInterrupt:
+        return replace(first, gaps=(*first.gaps, "no replay: it was interrupted"))
     if second.replay and second.replay.verdict == "reproduced":
         return second
     return replace(first, replay=second.replay)

@@ -30,7 +30,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Collecting garbage among the imports, and again at exit, takes a fifth of a short command.
         gc.set_threshold(50_000)
         atexit.register(gc.freeze)
-    parser = Parser(prog="torchmedic", description="Finds out why a PyTorch training run failed.")
+    parser = Parser(
+        prog="torchmedic",
+        description="Finds out why a PyTorch training run crashed, went NaN, hung, leaked, crawled"
+        " or learnt nothing.",
+        epilog="`torchmedic COMMAND --help` lists a command's options.",
+    )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(dest="name", metavar="COMMAND")
     for name, command in COMMANDS.items():

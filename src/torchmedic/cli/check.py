@@ -5,35 +5,45 @@ from __future__ import annotations
 import argparse
 import sys
 
-from torchmedic.cli.parser import add_command, add_ignore, add_no_sandbox, command_of, seconds
+from torchmedic.cli.parser import (
+    add_command,
+    add_hang_after,
+    add_ignore,
+    add_no_sandbox,
+    command_of,
+    seconds,
+    steps,
+)
 
+STEPS = 8
+TIME_LIMIT_SECONDS = 1800.0  # a job may tokenize or load a model for long before its first step
 INCONCLUSIVE = 2
-_TUNING = ("steps", "budget", "time_limit", "hang_after")  # their defaults are the API's
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_command(parser)
     parser.add_argument(
-        "--steps", type=int, metavar="N", help="learn the limits from N steps (default: 8)"
+        "--steps",
+        type=steps,
+        default=STEPS,
+        metavar="N",
+        help="learn the limits from N steps (default: %(default)s)",
     )
     parser.add_argument(
         "--budget",
         type=seconds,
         metavar="S",
-        help="read the data for at most S seconds (default: 120, or 30 for an endless stream)",
+        help="read the data for at most S seconds (default: 120, or 30 for a stream"
+        " of no stated length)",
     )
     parser.add_argument(
         "--time-limit",
         type=seconds,
+        default=TIME_LIMIT_SECONDS,
         metavar="S",
-        help="end a job that has not taken its steps after S seconds (default: 1800)",
+        help="end a job that has not taken its steps after S seconds (default: %(default)g)",
     )
-    parser.add_argument(
-        "--hang-after",
-        type=seconds,
-        metavar="S",
-        help="look at the job after S seconds without progress (default: 60)",
-    )
+    add_hang_after(parser)
     add_no_sandbox(parser)
     add_ignore(parser)
 
@@ -44,9 +54,14 @@ def execute(arguments: argparse.Namespace) -> int:
     from torchmedic.cli.progress import scanning_bar
     from torchmedic.reports import terminal
 
-    given = {name: value for name in _TUNING if (value := getattr(arguments, name)) is not None}
     options = CheckOptions(
-        out=arguments.out, sandboxed=not arguments.no_sandbox, ignore=arguments.ignore, **given
+        out=arguments.out,
+        steps=arguments.steps,
+        budget=arguments.budget,
+        time_limit=arguments.time_limit,
+        hang_after=arguments.hang_after,
+        sandboxed=not arguments.no_sandbox,
+        ignore=arguments.ignore,
     )
     with scanning_bar() as progress:
         checked = check(command_of(arguments), options, console_user(), progress)

@@ -9,7 +9,9 @@ from torchmedic.model.errors import unknown
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("code", nargs="?", metavar="CODE")
+    parser.add_argument(
+        "code", nargs="?", metavar="CODE", help="such as non-finite (default: list all)"
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""Diagnose logs or a run folder. Needs no torch."""
+"""Diagnose logs, run folders, traces, snapshots or dumps. Needs no torch."""
 
 from __future__ import annotations
 

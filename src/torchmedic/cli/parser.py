@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 from typing import Any, NoReturn
 
 from torchmedic.model.errors import TorchmedicError
+from torchmedic.model.settings import HANG_AFTER
+
+FOR_EVER = 1e9  # seconds; what `inf` stands for, since JSON has no infinity
 
 
 class Parser(argparse.ArgumentParser):
@@ -18,10 +22,27 @@ class Parser(argparse.ArgumentParser):
 
 
 def seconds(text: str) -> float:
-    value = float(text)
-    if not 0 < value < float("inf"):
-        raise ValueError(text)
-    return value
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return min(float(text), FOR_EVER)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+
+
+def steps(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if int(text) > 0:
+            return int(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of steps above 0")
+
+
+def add_hang_after(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--hang-after",
+        type=seconds,
+        default=HANG_AFTER,
+        metavar="S",
+        help="look at the job after S seconds without progress (default: %(default)g)",
+    )
 
 
 def add_ignore(parser: argparse.ArgumentParser) -> None:

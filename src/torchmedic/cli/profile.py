@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from torchmedic.cli.parser import add_command, add_ignore, add_no_sandbox, command_of
+from torchmedic.cli.parser import add_command, add_ignore, add_no_sandbox, command_of, steps
 
 STEPS = 10
 
@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_command(parser)
     parser.add_argument(
         "--steps",
-        type=_steps,
+        type=steps,
         default=STEPS,
         metavar="N",
         help="how many optimizer steps to measure, after a warm-up (default: %(default)s)",
@@ -24,12 +24,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add_no_sandbox(parser)
     add_ignore(parser)
-
-
-def _steps(text: str) -> int:
-    if text.isdecimal() and int(text) > 0:
-        return int(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of steps above 0")
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -44,7 +38,7 @@ def execute(arguments: argparse.Namespace) -> int:
         sandboxed=not arguments.no_sandbox,
         ignore=arguments.ignore,
     )
-    user = console_user(reads_pipe=False)
+    user = console_user()
     profiled = profile(command_of(arguments), options, user)
     if profiled.traces:
         first, ranks = phrases.relative(profiled.traces[0]), profiled.traces[1:]

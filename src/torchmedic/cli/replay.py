@@ -5,23 +5,31 @@ from __future__ import annotations
 import argparse
 import sys
 
-from torchmedic.cli.parser import add_ignore, seconds
+from torchmedic.cli.parser import add_ignore, add_no_sandbox, seconds
 
 STATUSES = {"reproduced": 1, "gone": 0, "unknown": 2}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", nargs="?", metavar="RUN_DIR", help="default: the latest run")
+    parser.add_argument(
+        "run",
+        nargs="?",
+        metavar="RUN_DIR",
+        help="a run folder (default: the latest under .torchmedic/)",
+    )
     parser.add_argument(
         "--out", metavar="DIR", help="for the reports and repro.py (default: RUN_DIR)"
     )
-    parser.add_argument(
-        "--no-sandbox", action="store_true", help="let the job write, overwrite and delete files"
-    )
+    add_no_sandbox(parser)
     parser.add_argument(
         "--yes", action="store_true", help="agree to a long replay, or to a stranger's command"
     )
-    parser.add_argument("--time-limit", type=seconds, metavar="S", help="for each relaunch")
+    parser.add_argument(
+        "--time-limit",
+        type=seconds,
+        metavar="S",
+        help="end each relaunch after S seconds (default: twice the recorded time, and 5 minutes)",
+    )
     add_ignore(parser)
 
 

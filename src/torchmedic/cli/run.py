@@ -9,35 +9,25 @@ import signal
 import sys
 
 from torchmedic.cli.console import console_user
-from torchmedic.cli.parser import add_command, add_ignore, command_of
-from torchmedic.model.settings import HANG_AFTER
+from torchmedic.cli.parser import add_command, add_hang_after, add_ignore, command_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_command(parser)
-    parser.add_argument("--stop", action="store_true", help="end a job that cannot recover")
-    parser.add_argument("--replay", action="store_true", help="replay a failure straight away")
     parser.add_argument(
-        "--hang-after",
-        type=_seconds,
-        default=HANG_AFTER,
-        metavar="S",
-        help="look at the job after S seconds without progress (default: %(default)g)",
+        "--stop", action="store_true", help="end the job at a NaN or a proven deadlock"
     )
-    parser.add_argument("--no-capsule", action="store_true", help="save no batch and no weights")
+    parser.add_argument("--replay", action="store_true", help="replay a failure straight away")
+    add_hang_after(parser)
+    parser.add_argument(
+        "--no-capsule", action="store_true", help="save no batch and no weights for a replay"
+    )
     parser.add_argument(
         "--fail-on",
         choices=["warning", "error"],
         help="exit with 1 on such a finding, even if the job exits with 0",
     )
     add_ignore(parser)
-
-
-def _seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if float(text) > 0:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
 
 
 def execute(arguments: argparse.Namespace) -> int:

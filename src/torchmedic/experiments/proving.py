@@ -20,14 +20,14 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis, Proof
 from torchmedic.model.record import PROBE_FOLDER
 from torchmedic.model.user import User
-from torchmedic.model.waste import Proved
+from torchmedic.model.waste import Proved, Waste
 from torchmedic.sources.run_folder.files import decoded
 from torchmedic.sources.run_folder.sheets import read_sheets
 from torchmedic.supervisor import folder
 from torchmedic.supervisor.monitors import time_limit
 
 PREFIX = "proof-"
-PROOFS_FILE = "supervisor.proofs.json"
+PROOFS_FILE, GAPS_FILE = "supervisor.proofs.json", "proofs.gaps"
 ROUNDS, MOST_ROUNDS = 3, 5
 PROMISING = 0.85  # a fix that seems to leave less of a step than this earns the further rounds
 PATIENCE, SPARE_SECONDS = 5, 120.0  # a later run gets this many times the first one's time
@@ -50,7 +50,8 @@ class _Contender:
 
 def prove(
     trial: Trial, place: folder.RunFolder, diagnosis: Diagnosis, steps: int, user: User
-) -> Diagnosis:
+) -> Evidence:
+    """The proofs, and why others are missing. Both are saved in the record too, for `explain`."""
     evidence = Evidence(read_sheets(place.record))
     codes = dict.fromkeys(each.code for each in diagnosis.findings if each.severity != "note")
     fixes = [_Contender(code, change) for code in codes if (change := change_for(code, evidence))]
@@ -59,17 +60,23 @@ def prove(
     if not fixes:
         if not left:
             user.tell("there is no fix to prove")
-        return diagnosis
+        return Evidence()
+    world = max((fact.span.world for fact in evidence.facts if isinstance(fact, Waste)), default=1)
+    here = max(len(diagnosis.time.ranks), 1) if diagnosis.time else 1
+    if here < world:  # another node's torchmedic would choose other fixes and other steps
+        gap = f"no fix was measured: `--prove` needs all {world} ranks, and {here} reported here"
+        return _saved(place.record, {}, [gap])
     race = _Race(trial, place.record, course([fix.change for fix in fixes], evidence, steps), user)
-    proofs = race.run(fixes)
+    return _saved(place.record, race.run(fixes), race.gaps)
+
+
+def _saved(record: Path, proofs: dict[str, Proof], gaps: list[str]) -> Evidence:
     facts = [Proved(code=code, proof=proof) for code, proof in proofs.items()]
     sheet = {"rank": None, "launch": "", "parent": "", "proofs": facts}
-    folder.save(place.record / PROBE_FOLDER / PROOFS_FILE, msgspec.json.encode(sheet))
-    return replace(
-        diagnosis,
-        findings=tuple(replace(f, proof=proofs.get(f.code, f.proof)) for f in diagnosis.findings),
-        gaps=(*diagnosis.gaps, *race.gaps),
-    )
+    folder.save(record / PROBE_FOLDER / PROOFS_FILE, msgspec.json.encode(sheet))
+    if gaps:
+        folder.save(record / PROBE_FOLDER / GAPS_FILE, os.fsencode("\n".join([*gaps, ""])))
+    return Evidence(facts, gaps)
 
 
 class _Race:

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import json
 import os
-import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from torchmedic import probe
+from torchmedic.experiments.launching import EAGER, run_enclosed
 from torchmedic.experiments.sandbox import Sandbox
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
+from torchmedic.model.profiled import PLAN_FILE
 from torchmedic.model.record import PROBE_FOLDER, REPLAY_PREFIX, End, Launch
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder import read_record
 from torchmedic.supervisor import environment, folder
-from torchmedic.supervisor.job import Job
 from torchmedic.supervisor.monitors import time_limit
-
-# Compiled code hides its operations from the tracer.
-_EAGER = {"TORCHDYNAMO_DISABLE": "1", "TORCH_COMPILE_DISABLE": "1"}
 
 
 @dataclass(frozen=True)
@@ -43,20 +40,18 @@ class Relauncher:
             record = folder.new_record(self.record, REPLAY_PREFIX)
         except OSError as error:
             raise TorchmedicError(f"{self.record}: cannot be written: {error.strerror}") from None
-        folder.save(record / "plan.json", json.dumps(plan).encode())
-        variables = {**os.environ, **recorded_variables(self.launch), **_EAGER}
+        folder.save(record / PLAN_FILE, json.dumps(plan).encode())
+        variables = {**os.environ, **recorded_variables(self.launch), **EAGER}
         variables.pop(probe.DISABLE, None)
         variables = environment.with_probe(
             variables, record / PROBE_FOLDER, self.options.own_packages
         )
-        variables[probe.REPLAY] = str(record / "plan.json")
+        variables[probe.REPLAY] = str(record / PLAN_FILE)
         variables["PWD"] = self.launch.directory
-        with self.sandbox.enclose(list(self.launch.command), variables, [record]) as enclosed:
-            place = folder.RunFolder(record, record)
-            limit, typed = time_limit(seconds), self.launch.command
-            end = Job(*enclosed, place, [limit], self.launch.directory, True, typed).run()
-        if signal.SIGINT in end.signals or signal.SIGTERM in end.signals:
-            raise KeyboardInterrupt
+        place, limit = folder.RunFolder(record, record), time_limit(seconds)
+        end = run_enclosed(
+            self.launch.command, variables, self.sandbox, place, [limit], self.launch.directory
+        )
         return Relaunched(record, end, read_record(record, self.options, end))
 
 

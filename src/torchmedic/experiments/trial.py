@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import signal
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,13 +14,13 @@ import msgspec
 
 from torchmedic import probe
 from torchmedic.experiments import sandbox
+from torchmedic.experiments.launching import run_enclosed
 from torchmedic.model.profiled import PLAN_FILE
 from torchmedic.model.record import END_FILE, PROBE_FOLDER, End
 from torchmedic.model.settings import Settings
 from torchmedic.model.user import User
 from torchmedic.supervisor import environment, folder
 from torchmedic.supervisor.ending import kill_job
-from torchmedic.supervisor.job import Job
 from torchmedic.supervisor.monitors import Monitor
 
 LAST_RANK_SECONDS = 300.0  # the others may be on another node, or wait for the one that is done
@@ -41,29 +40,28 @@ class Trial:
         monitors: Sequence[Monitor] = (),
         variables: Mapping[str, str] | None = None,
     ) -> End:
-        """The job's output goes to the record alone. A job that was ended as planned gives 0."""
+        """A job that was ended as planned gives 0."""
         record = place.record
         folder.save(record / PLAN_FILE, json.dumps(plan).encode())
         given = {**os.environ, **(variables or {})}
         given = environment.with_probe(given, record / PROBE_FOLDER, self.settings.own_packages)
         given.update({probe.TRIAL: str(record / PLAN_FILE), probe.CAPSULE_BYTES: "0"})
         finish = _Finish(record / PROBE_FOLDER)
-        with self.sandbox.enclose(self.command, given, [record]) as enclosed:
-            end = Job(*enclosed, place, [finish, *monitors], quiet=True, typed=self.command).run()
-        if signal.SIGINT in end.signals or signal.SIGTERM in end.signals:
-            raise KeyboardInterrupt
+        end = run_enclosed(self.command, given, self.sandbox, place, [finish, *monitors])
         if finish.reached:
             end = End(status=0)
             folder.save(record / END_FILE, msgspec.json.encode(end))
         return end
 
 
-def sandbox_for_typed(user: User, wanted: bool = True) -> sandbox.Sandbox:
+def sandbox_for_typed(user: User, wanted: bool) -> sandbox.Sandbox:
     """Unlike a replay this asks nothing: the user has just typed the command."""
-    found = sandbox.best_available() if wanted else sandbox.NONE
-    if found.kind == "none" and wanted:
+    if not wanted:
+        return sandbox.NONE
+    found = sandbox.best_available()
+    if found.kind == "none":
         user.tell(f"{found.limits} The job may overwrite or delete files.")
-    elif found.limits and wanted:
+    elif found.limits:
         user.tell(found.limits)
     return found
 

@@ -18,7 +18,6 @@ from torchmedic.model.errors import unknown
 from torchmedic.probe import redirect
 
 CHOICE = "TORCHMEDIC_SANDBOX"
-SETUP_FAILED = 125  # the exit status when the job was not started, as with env and timeout
 
 _KINDS = ("overlay", "landlock", "none")
 _LAUNCHER = Path(__file__).with_name("launcher")
@@ -56,7 +55,7 @@ class Sandbox:
             yield [*([] if self.kind == "none" else [*wrapper, *kept, "--"]), *command], variables
 
 
-NONE = Sandbox("none", "Nothing stops the job from overwriting or deleting your files.")
+NONE = Sandbox("none", "")
 
 
 def best_available() -> Sandbox:

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 
-SETUP_FAILED, NOT_EXECUTABLE, NOT_FOUND = 125, 126, 127
+SETUP_FAILED, NOT_EXECUTABLE, NOT_FOUND = 125, 126, 127  # as with env and timeout
 
 
 def main(kind: str, scratch: str, *rest: str) -> int:

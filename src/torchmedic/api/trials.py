@@ -1,0 +1,40 @@
+"""What `profile` and `check` do before they launch the job."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterable, Sequence
+
+from torchmedic import probe
+from torchmedic.diagnosis.configuration import load_settings
+from torchmedic.experiments.trial import Trial, sandbox_for_typed
+from torchmedic.model.errors import TorchmedicError
+from torchmedic.model.user import User
+from torchmedic.supervisor import environment, folder
+from torchmedic.supervisor.command import resolve
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrialOptions:
+    steps: int
+    out: str | None = None
+    sandboxed: bool = True
+    ignore: Iterable[str] = ()
+
+
+def prepare(
+    name: str, command: Sequence[str], options: TrialOptions, user: User
+) -> tuple[Trial, folder.RunFolder]:
+    """`name` is torchmedic's command. A mistake is refused before any folder is made."""
+    settings = load_settings(options.ignore)
+    if not command:
+        raise TorchmedicError(f"name the command, as in `torchmedic {name} python train.py`")
+    environment.check_disabled(os.environ)
+    if "steps" in probe.disabled(os.environ):
+        raise TorchmedicError(f"{probe.DISABLE} turns off the count of steps, which {name} needs")
+    trial = Trial(resolve(command), sandbox_for_typed(user, options.sandboxed), settings)
+    place = folder.create(options.out)
+    if place is None:
+        raise TorchmedicError(f"{options.out or folder.HOME}: no run folder can be made")
+    return trial, place
