@@ -16,6 +16,8 @@ def snapshot() -> State:
     state: State = {"torch": torch.get_rng_state(), "python": random.getstate()}
     if torch.cuda.is_initialized():
         state["cuda"] = torch.cuda.get_rng_state()  # a seed and an offset, kept on the host
+        if len(generators := torch.cuda.default_generators) > 1:  # a model may span several
+            state["cuda_devices"] = [generator.get_state() for generator in generators]
     if numpy_random := sys.modules.get("numpy.random"):
         state["numpy"] = numpy_random.get_state()
     return state
@@ -35,6 +37,9 @@ def restore(state: State) -> None:
     if "torch" in state:
         torch.set_rng_state(state["torch"])
     if "cuda" in state and torch.cuda.is_initialized():
+        others = zip(torch.cuda.default_generators, state.get("cuda_devices", ()), strict=False)
+        for generator, saved in others:
+            generator.set_state(saved)
         torch.cuda.set_rng_state(state["cuda"])
     if "python" in state:
         random.setstate(state["python"])
