@@ -57,6 +57,25 @@ def probabilities_into_nll():
     minimise(lambda out, y: F.nll_loss(out.softmax(1), y))  # <-
 
 
+@faulty(TWICE, "BCEWithLogitsLoss")
+def sigmoids_joined():
+    def loss(out, y):
+        joined = torch.cat([out[:, :1].sigmoid(), out[:, 1:].sigmoid()], 1)
+        return F.binary_cross_entropy_with_logits(joined, F.one_hot(y, 3).float())  # <-
+
+    minimise(loss)
+
+
+@healthy
+def a_head_that_squashes_only_its_boxes():
+    def loss(out, y):
+        head = torch.cat([out[:, :2].sigmoid(), out[:, 2:]], 1)
+        found = F.binary_cross_entropy_with_logits(head[:, 2], (y > 0).float())
+        return found + F.cross_entropy(head[:, 3:], y) + head[:, :2].abs().mean()
+
+    minimise(loss, 6)
+
+
 @healthy
 def sound_classification_losses():
     def loss(out, y):
@@ -140,3 +159,15 @@ def as_wide_as_the_batch_is_long():
     model.mean = mean
     fit(model, sgd(model), lambda out, y: out.sum() + (torch.eye(8) - mean.exp()).pow(2).mean())
     minimise(lambda out, y: ((doubled := out + out) - doubled.mean(0)).pow(2).mean(), 8)
+
+
+@healthy
+def a_centre_as_wide_as_the_batch_is_long():
+    model = mlp(outputs=8)
+    model.centre = nn.Parameter(torch.zeros(8))
+
+    def loss(out, y):
+        centre, mean = model.centre.expand_as(out), out.mean(0).expand_as(out)
+        return F.mse_loss(out, centre) + F.mse_loss(out, mean)
+
+    fit(model, sgd(model), loss)

@@ -84,7 +84,7 @@ def _crossings(graph: Graph) -> Iterator[Crossing]:
         for edge in graphs.inputs(node):
             origin = graphs.source(edge, ("Expand", "ToCopy"))
             given = graphs.shape(origin) if origin[0] is not None else ()
-            if not _is_crossed(given, result):
+            if not _is_crossed(given, result) or _is_square_by_chance(node, origin, result):
                 continue
             if kind(node) in BUILT_IN or _is_accident(graph, node, origin, given, result):
                 yield Crossing(node, given, result, kind(node) in BUILT_IN)
@@ -117,10 +117,14 @@ def _is_against_itself(node: Node) -> bool:
     return len(edges) == 2 and len(sources) == 1
 
 
+def _is_square_by_chance(node: Node, origin: Edge, result: Shape) -> bool:
+    """A layer that is as wide as the batch is long meets a bias, a centre or its own mean."""
+    is_learnt = kind(graphs.source(origin)[0]) == "AccumulateGrad"
+    return is_learnt or any(_is_wide(edge, result) for edge in graphs.inputs(node))
+
+
 def _is_accident(graph: Graph, node: Node, origin: Edge, given: Shape, result: Shape) -> bool:
-    if kind(origin[0]) == "Unsqueeze" or kind(graphs.source(origin)[0]) == "AccumulateGrad":
-        return False  # an axis added by hand, or a bias in a layer as wide as the batch is long
-    if any(_is_wide(edge, result) for edge in graphs.inputs(node)):
+    if kind(origin[0]) == "Unsqueeze":  # an axis added by hand
         return False
     if not _is_one_for_each_sample(origin, given, result):
         return False

@@ -14,7 +14,8 @@ from .check import Backward, Check
 from .graph import MOVES, Graph, Node, kind
 from .trail import Logits
 
-PASSED_ON = MOVES | {"Cat", "Stack", "UpsampleBilinear2D", "UpsampleNearest2D"}
+PASSED_ON = MOVES | {"UpsampleBilinear2D", "UpsampleNearest2D"}
+JOINS = ("Cat", "Stack")
 # A term that reaches the loss by these alone is minimised as it is.
 SUMMING = MOVES | {"Add", "Mul", "Div", "Mean", "Sum"}
 SQUASHES = {"Softmax": "softmax", "Sigmoid": "sigmoid"}
@@ -88,14 +89,28 @@ def _misfits(backward: Backward) -> Iterator[Misfit]:
             yield Misfit(given, "cross-entropy", made, node, _classes(node))
     for node in () if backward.follows_inputs else graph.of(*TAKES_LOG_PROBABILITIES):
         made = _maker(node)
-        if made is not None and _is_minimised_alone(graph, made, node):
-            given = "logits" if _is_raw(made) else SQUASHES.get(kind(made))
-            if given:
-                yield Misfit(given, TAKES_LOG_PROBABILITIES[kind(node)], made, node, None)
+        given = _given_by(made) if made is not None else None
+        if given and _is_minimised_alone(graph, made, node):
+            yield Misfit(given, TAKES_LOG_PROBABILITIES[kind(node)], made, node, None)
 
 
 def _maker(node: Node) -> Node:
-    return graphs.source(node.next_functions[0], PASSED_ON)[0]
+    """None for a join of unlike parts: a detector's head squashes some, and a loss picks others."""
+    makers, waiting, seen = [], [node.next_functions[0]], set()
+    while waiting:
+        made = graphs.source(waiting.pop(), PASSED_ON)[0]
+        if made is None or made in seen:
+            continue
+        seen.add(made)
+        if kind(made) in JOINS:
+            waiting += reversed(graphs.inputs(made))
+        else:
+            makers.append(made)
+    return makers[0] if len(set(map(_given_by, makers))) == 1 else None
+
+
+def _given_by(node: Node) -> str | None:
+    return "logits" if _is_raw(node) else SQUASHES.get(kind(node))
 
 
 def _is_raw(node: Node) -> bool:
