@@ -230,6 +230,13 @@ def refilled_ever_longer(run):
             run.step(batch)
 
 
+def resized_array(run):
+    log = {"losses": np.zeros(1)}
+    for number, batch in enumerate(run.batches(), 1):
+        log["losses"].resize(number, refcheck=False)  # NumPy refuses if it has a weak reference
+        log["losses"][-1] = run.step(batch).item()
+
+
 def views_of_the_data(run):
     whole, rows = torch.empty(200, 1 << 17), []
     for number, batch in enumerate(run.batches()):

@@ -40,7 +40,7 @@ LEAKS = {
 HEALTHY = (
     *("floats", "bounded_deque", "filling_buffer", "first_epoch_cache", "gathered_for_an_epoch"),
     *("gathered_in_the_only_epoch", "views_of_the_data", "longer_episodes", "detached_state"),
-    *("a_loss_each_epoch", "longer_inputs", "refilled_ever_longer"),
+    *("a_loss_each_epoch", "longer_inputs", "refilled_ever_longer", "resized_array"),
 )
 
 

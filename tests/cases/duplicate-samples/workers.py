@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, get_worker_info
 
 torch.manual_seed(0)
 DATA, LABELS = torch.randn(96, 4), torch.randint(10, (96,))
@@ -123,6 +123,11 @@ class Evaluated(Held):
     pass
 
 
+class Unsized(Noisy):
+    def __len__(self):
+        raise NotImplementedError
+
+
 def reseed(_):
     get_worker_info().dataset.rng = np.random.default_rng(torch.initial_seed())
 
@@ -132,6 +137,9 @@ if sys.argv[1] == "faults":
         train(dataset)
     train(ConstantSeed(), worker_init_fn=lambda _: np.random.seed(0))
     train(SameEachEpoch(), 2, worker_init_fn=lambda worker: np.random.seed(worker))
+    # These two are sound, and must not stop the watcher.
+    train(Subset(Noisy(), []))
+    train(Unsized(), sampler=range(16))
 else:
     for dataset in (Sharded(), Resampled(), Constant(), NeverDrawn()):
         train(dataset)

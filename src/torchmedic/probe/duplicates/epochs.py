@@ -54,7 +54,7 @@ class Epoch:
         self._reads_rows = feed.iterable and (feed.workers > 1 or progress.world() > 1)
         self._workers = range(min(max(feed.workers, 1), WORKERS))
         self.record: Record = {
-            "loader": datasets.loader_record(feed, None if feed.iterable else 0),
+            "loader": datasets.loader_record(feed, datasets.first_index(feed)),
             "name": name,
             "epoch": number,
             "initialiser": own_place(_site_of(loader.worker_init_fn)),

@@ -59,7 +59,7 @@ class Inputs:
         record["inputs"].append(digests.of_tensors([*args[1:], *keywords.values()]))
         if passes.lanes and "loader" not in record:
             feed = passes.lanes[0].feed
-            record["loader"] = datasets.loader_record(feed, None if feed.iterable else 0)
+            record["loader"] = datasets.loader_record(feed, datasets.first_index(feed))
 
     def _write(self) -> None:
         if len(self._record.get("group", ())) > 1:

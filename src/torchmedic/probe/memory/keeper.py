@@ -39,7 +39,6 @@ MOST_READINGS = 24
 
 class Keeper:
     def __init__(self) -> None:
-        self.pid = os.getpid()
         self._footprints, self._growths = Sheet("footprints"), Sheet("growths")
         self._allowance = Allowance(free_seconds=0.05, share=0.0005)
         self._tracks: Tracks | None = None

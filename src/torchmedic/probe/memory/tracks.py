@@ -17,7 +17,7 @@ GLANCED_NODES, SEARCHED_NODES = 150, 20_000
 WEIGHED = 12_000  # objects and nodes, for one holder
 MOST_WEIGHED = 12  # holders in one survey
 MOST_SEARCHED = 6  # graphs in one survey; a model may hold a tensor in every layer
-ANCHOR_DEPTH = 3
+ANCHOR_DEPTH, ANCHOR_VALUES = 3, 64
 MOST_TRACKS = 20_000
 LEAST_TENSOR_BYTES = 1 << 20  # a tensor that grows is followed from this size on
 
@@ -150,6 +150,9 @@ def _anchor(holder: Holder, walk: Walk) -> object:
         inner = []
         for thing in things:
             kind = walk.kinds.of(thing)
+            if kind.form == "array" and kind.base.base.__get__(thing) is None:
+                # NumPy refuses to resize an array that has a weak reference.
+                return identity, kind.base.view(thing, kind.base).flat[:ANCHOR_VALUES].tobytes()
             # Addresses are used again, but a weak reference is the same only while its object is.
             # A weight must have none: `swap_tensors` would refuse it.
             if kind.form in ("tensor", "array") and not issubclass(type(thing), Parameter):

@@ -52,7 +52,6 @@ class Walk:
             if distance == self._nearest[id(thing)]:
                 self._visit(distance, name, thing, kind)
                 most -= 1
-        self.whole = not self._queue
         self._queue.clear()
 
     def _start_from(self, frame: FrameType) -> None:

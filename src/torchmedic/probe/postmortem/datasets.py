@@ -80,9 +80,11 @@ def indices_of(feed: Feed, ordered: Any) -> list[Any]:
 
 
 def length(feed: Feed) -> int | None:
-    held = feed.source()
-    sized = held and not feed.iterable and hasattr(type(held[0]), "__len__")
-    return len(held[0]) if held and sized else None
+    held = None if feed.iterable else feed.source()
+    try:
+        return len(held[0]) if held else None
+    except Exception:  # with a sampler of its own, a job need never ask for it
+        return None
 
 
 def spread(feed: Feed, most: int) -> list[int]:
@@ -94,7 +96,12 @@ def spread(feed: Feed, most: int) -> list[int]:
     return indices
 
 
+def first_index(feed: Feed) -> int | None:
+    return 0 if length(feed) else None
+
+
 def loader_record(feed: Feed, index: Any) -> Record:
+    """It names the dataset that holds this index."""
     held = feed.source()
     dataset, _, part = underlying(held[0], index) if held else (None, None, "")
     reader = "__iter__" if feed.iterable else "__getitem__"

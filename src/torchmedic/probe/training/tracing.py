@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ..frames import drop_snapshot
 from ..watcher import Watcher
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -30,7 +31,10 @@ class Tracer:
     def __init__(self, watcher: Watcher) -> None:
         self._handler: Handler | None = None
         self._events = 0
-        self._hook = watcher.guard(self._traced)
+        self._watcher = watcher
+        self._frame: FrameType | None = None  # whose event is being handled
+        # Guarded apart: once `watcher` has failed, the trace function must still take itself off.
+        self._hook = Watcher(watcher.name).guard(self._traced)
         watcher.keep(self.stop)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self.stop)
@@ -61,18 +65,25 @@ class Tracer:
         while frame:
             if frame.f_trace is self._hook:
                 frame.f_trace = None
+                if frame is not self._frame:
+                    drop_snapshot(frame)
             frame = frame.f_back
         return handler
 
     def _traced(self, frame: FrameType, event: str, _: Any) -> Any:
         self._events += 1
         compiling = event == "call" and frame.f_globals.get("__name__") == _COMPILER
-        if self._handler is None or self._events > MOST_EVENTS or compiling:
-            self.stop()
-            return None
+        wanted = self._watcher.on and self._events <= MOST_EVENTS and not compiling
+        self._frame = frame
         try:
-            followed = self._handler(frame, event)
-        except BaseException:
+            if self._handler and wanted:
+                return self._hook if self._handler(frame, event) else None
             self.stop()
-            raise
-        return self._hook if followed else None
+        except BaseException as error:
+            self.stop()
+            if not isinstance(error, Exception):
+                raise
+            self._watcher.fail(error)
+        finally:
+            self._frame = None
+        return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 import sys
+from types import ModuleType
 from typing import Any
 
 from ..ownership import Site, is_own_file
@@ -69,8 +70,11 @@ class Compiles:
 
 
 def _is_own(site: Site) -> bool:
-    modules = sys.modules.copy().items()
-    files = ((name, getattr(module, "__dict__", {}).get("__file__")) for name, module in modules)
+    # Any attribute would make a lazy module import.
+    modules = (
+        (name, each) for name, each in sys.modules.copy().items() if type(each) is ModuleType
+    )
+    files = ((name, vars(module).get("__file__")) for name, module in modules)
     return is_own_file(site.file, next((name for name, file in files if file == site.file), ""))
 
 

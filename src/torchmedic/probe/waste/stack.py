@@ -19,8 +19,8 @@ ENDING, AWAITING, LOADING, WORKING = "ending", "awaiting", "loading", "working"
 _ORDER = (MEASURING, COMPILING, PRINTING, RECORDING, ENDING, AWAITING, LOADING)
 _LOADER = "loader"
 _FILES = {
-    HOME.replace(os.sep, "/")
-    + "progress.py": MEASURING,  # a profile does its sums in a step's hook
+    # A profile does its sums in a step's hook.
+    HOME.replace(os.sep, "/") + "progress.py": MEASURING,
     "/torch/profiler/profiler.py": MEASURING,
     "/torch/_dynamo/convert_frame.py": COMPILING,
     "/torch/_tensor_str.py": PRINTING,
@@ -89,7 +89,7 @@ def read(frame: FrameType | None, in_worker: bool = False) -> Reading:
         if not code.co_filename.startswith(HOME) and code.co_name[0] != "<":
             below = frame
         frame = frame.f_back
-    doing = next((kind for kind in _ORDER if kind in seen), WORKING) if seen else WORKING
+    doing = next((kind for kind in _ORDER if kind in seen), WORKING)
     at = leaf and (leaf.f_code.co_filename, leaf.f_lineno or 0)
     return Reading(doing, own[0] if own else None, inside, at)
 

@@ -55,11 +55,8 @@ class Scan:
                     self._sheet.write(list(self._facts.values()))
 
     def _read(self, source: Source, seconds: float) -> None:
-        loader, deadline, fact = (
-            source.loader,
-            time.monotonic() + seconds,
-            self._facts[source.number],
-        )
+        loader, fact = source.loader, self._facts[source.number]
+        deadline = time.monotonic() + seconds
 
         def changed() -> None:
             if (now := time.perf_counter()) >= self._writing.due_at:
@@ -104,11 +101,7 @@ def _test_name(limit: Limit) -> str:
 
 def _outline(source: Source) -> Record:
     feed = source.feed()
-    about = None if feed.iterable or not _length(source.loader) else 0
-    try:
-        loader = datasets.loader_record(feed, about)
-    except Exception:  # its `__len__` raised
-        loader = {"dataset": feed.kind}
+    loader = datasets.loader_record(feed, datasets.first_index(feed))
     if "ConcatDataset" in loader["dataset"]:
         loader["dataset"] = "ConcatDataset"
     return {"loader": loader, "trained": source.trained, "total": _length(source.loader)}

@@ -96,9 +96,8 @@ class Tree:
             self.nodes.append(node)
             return within._replace(phase=BACKWARD, operator=node)
         if within.operator is None:
-            if fields.scope == raw.RecordScope.USER_SCOPE or name.startswith(
-                "Torch"
-            ):  # or dynamo's
+            is_dynamos = name.startswith("Torch")
+            if is_dynamos or fields.scope == raw.RecordScope.USER_SCOPE:
                 self.marks.append((name, event.start_time_ns, event.end_time_ns))
                 phases = (phase for mark, phase in _MARKS if name.startswith(mark))
                 return within._replace(phase=next(phases, within.phase))

@@ -1,0 +1,79 @@
+"""Parts of the probe, in this process."""
+
+import importlib.util
+import sys
+import weakref
+
+import pytest
+import torch
+
+from torchmedic.probe import rng, watcher
+from torchmedic.probe.ownership import Site
+from torchmedic.probe.training.tracing import Tracer
+from torchmedic.probe.waste import compiles
+
+
+@pytest.fixture
+def checks(monkeypatch):
+    """A watcher that leaves nothing behind, and a thread that nothing else traces."""
+    monkeypatch.setattr(watcher, "_watchers", [])
+    monkeypatch.setattr(watcher, "_undoings", [])
+    other = sys.gettrace()
+    sys.settrace(None)
+    yield watcher.Watcher("training")
+    sys.settrace(other)
+
+
+def test_a_followed_function_frees_its_tensors(checks):
+    tracer, logits = Tracer(checks), torch.zeros(3)
+    alive, code = weakref.ref(logits), sys._getframe().f_code
+    assert tracer.start(lambda frame, _: "logits" in frame.f_locals, lambda f: f.f_code is code)
+    assert tracer.stop()
+    del logits
+    assert alive() is None
+
+
+def test_a_function_keeps_its_variables_when_following_ends_on_its_line(checks):
+    tracer, logits, code = Tracer(checks), torch.zeros(3), sys._getframe().f_code
+    tracer.start(lambda frame, _: tracer.stop(), lambda frame: frame.f_code is code)
+    assert sys.gettrace() is None
+    assert len(logits) == 3
+
+
+def test_following_ends_once_the_checks_have_failed(checks):
+    assert Tracer(checks).start(lambda *_: False)
+    checks.switch_off()
+    (lambda: None)()
+    assert sys.gettrace() is None
+
+
+def test_a_recompiled_function_is_placed_without_importing_a_lazy_module(monkeypatch, tmp_path):
+    (tmp_path / "lazy.py").write_text("raise RuntimeError('imported')")
+    spec = importlib.util.spec_from_file_location("lazy", tmp_path / "lazy.py")
+    spec.loader = importlib.util.LazyLoader(spec.loader)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    monkeypatch.setitem(sys.modules, "lazy", module)
+    assert compiles._is_own(Site(str(tmp_path / "train.py"), 1, "forward"))
+
+
+def test_the_random_state_of_each_device_is_kept(monkeypatch, tmp_path):
+    """CPU generators stand in for two GPUs', behind torch.cuda's own functions."""
+    generators = tuple(torch.Generator().manual_seed(seed) for seed in (1, 2))
+    monkeypatch.setattr(torch.cuda, "_initialized", True)
+    monkeypatch.setattr(torch.cuda, "default_generators", generators)
+    monkeypatch.setattr(torch.cuda.random, "current_device", lambda: 0)
+
+    def draw():
+        return [torch.rand(1, generator=each).item() for each in generators]
+
+    torch.save(rng.portable(rng.snapshot()), tmp_path / "state.pt")
+    state, first = torch.load(tmp_path / "state.pt", weights_only=True), draw()
+    rng.restore(state)
+    assert draw() == first
+    rng.restore({"cuda": state["cuda"]})  # an older capsule, or a quick step's
+    again = draw()
+    assert (again[0], again[1] == first[1]) == (first[0], False)
+    monkeypatch.setattr(torch.cuda, "default_generators", generators[:1])
+    rng.restore(state)
+    assert draw()[0] == first[0]
