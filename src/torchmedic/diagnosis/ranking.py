@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from torchmedic.model.evidence import Evidence
@@ -18,8 +18,7 @@ MOST_SAMPLES = 50  # gathered from many ranks; one finding's own list is never c
 CAUSE, MAY_FOLLOW, HEARSAY, RELAYED = range(4)
 
 
-@dataclass(eq=False)
-class Fault:
+class Fault(Struct, eq=False):
     """A claim while it is being ranked."""
 
     rule: Rule
@@ -30,7 +29,7 @@ class Fault:
     outcome: Outcome
     hearsay: bool
     echo_title: str | None
-    echoes: list[Fault] = field(default_factory=list)
+    echoes: list[Fault] = []
 
     @property
     def leads_to(self) -> set[Effect]:

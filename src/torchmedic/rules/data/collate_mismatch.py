@@ -13,7 +13,6 @@ resizable", which means the same. `torchmedic run` names the odd sample.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 from torchmedic.model import wording
@@ -22,7 +21,8 @@ from torchmedic.model.scene import Oddity, Scene
 from torchmedic.rules.kit import flaws, scenes
 from torchmedic.rules.kit.loading import stage_of
 from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, found, raised_sightings, sightings
+from torchmedic.rules.kit.sightings import Sighting, raised_sightings, sightings
+from torchmedic.rules.kit.text import found, numbers_in
 
 STACK = (
     r"stack expects each tensor to be equal size, but got (\[[\d, ]*\]) at entry \d+ and"
@@ -151,8 +151,8 @@ def _measured(seen: Sighting, oddity: Oddity) -> Claim:
     )
 
 
-def _sizes(form: str) -> list[int]:
-    return [int(size) for size in re.findall(r"\d{1,18}", form)] if form.startswith("[") else []
+def _sizes(form: str) -> tuple[int, ...]:
+    return numbers_in(form) if form.startswith("[") else ()
 
 
 def _differ_in_channels(first: str, second: str) -> bool:

@@ -22,7 +22,7 @@ from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.raised import Raised
 from torchmedic.model.scene import Breach, Scene
-from torchmedic.rules.kit import flaws, kernels, scenes
+from torchmedic.rules.kit import breaches, flaws, kernels, scenes
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
 from torchmedic.rules.kit.sightings import Sighting, sightings
 
@@ -73,7 +73,7 @@ def _scanned(spot: flaws.Spot, breach: Breach) -> flaws.Told:
 
 
 def _met(evidence: Evidence) -> Iterator[Claim]:
-    yield from scenes.breach_claims(evidence, "embedding", _measured)
+    yield from breaches.breach_claims(evidence, "embedding", _measured)
     for seen in sightings(evidence, *ERRORS):
         frames = scenes.frames_of(seen)
         by_hand = bool(frames) and "index_select" in frames[-1].code
@@ -102,12 +102,12 @@ def _measured(raised: Raised, scene: Scene, breach: Breach) -> Claim:
         title=f"{ids} reached an embedding table of {breach.limit} rows (0..{breach.limit - 1})",
         explanation=[
             f"The table is {table}. {explanation}" if path else explanation,
-            *(() if miscounted else scenes.whereabouts(scene, breach)),
+            *(() if miscounted else breaches.whereabouts(scene, breach)),
         ],
         fix=fix,
         related=[scenes.built(breach.layer, f"gets {breach.limit} rows"), scenes.data_place(scene)],
         module=path,
-        samples=() if miscounted else scenes.culprits(scene, breach),
+        samples=() if miscounted else breaches.culprits(scene, breach),
         quotes=(),
     )
 
@@ -118,20 +118,20 @@ def _table(breach: Breach) -> str:
 
 def _ids(breach: Breach) -> str:
     many = "s" * (len(breach.values) > 1)
-    ids = f"{'token ' * bool(breach.vocabulary)}id{many} {scenes.offenders(breach)}"
+    ids = f"{'token ' * bool(breach.vocabulary)}id{many} {breaches.offenders(breach)}"
     return f"{ids} ({wording.listed(map(repr, breach.tokens), 3)})" if breach.tokens else ids
 
 
 def _is_miscounted(breach: Breach) -> bool:
     """Then the samples are sound: it is the code that miscounts."""
-    one_based = scenes.is_one_based(breach) and scenes.is_widespread(breach)
-    return bool(scenes.needless_shift(breach) or one_based)
+    one_based = breaches.is_one_based(breach) and breaches.is_widespread(breach)
+    return bool(breaches.needless_shift(breach) or one_based)
 
 
 def _cause(scene: Scene, breach: Breach, table: str) -> tuple[str, list[str]]:
     rows, seen = breach.limit, breach.seen
     high = int(max(seen.high if seen else 0, breach.high or 0))
-    if shifted := scenes.needless_shift(breach):
+    if shifted := breaches.needless_shift(breach):
         return shifted[0], [shifted[1]]
     if (breach.low or 0) < 0:
         return "A negative id usually marks padding, or a value that is missing or unknown.", [
@@ -154,7 +154,7 @@ def _cause(scene: Scene, breach: Breach, table: str) -> tuple[str, list[str]]:
             f"Give {table} {rows + 1} rows or, unless 0 pads them, subtract 1 from the ids.",
             NO_CLAMP,
         ]
-    rare = seen is not None and not scenes.is_widespread(breach)
+    rare = seen is not None and not breaches.is_widespread(breach)
     return f"The largest id read is {high}.", [
         f"Give {table} at least {high + 1} rows, or map the ids to 0..{rows - 1}.",
         "If the id itself is a mistake in the data, correct or drop its sample." if rare else "",

@@ -14,9 +14,10 @@ from collections.abc import Iterator
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.scene import Breach
-from torchmedic.rules.kit import flaws, kernels, scenes
+from torchmedic.rules.kit import breaches, flaws, kernels, scenes
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, found, sightings
+from torchmedic.rules.kit.sightings import Sighting, sightings
+from torchmedic.rules.kit.text import found
 
 CHECKS = (
     r"index out of bounds|indexValue >= 0 && indexValue <|dstIndex < dst\w+DimSize"
@@ -57,14 +58,14 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 def _scanned(spot: flaws.Spot, breach: Breach) -> flaws.Told:
     hint, fix = _reading(int(breach.values[-1]), breach.limit)
-    strays = bool(spot.flaw.samples) and not scenes.is_widespread(breach)
-    if shifted := scenes.needless_shift(breach):
+    strays = bool(spot.flaw.samples) and not breaches.is_widespread(breach)
+    if shifted := breaches.needless_shift(breach):
         (hint, fix), strays = shifted, False
     elif strays:
-        fix = f"{scenes.correct_samples(spot.scene, breach, 'index')} Or enlarge the tensor."
+        fix = f"{breaches.correct_samples(spot.scene, breach, 'index')} Or enlarge the tensor."
     return flaws.Told(
-        f"{spot.subject('holds', 'hold')} {scenes.offenders(breach)}{spot.in_field}, which indexes"
-        f" a dimension of size {breach.limit}",
+        f"{spot.subject('holds', 'hold')} {breaches.offenders(breach)}{spot.in_field}, which"
+        f" indexes a dimension of size {breach.limit}",
         [hint, spot.extent() if strays else flaws.made_later(spot)],
         [fix, NO_CLAMP],
         [scenes.data_place(spot.scene)],
@@ -101,13 +102,13 @@ def _raised(seen: Sighting) -> Claim:
         title = f"index {index} is outside a dimension of size {size}"
         hint, fix = _reading(index, size)
     traced = breach if breach and breach.seen else None
-    if traced and (shifted := scenes.needless_shift(traced)):
+    if traced and (shifted := breaches.needless_shift(traced)):
         (hint, fix), traced = shifted, None
-    elif traced and scenes.is_one_based(traced):
+    elif traced and breaches.is_one_based(traced):
         hint = f"The indices read lie in 1..{traced.limit} and none is 0: they look 1-based."
         fix, traced = "Subtract 1 where they are decoded.", None
-    elif traced and scenes.has_strays(traced):
-        fix = f"{scenes.correct_samples(scene, traced, 'index')} Or enlarge the tensor."
+    elif traced and breaches.has_strays(traced):
+        fix = f"{breaches.correct_samples(scene, traced, 'index')} Or enlarge the tensor."
     return claim(
         *seen.cites,
         title=title,
@@ -116,12 +117,12 @@ def _raised(seen: Sighting) -> Claim:
             f"`{breach.operand.name}` runs from {breach.low} to {breach.high} here."
             if breach
             else scenes.described(scenes.operands(seen), "shape"),
-            *(scenes.whereabouts(scene, traced) if traced else ()),
+            *(breaches.whereabouts(scene, traced) if traced else ()),
         ],
         fix=[fix, NO_CLAMP],
         related=[scenes.data_place(scene) if scene.guilty else None],
         module=scene.layers[-1].path if scene.layers else None,
-        samples=scenes.culprits(scene, traced) if traced else (),
+        samples=breaches.culprits(scene, traced) if traced else (),
         quotes=() if seen.fact.origin.live else seen.quotes,
     )
 

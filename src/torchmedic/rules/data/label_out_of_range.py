@@ -23,7 +23,7 @@ from typing import NamedTuple
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.raised import Raised
 from torchmedic.model.scene import Breach, Scene
-from torchmedic.rules.kit import flaws, kernels, scenes
+from torchmedic.rules.kit import breaches, flaws, kernels, scenes
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
 from torchmedic.rules.kit.sightings import Sighting, sightings
 
@@ -61,7 +61,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 def _scanned(spot: flaws.Spot, breach: Breach) -> flaws.Told:
     verdict = _verdict(spot.scene, breach)
-    labels = f"label{'s' * (len(breach.values) > 1)} {scenes.offenders(breach)}"
+    labels = f"label{'s' * (len(breach.values) > 1)} {breaches.offenders(breach)}"
     taker = "`one_hot`" if spot.flaw.taker == "one_hot" else "the loss"
     return flaws.Told(
         f"{spot.subject('has', 'have')} {labels}, but {taker} has only classes"
@@ -81,7 +81,7 @@ def _scanned(spot: flaws.Spot, breach: Breach) -> flaws.Told:
 
 
 def _met(evidence: Evidence) -> Iterator[Claim]:
-    yield from scenes.breach_claims(evidence, "label", _measured)
+    yield from breaches.breach_claims(evidence, "label", _measured)
     for seen in sightings(evidence, *ERRORS):
         if scenes.scene_of(seen).breach is None:
             yield _from_message(seen)
@@ -95,23 +95,23 @@ def _met(evidence: Evidence) -> Iterator[Claim]:
 
 def _measured(raised: Raised, scene: Scene, breach: Breach) -> Claim:
     verdict = _verdict(scene, breach)
-    labels = f"label{'s' * (len(breach.values) > 1)} {scenes.offenders(breach)}"
+    labels = f"label{'s' * (len(breach.values) > 1)} {breaches.offenders(breach)}"
     taker = "a `one_hot`" if "Class values" in raised.message else "a loss"
     return claim(
         raised,
         title=f"{labels} reached {taker} that has only classes 0..{breach.limit - 1}",
         explanation=[
             verdict.explanation,
-            *(scenes.whereabouts(scene, breach) if verdict.blames_samples else ()),
+            *(breaches.whereabouts(scene, breach) if verdict.blames_samples else ()),
         ],
         fix=verdict.fix,
-        label=f"`{breach.operand.name}` holds {scenes.offenders(breach)}",
+        label=f"`{breach.operand.name}` holds {breaches.offenders(breach)}",
         related=[
             scenes.built(breach.layer, f"is built with {breach.limit} outputs"),
             scenes.data_place(scene),
         ],
         module=breach.layer.path if breach.layer else None,
-        samples=scenes.culprits(scene, breach) if verdict.blames_samples else (),
+        samples=breaches.culprits(scene, breach) if verdict.blames_samples else (),
         quotes=(),
     )
 
@@ -127,24 +127,24 @@ def _verdict(scene: Scene, breach: Breach) -> Verdict:
         fix = _ignore(marker) if marker is not None else usual
         shift = "If the code subtracts 1 from labels that start at 0, take that out."
         return Verdict(span, (fix, shift if marker == -1 else "", NO_CLAMP), blames_samples=True)
-    if shifted := scenes.needless_shift(breach):
+    if shifted := breaches.needless_shift(breach):
         return Verdict(shifted[0], (shifted[1],))
     low, high = int(seen.low), int(seen.high)
     read = f"All {seen.samples:,} samples{'' if seen.whole_dataset else ' read'} have labels in"
     span = f"{read} {low}..{high}"
     if (low, high) == (1, classes):
         merges = f"Do not clamp them: that would merge classes {classes - 1} and {classes}."
-        if scenes.is_one_based(breach):
+        if breaches.is_one_based(breach):
             return Verdict(
                 f"{span} and none is 0: they look 1-based.",
                 ("Subtract 1 where the labels are decoded.", merges),
             )
         few = f"{span}. None is 0, but so few may lack it by chance."
         return Verdict(few, (BOTH_FIXES, merges), blames_samples=True)
-    if scenes.has_strays(breach):
+    if breaches.has_strays(breach):
         unless = f"If {high} is a real class, give {head} {high + 1} outputs instead."
         other = _ignore(marker) if marker is not None else unless if high == classes else ""
-        fix = scenes.correct_samples(scene, breach, "label")
+        fix = breaches.correct_samples(scene, breach, "label")
         return Verdict("", (fix, other, NO_CLAMP), blames_samples=True)
     if marker is not None:
         if marker == 255 and seen.distinct == 2 and classes == 2:
@@ -167,7 +167,7 @@ def _verdict(scene: Scene, breach: Breach) -> Verdict:
         )
     if seen.distinct <= classes and (seen.whole_dataset or low > 0):
         return Verdict(
-            f"{span}, with {seen.distinct} different values: they are ids, not class numbers.",
+            f"{span}, with {seen.distinct} different values: they look like ids, not classes.",
             (f"Map them to 0..{classes - 1} where they are decoded.", NO_CLAMP),
         )
     return Verdict(

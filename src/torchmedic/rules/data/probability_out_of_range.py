@@ -19,7 +19,7 @@ from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.raised import Raised
 from torchmedic.model.scene import Breach, Scene
-from torchmedic.rules.kit import flaws, kernels, scenes
+from torchmedic.rules.kit import breaches, flaws, kernels, scenes
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
 from torchmedic.rules.kit.sightings import sightings
 
@@ -62,20 +62,20 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 
 def _scanned(spot: flaws.Spot, breach: Breach) -> flaws.Told:
-    strays = bool(spot.flaw.samples) and not scenes.is_widespread(breach)
-    span = f"The targets run from {scenes.number(breach.low)} to {scenes.number(breach.high)}."
+    strays = bool(spot.flaw.samples) and not breaches.is_widespread(breach)
+    span = f"The targets run from {breaches.number(breach.low)} to {breaches.number(breach.high)}."
     return flaws.Told(
-        f"{spot.subject('has', 'have')} a target of {scenes.offenders(breach)}, but binary"
+        f"{spot.subject('has', 'have')} a target of {breaches.offenders(breach)}, but binary"
         " cross-entropy takes only 0..1",
         [spot.extent() if strays else span, flaws.made_later(spot)],
-        [scenes.correct_samples(spot.scene, breach, "target") if strays else MAP_TARGETS],
+        [breaches.correct_samples(spot.scene, breach, "target") if strays else MAP_TARGETS],
         [scenes.data_place(spot.scene)],
         blames_samples=strays,
     )
 
 
 def _met(evidence: Evidence) -> Iterator[Claim]:
-    yield from scenes.breach_claims(evidence, "probability", _measured)
+    yield from breaches.breach_claims(evidence, "probability", _measured)
     for seen in sightings(evidence, *LOSS_ERRORS):
         if scenes.scene_of(seen).breach is None:
             title, explanation, fix = _unmeasured(seen.match["operand"])
@@ -97,7 +97,10 @@ def _unmeasured(operand: str) -> tuple[str, list[str], list[str]]:
 
 
 def _measured(raised: Raised, scene: Scene, breach: Breach) -> Claim:
-    operand, span = breach.operand, f"{scenes.number(breach.low)} to {scenes.number(breach.high)}"
+    operand, span = (
+        breach.operand,
+        f"{breaches.number(breach.low)} to {breaches.number(breach.high)}",
+    )
     if "nan" in breach.values:
         title = f"binary cross-entropy got NaN in its {operand.name}"
         explanation = (
@@ -111,11 +114,11 @@ def _measured(raised: Raised, scene: Scene, breach: Breach) -> Claim:
                 " the model, or lower the learning rate."
             ]
     elif operand.name == "target":
-        title = f"binary cross-entropy takes targets in 0..1, and got {scenes.offenders(breach)}"
+        title = f"binary cross-entropy takes targets in 0..1, and got {breaches.offenders(breach)}"
         explanation = f"This batch's targets run from {span}."
         fix = [
-            scenes.correct_samples(scene, breach, "target")
-            if scenes.has_strays(breach)
+            breaches.correct_samples(scene, breach, "target")
+            if breaches.has_strays(breach)
             else MAP_TARGETS
         ]
     else:
@@ -126,13 +129,13 @@ def _measured(raised: Raised, scene: Scene, breach: Breach) -> Claim:
         fix = [USE_LOGITS, NO_CLAMP]
     from_data = breach.field is not None or breach.table is not None
     # Where many targets are out of range, their encoding is at fault, not any sample.
-    blamed = from_data and ("nan" in breach.values or not scenes.is_widespread(breach))
+    blamed = from_data and ("nan" in breach.values or not breaches.is_widespread(breach))
     return claim(
         raised,
         title=title,
-        explanation=[explanation, *(scenes.whereabouts(scene, breach) if blamed else ())],
+        explanation=[explanation, *(breaches.whereabouts(scene, breach) if blamed else ())],
         fix=fix,
         related=[scenes.data_place(scene) if from_data else None],
-        samples=scenes.culprits(scene, breach) if blamed else (),
+        samples=breaches.culprits(scene, breach) if blamed else (),
         quotes=(),
     )

@@ -22,7 +22,8 @@ from torchmedic.model.scene import Loading, Scene
 from torchmedic.rules.kit import flaws, scenes
 from torchmedic.rules.kit.loading import stage_of
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import found, quoted
+from torchmedic.rules.kit.sightings import quoted
+from torchmedic.rules.kit.text import found
 
 STOPS = ("KeyboardInterrupt", "SystemExit", "StopIteration", "SignalException")
 # These read one sample's file, whoever calls them.
@@ -154,7 +155,7 @@ def _second_try(loading: Loading) -> str:
     if retrial is None:
         return ""
     if retrial.result == "loads":
-        return "It loaded on a second try, so the sample itself is not to blame."
+        return "It loaded on a second try, so the sample itself is probably not to blame."
     if not retrial.others_tried:
         return "It fails again when it is loaded alone."
     failed = f"{retrial.others_failed} fail too" if retrial.others_failed else "none fails"

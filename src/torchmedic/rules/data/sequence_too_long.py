@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.raised import Raised
 from torchmedic.model.scene import Breach, Scene
-from torchmedic.rules.kit import flaws, kernels, scenes
+from torchmedic.rules.kit import breaches, flaws, kernels, scenes
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
 from torchmedic.rules.kit.sightings import Known, Sighting, raised_sightings, told
 
@@ -73,7 +73,7 @@ def _scanned(spot: flaws.Spot, breach: Breach) -> flaws.Told:
 
 
 def _met(evidence: Evidence) -> Iterator[Claim]:
-    yield from scenes.breach_claims(evidence, "position", _measured)
+    yield from breaches.breach_claims(evidence, "position", _measured)
     yield from (told(REFUSED, seen) for seen in raised_sightings(evidence, REFUSED.pattern))
     _, warned = next(evidence.lines(WARNED), (None, None))
     for seen in raised_sightings(evidence, STATED, *SIZES, LOOKUP):
@@ -131,7 +131,7 @@ def _measured(raised: Raised, scene: Scene, breach: Breach) -> Claim:
         title=_title(breach.length, usable),
         explanation=[
             _the_limit(breach),
-            *([PADDED] if padded else scenes.whereabouts(scene, breach)),
+            *([PADDED] if padded else breaches.whereabouts(scene, breach)),
         ],
         fix=_measured_fix(breach, longest, padded),
         related=[
@@ -139,7 +139,7 @@ def _measured(raised: Raised, scene: Scene, breach: Breach) -> Claim:
             scenes.data_place(scene),
         ],
         module=breach.layer.path if breach.layer else None,
-        samples=() if padded else scenes.culprits(scene, breach),
+        samples=() if padded else breaches.culprits(scene, breach),
         quotes=(),
     )
 

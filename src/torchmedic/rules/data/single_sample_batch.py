@@ -18,6 +18,7 @@ from torchmedic.model.scene import Batch
 from torchmedic.rules.kit import flaws, scenes
 from torchmedic.rules.kit.rule import Claim, claim, place, rule
 from torchmedic.rules.kit.sightings import Sighting, sightings
+from torchmedic.rules.kit.text import continuing
 
 ERROR = (
     r"Expected more than 1 value per channel when training, got input size"
@@ -34,7 +35,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 
 def _scanned(spot: flaws.Spot) -> flaws.Told:
-    layer = spot.scene.layers[-1] if spot.scene.layers else None
+    layer = scenes.innermost(spot.scene)
     norm = f"{layer.kind} `{layer.path}`" if layer and layer.path else "BatchNorm"
     loader = spot.scene.batch.loader if spot.scene.batch else None
     size = f" in batches of {loader.batch_size}" if loader and loader.batch_size else ""
@@ -53,7 +54,7 @@ def _scanned(spot: flaws.Spot) -> flaws.Told:
 def _met(evidence: Evidence) -> Iterator[Claim]:
     for seen in sightings(evidence, ERROR):
         scene = scenes.scene_of(seen)
-        layer = scene.layers[-1] if scene.layers else None
+        layer = scenes.innermost(scene)
         norm = f"{layer.kind} `{layer.path}`" if layer and layer.path else "BatchNorm"
         explanation, fix = _cause(seen, scene.batch)
         yield claim(
@@ -80,7 +81,7 @@ def _cause(seen: Sighting, batch: Batch | None) -> tuple[str, list[str]]:
     if batch is None or batch.size is None:
         return "Usually this is an epoch's last batch, when one sample is left over.", [
             DROP_LAST,
-            f"If every batch has one sample: {LARGER[0].lower()}{LARGER[1:]}",
+            f"If every batch has one sample: {continuing(LARGER)}",
             IF_INFERENCE,
         ]
     size, length = batch.loader.batch_size, batch.loader.length

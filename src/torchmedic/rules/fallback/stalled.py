@@ -25,9 +25,9 @@ from torchmedic.rules.kit import signals
 from torchmedic.rules.kit.deadlocks import deadlock
 from torchmedic.rules.kit.holdups import holdup
 from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import all_lines, ended_well
+from torchmedic.rules.kit.sightings import ended_well
 from torchmedic.rules.kit.standstill import standstill
-from torchmedic.rules.kit.whereabouts import aftermath
+from torchmedic.rules.kit.whereabouts import aftermath, own_errors
 
 
 @rule("stalled", refines=("preempted",), outcome="hung")
@@ -42,7 +42,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     if is_over and found.is_innocent and not found.waiting:
         return
     is_note = is_over or found.is_innocent
-    ends = [] if is_note else aftermath(evidence) + all_lines(evidence, signals.SCHEDULER_STOP)
+    ends = [] if is_note else aftermath(evidence) + signals.scheduler_stops(evidence)
     yield claim(
         found.position,
         *ends,
@@ -64,7 +64,5 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 def _has_another_end(evidence: Evidence) -> bool:
     """An error of the job's own, such as a download that gave up, and not Ctrl-C or a signal."""
-    echoes = set(map(id, aftermath(evidence)))
-    errors = (raised for raised in signals.job_errors(evidence) if id(raised) not in echoes)
     crashes = signals.exits_by(evidence, "SIGABRT", "SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE")
-    return (any(errors) or bool(crashes)) and not signals.interrupted(evidence)
+    return bool(own_errors(evidence) or crashes) and not signals.interrupted(evidence)

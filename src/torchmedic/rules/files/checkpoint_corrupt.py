@@ -18,8 +18,9 @@ from collections.abc import Iterator
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, found, sightings
+from torchmedic.rules.kit.sightings import Sighting, sightings
 from torchmedic.rules.kit.sizes import size_of
+from torchmedic.rules.kit.text import found
 
 BAD_BYTE = r"invalid load key, '(\\x[0-9a-f]{2}|.{1,2}?)'|Unsupported operand (\d{1,3})\b"
 CUT_SHORT = (

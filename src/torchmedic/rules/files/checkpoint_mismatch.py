@@ -27,11 +27,10 @@ from torchmedic.rules.kit.sightings import (
     Known,
     Sighting,
     all_lines,
-    found,
-    recognised,
+    known_errors,
     sightings,
-    told,
 )
+from torchmedic.rules.kit.text import found, numbers_in
 
 # "size mismatch for" alone is not among them: lenient loaders print it and go on.
 FAILED = (
@@ -155,8 +154,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         whole = seen.last and re.search(r"key\(s\)|mismatch for|While copying", seen.fact.text)
         title, explanation, fix = _compare(seen.fact.text if whole else details)
         yield claim(*seen.cites, title=title, explanation=explanation, fix=fix, quotes=())
-    for known, seen in recognised(evidence, OTHERS):
-        yield told(known, seen)
+    yield from known_errors(evidence, *OTHERS)
     for seen in sightings(evidence, r"No module named '([\w.]+)'|Can't get attribute '([\w.]+)'"):
         frames = [frame for link in seen.links for frame in link.frames]
         if any(f.within("torch/serialization.py") and f.function != "<module>" for f in frames):
@@ -167,11 +165,11 @@ def _compare(message: str) -> Verdict:
     text = " ".join(message.split())
     missing, unexpected = _keys("Missing", text), _keys("Unexpected", text)
     resized = [
-        Resized(key, _dims(saved), _dims(built))
+        Resized(key, numbers_in(saved), numbers_in(built))
         for key, saved, built in dict.fromkeys(re.findall(RESIZED, text))
     ]
     resized += [
-        Resized(key, _dims(saved), _dims(built))
+        Resized(key, numbers_in(saved), numbers_in(built))
         for key, built, saved in re.findall(NOT_COPIED, text)
         if saved != built
     ]
@@ -185,10 +183,6 @@ def _compare(message: str) -> Verdict:
 def _keys(kind: str, text: str) -> list[str]:
     listing = found(rf'{kind} key\(s\) in state_dict: ((?:"[^" ]{{1,300}}"(?:, ?)?)+)', text)
     return re.findall(r'"([^" ]+)"', listing)
-
-
-def _dims(text: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", text)))
 
 
 def _nested(unexpected: list[str]) -> Verdict | None:

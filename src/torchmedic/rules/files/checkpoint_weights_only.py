@@ -16,7 +16,8 @@ from collections.abc import Iterator
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, all_lines, found, sightings
+from torchmedic.rules.kit.sightings import Sighting, all_lines, sightings
+from torchmedic.rules.kit.text import found
 
 REFUSED = r"Weights only load failed|WeightsUnpickler error|Cannot use ``weights_only=True`` with"
 GLOBAL = r"GLOBAL ([\w.]{1,200}) w|Unsupported class ([\w.]{1,200})|got <class '([\w.]{1,200})'"

@@ -17,7 +17,8 @@ from collections.abc import Iterator
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, found, sightings
+from torchmedic.rules.kit.sightings import Sighting, sightings
+from torchmedic.rules.kit.text import found
 
 QUOTA = r"Dis[kc] quota exceeded|QuotaExceeded, message"
 FULL = (

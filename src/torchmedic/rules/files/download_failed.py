@@ -19,7 +19,8 @@ from collections.abc import Iterator
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, all_lines, found, raised_sightings, sightings
+from torchmedic.rules.kit.sightings import Sighting, all_lines, raised_sightings, sightings
+from torchmedic.rules.kit.text import found
 
 GATED = r"GatedRepoError|Cannot access gated repo|trying to access a gated repo"
 NO_REPO = r"RepositoryNotFoundError|is not a local folder and is not a valid model identifier"

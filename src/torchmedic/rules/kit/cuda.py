@@ -14,6 +14,7 @@ ECHO = (
     r"|(?:CUDA|HIP) error|cuda runtime error|failed to synchronize|cublas runtime error"
     r"|[Uu]nable to find (?:an engine|a valid cuDNN)"
 )
+LATE = "CUDA reports errors late, so the line that raised may not be the one at fault."
 
 
 def echo_of(evidence: Evidence, fault: Fact) -> Raised | None:
@@ -33,8 +34,7 @@ def echo_note(echo: Raised | None) -> str:
     if echo is None:
         return ""
     status = re.search(r"(CUBLAS|CUDNN)_STATUS_\w+", echo.text)
-    late = "CUDA reports errors late, so the line that raised may not be the one at fault."
     if status is None:
-        return late
+        return LATE
     library = "cuBLAS" if status[1] == "CUBLAS" else "cuDNN"
-    return f"{status[0]} is only an echo: {library} is not at fault. {late}"
+    return f"{status[0]} is only an echo: {library} is not at fault. {LATE}"

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Frame, deepest_own
@@ -24,8 +25,7 @@ SAME_FOR_ALL = r"(?i)__name__|distrib|world_size|ddp|is_initialized|rank\s*(?:!=
 Turn = Literal["gone", "left-loop", "branch", "extra", "sizes", "unknown"]
 
 
-@dataclass(frozen=True)
-class Deadlock:
+class Deadlock(Struct, frozen=True):
     lineup: Lineup
     odd: Side
     usual: Side

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.replicas import Followed, Reading, Replica
@@ -15,8 +16,7 @@ SHARE_OF_MOVEMENT = 0.01  # of how far training has moved them
 CONFIRMING_READINGS = 2
 
 
-@dataclass(frozen=True)
-class Drift:
+class Drift(Struct, frozen=True):
     """Copies that were equal, and have differed at every reading since."""
 
     equal_at: int  # the last step that began with equal weights

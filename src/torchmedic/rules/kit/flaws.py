@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from torchmedic.model.findings import SEVERITIES, Confidence, Place, Severity
 from torchmedic.model.preflight import Flaw, Flawed, Scanned, by_loader, dataset_of, in_order
 from torchmedic.model.scene import Breach, Scene, Tally
 from torchmedic.rules.kit import scenes
+from torchmedic.rules.kit.breaches import FEW
 from torchmedic.rules.kit.rule import Claim, claim, place
 
 MOST_OTHERS = 3
@@ -106,8 +106,8 @@ def with_scan(
     made = _claim(told, met, found or told[0][0].facts)
     if fatal and _is_beside(told[0][0], fatal[0]):
         more = f"Besides, {told[0][1].title}. {told[0][0].extent()}".strip()
-        finding = replace(fatal[0].finding, explanation=f"{fatal[0].finding.explanation}\n{more}")
-        made = dataclasses.replace(fatal[0], finding=finding, cites=made.cites)
+        crash = replace(fatal[0], cites=made.cites)
+        made = crash.amended(explanation=f"{crash.finding.explanation}\n{more}")
     yield made
 
 
@@ -128,7 +128,7 @@ def _certainty(spot: Spot, told: Told, met: bool = False) -> tuple[Severity, Con
         return told.severity, "confirmed" if told.severity == "error" else "likely"
     # A test set's labels may be stand-ins, or classes that are only ever compared.
     is_target = flaw.kind in ("label", "probability", "index", "non-finite")
-    is_the_rule = flaw.samples > max(2, scenes.FEW * spot.read)
+    is_the_rule = flaw.samples > max(2, FEW * spot.read)
     return ("note", "possible") if is_target and is_the_rule else ("warning", "likely")
 
 
@@ -140,7 +140,7 @@ def _claim(every: list[tuple[Spot, Told]], met: list[Fact], found: Sequence[Fact
     untrained = bool(loader and not any(fact.trained for fact in spot.facts) and not met)
     alike = (each for each, said in every if said.blames_samples and _same_dataset(each, spot))
     samples = {sample for each in alike if not each.is_universal for sample in each.scene.guilty}
-    made = claim(
+    return claim(
         *met,
         *found,
         title=told.title,
@@ -168,9 +168,9 @@ def _claim(every: list[tuple[Spot, Told]], met: list[Fact], found: Sequence[Fact
         samples=in_order(samples),
         ranks=spot.ranks,
         quotes=(),
+        follows=(),
         outcome=None if met else "degraded",  # the job has not failed yet
     )
-    return dataclasses.replace(made, follows=())
 
 
 def _distinct(*places: Place | None) -> list[Place]:

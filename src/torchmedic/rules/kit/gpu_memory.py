@@ -9,9 +9,11 @@ from typing import Literal, NamedTuple
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Confidence
 from torchmedic.rules.kit.cuda_errors import OUT_OF_MEMORY
+from torchmedic.rules.kit.ranks import ranks_of
 from torchmedic.rules.kit.rule import Claim, claim
-from torchmedic.rules.kit.sightings import Sighting, found, sightings
+from torchmedic.rules.kit.sightings import Sighting, sightings
 from torchmedic.rules.kit.sizes import GIB, SIZE, Size, read_size, size_in, size_of
+from torchmedic.rules.kit.text import found
 
 CONTEXT_BYTES = GIB  # what a process holds beside PyTorch's pool: the context, cuDNN, NCCL
 NAMED_SHARE = 0.15  # of the card; other processes that hold less are rarely the reason
@@ -104,14 +106,14 @@ def shortage(evidence: Evidence) -> Shortage | None:
 
 
 def _ranks_at_fault(evidence: Evidence, every: list[Sighting]) -> set[int] | None:
-    ranks = {rank for seen in every for rank in seen.fact.origin.ranks}
+    ranks = ranks_of(seen.fact for seen in every)
     gpus = {int(gpu) for seen in every if (gpu := found(GPU_NUMBER, seen.fact.text))}
     if ranks:
         if len(gpus) > len(ranks):  # others failed too, without a label
             return set()
         return None if ranks == set(every[0].fact.origin.ranks) and len(every) == 1 else ranks
     # An unlabelled error is the rank's that all the others waited for, if the GPU's number agrees.
-    waiting = {rank for line, _ in evidence.lines(WAITED) for rank in line.origin.ranks}
+    waiting = ranks_of(line for line, _ in evidence.lines(WAITED))
     absent = set(range(len(waiting) + 1)) - waiting
     return absent if waiting and absent == gpus and len(absent) == 1 else None
 

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace as with_fields
-
-from msgspec.structs import replace
 
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
@@ -58,14 +55,12 @@ def with_holders(made: Claim, evidence: Evidence, on_host: bool) -> Claim:
         points.append(f"`{top.name}` was still growing, by {size_of(growth.step_bytes)} a step.")
     adder = place(growth.adder, "this line adds to it") if growth else None
     advice = _advice(footprint, top)
-    finding = replace(
-        finding,
+    return made.amended(
         title=finding.title + (f"; `{top.name}` held {size_of(top.bytes)}" if top else ""),
         explanation="\n".join(filter(None, [*points, finding.explanation])),
         fix="\n".join([advice, *finding.fix.splitlines()[:1]]) if advice else finding.fix,
         related=(*finding.related, *([adder] if adder and adder != finding.location else [])),
     )
-    return with_fields(made, finding=finding)
 
 
 def holders(footprint: Footprint) -> str:

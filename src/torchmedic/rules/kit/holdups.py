@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
@@ -12,14 +13,14 @@ from torchmedic.model.findings import Confidence, Place
 from torchmedic.model.positions import Activity, Position, Worker
 from torchmedic.rules.kit.deadlocks import is_held_up
 from torchmedic.rules.kit.lineup import BUSY, GONE, Lineup, Side, lineup
+from torchmedic.rules.kit.ranks import says, who
 from torchmedic.rules.kit.rule import place
-from torchmedic.rules.kit.standstill import who
+from torchmedic.rules.kit.text import sentence
 from torchmedic.rules.kit.whereabouts import (
     bystanders,
     call_name,
+    called_from,
     library_call,
-    says,
-    sentence,
     slot_name,
     where_they_wait,
     without_record,
@@ -57,15 +58,14 @@ IF_MEANT = (
 )
 
 
-@dataclass(frozen=True)
-class Holdup:
+class Holdup(Struct, frozen=True):
     lineup: Lineup
     position: Position  # the culprit's if it is known, else a waiter's
     ranks: frozenset[int] = frozenset()  # those that the others wait for
     waiting: tuple[Side, ...] = ()
     is_seen: bool = True  # `position` is the culprit's
 
-    @functools.cached_property
+    @property
     def workers(self) -> list[Worker]:
         """Those that hold up the batch that it waits for; the worst first."""
         if not any(frame.function == "_next_data" for frame in self.position.frames):
@@ -118,12 +118,10 @@ class Holdup:
 
     @property
     def related(self) -> list[Place | None]:
-        own = [frame for frame in self.frames if frame.own]
         asker = (
             place(self.position.own_frame, "the batch is awaited here") if self.workers else None
         )
-        caller = place(own[-2], "called from here") if len(own) > 1 else None
-        return [*map(where_they_wait, self.waiting[:2]), asker or caller]
+        return [*map(where_they_wait, self.waiting[:2]), asker or called_from(self.frames)]
 
     def title(self, past: bool = False, seconds: float = 0.0) -> str:
         seconds = seconds or max((side.position.idle_seconds for side in self.waiting), default=0)
@@ -143,7 +141,7 @@ class Holdup:
             return f"{wait}{tail} while {self._state(past)}"
         if not self.ranks:
             return f"{wait}, which every rank has started"
-        return f"{wait} for {who(sorted(self.ranks))}"
+        return f"{wait} for {who(self.ranks)}"
 
     @property
     def explanation(self) -> list[str]:
@@ -162,14 +160,14 @@ class Holdup:
         if self.activity == "unknown":
             if self.is_innocent:
                 return [IF_MEANT]
-            return [FROM_DUMPS.format(who(sorted(self.ranks))) if self.ranks else ON_THE_LINK]
+            return [FROM_DUMPS.format(who(self.ranks)) if self.ranks else ON_THE_LINK]
         if self.is_innocent:
             return [IF_MEANT if self.waiting else "Nothing, if it is meant to take this long."]
         return [IN_NATIVE if self.activity == "frozen" else IN_WORKER if self.workers else IN_PLACE]
 
     @property
     def _subject(self) -> str:
-        process = who(sorted(self.ranks or self.position.origin.ranks), "")
+        process = who(self.ranks or self.position.origin.ranks, "")
         if self.workers:
             return f"loader worker {self.workers[0].number}" + f" of {process}" * bool(process)
         return process or "the main thread"
@@ -212,9 +210,7 @@ class Holdup:
             doubt = (
                 "may be making progress on another node" if self.is_innocent else "left no record"
             )
-            return sentence(
-                f"{who(sorted(self.ranks))} {doubt}; all the others have started {slot}"
-            )
+            return sentence(f"{who(self.ranks)} {doubt}; all the others have started {slot}")
         own = self.position.pending
         behind = (
             f". Its own `{own[0].operation}` is unfinished, though no rank is known to be missing"
@@ -243,7 +239,7 @@ class Holdup:
         sides = self.lineup.sides(dict.fromkeys(rest & at.keys()))
         if len(sides) < 2:
             return ""
-        told = (f"{who(sorted(side.ranks))} {_at(side.frames)}" for side in sides)
+        told = (f"{who(side.ranks)} {_at(side.frames)}" for side in sides)
         return f"They stand in different places: {wording.listed(told, MOST_OTHERS)}."
 
 

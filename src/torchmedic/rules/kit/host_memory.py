@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from torchmedic.rules.kit.sightings import found
 from torchmedic.rules.kit.sizes import Size, size_in, size_of
+from torchmedic.rules.kit.text import found
 
 REFUSED = (
     r"DefaultCPUAllocator: (?:can't allocate|not enough) memory|\$ Torch: not enough memory"

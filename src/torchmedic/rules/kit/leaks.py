@@ -9,7 +9,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
 from torchmedic.model.leaks import HOST, Footprint, Growth
 from torchmedic.rules.kit import gpu_memory, host_memory, signals
-from torchmedic.rules.kit.sightings import all_lines, sightings
+from torchmedic.rules.kit.sightings import sightings
 
 MIB = 1 << 20
 LEAST_RISES = 3
@@ -118,10 +118,10 @@ def death_of(evidence: Evidence) -> Death | None:
     for seen in sightings(evidence, host_memory.REFUSED):
         size = host_memory.request_in(seen.fact.text)
         return Death(True, True, size.bytes if size else 0.0, seen.fact.origin.ranks)
-    kills = [ended for ended in signals.exits_by(evidence, "SIGKILL") if not ended.requested]
+    kills = signals.deaths_by(evidence, "SIGKILL")
     errors = signals.job_errors(evidence)
     # After a stop or an error, SIGKILL is how what is left gets cleared away.
-    cleared = all_lines(evidence, signals.SCHEDULER_STOP) or (
+    cleared = signals.scheduler_stops(evidence) or (
         errors and not any(ended.first for ended in kills)
     )
     worker = any("signal: Killed" in each.text for each in signals.worker_deaths(evidence))

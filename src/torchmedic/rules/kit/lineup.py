@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Frame, deepest_own
@@ -17,8 +18,7 @@ BUSY = ("working", "computing")
 _PARTNER = {"send": "recv", "recv": "send"}
 
 
-@dataclass(frozen=True, eq=False)
-class Slot:
+class Slot(Struct, frozen=True, eq=False):
     """One collective of one group, or one end of a transfer."""
 
     absent: frozenset[int]  # members that have not started it
@@ -26,8 +26,7 @@ class Slot:
     calls: dict[int, Call]  # of the ranks that have not finished it
 
 
-@dataclass(frozen=True)
-class Side:
+class Side(Struct, frozen=True):
     """Ranks that stand in the same call, at the same place."""
 
     ranks: frozenset[int]

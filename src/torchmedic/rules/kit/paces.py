@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from statistics import median_low
+
+from msgspec import Struct
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.replicas import Pace, Spent, Stretch
@@ -16,8 +17,7 @@ LEAST_SHARE, LEAST_STEP_SECONDS, LEAST_SECONDS = 0.3, 0.010, 0.75
 NOISE = 3.0  # over the root of the looks: four standard errors of a difference of two shares
 
 
-@dataclass(frozen=True)
-class Lag:
+class Lag(Struct, frozen=True):
     """All times are seconds of one step."""
 
     slow: list[Pace]  # the slowest first

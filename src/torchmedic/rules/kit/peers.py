@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Iterable
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Fact, Line
 from torchmedic.model.findings import Quote
-from torchmedic.model.positions import MOST_RANKS as MOST_RANKS
+from torchmedic.model.positions import MOST_RANKS
 from torchmedic.model.raised import Raised
-from torchmedic.rules.kit.rule import QUOTE_CHARACTERS, Claim
+from torchmedic.rules.kit.ranks import ranks_of
+from torchmedic.rules.kit.rule import QUOTE_CHARACTERS
 from torchmedic.rules.kit.sightings import Sighting
 
 # The first collective of a group fetches NCCL's id from the store, where one rank must put it.
@@ -49,17 +49,9 @@ def stated_size(evidence: Evidence) -> int | None:
     return max((size for size in sizes if size <= MOST_RANKS), default=None)
 
 
-def ranks_of(facts: Iterable[Fact]) -> set[int]:
-    return {rank for fact in facts for rank in fact.origin.ranks}
-
-
 def launched(evidence: Evidence) -> set[int]:
     """Every rank that is known to exist."""
     return set(range(stated_size(evidence) or 0)) | ranks_of(evidence.facts)
-
-
-def numbers_in(text: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d{1,7}", text)]
 
 
 def is_meeting(seen: Sighting) -> bool:
@@ -93,7 +85,3 @@ def details(evidence: Evidence, fact: Raised | Line, pattern: str) -> re.Match[s
     """A later line of an error's message. A paste may have parted it from the first."""
     others = (match for _, match in evidence.lines(pattern))
     return re.search(pattern, fact.text) or next(others, None)
-
-
-def hearsay(claim: Claim, secondhand: bool = True) -> Claim:
-    return dataclasses.replace(claim, hearsay=secondhand)

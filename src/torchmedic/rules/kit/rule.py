@@ -5,7 +5,9 @@ from __future__ import annotations
 import enum
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Fact, Frame, Line, Stack
@@ -27,8 +29,7 @@ class Effect(enum.Enum):
     GROWS_MEMORY = "grows-memory"
 
 
-@dataclass(frozen=True)
-class Claim:
+class Claim(Struct, frozen=True):
     """A finding with the facts that it accounts for, before ranking."""
 
     finding: Finding
@@ -38,12 +39,15 @@ class Claim:
     hearsay: bool = False  # it only says that another process failed, so any other cause wins
     echo_title: str | None = None  # its title under a cause, if another; empty: it adds nothing
 
+    def amended(self, **changes: object) -> Claim:
+        """The same claim, with these fields of its finding changed."""
+        return replace(self, finding=replace(self.finding, **changes))
+
 
 Diagnose = Callable[[Evidence], Iterable[Claim]]
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(Struct, frozen=True):
     code: str
     group: str
     manual: str

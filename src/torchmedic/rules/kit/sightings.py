@@ -80,6 +80,14 @@ class Known(NamedTuple):
     fix: tuple[str, ...]
     confidence: Confidence = "confirmed"
 
+    def filled(self, seen: Sighting) -> Known:
+        words = {**seen.match.groupdict(""), "host": seen.fact.origin.host or "the job's machine"}
+        return self._replace(
+            title=self.title.format_map(words),
+            explanation=tuple(point.format_map(words) for point in self.explanation),
+            fix=tuple(point.format_map(words) for point in self.fix),
+        )
+
 
 def sightings(evidence: Evidence, *patterns: str) -> list[Sighting]:
     """One for each failure that matches or, if none does, for each line that was not survived."""
@@ -130,14 +138,18 @@ def recognised(evidence: Evidence, table: Sequence[Known]) -> Iterator[tuple[Kno
         yield by_pattern[seen.match.re.pattern], seen
 
 
+def known_errors(evidence: Evidence, *table: Known) -> Iterator[Claim]:
+    return (told(known, seen) for known, seen in recognised(evidence, table))
+
+
 def told(known: Known, seen: Sighting, *also: Fact, located: bool = True) -> Claim:
-    words = {**seen.match.groupdict(""), "host": seen.fact.origin.host or "the job's machine"}
+    known = known.filled(seen)
     return claim(
         *seen.cites,
         *also,
-        title=known.title.format_map(words),
-        explanation=[point.format_map(words) for point in known.explanation],
-        fix=[point.format_map(words) for point in known.fix],
+        title=known.title,
+        explanation=known.explanation,
+        fix=known.fix,
         confidence=known.confidence,
         located=located,
         quotes=seen.quotes,
@@ -146,12 +158,6 @@ def told(known: Known, seen: Sighting, *also: Fact, located: bool = True) -> Cla
 
 def quoted(*facts: Fact) -> list[Quote]:
     return [words for words in map(quote, facts) if words]
-
-
-def found(pattern: str, text: str) -> str:
-    """What the pattern's one matching group holds, or nothing."""
-    match = re.search(pattern, text)
-    return next(filter(None, match.groups()), "") if match else ""
 
 
 def all_lines(evidence: Evidence, pattern: str) -> list[Line]:

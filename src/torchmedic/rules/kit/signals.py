@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Fact
+from torchmedic.model.facts import Exit, Fact, Line, Stack
 from torchmedic.model.findings import Quote
 from torchmedic.model.raised import Raised
-from torchmedic.rules.kit.sightings import quoted
+from torchmedic.rules.kit.sightings import all_lines, quoted
 
 SHELL_OFFSET = 128  # a shell reports signal n as status 128 + n
 LAST_SIGNAL = 31
@@ -17,7 +17,6 @@ WORKER_DIED = r"DataLoader worker \(pid.{1,200}?\) (?:is killed by signal|exited
 SLURM_STOP = r"(?P<what>JOB|STEP) (?P<job>\d[\w.+]{0,30}) (?:ON (?P<host>\S{1,80}) )?CANCELLED AT "
 WALLTIME = r"PBS: job killed: walltime|TERM_RUNLIMIT|MaxRuntimeExceeded|Reason: +DeadlineExceeded"
 EVICTED = r"TERM_PREEMPT|Reason: +(?:Evicted|Preempt)|SpotInterruption"
-SCHEDULER_STOP = f"{SLURM_STOP}|{WALLTIME}|{EVICTED}"
 CTRL_C = r"^KeyboardInterrupt|SignalException: Process \d{1,10} got signal: 2\b"
 LAUNCHER_ERRORS = ("ChildFailedError", "ProcessExitedException")
 
@@ -30,6 +29,20 @@ def signal_of(ended: Exit) -> str:
 
 def exits_by(evidence: Evidence, *names: str) -> list[Exit]:
     return [ended for ended in evidence.of(Exit) if signal_of(ended) in names]
+
+
+def deaths_by(evidence: Evidence, *names: str) -> list[Exit]:
+    """The exits by these signals that no launcher's cleaning up accounts for."""
+    return [ended for ended in exits_by(evidence, *names) if not ended.requested]
+
+
+def aborts(evidence: Evidence) -> list[Fact]:
+    stacks = (stack for stack in evidence.of(Stack) if "Abort" in stack.reason)
+    return [*exits_by(evidence, "SIGABRT"), *stacks]
+
+
+def scheduler_stops(evidence: Evidence) -> list[Line]:
+    return all_lines(evidence, f"{SLURM_STOP}|{WALLTIME}|{EVICTED}")
 
 
 def is_lone(evidence: Evidence, ended: Exit) -> bool:

@@ -11,13 +11,14 @@ from torchmedic.model.findings import Place, Severity
 from torchmedic.model.snapshots import Accumulation, Pool, Refusal
 from torchmedic.model.usage import Held
 from torchmedic.rules.kit.gpu_memory import FRAGMENTED_SHARE
+from torchmedic.rules.kit.leaks import CAUSAL_SHARE
 from torchmedic.rules.kit.rule import Claim, claim, place
 from torchmedic.rules.kit.sizes import GIB, size_of
+from torchmedic.rules.kit.text import continuing
 
 WASTED_SHARE, WASTED_BYTES = 0.3, GIB  # of the pool; healthy ones lose a tenth or two
 LEAST_NEEDLESS = 3
 LEAST_LEAKED = 16 << 20
-CAUSAL_SHARE = 0.2
 
 EXPANDABLE = (
     "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` before the job starts: it changes no "
@@ -123,7 +124,7 @@ def wasteful(pool: Pool) -> Claim | None:
         title=f"{size_of(spare)} of the {size_of(pool.reserved)} reserved on {pool.device} lies in "
         "gaps between live tensors",
         explanation=["A snapshot without a history cannot show whether the next step fills them."],
-        fix=[f"If the job runs out of memory: {EXPANDABLE[0].lower()}{EXPANDABLE[1:]}"],
+        fix=[f"If the job runs out of memory: {continuing(EXPANDABLE)}"],
         severity="note",
         confidence="possible",
     )

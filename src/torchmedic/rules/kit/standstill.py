@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 import re
-from dataclasses import dataclass
 
-from torchmedic.model import wording
 from torchmedic.model.collectives import Collective, Standing
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Fact, Frame, Stack, deepest_own
+from torchmedic.model.facts import Exit, Fact, Frame, deepest_own
 from torchmedic.model.findings import Quote
-from torchmedic.model.positions import Position
+from torchmedic.model.positions import MOST_RANKS, Position
 from torchmedic.model.raised import Raised
 from torchmedic.rules.kit import peers, signals
-from torchmedic.rules.kit.sightings import Sighting, ended_well, found, sightings
+from torchmedic.rules.kit.ranks import ranks_of
+from torchmedic.rules.kit.sightings import ended_well, sightings
+from torchmedic.rules.kit.text import found, numbers_in
 
 ANCHORS = (
     *("Timed out waiting", "monitoredBarrier", "watchdog got stuck", "ncclUniqueId from"),
@@ -45,15 +45,18 @@ LAGGING = (
 GATHERS = ("ALLGATHER", "_ALLGATHER_BASE")
 BUCKET_ELEMENTS = 100_000  # DDP's first bucket alone holds 1 MiB
 NOT_LONGER = "A longer timeout only delays this error, unless a rank is known to be busy."
+NEVER_MATCH = "A longer timeout cannot help: these calls will never match."
+IN_A_STEP = ("backward", "forward")  # of the names that `call_of` gives
 FLIGHT_RECORDER = "`TORCH_NCCL_TRACE_BUFFER_SIZE=2000 TORCH_NCCL_DUMP_ON_TIMEOUT=1`"
 
 
-@dataclass(frozen=True)
 class Standstill:
-    evidence: Evidence
-    collectives: list[Collective]  # the earliest of its group first
-    standings: list[Standing]
-    timeouts: list[Sighting]
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+        # The earliest of its group first.
+        self.collectives = sorted(evidence.of(Collective), key=lambda each: each.sequence or 0)
+        self.standings = evidence.of(Standing)
+        self.timeouts = [s for s in sightings(evidence, *TIMEOUTS) if not peers.is_meeting(s)]
 
     @property
     def reports(self) -> list[Fact]:
@@ -65,10 +68,7 @@ class Standstill:
     def cites(self) -> list[Fact]:
         """The reports, and the aborts with which a watchdog ends its process."""
         evidence, reports = self.evidence, self.reports
-        aborts: list[Fact] = [
-            *signals.exits_by(evidence, "SIGABRT"),
-            *(stack for stack in evidence.of(Stack) if "Abort" in stack.reason),
-        ]
+        aborts = signals.aborts(evidence)
         return [
             *reports,
             *(raised for raised, _ in evidence.errors(TORN_DOWN)),
@@ -82,12 +82,12 @@ class Standstill:
         busy = [told for told in self.standings if told.enqueued > told.completed]
         # Without a prefix, a rank in an exception's text may be its number in a subgroup.
         raised = [] if self.collectives else peers.cited(self.timeouts)
-        return peers.ranks_of([*self.collectives, *busy, *raised]) | callers
+        return ranks_of([*self.collectives, *busy, *raised]) | callers
 
     @property
     def idle(self) -> set[int]:
         """Ranks that heard of the timeout while they were in no collective."""
-        return peers.ranks_of(self.standings) - self.waiting
+        return ranks_of(self.standings) - self.waiting
 
     @property
     def size(self) -> int | None:
@@ -95,7 +95,7 @@ class Standstill:
         for each in self.collectives:
             if each.operation in GATHERS and each.elements_in and each.elements_out:
                 size, rest = divmod(each.elements_out, each.elements_in)
-                if not rest and len(self.waiting) <= size <= peers.MOST_RANKS:
+                if not rest and len(self.waiting) <= size <= MOST_RANKS:
                     return size
         return peers.stated_size(self.evidence) if self.is_whole_job else None
 
@@ -118,14 +118,14 @@ class Standstill:
         return members - waiting - self.idle
 
     @property
-    def named_late(self) -> list[int]:
+    def named_late(self) -> tuple[int, ...]:
         """The ranks that torch itself says did not come."""
         for seen in self.timeouts:
             words = seen.match.groupdict()
             if late := words.get("late") or words.get("peer"):
-                return peers.numbers_in(late)
+                return numbers_in(late)
         lagging = next(self.evidence.mentions(LAGGING), None)
-        return peers.numbers_in(lagging[1][1]) if lagging else []
+        return numbers_in(lagging[1][1]) if lagging else ()
 
     @property
     def raised(self) -> list[Raised]:
@@ -165,9 +165,7 @@ class Standstill:
 
 @functools.lru_cache(maxsize=1)  # four rules ask, and a job may have thousands of ranks
 def standstill(evidence: Evidence) -> Standstill | None:
-    timeouts = [seen for seen in sightings(evidence, *TIMEOUTS) if not peers.is_meeting(seen)]
-    collectives = sorted(evidence.of(Collective), key=lambda each: each.sequence or 0)
-    still = Standstill(evidence, collectives, evidence.of(Standing), timeouts)
+    still = Standstill(evidence)
     return still if still.reports and not ended_well(evidence) else None
 
 
@@ -190,10 +188,6 @@ def quote_of(told: Collective | Standing) -> Quote:
     return Quote(text=told.text, source=told.origin.source, line=told.origin.line)
 
 
-def who(ranks: set[int] | tuple[int, ...] | list[int], unknown: str = "a rank") -> str:
-    return wording.ranks(ranks) if ranks else unknown
-
-
 def call_of(raised: Raised | Position) -> str:
     """The torch call in which it was raised: "backward", "all_gather"."""
     for frame in raised.frames:
@@ -214,5 +208,5 @@ def places(still: Standstill) -> list[tuple[Raised, set[int]]]:
     for raised in still.raised:
         if raised.origin.ranks and raised.own_frame and call_of(raised):
             alike.setdefault((call_of(raised), raised.own_frame.line), []).append(raised)
-    found_at = [(same[0], peers.ranks_of(same)) for same in alike.values()]
+    found_at = [(same[0], ranks_of(same)) for same in alike.values()]
     return sorted(found_at, key=lambda pair: len(pair[1]))

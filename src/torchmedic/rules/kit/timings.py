@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Frame
@@ -25,8 +26,7 @@ BLOCKED = (
 )
 
 
-@dataclass(frozen=True)
-class Cost:
+class Cost(Struct, frozen=True):
     """What some rows of one profile add up to."""
 
     rows: tuple[Hotspot, ...]  # the dearest first
@@ -49,8 +49,7 @@ class Cost:
         ]
 
 
-@dataclass(frozen=True)
-class Timings:
+class Timings(Struct, frozen=True):
     profile: Profile
     rows: tuple[Hotspot, ...]  # the dearest first
 

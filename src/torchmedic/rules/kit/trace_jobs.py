@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from statistics import fmean, median_low
+
+from msgspec import Struct
 
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Frame
 from torchmedic.model.findings import Quote
 from torchmedic.model.traces import Caller, Step, Traced
+from torchmedic.rules.kit.ranks import ranks_of
 from torchmedic.rules.kit.timings import duration
 
 LEAST_SECONDS = 0.002  # of a step; the profiler's own cost blurs anything shorter
@@ -18,8 +20,7 @@ LEAST_LAG = 0.15  # of a step; lower than for a sampled run, because a trace mis
 SAME_PACE = 1.25  # ranks that wait for each other take equally long over a step
 
 
-@dataclass(frozen=True)
-class Waste:
+class Waste(Struct, frozen=True):
     """The trace in which a fault costs most."""
 
     trace: Traced
@@ -33,9 +34,9 @@ class Waste:
         return min(self.seconds / self.trace.step_seconds, 1.0)
 
     @property
-    def ranks(self) -> list[int]:
+    def ranks(self) -> set[int]:
         """None is at fault if all are, or if there is no other to compare it with."""
-        return ranks_of(self.alike) if len(self.alike) < len(self.job) else []
+        return ranks_of(self.alike) if len(self.alike) < len(self.job) else set()
 
     @property
     def whole(self) -> str:
@@ -64,8 +65,7 @@ class Waste:
         return [Quote(text=event, source=self.trace.origin.source)] if event else []
 
 
-@dataclass(frozen=True)
-class TraceLag:
+class TraceLag(Struct, frozen=True):
     slow: list[Traced]  # the slowest first
     others: list[Traced]
     seconds: float  # what the others wait for the slowest in a step
@@ -148,10 +148,6 @@ def lag_in(job: list[Traced]) -> TraceLag | None:
 
 def mean_part(traces: list[Traced], name: str) -> float:
     return fmean(trace.part(name) for trace in traces)
-
-
-def ranks_of(traces: Iterable[Traced]) -> list[int]:
-    return [rank for trace in traces for rank in trace.origin.ranks]
 
 
 def located(caller: Caller | None) -> Frame | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
@@ -22,10 +21,17 @@ from torchmedic.rules.kit.trace_jobs import (
     usual_share,
     wastes,
 )
+from torchmedic.rules.kit.waste import (
+    CHEAPER_SAMPLES,
+    FEWER_READS,
+    FEWER_UPLOADS,
+    FIND_WAITS,
+    MORE_WORKERS,
+    first_workers,
+)
 
 LEAST_DATA_SHARE = 0.2
 ONE_STALL = 0.8  # of the whole wait
-MOST_WORKERS_ADVISED = 16  # past this, cheaper samples beat more processes
 MANY_WAITS = 10  # in a step; copying a batch and reading the loss take a few
 LEAST_SHARE_OF_MANY, LEAST_SHARE_OF_FEW = 0.1, 0.25
 FEWEST_WAITS_UNMARKED = 20  # without steps, fewer are set-up or a benchmark's own timing
@@ -33,10 +39,8 @@ LEAST_RECOMPILES = 3  # in the few steps of a trace
 LATE_RECOMPILE = 5  # dynamic shapes, evaluation and a short last batch each take one
 
 WAIT_FIXES = {
-    "read": "Keep sums and tests on the device (`total += loss.detach()`, `torch.where`), and read "
-    "them once in many steps.",
-    "upload": "Move whole batches, with `pin_memory=True` in the loader and `non_blocking=True` in "
-    "the copy. Create constants on the device once.",
+    "read": FEWER_READS,
+    "upload": FEWER_UPLOADS,
     "explicit": "Remove `synchronize()` from the loop. To time the GPU, record `torch.cuda.Event`s "
     "and read them later.",
     "free": "Remove `torch.cuda.empty_cache()` from the loop. If it is not there, the allocator is "
@@ -95,7 +99,7 @@ def _waiting_for_data(waste: Waste) -> Claim:
             waste.whose,
             waste.saving,
         ],
-        fix=_loader_advice(waste, fetching),
+        fix=[_loader_advice(waste, fetching), CHEAPER_SAMPLES],
         severity="note" if starting else "warning",
         confidence="possible" if once else "likely" if unsure else "confirmed",
         at=located(trace.loader_caller),
@@ -106,19 +110,12 @@ def _waiting_for_data(waste: Waste) -> Claim:
     )
 
 
-def _loader_advice(waste: Waste, fetching: float) -> list[str]:
-    cheaper = "Make a sample cheaper: decode and resize once, ahead of time, onto a local disk."
+def _loader_advice(waste: Waste, fetching: float) -> str:
     if "_MultiProcessing" in waste.trace.loader:
-        return ["The workers do not keep up. Raise `num_workers` if cores are free.", cheaper]
+        return MORE_WORKERS
     if "_SingleProcess" not in waste.trace.loader:
-        return ["Load in worker processes, or raise `num_workers` if cores are free.", cheaper]
-    needed = math.ceil(2 * fetching / max(waste.trace.step_seconds - waste.seconds, 1e-6))
-    workers = min(max(needed, 2), MOST_WORKERS_ADVISED)
-    return [
-        f"The loader has no workers, so loading and training take turns. Try "
-        f"`num_workers={workers}`, if you have the cores.",
-        cheaper,
-    ]
+        return "Load in worker processes, or raise `num_workers` if cores are free."
+    return first_workers(2 * fetching / max(waste.trace.step_seconds - waste.seconds, 1e-6))
 
 
 def host_sync_in_trace(evidence: Evidence) -> Iterator[Claim]:
@@ -171,7 +168,7 @@ def _waiting_for_the_gpu(waste: Waste) -> Claim:
         ],
         fix=[
             WAIT_FIXES[main.kind],
-            '`torch.cuda.set_sync_debug_mode("warn")` names the lines that wait.'
+            FIND_WAITS
             if main.kind in ("read", "upload")
             and not (main.caller and main.caller.line_is == "call")
             else "",

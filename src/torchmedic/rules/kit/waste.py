@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Frame
 from torchmedic.model.findings import Proof
-from torchmedic.model.waste import Proved, Span, Waste
+from torchmedic.model.waste import MOST_WORKERS, Proved, Span, Waste
+from torchmedic.rules.kit.ranks import ranks_of
 from torchmedic.rules.kit.rule import Claim
 from torchmedic.rules.kit.timings import duration
 
 FEWEST_STEPS = 3
 LONG_SECONDS = 10.0  # waste from which a run counts as long
 TRIAL_SECONDS = 0.03  # a trial is short by design, so little waste says nothing there
+
+# The same advice, whether a live run, a trace or a profile showed the waste.
+CHEAPER_SAMPLES = "Make a sample cheaper: decode and resize once, ahead of time, onto a local disk."
+MORE_WORKERS = "The workers do not keep up. Raise `num_workers` if cores are free."
+FEWER_READS = (
+    "Keep sums and tests on the device (`total += loss.detach()`, `torch.where`), and read them "
+    "once in many steps."
+)
+FEWER_UPLOADS = (
+    "Move whole batches, with `pin_memory=True` in the loader and `non_blocking=True` in the "
+    "copy. Create constants on the device once."
+)
+FIND_WAITS = '`torch.cuda.set_sync_debug_mode("warn")` names the lines that wait.'
 
 
 class Bar(NamedTuple):
@@ -58,7 +69,7 @@ def of_run(fact: Waste) -> str:
 
 def at_fault(facts: Sequence[Waste]) -> set[int]:
     """No rank is named if all are."""
-    ranks = {rank for fact in facts for rank in fact.origin.ranks}
+    ranks = ranks_of(facts)
     return ranks if len(ranks) < max(fact.span.world for fact in facts) else set()
 
 
@@ -66,6 +77,15 @@ def option(name: str, built: Frame | None) -> str:
     """A loader's option, under the name that it has where the user can set it."""
     by_trainer = built and "DataLoader" not in built.code and ".train(" in built.code
     return f"`dataloader_{name}` in `TrainingArguments`" if by_trainer else f"`{name}`"
+
+
+def first_workers(needed: float) -> str:
+    """For a loader that has none."""
+    workers = min(max(math.ceil(needed), 2), MOST_WORKERS)
+    return (
+        f"The loader has no workers, so loading and training take turns. Try "
+        f"`num_workers={workers}`, if you have the cores."
+    )
 
 
 def proof_of(evidence: Evidence, code: str) -> Proof | None:
@@ -76,4 +96,4 @@ def first_of(evidence: Evidence, code: str, *sources: Iterable[Claim]) -> Iterat
     """The claims of the first source that has any, with what `--prove` measured."""
     proof = proof_of(evidence, code)
     for each in next((claims for claims in map(list, sources) if claims), []):
-        yield dataclasses.replace(each, finding=replace(each.finding, proof=proof))
+        yield each.amended(proof=proof)

@@ -7,11 +7,14 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Fact, Frame, Line
 from torchmedic.model.findings import Confidence, Place
 from torchmedic.model.positions import Call, Position
+from torchmedic.model.raised import Raised
 from torchmedic.rules.kit import signals
 from torchmedic.rules.kit.deadlocks import Deadlock, is_in_backward
 from torchmedic.rules.kit.lineup import WORLD, Lineup, Side
+from torchmedic.rules.kit.ranks import says, who
 from torchmedic.rules.kit.rule import place
-from torchmedic.rules.kit.standstill import standstill, who
+from torchmedic.rules.kit.standstill import standstill
+from torchmedic.rules.kit.text import sentence
 
 # The findings that these facts would otherwise give rise to.
 AFTERMATH_CODES = ("collective-timeout", "rank-killed", "preempted", "native-crash", "straggler")
@@ -35,14 +38,10 @@ def aftermath(evidence: Evidence) -> list[Fact]:
     ]
 
 
-def says(ranks: frozenset[int] | set[int], one: str, several: str = "") -> str:
-    """ "rank 0 waits", "ranks 1-3 wait"."""
-    verb = one if len(ranks) <= 1 else several or one.removesuffix("s")
-    return f"{who(sorted(ranks), 'the job')} {verb}"
-
-
-def sentence(text: str) -> str:
-    return text and f"{text[0].upper()}{text[1:]}."
+def own_errors(evidence: Evidence) -> list[Raised]:
+    """The job's fatal exceptions that are not part of the aftermath."""
+    echoes = set(map(id, aftermath(evidence)))
+    return [raised for raised in signals.job_errors(evidence) if id(raised) not in echoes]
 
 
 def call_name(side: Side) -> str:
@@ -67,7 +66,7 @@ def slot_name(ranks: Lineup, call: Call | None) -> str:
         return f"collective {call.sequence} of the default group"
     described = wording.shortened(ranks.descriptions.get(call.group, ""), 60)
     members = ranks.members(call.group)
-    details = ", ".join(filter(None, [described, who(sorted(members)) * (len(members) > 1)]))
+    details = ", ".join(filter(None, [described, who(members) * (len(members) > 1)]))
     name = wording.shortened(call.group, 20)
     return f"collective {call.sequence} of group {name}" + f" ({details})" * bool(details)
 
@@ -83,9 +82,9 @@ def where_they_wait(side: Side) -> Place | None:
     return place(side.site, f"{says(side.ranks, 'waits')} here")
 
 
-def caller(side: Side) -> Frame | None:
-    own = [frame for frame in side.frames if frame.own]
-    return own[-2] if len(own) > 1 else None
+def called_from(frames: tuple[Frame, ...]) -> Place | None:
+    own = [frame for frame in frames if frame.own]
+    return place(own[-2], "called from here") if len(own) > 1 else None
 
 
 def library_call(frames: tuple[Frame, ...]) -> str:
@@ -104,7 +103,7 @@ def bystanders(ranks: Lineup, *told: frozenset[int] | set[int]) -> str:
 
 def without_record(ranks: Lineup) -> str:
     missing = ranks.members(WORLD) - ranks.at.keys()
-    return f"Nothing is known of {who(sorted(missing))}." if missing else ""
+    return f"Nothing is known of {who(missing)}." if missing else ""
 
 
 def proof(found: Deadlock) -> str:
@@ -113,7 +112,7 @@ def proof(found: Deadlock) -> str:
         return f"Both calls are {odd}. Collectives are paired by their order alone."
     if odd == usual:
         return "Neither can go on until the other has."
-    a, b = (who(sorted(side.ranks)) for side in (found.odd, found.usual))
+    a, b = (who(side.ranks) for side in (found.odd, found.usual))
     return f"Neither can go on: {b} never started {odd}, nor {a} {usual}."
 
 

@@ -15,7 +15,8 @@ from collections.abc import Iterator
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Known, Sighting, found, sightings, told
+from torchmedic.rules.kit.sightings import Known, Sighting, known_errors, sightings
+from torchmedic.rules.kit.text import found
 from torchmedic.rules.kit.workers import loader_echoes
 
 STATED = r"Cannot re-initialize (?:CUDA|XPU|MPS|NPU|MTIA) in forked subprocess"
@@ -36,7 +37,7 @@ REFUSED = Known(
     leads_to=(Effect.ENDS_WORKER,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from (told(REFUSED, seen) for seen in sightings(evidence, REFUSED.pattern))
+    yield from known_errors(evidence, REFUSED)
     echoes = loader_echoes(evidence)
     for seen in sightings(evidence, STATED, INHERITED):
         stated = seen.match.re.pattern == STATED

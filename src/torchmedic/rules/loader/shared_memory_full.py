@@ -21,9 +21,11 @@ from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
 from torchmedic.rules.kit import signals
+from torchmedic.rules.kit.ranks import ranks_of
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, all_lines, found
+from torchmedic.rules.kit.sightings import Sighting, all_lines
 from torchmedic.rules.kit.sizes import size_of
+from torchmedic.rules.kit.text import found
 from torchmedic.rules.kit.workers import background_sightings, loader_echoes
 
 IN_NCCL = (
@@ -117,7 +119,7 @@ def _in_loader(evidence: Evidence, seen: Sighting) -> Claim:
 
 
 def _ranks_died(evidence: Evidence, ends: list[Exit]) -> Claim:
-    ranks = {rank for ended in ends for rank in ended.origin.ranks}
+    ranks = ranks_of(ends)
     return claim(
         *ends,
         *signals.launcher_errors(evidence),

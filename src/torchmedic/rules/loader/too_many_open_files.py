@@ -17,7 +17,8 @@ from collections.abc import Iterator
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, found
+from torchmedic.rules.kit.sightings import Sighting
+from torchmedic.rules.kit.text import found
 from torchmedic.rules.kit.workers import background_sightings, loader_echoes
 
 STATED = r"Too many open files|received 0 items of ancdata"

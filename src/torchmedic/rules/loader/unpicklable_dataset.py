@@ -17,7 +17,8 @@ from collections.abc import Iterator
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, found
+from torchmedic.rules.kit.sightings import Sighting
+from torchmedic.rules.kit.text import found
 from torchmedic.rules.kit.workers import background_sightings, loader_echoes
 
 FUNCTION = (

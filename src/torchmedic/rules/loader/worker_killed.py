@@ -15,7 +15,8 @@ moves it into the main process.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import deepest_own

@@ -22,7 +22,7 @@ from torchmedic.rules.kit import gpu_memory
 from torchmedic.rules.kit.cuda_errors import BUSY
 from torchmedic.rules.kit.gpu_memory import Figures, Shortage
 from torchmedic.rules.kit.rule import Claim, Effect, rule
-from torchmedic.rules.kit.sightings import Known, recognised, told
+from torchmedic.rules.kit.sightings import Known, known_errors
 from torchmedic.rules.kit.sizes import size_of
 
 FIND_THE_HOLDER = (
@@ -49,8 +49,7 @@ LOCKED = Known(
     leads_to=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for known, seen in recognised(evidence, [LOCKED]):
-        yield told(known, seen)
+    yield from known_errors(evidence, LOCKED)
     shortage = gpu_memory.shortage(evidence)
     if shortage and (figures := shortage.figures) and figures.verdict == "taken":
         named = figures.held_by_others.bytes >= figures.outside.bytes / 2

@@ -33,9 +33,10 @@ from torchmedic.rules.kit.cuda_errors import OUT_OF_MEMORY
 from torchmedic.rules.kit.gpu_memory import Figures, Shortage
 from torchmedic.rules.kit.holdings import with_holders
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import FINISHED, Sighting, all_lines, found, quoted
+from torchmedic.rules.kit.sightings import FINISHED, Sighting, all_lines, quoted
 from torchmedic.rules.kit.signals import comes_after
 from torchmedic.rules.kit.sizes import size_in, size_of
+from torchmedic.rules.kit.text import found
 
 AFTERMATH_LINES = 60  # room for one traceback between a skipped batch and the error it caused
 LEFT_UNSET = r"^UnboundLocalError|^(?:AttributeError|TypeError): .{0,80}'NoneType'"

@@ -26,17 +26,11 @@ from torchmedic.model.facts import Exit
 from torchmedic.rules.kit import signals
 from torchmedic.rules.kit.holdings import with_holders
 from torchmedic.rules.kit.host_memory import REFUSED, bytes_asked, request_in
+from torchmedic.rules.kit.ranks import ranks_of
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import (
-    Known,
-    Sighting,
-    all_lines,
-    found,
-    recognised,
-    sightings,
-    told,
-)
+from torchmedic.rules.kit.sightings import Known, Sighting, recognised, sightings, told
 from torchmedic.rules.kit.sizes import GIB
+from torchmedic.rules.kit.text import found
 
 ABSURD_BYTES = 256 * GIB  # more in one array than most machines have in all
 USE_LESS = (
@@ -103,7 +97,7 @@ PINNED = Known(
     follows=(Effect.GROWS_MEMORY,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    kills = [ended for ended in signals.exits_by(evidence, "SIGKILL") if not ended.requested]
+    kills = signals.deaths_by(evidence, "SIGKILL")
     stated = [
         *(told(known, seen, located=False) for known, seen in recognised(evidence, [PAGING_FILE])),
         *(_refused(evidence, seen) for seen in sightings(evidence, REFUSED)),
@@ -115,9 +109,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     ]
     yield from stated
     # After a stop or an error, SIGKILL is how what is left gets cleared away.
-    explained = (
-        stated or all_lines(evidence, signals.SCHEDULER_STOP) or signals.job_errors(evidence)
-    )
+    explained = stated or signals.scheduler_stops(evidence) or signals.job_errors(evidence)
     lone = [ended for ended in kills if signals.is_lone(evidence, ended)]
     if lone and not explained:
         yield with_holders(_bare_kill(evidence, lone), evidence, on_host=True)
@@ -179,13 +171,13 @@ def _killed_for_memory(evidence: Evidence, kills: list[Exit]) -> Iterator[Claim]
             *signals.launcher_errors(evidence),
             title=f"{killer} killed {who} for using too much main memory",
             explanation=[
-                "This is RAM, not GPU memory. A killed process prints no traceback, so no line "
-                "of code is to blame."
+                "This is RAM, not GPU memory. A killed process prints no traceback, so the line "
+                "that it had reached is not known."
             ],
             fix=[ask_for_more, USE_LESS, IF_IT_GROWS],
             located=False,
             # The label on a scheduler's line is that of whichever task relayed it.
-            ranks=[rank for ended in kills for rank in ended.origin.ranks],
+            ranks=ranks_of(kills),
             quotes=every[0].quotes,
         )
         return

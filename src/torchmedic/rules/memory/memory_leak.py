@@ -29,6 +29,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.leaks import HOST, Footprint, Growth
 from torchmedic.rules.kit import holdings, leaks, snapshots
 from torchmedic.rules.kit.leaks import Death
+from torchmedic.rules.kit.ranks import ranks_of
 from torchmedic.rules.kit.rule import Claim, Effect, claim, place, rule
 from torchmedic.rules.kit.sizes import size_of
 
@@ -71,8 +72,8 @@ def _claim(evidence: Evidence, found: list[Leak], death: Death | None) -> Claim:
     # One line can fill several variables, as with a state `(h, c)`.
     beside = {each.growth.adder: each.growth for each in reversed(found) if each.growth.adder}
     others = [each for at, each in reversed(beside.items()) if at != growth.adder][:2]
-    ranks = {rank for each in found for rank in each.growth.origin.ranks}
-    everywhere = ranks >= {rank for each in evidence.of(Footprint) for rank in each.origin.ranks}
+    ranks = ranks_of(each.growth for each in found)
+    everywhere = ranks >= ranks_of(evidence.of(Footprint))
     unproven = fatal and death is not None and not death.certain
     doubt = holdings.doubt(footprint) if unproven and footprint else ""
     return claim(

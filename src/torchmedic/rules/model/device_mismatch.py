@@ -18,8 +18,8 @@ from torchmedic.model.facts import Value
 from torchmedic.model.scene import Scene
 from torchmedic.rules.kit import scenes
 from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import Known, Sighting, found, recognised, sightings
-from torchmedic.rules.kit.sightings import told as stated
+from torchmedic.rules.kit.sightings import Known, Sighting, known_errors, sightings
+from torchmedic.rules.kit.text import found
 
 _DEVICE = r"(?:cpu|cuda|mps|xpu|meta|hip|xla|npu)(?::\d{1,3})?"
 _ONE, _OTHER = rf"(?P<one>{_DEVICE})", rf"(?P<other>{_DEVICE})"
@@ -122,11 +122,11 @@ MADE_ON_CPU = (
     refines=("compile-failed",),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from (stated(known, seen) for known, seen in recognised(evidence, ONE_DEVICE_ONLY))
+    yield from known_errors(evidence, *ONE_DEVICE_ONLY)
     for seen in sightings(evidence, INPUT_AND_WEIGHT, INDICES, TO_NUMPY, *PAIRS, UNNAMED):
         if told := _reading(seen):
             scene = scenes.scene_of(seen)
-            layer = scene.layers[-1] if scene.layers else None
+            layer = scenes.innermost(scene)
             stock = layer if layer and layer.arguments else None
             values = (*stock.inputs, *stock.parameters[:1]) if stock else scenes.operands(seen)
             cause, fix = _left_behind(scene, values) or told[1:]
@@ -146,7 +146,7 @@ def _left_behind(scene: Scene, values: tuple[Value, ...]) -> tuple[str, list[str
     behind = [value for value in values if value.device == "cpu" and value.shape]
     if not behind or all(value.device in ("cpu", "") for value in values):
         return None
-    stray, layer = behind[0], scene.layers[-1] if scene.layers else None
+    stray, layer = behind[0], scenes.innermost(scene)
     if layer and stray in layer.parameters:
         if layer.path or len(scene.layers) == 1:
             return "The layer's weights were not moved.", [MOVE_MODEL]

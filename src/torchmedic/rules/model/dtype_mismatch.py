@@ -17,7 +17,12 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Layer
 from torchmedic.rules.kit import scenes
 from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import Known, Sighting, recognised, sightings, told
+from torchmedic.rules.kit.sightings import (
+    Known,
+    Sighting,
+    known_errors,
+    sightings,
+)
 
 _TYPE = r"[\w:.]{3,40}(?: (?:char|int))?"
 _GOT, _WANTED = rf"(?P<got>{_TYPE})", rf"(?P<wanted>{_TYPE})"
@@ -142,7 +147,7 @@ HALVES = {"float16", "bfloat16"}
     refines=("compile-failed",),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from (told(known, seen) for known, seen in recognised(evidence, SPECIAL))
+    yield from known_errors(evidence, *SPECIAL)
     for seen in sightings(evidence, *SIDED, *UNSIDED, UNSUPPORTED, UNNAMED):
         figures = seen.match.groupdict("")
         got, wanted = _dtype(figures.get("got", "")), _dtype(figures.get("wanted", ""))
@@ -159,7 +164,7 @@ def _dtype(name: str) -> str:
 
 def _claim(seen: Sighting, got: str, wanted: str) -> Claim:
     scene, pattern = scenes.scene_of(seen), seen.match.re.pattern
-    layer = scene.layers[-1] if scene.layers else None
+    layer = scenes.innermost(scene)
     name = scenes.name_of(layer) if layer and layer.arguments else scenes.called_name(seen)
     name = name or scenes.function_name(seen)
     operation = seen.match.groupdict().get("operation", "")

@@ -20,7 +20,13 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.numerics import Rewrite, Trace
 from torchmedic.rules.kit import operations
 from torchmedic.rules.kit.rule import Claim, claim, place, rule
-from torchmedic.rules.kit.sightings import Known, Sighting, found, recognised, sightings, told
+from torchmedic.rules.kit.sightings import (
+    Known,
+    Sighting,
+    known_errors,
+    sightings,
+)
+from torchmedic.rules.kit.text import found
 
 SAVED = r"variables needed for gradient|gradient computation has been modified"
 NO_DATA = "Do not go through `.data`: that silences the check and gives wrong gradients."
@@ -59,7 +65,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     ]
     for seen in sightings(evidence, SAVED):
         yield _traced(seen, traced[0]) if traced else _saved_tensor(seen)
-    yield from (told(known, seen) for known, seen in recognised(evidence, AT_ONCE))
+    yield from known_errors(evidence, *AT_ONCE)
 
 
 def _traced(seen: Sighting, rewrite: Rewrite) -> Claim:

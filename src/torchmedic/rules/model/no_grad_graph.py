@@ -16,7 +16,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.scene import Scene
 from torchmedic.rules.kit import scenes
 from torchmedic.rules.kit.rule import Claim, claim, place, rule
-from torchmedic.rules.kit.sightings import Known, recognised, sightings, told
+from torchmedic.rules.kit.sightings import Known, known_errors, sightings
 
 ERROR = r"element \d+ of (?:tensors|variables) does not require grad and does not have a grad_fn"
 CHECKPOINTED = "None of the inputs have requires_grad=True"
@@ -48,7 +48,7 @@ OUTSIDE_THE_GRAPH = (
 
 @rule("no-grad-graph", anchors=("does not require grad and does not have", CHECKPOINTED))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from (told(known, seen) for known, seen in recognised(evidence, OUTSIDE_THE_GRAPH))
+    yield from known_errors(evidence, *OUTSIDE_THE_GRAPH)
     checkpointed = any(evidence.lines(CHECKPOINTED))
     for seen in sightings(evidence, ERROR):
         scene = scenes.scene_of(seen)

@@ -18,7 +18,8 @@ from collections.abc import Iterator
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import found, sightings
+from torchmedic.rules.kit.sightings import sightings
+from torchmedic.rules.kit.text import found
 
 STATED = (
     r"Recomputed values for the following tensors have different metadata"

@@ -23,6 +23,7 @@ from torchmedic.rules.kit import scenes, shape_errors
 from torchmedic.rules.kit.rule import Claim, claim, rule
 from torchmedic.rules.kit.shape_errors import Expectation
 from torchmedic.rules.kit.sightings import Known, Sighting, sightings
+from torchmedic.rules.kit.text import continuing, numbers_in
 
 LAST_AXIS = "features"
 
@@ -62,13 +63,15 @@ def _unmet(seen: Sighting, expectation: Expectation) -> Claim:
         else scenes.called_name(seen) or f"a {expectation.kind} layer"
     )
     wanted, got, unit = figures["wanted"], figures["got"], expectation.unit
-    shape = layer.inputs[0].shape if layer and layer.inputs else _numbers(figures.get("shape", ""))
+    shape = (
+        layer.inputs[0].shape if layer and layer.inputs else numbers_in(figures.get("shape", ""))
+    )
     hint, fix = _resize(layer, name, expectation, wanted, got)
     if changed := _changed_input(scene):
         hint, fix = changed
     elif misplaced := _misplaced(shape, int(wanted), unit):
         # Two sizes may be equal by chance, so the plain remedy stays on offer.
-        hint, fix = misplaced[0], [misplaced[1], f"If the layout is right: {_lower(fix[0])}"]
+        hint, fix = misplaced[0], [misplaced[1], f"If the layout is right: {continuing(fix[0])}"]
     return claim(
         *seen.cites,
         title=f"{name} expects {wanted} {unit}, but gets {got}",
@@ -85,10 +88,6 @@ def _unmet(seen: Sighting, expectation: Expectation) -> Claim:
         module=scene.layers[-1].path if scene.layers else None,
         quotes=() if layer else seen.quotes,
     )
-
-
-def _lower(sentence: str) -> str:
-    return sentence[:1].lower() + sentence[1:]
 
 
 def _changed_input(scene: Scene) -> tuple[str, list[str]] | None:
@@ -110,10 +109,6 @@ def _lone_sample(scene: Scene) -> tuple[SampleId, ...]:
     """The first batch of another loader may only be the first of many."""
     batch = scene.batch
     return batch.samples if batch and batch.size == 1 and batch.number else ()
-
-
-def _numbers(text: str) -> tuple[int, ...]:
-    return tuple(int(number) for number in re.findall(r"\d{1,18}", text))
 
 
 def _origin(layer: Layer | None) -> str:
@@ -154,9 +149,8 @@ def _resize(
         ]
     if expectation.kind == "convolution" and {wanted, got} <= {"1", "3", "4"}:
         mode = {"1": "L", "3": "RGB", "4": "RGBA"}[wanted]
-        return "", [
-            f'Convert the images as they are loaded (`.convert("{mode}")`), or {_lower(rebuild)}.'
-        ]
+        convert = f'Convert the images as they are loaded (`.convert("{mode}")`)'
+        return "", [f"{convert}, or {continuing(rebuild)}."]
     doubled = expectation.kind == "Linear" and int(got) == 2 * int(wanted)
     hint = "That is twice as many, as after a bidirectional RNN or a `cat`." if doubled else ""
     return hint, [f"{rebuild}, or make the step before it give {wanted}."]
@@ -174,18 +168,19 @@ def _per_sample(values: tuple[Value, ...], figures: dict[str, str]) -> str:
 
 def _clash(seen: Sighting, known: Known) -> Claim:
     scene, figures = scenes.scene_of(seen), seen.match.groupdict("")
-    layer = scene.layers[-1] if scene.layers else None
+    layer = scenes.innermost(scene)
     stock = layer if layer and layer.arguments else None
     values = stock.inputs if stock else scenes.operands(seen)
+    known = known.filled(seen)
     return claim(
         *seen.cites,
-        title=known.title.format_map(figures),
+        title=known.title,
         explanation=[
             scenes.described(values, "shape"),
             _per_sample(values, figures) if "viewed as" in known.title else "",
-            *(point.format_map(figures) for point in known.explanation),
+            *known.explanation,
         ],
-        fix=[point.format_map(figures) for point in known.fix],
+        fix=known.fix,
         related=[scenes.built(stock, "is built here")],
         module=layer.path if layer else None,
         quotes=seen.quotes,

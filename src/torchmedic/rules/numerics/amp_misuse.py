@@ -24,7 +24,7 @@ from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.training import MissedUpdates, Scaling
 from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import Known, recognised, told
+from torchmedic.rules.kit.sightings import Known, known_errors
 
 ORDER = "Call `scaler.scale(loss).backward()`, `scaler.step(optimizer)`, then `scaler.update()`."
 MISUSES = (
@@ -90,8 +90,7 @@ MISUSES = (
     refines=("dtype-mismatch", "non-finite"),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for known, seen in recognised(evidence, MISUSES):
-        yield told(known, seen)
+    yield from known_errors(evidence, *MISUSES)
     # Weights that round their updates away have the same cure, and are the larger fault.
     rounded = any(fact.why == "rounded" for fact in evidence.of(MissedUpdates))
     for fact in evidence.of(Scaling):

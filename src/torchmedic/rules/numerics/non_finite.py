@@ -184,7 +184,8 @@ def _history(series: Series) -> tuple[str, str]:
     first, last = series.earlier[0], series.earlier[-1]
     low, high = abs(float(first.value)), abs(float(last.value))
     if low and high >= GROWTH * low:
-        return f"It had grown from {first.value} to {last.value}, so training diverged.", SLOWER
+        grown = f"It had grown from {first.value} to {last.value}"
+        return f"{grown}, so training probably diverged.", SLOWER
     before = f"It was {last.value}{_when(last)}"
     if high > FP16_MAX:
         return f"{before}, which is huge.", "Scale this term or its inputs down to about 1."

@@ -21,7 +21,8 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.raised import Raised
 from torchmedic.rules.kit.cuda_errors import NO_GPU
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, found, raised_sightings, sightings, survived
+from torchmedic.rules.kit.sightings import Sighting, raised_sightings, sightings, survived
+from torchmedic.rules.kit.text import found
 
 TOO_OLD = (
     r"NVIDIA driver on your system is too old|driver version is insufficient for CUDA runtime"

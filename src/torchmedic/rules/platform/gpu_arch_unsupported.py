@@ -25,13 +25,12 @@ from torchmedic.rules.kit.sightings import (
     Sighting,
     all_lines,
     ended_well,
-    found,
+    known_errors,
     quoted,
     raised_sightings,
-    recognised,
     sightings,
-    told,
 )
+from torchmedic.rules.kit.text import found
 
 INCOMPATIBLE = r"(?P<gpu>[\w -]{1,60}) with CUDA capability sm_(?P<sm>\d{2,3}) is not compatible"
 # This one is also printed for cards that work, so it only adds figures to a failure.
@@ -89,8 +88,7 @@ FEATURES = (
     leads_to=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for known, seen in recognised(evidence, FEATURES):
-        yield told(known, seen)
+    yield from known_errors(evidence, *FEATURES)
     warned = next(evidence.lines(INCOMPATIBLE), None)
     failures = sightings(evidence, NO_KERNEL, NO_ROCBLAS_KERNEL)
     if warned and not failures:

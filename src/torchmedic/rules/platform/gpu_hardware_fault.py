@@ -17,7 +17,8 @@ from collections.abc import Iterator
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.kit.cuda_errors import BAD_ECC, BAD_NVLINK, BAD_PEER_ACCESS
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, found, sightings
+from torchmedic.rules.kit.sightings import Sighting, sightings
+from torchmedic.rules.kit.text import found
 
 XID = r"NVRM: Xid \([^)\n]{1,40}\): "
 GPU_HANG = r"HW Exception by GPU node.{0,80}GPU Hang"

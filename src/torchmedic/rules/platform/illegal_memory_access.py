@@ -22,7 +22,8 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.rules.kit import scenes
 from torchmedic.rules.kit.cuda_errors import BAD_ADDRESS
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, found, sightings
+from torchmedic.rules.kit.sightings import Sighting, sightings
+from torchmedic.rules.kit.text import found
 
 OWN_KERNELS = ("flash_attn", "xformers", "bitsandbytes", "apex", "triton", "mmcv", "mamba_ssm")
 

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.kit.cuda_errors import BAD_ORDINAL, NO_GPU
+from torchmedic.rules.kit.ranks import ranks_of, who
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
 from torchmedic.rules.kit.sightings import Known, Sighting, recognised, sightings, told
 
@@ -65,7 +66,7 @@ OTHERS = (
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     every = sightings(evidence, WRONG_NUMBER)
-    ranks = sorted({rank for seen in every for rank in seen.fact.origin.ranks})
+    ranks = ranks_of(seen.fact for seen in every)
     for seen in every:
         yield _wrong_number(seen, ranks)
     for known, seen in recognised(evidence, OTHERS):
@@ -73,12 +74,11 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             yield told(known, seen)
 
 
-def _wrong_number(seen: Sighting, ranks: list[int]) -> Claim:
-    who = wording.ranks(ranks) if ranks else "the job"
-    first = ranks[0] if ranks else 0
+def _wrong_number(seen: Sighting, ranks: set[int]) -> Claim:
+    first = min(ranks, default=0)
     return claim(
         *seen.cites,
-        title=f"{who} asked for a GPU number that does not exist",
+        title=f"{who(ranks, 'the job')} asked for a GPU number that does not exist",
         explanation=[
             f"No rank below {first} failed, which fits a node with {wording.count(first, 'GPU')}: "
             "it has too many processes, or the global rank is used as the GPU's number."

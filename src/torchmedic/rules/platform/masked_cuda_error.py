@@ -16,21 +16,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.kit import kernels, scenes
-from torchmedic.rules.kit.cuda import ECHO
+from torchmedic.rules.kit.cuda import ECHO, LATE
 from torchmedic.rules.kit.cuda_errors import SELF_EXPLAINING
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import (
-    Sighting,
-    found,
-    line_sightings,
-    quoted,
-    raised_sightings,
-)
+from torchmedic.rules.kit.sightings import Sighting, line_sightings, quoted, raised_sightings
+from torchmedic.rules.kit.text import found
 
 KERNEL_ASSERT = r"thread: \[[\d,]{5,20}\] Assertion `?(?P<check>[^`\n]{1,300}?)`? failed"
 STATED_ERROR = r"(?:CUDA|HIP|cuDNN) error: |cuda runtime error \(|device-side assert triggered"
@@ -144,7 +140,7 @@ def _symptom(seen: Sighting) -> Claim:
     if "watchdog" in text:
         late = "NCCL's watchdog only passed the error on: this is no timeout or network fault."
     else:
-        late = "CUDA reports errors late, so the line that raised may not be the one at fault."
+        late = LATE
     in_range, next_run = scenes.all_in_range(seen)
     alone = claim(
         *seen.cites,
@@ -172,9 +168,7 @@ def _with_assertion(assertion: Sighting, symptom: Sighting | None) -> Claim:
         explanation=[
             f"The check{f' in {source}' if source else ''} is the cause: the kernel was given "
             "values that break it. Every CUDA call fails after that.",
-            "CUDA reports errors late, so the line that raised may not be the one at fault."
-            if symptom and symptom.last
-            else "",
+            LATE if symptom and symptom.last else "",
             in_range,
         ],
         fix=[next_run or DECIDE],

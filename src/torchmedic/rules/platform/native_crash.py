@@ -17,12 +17,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Fact, Stack
 from torchmedic.rules.kit import signals
+from torchmedic.rules.kit.ranks import ranks_of, who
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import all_lines, ended_well, found, line_sightings, quoted
+from torchmedic.rules.kit.sightings import all_lines, ended_well, line_sightings, quoted
+from torchmedic.rules.kit.text import found
 
 # How shells, faulthandler and Windows name each crash, and what it means.
 CRASHES = {
@@ -36,7 +37,7 @@ CRASHES = {
     ),
     "SIGILL": (
         r"Illegal instruction|0xC000001D",
-        "A package was built for CPU features that this machine lacks, such as AVX2.",
+        "Usually a package was built for CPU features that this machine lacks, such as AVX2.",
     ),
     "SIGFPE": (
         r"Floating[- ]point exception",
@@ -112,10 +113,9 @@ def _aborted_on_purpose(evidence: Evidence) -> bool:
 
 def _claim(evidence: Evidence, name: str, facts: list[Fact]) -> Claim:
     stack = next((fact for fact in facts if isinstance(fact, Stack) and fact.frames), None)
-    ranks = {rank for fact in facts for rank in fact.origin.ranks}
+    ranks = ranks_of(facts)
     last_words = all_lines(evidence, LAST_WORDS)[-1:] if name == "SIGABRT" else []
     damaged = any(re.search(HEAP_DAMAGE, line.text) for line in last_words)
-    who = wording.ranks(ranks) if ranks else "the process"
     died = "aborted" if name == "SIGABRT" else "crashed"
     # A crash on the way out, after an error, is not what ended the job.
     first_error = next(iter(signals.job_errors(evidence)), None)
@@ -123,7 +123,7 @@ def _claim(evidence: Evidence, name: str, facts: list[Fact]) -> Claim:
     return claim(
         *facts,
         *signals.launcher_errors(evidence),
-        title=f"{who} {died} in compiled code ({name}){_inside(stack)}",
+        title=f"{who(ranks, 'the process')} {died} in compiled code ({name}){_inside(stack)}",
         explanation=[
             "The heap was found damaged. Compiled code did that earlier, perhaps elsewhere."
             if damaged

@@ -25,7 +25,8 @@ from torchmedic.model.facts import Exit, Fact, Line
 from torchmedic.model.raised import Raised
 from torchmedic.rules.kit import signals
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import all_lines, ended_well, found, quoted
+from torchmedic.rules.kit.sightings import all_lines, ended_well, quoted
+from torchmedic.rules.kit.text import found
 
 RECEIVED = (
     r"Received (?:Signals\.)?(\w{1,10}) death signal|Process \d{1,10} got signal: (\d{1,2})\b"
@@ -72,7 +73,7 @@ class Stop(NamedTuple):
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     if ended_well(evidence):
         return
-    notices = all_lines(evidence, signals.SCHEDULER_STOP)
+    notices = signals.scheduler_stops(evidence)
     received = _signals_received(evidence)
     if notices:
         # Of a step's and a job's notice, only one may give the reason.

@@ -22,30 +22,30 @@ from collections.abc import Iterator
 from torchmedic.model import wording
 from torchmedic.model.collectives import Collective
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Fact, Stack, deepest_own
+from torchmedic.model.facts import Fact, deepest_own
 from torchmedic.model.positions import Position
 from torchmedic.model.replicas import Replica
 from torchmedic.rules.kit import peers, signals, whereabouts
 from torchmedic.rules.kit.deadlocks import Deadlock, deadlock
+from torchmedic.rules.kit.ranks import ranks_of, says, who
 from torchmedic.rules.kit.rule import Claim, Effect, claim, place, rule
 from torchmedic.rules.kit.sightings import (
     Known,
     Sighting,
-    found,
-    line_sightings,
-    raised_sightings,
+    known_errors,
     sightings,
 )
-from torchmedic.rules.kit.sightings import told as as_known
 from torchmedic.rules.kit.standstill import (
+    IN_A_STEP,
+    NEVER_MATCH,
     Standstill,
     call_of,
     payload,
     places,
     quote_of,
     standstill,
-    who,
 )
+from torchmedic.rules.kit.text import found
 
 FINGERPRINTS = r"Detected mismatch between collectives on ranks"
 RUNNING = r"Rank (\d{1,7}) is running (?:inconsistent )?collective:\s*(?:CollectiveFingerPrint\()?"
@@ -58,7 +58,6 @@ NCCL_NOTICED = (
 # These pair ranks in twos, or give each its own amount, so they may differ.
 UNEVEN = ("SEND", "RECV", "COALESCED", "ALLTOALL", "GATHER", "SCATTER", "UNKNOWN")
 POINT_TO_POINT = ("SEND", "RECV", "COALESCED")
-IN_A_STEP = ("backward", "forward")
 MOST_SIDES = 3
 SAME_CALLS = (
     "Make every rank reach the same collectives. Look for one under `if rank == 0:` (a forward "
@@ -77,7 +76,6 @@ OUT_OF_THE_BRANCH = (
     "it is a forward pass on one rank, call `model.module`."
 )
 SAME_ORDER = "Make every `send` meet a `recv`: one side must send first while the other receives."
-NO_TIMEOUT = "A longer timeout cannot help: these calls will never match."
 FSDP_ORDER = Known(
     r"Forward order differs across ranks",
     "the ranks ran different FSDP modules, so their all-gathers do not match",
@@ -104,9 +102,8 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         if not proven.has_left:
             yield _deadlocked(evidence, proven)
         return
-    yield from (as_known(FSDP_ORDER, seen) for seen in sightings(evidence, FSDP_ORDER.pattern))
-    patterns = FINGERPRINTS, WRONG_SIZE, NCCL_NOTICED
-    stated = raised_sightings(evidence, *patterns) or line_sightings(evidence, *patterns)
+    yield from known_errors(evidence, FSDP_ORDER)
+    stated = sightings(evidence, FINGERPRINTS, WRONG_SIZE, NCCL_NOTICED)
     still = standstill(evidence)
     if stated:
         also = [*peers.cited(stated), *(still.cites if still else ())]
@@ -122,15 +119,15 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 def _deadlocked(evidence: Evidence, proven: Deadlock) -> Claim:
     odd, usual, block = proven.odd, proven.usual, proven.block
-    a, b = who(sorted(odd.ranks)), who(sorted(usual.ranks))
+    a, b = who(odd.ranks), who(usual.ranks)
     title = (
-        f"{whereabouts.says(odd.ranks, 'waits')} in {whereabouts.call_name(odd)} and {b} in "
+        f"{says(odd.ranks, 'waits')} in {whereabouts.call_name(odd)} and {b} in "
         f"{whereabouts.call_name(usual)}, each for the other"
     )
-    at, label = odd.site, f"{whereabouts.says(odd.ranks, 'waits')} here"
+    at, label = odd.site, f"{says(odd.ranks, 'waits')} here"
     related = [
         whereabouts.where_they_wait(usual),
-        place(whereabouts.caller(odd), "called from here"),
+        whereabouts.called_from(odd.frames),
     ]
     cause, fix = "", SAME_CALLS
     if proven.turn == "sizes":
@@ -162,7 +159,7 @@ def _deadlocked(evidence: Evidence, proven: Deadlock) -> Claim:
             "" if proven.is_blamed else "Nothing shows which side took the wrong turn.",
             whereabouts.bystanders(proven.lineup, odd.ranks, usual.ranks),
         ],
-        fix=[SAME_ORDER if odd.call and not odd.call.sequence else fix, NO_TIMEOUT],
+        fix=[SAME_ORDER if odd.call and not odd.call.sequence else fix, NEVER_MATCH],
         confidence=whereabouts.confidence(proven),
         at=at,
         located=False,
@@ -219,7 +216,7 @@ def _watchdogs(still: Standstill, sides: list[Collective]) -> Claim:
             ),
             "" if outvoted else "The text does not say which side took the wrong turn.",
         ],
-        fix=[SAME_SIZES if only_sizes else SAME_CALLS, NO_TIMEOUT],
+        fix=[SAME_SIZES if only_sizes else SAME_CALLS, NEVER_MATCH],
         confidence="likely" if odd.sequence is None else "confirmed",
         at=still.frame,
         located=False,
@@ -237,7 +234,7 @@ def _tracebacks(still: Standstill) -> Iterator[Claim]:
         *still.cites,
         title=f"{who(few)} waited in `{call_of(odd)}` and {who(many)} in `{call_of(usual)}`",
         explanation=["Each waited for the other to join its own call, until both timed out."],
-        fix=[SAME_CALLS, NO_TIMEOUT],
+        fix=[SAME_CALLS, NEVER_MATCH],
         confidence="likely",
         at=odd.own_frame,
         label=f"{who(few)} waited here",
@@ -283,8 +280,7 @@ def _wrong_size(evidence: Evidence, seen: Sighting, also: list[Fact]) -> Claim:
     got, room = (seen.match.groupdict().get(name) for name in ("got", "room"))
     # The rank that notices aborts with no traceback; its peers' show the call.
     peer = next((r for r, _ in evidence.errors(r"(?:closed|reset) by peer") if r.own_frame), None)
-    aborts = [stack for stack in evidence.of(Stack) if "Abort" in stack.reason]
-    cites = [*also, *signals.exits_by(evidence, "SIGABRT"), *aborts]
+    cites = [*also, *signals.aborts(evidence)]
     cites += (raised for raised, _ in evidence.errors(r"NCCL error"))
     pieces = (
         f"One rank received {got} bytes where it expected {room}. These may be pieces of the "
@@ -311,7 +307,7 @@ def _aborted(evidence: Evidence, aborted: Position, cites: list[Fact], pieces: s
     """gloo aborts the rank whose tensor is the smaller. The probe saw where each one stood."""
     others = [each for each in evidence.of(Position) if each.activity in ("failed", "terminated")]
     elsewhere = (each for each in others if _site(each) != _site(aborted) and call_of(each))
-    smaller = peers.ranks_of(each for each in evidence.of(Position) if each.activity == "aborted")
+    smaller = ranks_of(each for each in evidence.of(Position) if each.activity == "aborted")
     if other := next(elsewhere, None):
         odd, usual = sorted((aborted, other), key=lambda each: call_of(each) in IN_A_STEP)
         a, b = who(odd.origin.ranks), who(usual.origin.ranks)
@@ -333,7 +329,7 @@ def _aborted(evidence: Evidence, aborted: Position, cites: list[Fact], pieces: s
         )
     call = f"`{call_of(aborted)}`" if call_of(aborted) else "a collective"
     # With more than two, the ranks that were not aborted may hold either size.
-    is_pair = len(others) == 1 and len(peers.ranks_of([aborted, *others])) == 2
+    is_pair = len(others) == 1 and len(ranks_of([aborted, *others])) == 2
     larger = who(others[0].origin.ranks) if is_pair else "another rank"
     if is_pair and others[0].pending:
         larger += f", whose tensor is {whereabouts.tensor_of(others[0].pending[-1])}"

@@ -24,12 +24,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Confidence
-from torchmedic.rules.kit import peers, signals
+from torchmedic.rules.kit import signals
 from torchmedic.rules.kit.deadlocks import deadlock
 from torchmedic.rules.kit.holdups import Holdup, holdup
+from torchmedic.rules.kit.ranks import who
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
 from torchmedic.rules.kit.sightings import raised_sightings
 from torchmedic.rules.kit.standstill import (
@@ -41,7 +44,6 @@ from torchmedic.rules.kit.standstill import (
     named,
     payload,
     standstill,
-    who,
 )
 
 FIRST_COLLECTIVES = 3  # wrapping a model in DDP takes this many, before any data is read
@@ -68,19 +70,18 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         if seen and seen.waiting and not seen.position.recovered:
             yield _held_up(still, seen)
             return
-        yield peers.hearsay(_timed_out(still), _a_rank_died_first(still))
+        yield replace(_timed_out(still), hearsay=_a_rank_died_first(still))
         return
     for aborted in raised_sightings(evidence, r"NCCL communicator was aborted(?!.*reason)")[:1]:
-        yield peers.hearsay(
-            claim(
-                *aborted.cites,
-                title="NCCL's communicator was aborted, and the reason is not in this text",
-                explanation=["That follows a timeout or an error, on this rank or another."],
-                fix=["Read the earlier lines too, and the logs of all other ranks."],
-                confidence="possible",
-                ranks=(),
-            )
+        made = claim(
+            *aborted.cites,
+            title="NCCL's communicator was aborted, and the reason is not in this text",
+            explanation=["That follows a timeout or an error, on this rank or another."],
+            fix=["Read the earlier lines too, and the logs of all other ranks."],
+            confidence="possible",
+            ranks=(),
         )
+        yield replace(made, hearsay=True)
 
 
 def _held_up(still: Standstill, seen: Holdup) -> Claim:
@@ -103,9 +104,9 @@ def _held_up(still: Standstill, seen: Holdup) -> Claim:
 
 
 def _a_rank_died_first(still: Standstill) -> bool:
-    deaths = signals.exits_by(still.evidence, "SIGKILL", "SIGSEGV", "SIGBUS")
+    deaths = signals.deaths_by(still.evidence, "SIGKILL", "SIGSEGV", "SIGBUS")
     first = still.reports[0]
-    return any(not (died.requested or signals.comes_after(died, first)) for died in deaths)
+    return any(not signals.comes_after(died, first) for died in deaths)
 
 
 def _absent(still: Standstill) -> Absent:

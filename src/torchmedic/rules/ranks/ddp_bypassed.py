@@ -19,6 +19,7 @@ from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.replicas import Replica
 from torchmedic.rules.kit import drift
+from torchmedic.rules.kit.ranks import ranks_of
 from torchmedic.rules.kit.rule import Claim, claim, place, rule
 
 
@@ -67,7 +68,5 @@ def _bypassed(bypassing: list[Replica], copies: list[Replica], apart: drift.Drif
         label=label if copy.forward else "this wrapper averaged nothing",
         related=[place(copy.built, "the model is wrapped here")],
         step=copy.first_unsynced,
-        ranks=[rank for each in bypassing for rank in each.origin.ranks]
-        if len(bypassing) < len(copies)
-        else (),
+        ranks=ranks_of(bypassing) if len(bypassing) < len(copies) else (),
     )

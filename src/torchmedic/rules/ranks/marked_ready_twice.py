@@ -17,9 +17,9 @@ from collections.abc import Iterator
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.kit import peers
-from torchmedic.rules.kit.reductions import reduction_of
 from torchmedic.rules.kit.rule import Claim, claim, place, rule
-from torchmedic.rules.kit.sightings import Known, sightings, told
+from torchmedic.rules.kit.scenes import scene_of
+from torchmedic.rules.kit.sightings import Known, known_errors, sightings
 
 TWICE = r"Expected to mark a variable ready only once|has been marked as ready twice"
 IN_ZERO = Known(
@@ -35,11 +35,11 @@ LONGEST_IN_TITLE = 40
 
 @rule("marked-ready-twice", anchors=("mark a variable ready only once", "marked as ready twice"))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from (told(IN_ZERO, seen) for seen in sightings(evidence, IN_ZERO.pattern))
+    yield from known_errors(evidence, IN_ZERO)
     for seen in sightings(evidence, TWICE):
         which = peers.details(evidence, seen.fact, WHICH)
         name = which["name"] or "" if which else ""
-        reduction = reduction_of(seen)
+        reduction = scene_of(seen).reduction
         name = reduction.names[0] if reduction and reduction.names else name
         layers = reduction.layers if reduction else ()
         what = f"`{name}`" if name else f"parameter {which['index']}" if which else "a parameter"

@@ -23,9 +23,14 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Quote
 from torchmedic.rules.kit import peers, signals
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Known, Sighting, found, line_sightings, raised_sightings
+from torchmedic.rules.kit.sightings import (
+    Known,
+    Sighting,
+    sightings,
+)
+from torchmedic.rules.kit.text import found
 
-NOT_YOURS = "This is not your code."
+NOT_YOURS = "This is probably not your code."
 NO_ANSWER = f"{NOT_YOURS} A link, a switch or the peer stopped answering, or RoCE is misconfigured."
 INTERFACE = (
     "Set `NCCL_SOCKET_IFNAME` to an interface that all machines share (`ip addr`), and open the "
@@ -127,9 +132,9 @@ MEANINGS = {"12": "retries ran out", "5": "it was flushed after an earlier error
     follows=(Effect.ENDS_RANK,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    errors = raised_sightings(evidence, ANY_FAILURE) or line_sightings(evidence, ANY_FAILURE)
+    errors = sightings(evidence, ANY_FAILURE)
     for known in (*FATAL, *(DETAILS if errors else ())):
-        every = raised_sightings(evidence, known.pattern) or line_sightings(evidence, known.pattern)
+        every = sightings(evidence, known.pattern)
         if every := [seen for seen in every if seen.last or "NCCL INFO" not in seen.text]:
             yield _failed(evidence, known, every[0], [*every, *errors])
             return
@@ -143,20 +148,19 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 
 def _failed(evidence: Evidence, known: Known, seen: Sighting, every: list[Sighting]) -> Claim:
-    words = seen.match.groupdict("")
-    meaning = MEANINGS.get(words.get("code", ""))
+    meaning = MEANINGS.get(seen.match.groupdict("").get("code", ""))
     last_error = found(r"Last error:\s*(\S.*)", seen.text) if known is UNEXPLAINED else ""
-    origin = seen.fact.origin
+    known, origin = known.filled(seen), seen.fact.origin
     return claim(
         *peers.cited(every),
         *signals.exits_by(evidence, "SIGABRT"),
-        title=known.title.format_map(words) + (f": {meaning}" if meaning else ""),
+        title=known.title + (f": {meaning}" if meaning else ""),
         explanation=[
             f"Its last error was: {wording.shortened(last_error, 150)}" if last_error else "",
-            *(point.format_map(words) for point in known.explanation),
+            *known.explanation,
             f"It was seen from {origin.host}." if origin.host else "",
         ],
-        fix=[point.format_map(words) for point in known.fix],
+        fix=known.fix,
         confidence=known.confidence,
         label="it surfaced here",
         ranks=(),

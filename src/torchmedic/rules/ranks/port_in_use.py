@@ -16,7 +16,8 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
 from torchmedic.rules.kit import peers
 from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, all_lines, found, sightings
+from torchmedic.rules.kit.sightings import Sighting, all_lines, sightings
+from torchmedic.rules.kit.text import found
 
 TAKEN = (
     r"(?:server socket has failed|RuntimeError|DistNetworkError).{0,400}?"

@@ -13,14 +13,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
 from torchmedic.model.replicas import Reached
 from torchmedic.rules.kit import peers, signals
 from torchmedic.rules.kit.holdings import with_holders
+from torchmedic.rules.kit.ranks import ranks_of, who
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Known, all_lines, quoted, sightings, told
-from torchmedic.rules.kit.standstill import who
+from torchmedic.rules.kit.sightings import Known, quoted, sightings, told
 
 RAY_WORKER = Known(
     r"Worker unexpectedly exits with a connection error|its worker process has died"
@@ -41,13 +43,13 @@ RAY_WORKER = Known(
     follows=(Effect.ENDS_RANK, Effect.GROWS_MEMORY),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    if all_lines(evidence, signals.SCHEDULER_STOP):
+    if signals.scheduler_stops(evidence):
         return
     for name in ("SIGKILL", "SIGTERM"):
         killed = [
             ended
-            for ended in signals.exits_by(evidence, name)
-            if ended.of == "rank" and not ended.requested and not signals.is_lone(evidence, ended)
+            for ended in signals.deaths_by(evidence, name)
+            if ended.of == "rank" and not signals.is_lone(evidence, ended)
         ]
         # A launcher sends SIGTERM to the rest once one rank has failed.
         first = [ended for ended in killed if ended.first]
@@ -57,11 +59,12 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             return
     if died := sightings(evidence, RAY_WORKER.pattern):
         relayed = [raised for raised, _ in evidence.errors("The actor died unexpectedly")]
-        yield peers.hearsay(told(RAY_WORKER, died[0], *peers.cited(died), *relayed, located=False))
+        made = told(RAY_WORKER, died[0], *peers.cited(died), *relayed, located=False)
+        yield replace(made, hearsay=True)
 
 
 def _killed(evidence: Evidence, name: str, first: list[Exit], killed: list[Exit]) -> Claim:
-    ranks = peers.ranks_of(first)
+    ranks = ranks_of(first)
     host = next((ended.origin.host for ended in first if ended.origin.host), None)
     # After a restart a rank has come to several steps, and which was this one's is not known.
     steps = {at.origin.step for at in evidence.of(Reached) if at.origin.rank in ranks}
@@ -76,7 +79,7 @@ def _killed(evidence: Evidence, name: str, first: list[Exit], killed: list[Exit]
             "Nothing here proves that: `kill -9` looks the same."
             if name == "SIGKILL"
             else "The launcher did not send it: this was the first exit that it saw.",
-            "A killed process prints no traceback, so no line of code is to blame.",
+            "A killed process prints no traceback, so the line that it had reached is not known.",
         ],
         fix=[
             f"Check `dmesg -T | grep -i oom` on {host or 'that machine'}, or "

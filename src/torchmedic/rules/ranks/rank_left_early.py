@@ -16,14 +16,26 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Fact, Line
+from torchmedic.model.positions import MOST_RANKS
 from torchmedic.rules.kit import peers, signals, whereabouts
 from torchmedic.rules.kit.deadlocks import Deadlock, deadlock
+from torchmedic.rules.kit.ranks import ranks_of, says, who
 from torchmedic.rules.kit.rule import Claim, Effect, claim, place, rule
-from torchmedic.rules.kit.sightings import Sighting, all_lines, found, quoted, sightings
-from torchmedic.rules.kit.standstill import Standstill, call_of, places, standstill, who
+from torchmedic.rules.kit.sightings import Sighting, all_lines, quoted, sightings
+from torchmedic.rules.kit.standstill import (
+    IN_A_STEP,
+    NEVER_MATCH,
+    Standstill,
+    call_of,
+    places,
+    standstill,
+)
+from torchmedic.rules.kit.text import found, numbers_in, sentence
 
 CLOSED = r"(?:Connection (?:was likely )?(?:closed|reset)|Broken pipe|failed to recv, got 0 bytes)"
 ID_LOST = rf"(?i){peers.AWAITS_ID}.{{0,200}}?{CLOSED}"
@@ -44,7 +56,6 @@ PEER_ADDRESS = r"(?:by (?:remote )?peer|error) (\[[\w.:%]{2,60}\]:\d{1,5}|[\w.-]
 RAN_TO_THE_END = r"destroy_process_group\(\) was not called|process group has NOT been destroyed"
 EXITED_WELL = r"exited with code 0\b|Process \d+ exits successfully"
 EARLY_STOP = r"(?i)^(?!.*(?:counter|patience|false|none|=)).{0,80}early[ _]?stop.{0,80}$"
-IN_A_STEP = ("backward", "forward")
 PAIRED = ("send", "recv", "isend", "irecv")
 AFTER_THE_LOOP = ("barrier", "monitored_barrier", "destroy_process_group")
 AGREE = (
@@ -87,22 +98,18 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     if left:
         yield left
     if lost:
-        yield peers.hearsay(_lost(evidence, lost))
+        yield replace(_lost(evidence, lost), hearsay=True)
 
 
 def _has_its_own_error(evidence: Evidence, proven: Deadlock) -> bool:
     """Then that error is the finding, and the peers' lost connections are its consequences."""
-    echoes = set(map(id, whereabouts.aftermath(evidence)))
-    own = [r for r in signals.job_errors(evidence) if id(r) not in echoes]
-    killed = [e for e in signals.exits_by(evidence, *DEATHS) if not e.requested]
-    return proven.turn == "gone" and not proven.odd.ranks.isdisjoint(
-        peers.ranks_of([*own, *killed])
-    )
+    ends = [*whereabouts.own_errors(evidence), *signals.deaths_by(evidence, *DEATHS)]
+    return proven.turn == "gone" and not proven.odd.ranks.isdisjoint(ranks_of(ends))
 
 
 def _proven(evidence: Evidence, proven: Deadlock) -> Claim:
     odd, usual = proven.odd, proven.usual
-    left, stayed = who(sorted(odd.ranks)), who(sorted(usual.ranks))
+    left, stayed = who(odd.ranks), who(usual.ranks)
     ending = odd.position.activity if proven.turn == "gone" else ""
     loops = [] if ending in ("died", "failed") else proven.loops_left
     loop = loops[-1] if loops else None
@@ -119,8 +126,8 @@ def _proven(evidence: Evidence, proven: Deadlock) -> Claim:
             proof = "Its process is gone, and it raised no exception."
     else:
         title = f"{left} left the training loop{after} while {stayed} went on"
-        proof = whereabouts.sentence(
-            f"{whereabouts.says(odd.ranks, 'waits')} in {whereabouts.call_name(odd)} and {stayed} "
+        proof = sentence(
+            f"{says(odd.ranks, 'waits')} in {whereabouts.call_name(odd)} and {stayed} "
             f"in {whereabouts.call_name(usual)}, each for the other"
         )
     if ending in ("died", "failed"):
@@ -143,7 +150,7 @@ def _proven(evidence: Evidence, proven: Deadlock) -> Claim:
         located=False,
         label=f"{left} left here"
         if ending and odd.site
-        else f"{whereabouts.says((odd if odd.site else usual).ranks, 'waits')} here",
+        else f"{says((odd if odd.site else usual).ranks, 'waits')} here",
         related=[
             place(exits[0], "a rank can leave the loop here")
             if exits
@@ -190,7 +197,7 @@ def _left_the_loop(still: Standstill) -> Claim | None:
             if stop
             else "",
         ],
-        fix=[AGREE, EVEN, "A longer timeout cannot help: these calls will never match."],
+        fix=[AGREE, EVEN, NEVER_MATCH],
         confidence="likely" if stop or call_of(outside) in AFTER_THE_LOOP else "possible",
         at=outside.own_frame,
         label=f"{who(left)} waited here",
@@ -210,7 +217,7 @@ def _exited_before(still: Standstill) -> Claim | None:
     ]
     if not ends:
         return None
-    left = peers.ranks_of(ends)
+    left = ranks_of(ends)
     return claim(
         *still.cites,
         *ends,
@@ -233,15 +240,13 @@ def _finished_quietly(evidence: Evidence, victims: set[int]) -> set[int]:
     if not failed or not victims:
         return set()
     known = peers.launched(evidence)
-    rest = (
-        (known | set(range(min(max(known), peers.MOST_RANKS)))) - victims - peers.ranks_of(failed)
-    )
+    rest = (known | set(range(min(max(known), MOST_RANKS)))) - victims - ranks_of(failed)
     return rest if len(rest) == 1 else set()
 
 
 def _quit_first(evidence: Evidence, victims: set[int]) -> list[Exit]:
     """A rank that failed by itself and shows no error, as after `sys.exit(1)`."""
-    spoke = victims | peers.ranks_of(evidence.failures())
+    spoke = victims | ranks_of(evidence.failures())
     if not victims or any(
         not raised.origin.ranks and raised.own_frame for raised in evidence.failures()
     ):
@@ -255,11 +260,11 @@ def _quit_first(evidence: Evidence, victims: set[int]) -> list[Exit]:
 
 def _lost(evidence: Evidence, lost: list[Sighting]) -> Claim:
     seen, facts = lost[0], peers.cited(lost)
-    victims = peers.ranks_of(facts) or set(peers.numbers_in(found(r"\[(\d+)\] is set", seen.text)))
+    victims = ranks_of(facts) or set(numbers_in(found(r"\[(\d+)\] is set", seen.text)))
     holder = seen.match.groupdict().get("peer")
     quiet = set() if holder else _finished_quietly(evidence, victims)
     quit_first = _quit_first(evidence, victims)
-    gone = {int(holder)} if holder else peers.ranks_of(quit_first) or quiet
+    gone = {int(holder)} if holder else ranks_of(quit_first) or quiet
     clean: list[Fact] = [*all_lines(evidence, EXITED_WELL), *_early_stop(evidence)]
     address = found(PEER_ADDRESS, seen.text)
     call = call_of(seen.last) if seen.last else ""

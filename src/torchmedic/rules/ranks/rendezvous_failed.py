@@ -15,6 +15,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Line
 from torchmedic.rules.kit import peers
@@ -164,7 +166,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         seen = min(every, key=lambda seen: list(table).index(seen.match.re.pattern))
         known = LEFT_WAITING if seen.calls("_exit_barrier") else table[seen.match.re.pattern]
         secondhand = known in (STORE_LOST, LEFT_WAITING)
-        yield peers.hearsay(_failed(evidence, known, seen, every), secondhand)
+        yield replace(_failed(evidence, known, seen, every), hearsay=secondhand)
 
 
 def _is_warning(seen: Sighting) -> bool:
@@ -172,21 +174,22 @@ def _is_warning(seen: Sighting) -> bool:
 
 
 def _failed(evidence: Evidence, known: Known, seen: Sighting, every: list[Sighting]) -> Claim:
-    words = seen.match.groupdict("")
+    follows = () if known is NO_LAUNCHER else None
+    known = known.filled(seen)
     unresolved = peers.details(evidence, seen.fact, UNRESOLVED)
     return claim(
         *peers.cited(every),
-        title=known.title.format_map(words),
+        title=known.title,
         explanation=[
-            *(point.format_map(words) for point in known.explanation),
+            *known.explanation,
             f"The name {unresolved['address']} does not resolve here." if unresolved else "",
             "That address is this machine itself, which is right only for a job on one machine."
-            if words.get("address") in LOOPBACK
+            if seen.match.groupdict().get("address") in LOOPBACK
             else "",
         ],
-        fix=[point.format_map(words) for point in known.fix],
+        fix=known.fix,
         confidence=known.confidence,
         ranks=(),
         quotes=seen.quotes,
-        follows=() if known is NO_LAUNCHER else None,
+        follows=follows,
     )

@@ -22,9 +22,11 @@ from collections.abc import Iterator
 from torchmedic.model import wording
 from torchmedic.model.collectives import Advanced
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.kit import paces, peers, trace_jobs
+from torchmedic.rules.kit import paces, trace_jobs
+from torchmedic.rules.kit.ranks import ranks_of, who
 from torchmedic.rules.kit.rule import Claim, Effect, claim, place, rule
-from torchmedic.rules.kit.standstill import Standstill, standstill, who
+from torchmedic.rules.kit.standstill import Standstill, standstill
+from torchmedic.rules.kit.timings import duration
 
 # Context managers that hold the other ranks back while the first one works.
 FIRST_GOES_ALONE = (
@@ -83,7 +85,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             still,
             f"A progress bar went on from {moving[0].before} to {moving[0].after} of "
             f"{moving[0].total} at its usual pace during the timeout. Rank 0 usually draws it, so "
-            "that rank was alive and doing work that the others do not share.",
+            "it was probably busy with work that the others do not share.",
             "Give all ranks the same number of batches, and split evaluation between them.",
             moving[0],
         )
@@ -96,7 +98,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 
 def _slow(lag: paces.Lag) -> Claim:
-    slowest, others = lag.slow[0], wording.ranks(peers.ranks_of(lag.others))
+    slowest, others = lag.slow[0], wording.ranks(ranks_of(lag.others))
     name = wording.ranks(slowest.origin.ranks)
     loading = lag.line is not None and lag.line.doing == "loading"
     steps = paces.steps_of(slowest)
@@ -105,10 +107,10 @@ def _slow(lag: paces.Lag) -> Claim:
         title=f"{name} is slow{' to load its data' * loading}, and costs the other ranks "
         f"{lag.extra / lag.step:.0%} of each step",
         explanation=[
-            f"A step takes {_time(lag.step)}. {name.capitalize()} needs about {_time(lag.extra)} "
-            f"more for its own work than {others}, which must wait for it: "
+            f"A step takes {duration(lag.step)}. {name.capitalize()} needs about "
+            f"{duration(lag.extra)} more for its own work than {others}, which must wait for it: "
             f"{wording.duration(lag.extra * steps)} in the {steps:,} steps that were sampled.",
-            f"Also slow: {wording.ranks(peers.ranks_of(lag.slow[1:]))}." if lag.slow[1:] else "",
+            f"Also slow: {wording.ranks(ranks_of(lag.slow[1:]))}." if lag.slow[1:] else "",
         ],
         fix=[
             EVEN_OUT
@@ -118,10 +120,10 @@ def _slow(lag: paces.Lag) -> Claim:
         ],
         severity="warning",
         at=lag.line.frame if lag.line else None,
-        label=f"{_time(lag.line_seconds)} a step on {name}, "
-        f"{_time(lag.usual_line_seconds)} elsewhere",
+        label=f"{duration(lag.line_seconds)} a step on {name}, "
+        f"{duration(lag.usual_line_seconds)} elsewhere",
         related=[place(lag.waiting.frame, "the others wait here") if lag.waiting else None],
-        ranks=peers.ranks_of(lag.slow),
+        ranks=ranks_of(lag.slow),
         follows=(),
         outcome="degraded",
     )
@@ -129,22 +131,22 @@ def _slow(lag: paces.Lag) -> Claim:
 
 def _slow_in_traces(lag: trace_jobs.TraceLag) -> Claim:
     slowest, step = lag.slow[0], lag.slow[0].step_seconds
-    name, others = wording.ranks(slowest.origin.ranks), trace_jobs.ranks_of(lag.others)
+    name, others = wording.ranks(slowest.origin.ranks), wording.ranks(ranks_of(lag.others))
     doing, fix = PARTS[lag.part]
     loading, share = lag.part == "data", min(lag.seconds / step, 1.0)
-    also = trace_jobs.ranks_of(lag.slow[1:])
+    also = ranks_of(lag.slow[1:])
     return claim(
         *lag.slow,
         title=f"{name} is slow{' to load its data' * loading}, and costs the other ranks "
         f"{share:.0%} of each step",
         explanation=[
-            f"{name.capitalize()} spends {_time(slowest.part(lag.part))} a step {doing}, against "
-            f"{_time(trace_jobs.mean_part(lag.others, lag.part))} on {wording.ranks(others)}.",
+            f"{name.capitalize()} spends {duration(slowest.part(lag.part))} a step {doing}, "
+            f"against {duration(trace_jobs.mean_part(lag.others, lag.part))} on {others}.",
             f"The others wait for it in collectives, where they spend "
-            f"{_time(trace_jobs.mean_part(lag.others, 'communication'))} and it spends "
-            f"{_time(slowest.part('communication'))}.",
+            f"{duration(trace_jobs.mean_part(lag.others, 'communication'))} and it spends "
+            f"{duration(slowest.part('communication'))}.",
             f"Also slow: {wording.ranks(also)}." if also else "",
-            f"A fix saves at most {_time(lag.seconds)} of a {_time(step)} step.",
+            f"A fix saves at most {duration(lag.seconds)} of a {duration(step)} step.",
         ],
         fix=[fix],
         severity="warning",
@@ -153,14 +155,10 @@ def _slow_in_traces(lag: trace_jobs.TraceLag) -> Claim:
         at=trace_jobs.located(slowest.loader_caller) if loading else None,
         label="waits for the next batch",
         share=share,
-        ranks=trace_jobs.ranks_of(lag.slow),
+        ranks=ranks_of(lag.slow),
         follows=(),
         outcome="degraded",
     )
-
-
-def _time(seconds: float) -> str:
-    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
 
 
 def _busy(still: Standstill, why: str, fix: str, *also: Advanced) -> Claim:

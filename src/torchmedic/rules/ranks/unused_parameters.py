@@ -24,8 +24,9 @@ from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.scene import Reduction
 from torchmedic.rules.kit import peers
-from torchmedic.rules.kit.reductions import reduction_of
+from torchmedic.rules.kit.ranks import ranks_of
 from torchmedic.rules.kit.rule import Claim, claim, place, rule
+from torchmedic.rules.kit.scenes import scene_of
 from torchmedic.rules.kit.sightings import Sighting, sightings
 
 UNUSED = (
@@ -47,7 +48,7 @@ MOST_LAYERS = 4
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     every = sightings(evidence, UNUSED)
     for seen in every:
-        if (reduction := reduction_of(seen)) and reduction.names:
+        if (reduction := scene_of(seen).reduction) and reduction.names:
             yield _named(seen, reduction, every)
             return
     # Interleaving can cut a rank's message short; the longest has the names.
@@ -84,7 +85,7 @@ def _named(seen: Sighting, reduction: Reduction, every: list[Sighting]) -> Claim
             place(reduction.wrapped, "the model is wrapped here"),
         ],
         module=layers[0].path if len(layers) == 1 and not everything else None,
-        ranks=peers.ranks_of(peers.cited(every)),
+        ranks=ranks_of(peers.cited(every)),
         quotes=(),
     )
 
@@ -141,7 +142,7 @@ def _unused(evidence: Evidence, seen: Sighting, every: list[Sighting]) -> Claim:
             *_advice(seen.text),
         ],
         module=layers[0] if len(layers) == 1 else None,
-        ranks=peers.ranks_of(peers.cited(every)),
+        ranks=ranks_of(peers.cited(every)),
         quotes=(),
     )
 

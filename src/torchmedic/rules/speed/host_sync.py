@@ -64,8 +64,7 @@ def _live(evidence: Evidence) -> Iterator[Claim]:
             "Each read waits for all queued work, and the device then waits for Python.",
         ],
         fix=[
-            "Keep sums and tests on the device (`total += loss.detach()`, `torch.where`), and "
-            "read them once in many steps.",
+            waste.FEWER_READS,
             "To read many values, stack them and call `.tolist()` once.",
         ],
         severity="warning",
@@ -135,12 +134,8 @@ def _waiting(table: Timings, cost: Cost, copies: bool) -> Claim:
             "for it. Expect to save far less than that.",
         ],
         fix=[
-            "Move whole batches, with `pin_memory=True` in the loader and `non_blocking=True` in "
-            "the copy. Create constants on the device once."
-            if copies
-            else "Keep sums and tests on the device (`total += loss.detach()`, `torch.where`), "
-            "and read them once in many steps.",
-            '`torch.cuda.set_sync_debug_mode("warn")` names the lines that wait.',
+            waste.FEWER_UPLOADS if copies else waste.FEWER_READS,
+            waste.FIND_WAITS,
         ],
         severity="warning",
         confidence="likely" if many and not copies else "possible",

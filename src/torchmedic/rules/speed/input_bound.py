@@ -17,14 +17,13 @@ not counted. A profiler trace is read for the same wait.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import CONFIDENCES, Confidence
-from torchmedic.model.waste import MOST_WORKERS, Costly, DataWait, Respawns
+from torchmedic.model.waste import Costly, DataWait, Respawns
 from torchmedic.rules.kit import data_waits, waste
 from torchmedic.rules.kit.rule import Claim, claim, place, rule
 from torchmedic.rules.kit.timings import (
@@ -135,7 +134,7 @@ def _cheaper(fact: DataWait, line: Costly) -> str:
         return "Make that line cheaper: do its work once, ahead of time, or on whole arrays."
     if line.name.startswith("torch:"):
         return "For tensors that are in memory, slice whole batches: `x[order[i : i + size]]`."
-    return "Make a sample cheaper: decode and resize once, ahead of time, onto a local disk."
+    return waste.CHEAPER_SAMPLES
 
 
 def _more_workers(fact: DataWait) -> str:
@@ -200,12 +199,14 @@ def _starved(wait: Wait, waits: list[Wait], tables: list[Timings]) -> Claim:
     whole = "the training loop" if phases and wait.note else table.whole
     # bottleneck lists only the slowest calls, one to a row.
     long = stalls([row for other in waits for row in other.table.matching(LOADER_OPERATOR)])
+    confidence = min((other.confidence for other in waits), key=CONFIDENCES.index)
     per_batch = wait.confidence == "confirmed" and cost.calls and not long
     each = f": {duration(cost.seconds / cost.calls)} a batch" if per_batch else ""
     return claim(
         *cost.rows,
         *(other.cost.rows[0] for other in waits),
-        title=f"{cost.share:.0%} of {whole} is spent waiting for data",
+        title=f"{cost.share:.0%} of {whole} is spent waiting"
+        + (", possibly for data" if confidence == "possible" else " for data"),
         explanation=[
             "" if phases and wait.note else f"The wait is {table.of_total(cost)}{each}.",
             wait.note,
@@ -216,26 +217,20 @@ def _starved(wait: Wait, waits: list[Wait], tables: list[Timings]) -> Claim:
         ],
         fix=_advice(wait, tables),
         severity="warning",
-        confidence=min((other.confidence for other in waits), key=CONFIDENCES.index),
+        confidence=confidence,
         share=cost.share,
         quotes=cost.quotes,
     )
 
 
 def _advice(wait: Wait, tables: list[Timings]) -> list[str]:
-    cheaper = "Make a sample cheaper: decode and resize once, ahead of time, onto a local disk."
     run = [table for table in tables if table.profile.section] or [wait.table]
     if any(table.matching(WITH_WORKERS) or table.added(BLOCKED).share > 0.5 for table in run):
         return [
-            "The workers do not keep up. Raise `num_workers` if cores are free.",
-            f"{cheaper} One profile with `num_workers=0` shows what is dear.",
+            waste.MORE_WORKERS,
+            f"{waste.CHEAPER_SAMPLES} One profile with `num_workers=0` shows what is dear.",
         ]
     if any(table.matching(f"{IN_PROCESS}|{DECODING}") for table in run):
-        needed = math.ceil(wait.cost.share / max(1 - wait.cost.share, 0.01))
-        workers = min(max(2, needed), MOST_WORKERS)
-        return [
-            f"The loader has no workers, so loading and training take turns. Try "
-            f"`num_workers={workers}`, if you have the cores.",
-            cheaper,
-        ]
-    return ["Raise the loader's `num_workers` if cores are free.", cheaper]
+        needed = wait.cost.share / max(1 - wait.cost.share, 0.01)
+        return [waste.first_workers(needed), waste.CHEAPER_SAMPLES]
+    return ["Raise the loader's `num_workers` if cores are free.", waste.CHEAPER_SAMPLES]

@@ -29,6 +29,7 @@ from torchmedic.model.profiles import Recompiled
 from torchmedic.model.raised import Raised
 from torchmedic.model.waste import Recompiles
 from torchmedic.rules.kit import waste
+from torchmedic.rules.kit.ranks import ranks_of
 from torchmedic.rules.kit.rule import Claim, claim, place, rule
 from torchmedic.rules.kit.traces import recompilation_in_trace
 
@@ -161,6 +162,6 @@ def _recompiled(repeated: list[Recompiled], errors: list[Raised]) -> Claim:
         fix=[fix, RAISING.format(fact.setting or "recompile_limit")],
         severity="error" if errors else "warning",
         at=fact.function if fact.function and fact.function.own else None,
-        ranks=[rank for each in (*errors, *repeated) for rank in each.origin.ranks],
+        ranks=ranks_of([*errors, *repeated]),
         outcome="failed" if errors else None,
     )

@@ -21,7 +21,8 @@ from collections.abc import Iterator
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import Known, Sighting, found, recognised, sightings, told
+from torchmedic.rules.kit.sightings import Known, Sighting, recognised, sightings, told
+from torchmedic.rules.kit.text import found
 
 WRAPPER = (
     r"^torch\._(?:dynamo|inductor)\.exc\.|^(?:BackendCompilerFailed|InductorError|TorchRuntimeError)"

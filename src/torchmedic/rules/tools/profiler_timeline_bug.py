@@ -19,7 +19,8 @@ from collections.abc import Iterator
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Fact
 from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import all_lines, ended_well, found
+from torchmedic.rules.kit.sightings import all_lines, ended_well
+from torchmedic.rules.kit.text import found
 
 DUPLICATES = r"assert not duplicate|duplicate outputs: "
 

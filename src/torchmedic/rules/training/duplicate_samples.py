@@ -17,10 +17,7 @@ Ranks are compared only where DDP averages their gradients, and by what the mode
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator
-
-from msgspec.structs import replace
 
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
@@ -29,6 +26,7 @@ from torchmedic.model.findings import Confidence
 from torchmedic.model.loading import EpochStart, FirstInputs
 from torchmedic.model.scene import Loader
 from torchmedic.rules.kit import repeats, scenes, seeds
+from torchmedic.rules.kit.ranks import ranks_of
 from torchmedic.rules.kit.rule import Claim, claim, rule
 
 BY_WORKER = (
@@ -65,12 +63,10 @@ def _as_one(claims: list[Claim]) -> Claim:
     """Ranking would keep the words of only one, and each has its own fix."""
     lead, *others = (each.finding for each in claims)
     others = [each for each in others if each.severity == lead.severity]
-    finding = replace(
-        lead,
+    return claims[0].amended(
         explanation="\n".join([lead.explanation, *(f"Besides, {each.title}." for each in others)]),
         fix="\n".join(each.fix for each in (lead, *others)),
     )
-    return dataclasses.replace(claims[0], finding=finding)
 
 
 def _name(loader: Loader | None) -> str:
@@ -152,7 +148,7 @@ def _ranks_in_step(facts: list[FirstInputs]) -> Iterator[Claim]:
         if not same or not (equal or first.has_dropout):
             continue
         fix = BY_SEED if loader is None else BY_RANK if loader.iterable else SAMPLER
-        ranks = wording.ranks(rank for fact in group for rank in fact.origin.ranks)
+        ranks = wording.ranks(ranks_of(group))
         yield _claim(
             first,
             loader,

@@ -22,7 +22,7 @@ from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.training import EvalMode, LiveDropout
 from torchmedic.rules.kit.rule import Claim, claim, place, rule
-from torchmedic.rules.kit.sightings import Known, recognised, told
+from torchmedic.rules.kit.sightings import Known, known_errors
 
 RECURRENT = Known(
     r"backward(?:_input|_weight)? can only be called in training mode",
@@ -42,8 +42,7 @@ RECURRENT = Known(
     refines=("masked-cuda-error",),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for known, seen in recognised(evidence, [RECURRENT]):
-        yield told(known, seen)
+    yield from known_errors(evidence, RECURRENT)
     yield from map(_trained_in_eval_mode, evidence.of(EvalMode))
     yield from map(_evaluated_with_dropout, evidence.of(LiveDropout))
 
@@ -113,7 +112,7 @@ def _evaluated_with_dropout(fact: LiveDropout) -> Claim:
     return claim(
         fact,
         title=title,
-        explanation=[cause, "The scores are random, and worse than the model deserves."],
+        explanation=[cause, "The scores vary from run to run, and tend to be too poor."],
         fix=[fix],
         severity="warning",
         confidence="likely" if fact.how == "mode" else "confirmed",

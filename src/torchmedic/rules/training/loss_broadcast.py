@@ -13,14 +13,14 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Line
 from torchmedic.model.training import Broadcast
 from torchmedic.rules.kit.rule import Claim, claim, rule
+from torchmedic.rules.kit.text import numbers_in
 
 SIZE = r"\(torch\.Size\(\[([\d, ]{0,100})\]\)\)"
 WARNING = (
@@ -34,7 +34,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     seen = evidence.of(Broadcast)
     yield from map(_seen_in_graph, seen)
     for line, match in evidence.lines(WARNING):
-        target, prediction = ([int(n) for n in re.findall(r"\d{1,12}", s)] for s in match.groups())
+        target, prediction = map(numbers_in, match.groups())
         pairs = _pairs(prediction, target)
         # Shapes that cannot broadcast raise next; [1] against [] pairs the same two numbers.
         if any(fact.built_in for fact in seen):
@@ -45,20 +45,20 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             yield _repeated(line, prediction, target)
 
 
-def _pairs(prediction: list[int], target: list[int]) -> int | None:
+def _pairs(prediction: Sequence[int], target: Sequence[int]) -> int | None:
     sizes = list(itertools.zip_longest(prediction[::-1], target[::-1], fillvalue=1))
     fits = all(a == b or 1 in (a, b) for a, b in sizes)
     return math.prod(map(max, sizes)) if fits else None
 
 
-def _title(prediction: list[int], target: list[int]) -> str:
+def _title(prediction: Sequence[int], target: Sequence[int]) -> str:
     return (
         f"the loss broadcasts a prediction of {wording.shape(prediction)} against a target of "
         f"{wording.shape(target)}"
     )
 
 
-def _crossed(line: Line, prediction: list[int], target: list[int], pairs: int) -> Claim:
+def _crossed(line: Line, prediction: Sequence[int], target: Sequence[int], pairs: int) -> Claim:
     squeezable = prediction[:-1] == target and prediction[-1] == 1
     return claim(
         line,
@@ -78,7 +78,7 @@ def _crossed(line: Line, prediction: list[int], target: list[int], pairs: int) -
     )
 
 
-def _repeated(line: Line, prediction: list[int], target: list[int]) -> Claim:
+def _repeated(line: Line, prediction: Sequence[int], target: Sequence[int]) -> Claim:
     smaller = "target" if math.prod(target) < math.prod(prediction) else "prediction"
     return claim(
         line,

@@ -21,7 +21,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.training import Orphans
 from torchmedic.rules.kit import scenes, training
 from torchmedic.rules.kit.rule import Claim, claim, place, rule
-from torchmedic.rules.kit.sightings import Known, recognised, told
+from torchmedic.rules.kit.sightings import Known, known_errors
 
 REFUSALS = (
     Known(
@@ -47,8 +47,7 @@ REFUSALS = (
 
 @rule("params-not-in-optimizer", anchors=("got an empty parameter list",))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for known, seen in recognised(evidence, REFUSALS):
-        yield told(known, seen)
+    yield from known_errors(evidence, *REFUSALS)
     yield from map(_orphaned, evidence.of(Orphans))
 
 
