@@ -10,6 +10,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Fact, Line
 from torchmedic.model.findings import Confidence, Quote
 from torchmedic.model.raised import Raised
+from torchmedic.rules.kit.patterns import first_match
 from torchmedic.rules.kit.rule import Claim, claim, quote
 
 # How a program says that it has caught an error and goes on. NCCL calls its fatal errors "WARN".
@@ -178,16 +179,13 @@ def _is_meant(line: Raised | Line, match: re.Match[str]) -> bool:
 def _first_match(
     patterns: Sequence[str], facts: Sequence[Raised | Line]
 ) -> tuple[Raised | Line, re.Match[str]] | None:
-    for pattern in patterns:
-        for fact in facts:
-            if match := re.search(pattern, fact.text):
-                return fact, match
+    if hit := first_match(patterns, [fact.text for fact in facts]):
+        return facts[hit[0]], hit[1]
     for fact in filter(_may_be_retyped, facts):
         text = re.sub(r"(?<=[a-z]):(?=[A-Za-z])", ": ", fact.text)
         text = re.sub(r"(?<=signal: )[a-z]", lambda first: first[0].upper(), text)
-        for pattern in patterns:
-            if match := re.search(pattern, text, re.IGNORECASE):
-                return fact, match
+        if loose := first_match(patterns, [text], re.IGNORECASE):
+            return fact, loose[1]
     return None
 
 
