@@ -8,6 +8,7 @@ never = ["clamp"]            # in none of them
 at = "train.py:12"           # a log's location; "" for none. A script's: text on that line
 related = ["nn.Linear(400"]  # text on a related line
 led_to = ["masked-cuda-error"]
+led_to_says = ["rank 2 went away"]  # in a consequence's title
 others = ["worker-respawn"]  # the other errors and warnings, in order; default: none
 first = false                # the finding need not come first
 rank = 1                     # "none" for null; likewise any other field of the finding
@@ -24,7 +25,7 @@ import pytest
 CASES = Path(__file__).parent / "cases"
 FIELDS = ("rank", "ranks", "host", "step", "module", "samples", "confidence", "severity")
 KEYS = {"file", "name", "text", "code", "says", "never", "at", "related", "led_to", "others"}
-KEYS |= {"first", "outcome", "mend", "command", "flags", "gaps", *FIELDS}
+KEYS |= {"first", "outcome", "mend", "command", "flags", "gaps", "led_to_says", *FIELDS}
 
 
 def load(kind):
@@ -68,6 +69,8 @@ def check(case, report):
         assert any(_is_at(place, wanted) for place in finding["related"]), finding["related"]
     if "led_to" in case:
         assert [each["code"] for each in finding["consequences"]] == case["led_to"]
+    for words in case.get("led_to_says", []):
+        assert any(words in each["title"] for each in finding["consequences"])
     if "outcome" in case:
         assert report["outcome"] == case["outcome"]
 

@@ -103,8 +103,12 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 def _has_its_own_error(evidence: Evidence, proven: Deadlock) -> bool:
     """Then that error is the finding, and the peers' lost connections are its consequences."""
-    ends = [*whereabouts.own_errors(evidence), *signals.deaths_by(evidence, *DEATHS)]
-    return proven.turn == "gone" and not proven.odd.ranks.isdisjoint(ranks_of(ends))
+    return proven.turn == "gone" and not proven.odd.ranks.isdisjoint(_failed(evidence))
+
+
+def _failed(evidence: Evidence) -> set[int]:
+    """The ranks that raised an error of their own, crashed or were killed."""
+    return ranks_of([*whereabouts.own_errors(evidence), *signals.deaths_by(evidence, *DEATHS)])
 
 
 def _proven(evidence: Evidence, proven: Deadlock) -> Claim:
@@ -262,15 +266,18 @@ def _lost(evidence: Evidence, lost: list[Sighting]) -> Claim:
     seen, facts = lost[0], peers.cited(lost)
     victims = ranks_of(facts) or set(numbers_in(found(r"\[(\d+)\] is set", seen.text)))
     holder = seen.match.groupdict().get("peer")
-    quiet = set() if holder else _finished_quietly(evidence, victims)
-    quit_first = _quit_first(evidence, victims)
-    gone = {int(holder)} if holder else ranks_of(quit_first) or quiet
+    failed = _failed(evidence) - victims if victims and not holder else set()
+    quiet = set() if holder or failed else _finished_quietly(evidence, victims)
+    quit_first = [] if failed else _quit_first(evidence, victims)
+    gone = {int(holder)} if holder else failed or ranks_of(quit_first) or quiet
     clean: list[Fact] = [*all_lines(evidence, EXITED_WELL), *_early_stop(evidence)]
     address = found(PEER_ADDRESS, seen.text)
     call = call_of(seen.last) if seen.last else ""
     peer = who(gone, f"the peer at {address}" if address else "another rank")
-    finished = bool(quiet or clean) and not quit_first
-    if quit_first:
+    finished = bool(quiet or clean) and not (failed or quit_first)
+    if failed:
+        why = "It failed or was killed."
+    elif quit_first:
         why = f"It exited first, with status {quit_first[0].status}, and shows no error here."
     elif quiet:
         why = f"The launcher lists no failure for {who(quiet)}, so it probably ended normally."
@@ -285,7 +292,8 @@ def _lost(evidence: Evidence, lost: list[Sighting]) -> Claim:
         *facts,
         *quit_first,
         *peers.plain_exits(evidence, facts),
-        title=f"{peer} went away while {who(victims, 'this one')} still needed it"
+        title=f"{peer} went away while {who(victims, 'this one')} still needed "
+        + ("them" if len(gone) > 1 else "it")
         + (f" in `{call}`" if call else ""),
         explanation=[why, "The rank that reports the closed connection is a victim."],
         fix=[
