@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 
 from torchmedic.diagnosis.ranking import Fault, rank
-from torchmedic.diagnosis.restarts import with_recovery
+from torchmedic.diagnosis.restarts import with_restarts
 from torchmedic.diagnosis.source_lines import (
     is_ignored_in_source,
     mistyped_ignores,
@@ -50,7 +50,7 @@ def judge(evidence: Evidence, settings: Settings, rules: Iterable[Rule] | None =
         memory=memory_of(evidence),
         scan=scan_of(evidence.of(Scanned)),
     )
-    return with_recovery(diagnosis, evidence)
+    return with_restarts(diagnosis, evidence)
 
 
 def _capsule(parts: list[Capsule]) -> SavedCapsule | None:

@@ -1,4 +1,4 @@
-"""A job that failed, was restarted by its launcher, and then came to a good end."""
+"""A job whose ranks failed and were started again by their launcher."""
 
 from __future__ import annotations
 
@@ -11,10 +11,18 @@ from torchmedic.model.findings import Diagnosis
 from torchmedic.model.replicas import Restarted
 
 
-def with_recovery(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
+def with_restarts(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
     restarts = max((each.restarts for each in evidence.of(Restarted)), default=0)
-    statuses = [ended.status for ended in evidence.of(Exit) if ended.of == "job"]
-    if not restarts or statuses != [0] or diagnosis.outcome not in ("failed", "hung"):
+    if not restarts or diagnosis.outcome not in ("failed", "hung"):
+        return diagnosis
+    recovered = [ended.status for ended in evidence.of(Exit) if ended.of == "job"] == [0]
+    if restarts > 1 or not recovered:  # else only one attempt failed
+        mixed = (
+            f"torchrun made {restarts + 1:,} attempts, which are not told apart: each finding, "
+            "rank and consequence may be from any of them"
+        )
+        diagnosis = replace(diagnosis, gaps=(*diagnosis.gaps, mixed))
+    if not recovered:
         return diagnosis
     told = f"torchrun restarted the ranks, and after {wording.count(restarts, 'restart')} the job "
     first = [

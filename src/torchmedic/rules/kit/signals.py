@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Fact, Line, Stack
 from torchmedic.model.findings import Quote
 from torchmedic.model.raised import Raised
+from torchmedic.model.replicas import Restarted
 from torchmedic.rules.kit.sightings import all_lines, quoted
 
 SHELL_OFFSET = 128  # a shell reports signal n as status 128 + n
@@ -34,6 +37,15 @@ def exits_by(evidence: Evidence, *names: str) -> list[Exit]:
 def deaths_by(evidence: Evidence, *names: str) -> list[Exit]:
     """The exits by these signals that no launcher's cleaning up accounts for."""
     return [ended for ended in exits_by(evidence, *names) if not ended.requested]
+
+
+def ended_an_attempt(evidence: Evidence, facts: Iterable[Fact]) -> bool:
+    """Whether the launcher restarts the ranks, and one attempt's first exit is among these.
+
+    The job's other errors may then be another attempt's, and cannot be taken for its cause.
+    """
+    first = any(isinstance(fact, Exit) and fact.first for fact in facts)
+    return first and bool(evidence.of(Restarted))
 
 
 def aborts(evidence: Evidence) -> list[Fact]:

@@ -120,6 +120,7 @@ def _claim(evidence: Evidence, name: str, facts: list[Fact]) -> Claim:
     # A crash on the way out, after an error, is not what ended the job.
     first_error = next(iter(signals.job_errors(evidence)), None)
     late = first_error is not None and not signals.comes_after(first_error, facts[0])
+    late = late and not signals.ended_an_attempt(evidence, facts)
     return claim(
         *facts,
         *signals.launcher_errors(evidence),

@@ -97,4 +97,5 @@ def _killed(evidence: Evidence, name: str, first: list[Exit], killed: list[Exit]
         step=steps.pop() if len(steps) == 1 else None,
         ranks=ranks if len(ranks) > 1 else None,
         quotes=quoted(first[0]),
+        follows=(Effect.GROWS_MEMORY,) if signals.ended_an_attempt(evidence, first) else None,
     )

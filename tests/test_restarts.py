@@ -1,0 +1,39 @@
+"""A job whose attempts under torchrun fail in different ways."""
+
+import pytest
+
+from torchmedic.diagnosis.judge import judge
+from torchmedic.model.evidence import Evidence
+from torchmedic.model.facts import Exit, Origin
+from torchmedic.model.raised import Raised
+from torchmedic.model.replicas import Restarted
+from torchmedic.model.settings import Settings
+
+RAISES = [
+    Raised(type="KeyError", message="'lr'", origin=Origin(ranks=(0,))),
+    Exit(status=1, first=True, origin=Origin(ranks=(0,))),
+]
+
+
+def judged(*facts, restarts, status):
+    ends = [Restarted(restarts=restarts), Exit(status=status, of="job")]
+    return judge(Evidence([*facts, *ends]), Settings())
+
+
+@pytest.mark.parametrize(("signal", "code"), [(9, "rank-killed"), (11, "native-crash")])
+def test_a_death_is_no_consequence_of_another_attempts_error(signal, code):
+    died = Exit(status=-signal, first=True, origin=Origin(ranks=(1,)))
+    diagnosis = judged(died, *RAISES, restarts=1, status=1)
+    assert [(each.code, each.rank, each.consequences) for each in diagnosis.findings] == [
+        (code, 1, ()),
+        ("other-exception", 0, ()),
+    ]
+    assert diagnosis.outcome == "failed"
+    assert "2 attempts, which are not told apart" in diagnosis.gaps[0]
+
+
+@pytest.mark.parametrize("restarts", [1, 2])
+def test_a_recovery_has_a_gap_only_if_several_attempts_failed(restarts):
+    diagnosis = judged(*RAISES, restarts=restarts, status=0)
+    assert (diagnosis.outcome, len(diagnosis.gaps)) == ("degraded", restarts - 1)
+    assert f"after {restarts} restart" in diagnosis.findings[0].explanation
