@@ -122,7 +122,6 @@ HEALTHY = {
     "launches slowed by the Python tracer": lambda: launches(functions=25),
     "few short kernels": lambda: launches(count=20),
     "overlapped communication": overlapped,
-    "starting CUDA": starting_cuda,
     "graph breaks": lambda: compiling(["#0/0 #1/0 #2/0 #3/0", "#0/1 #1/1 #2/1 #3/1", "", ""], 0),
     "first compilations without numbers": lambda: compiling(["? ? ? ?", "?", "", ""], 0),
 }
@@ -214,8 +213,17 @@ def test_long_pauses_without_a_known_cause_are_pointed_out():
     for _ in job.steps():
         job.spend("train.py(20): augment", 60_000, "python_function")
         job.train(20_000)
-    (gap,) = explain(job).gaps
+    report = explain(job)
+    (note,), (gap,) = report.findings, report.gaps
+    assert (note.code, note.severity, report.outcome) == ("stalled", "note", "unknown")
+    assert "the GPU is idle for 69% of each step" in note.title
     assert "in long pauses, with the host mostly in `augment` in train.py" in gap
+
+
+def test_starting_cuda_raises_no_alarm():
+    (note,) = explain(starting_cuda()).findings
+    assert (note.code, note.severity) == ("stalled", "note")
+    assert "need not be a fault" in note.explanation
 
 
 def test_work_that_the_trace_does_not_show_is_a_gap_and_no_finding():

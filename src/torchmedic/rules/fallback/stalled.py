@@ -14,6 +14,9 @@ never ends such a job, since it may yet recover.
   Open it in the worker, or pass `multiprocessing_context="spawn"`.
 - On one rank while the others wait: they give up at the group's timeout. If the work is meant to
   take that long, share it among the ranks or raise `timeout=` in `init_process_group`.
+
+In a profiler trace it is a note, for a GPU that is idle for 40% of the time in long pauses which
+no other diagnosis explains.
 """
 
 from __future__ import annotations
@@ -21,17 +24,27 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.model.evidence import Evidence
+from torchmedic.model.traces import Traced
 from torchmedic.rules.kit import signals
 from torchmedic.rules.kit.deadlocks import deadlock
 from torchmedic.rules.kit.holdups import holdup
 from torchmedic.rules.kit.rule import Claim, claim, rule
 from torchmedic.rules.kit.sightings import ended_well
 from torchmedic.rules.kit.standstill import standstill
+from torchmedic.rules.kit.timings import duration
+from torchmedic.rules.kit.trace_jobs import Waste, wastes
 from torchmedic.rules.kit.whereabouts import aftermath, own_errors
+
+LONG_PAUSES = "the GPU is idle for"  # how the gap begins that says what the host did meanwhile
 
 
 @rule("stalled", refines=("preempted",), outcome="hung")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
+    yield from _held_up(evidence)
+    yield from map(_idle_gpu, wastes(evidence, lambda trace: _idling(evidence, trace)))
+
+
+def _held_up(evidence: Evidence) -> Iterator[Claim]:
     found = None if deadlock(evidence) else holdup(evidence)
     if found is None:
         return
@@ -66,3 +79,31 @@ def _has_another_end(evidence: Evidence) -> bool:
     """An error of the job's own, such as a download that gave up, and not Ctrl-C or a signal."""
     crashes = signals.exits_by(evidence, "SIGABRT", "SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE")
     return bool(own_errors(evidence) or crashes) and not signals.interrupted(evidence)
+
+
+def _idling(evidence: Evidence, trace: Traced) -> float:
+    """The idle time, if the reader pointed out long pauses: "no fault found" would mislead."""
+    lead = f"{trace.origin.source}: {LONG_PAUSES}"
+    paused = trace.complete and any(gap.startswith(lead) for gap in evidence.gaps)
+    return trace.part("idle") if paused else 0.0
+
+
+def _idle_gpu(waste: Waste) -> Claim:
+    trace, brief = waste.trace, len(waste.trace.steps) == 1
+    return claim(
+        trace,
+        title=f"the GPU is idle for {waste.share:.0%} of {'the trace' if brief else 'each step'}, "
+        "and the cause is not known",
+        explanation=[
+            f"That is {duration(waste.seconds)} of {duration(trace.step_seconds)}. Waits for data, "
+            "other ranks, compilation and launches do not account for it.",
+            "This need not be a fault: start-up and a first step look the same." * brief,
+            waste.whose,
+        ],
+        fix=[
+            "Trace several steps after a warm-up: `schedule(wait=5, warmup=2, active=5)`." * brief,
+            "`torchmedic profile` on the job names the lines that take the host's time.",
+        ],
+        severity="note",
+        ranks=waste.ranks,
+    )

@@ -40,7 +40,7 @@ READS = (
 COPIES = r"'(?:to|cuda)' of 'torch|^:(?:cudaMemcpyAsync|hipMemcpyWithStream)$"
 
 
-@rule("host-sync", outcome="degraded")
+@rule("host-sync", refines=("stalled",), outcome="degraded")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     sources = _live(evidence), host_sync_in_trace(evidence), _profiled(evidence)
     yield from waste.first_of(evidence, "host-sync", *sources)

@@ -35,7 +35,7 @@ LONGEST_KERNEL = 50e-6  # seconds, the median; a launch takes the host a fractio
 OPTIMIZER_SHARE = 0.25  # of the launches; a fused optimizer needs a handful
 
 
-@rule("launch-bound", outcome="degraded")
+@rule("launch-bound", refines=("stalled",), outcome="degraded")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from map(_starved, wastes(evidence, _cost))
 
