@@ -15,7 +15,7 @@ JOB = """
 import os, sys, torch
 from torch.utils.data import DataLoader, TensorDataset
 
-model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.ReLU(), torch.nn.Linear(16, 3))
+model = torch.nn.Linear(8, 3)
 loader = DataLoader(TensorDataset(torch.randn(1000, 8), torch.randint(3, (1000,))), 1, True)
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 for tenth in range(10):

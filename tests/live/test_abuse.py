@@ -5,6 +5,8 @@ import os
 import signal
 from pathlib import Path
 
+import pytest
+
 import jobs
 from torchmedic import api
 
@@ -30,21 +32,30 @@ TRAIN = """
         state = [*model.state_dict().values(), torch.get_rng_state()]
         return hashlib.md5(b"".join(t.numpy().tobytes() for t in state) + text.encode()).hexdigest()
 """
-# A forked child for each function of the probe that a healthy run calls, in which that one raises.
+# Each function of the probe that a healthy run calls raises once, in some forked child. A child
+# takes all that it meets: a failure switches one watcher off, and the others go on to fail in turn.
 SABOTAGE = """
     import json, torch._dynamo
     home = os.path.dirname(sys.modules["_torchmedic_probe"].__file__)
 
-    def in_child(victim):
-        called = set()
+    def in_child(spared):
+        met = []
 
         def trace(frame, event, _):
             file, name = frame.f_code.co_filename, frame.f_code.co_name
             # watcher.py is the guard itself, and a generator or a lambda fails with its function.
             if file.startswith(home) and not file.endswith("watcher.py") and name[0] != "<":
-                called.add(key := f"{file[len(home) + 1 :]}:{frame.f_code.co_firstlineno} {name}")
-                if key == victim:
-                    raise RuntimeError("sabotage")
+                key = f"{file[len(home) + 1 :]}:{frame.f_code.co_firstlineno} {name}"
+                is_recovering = str(sys.exc_info()[1]) == "sabotage"
+                if key not in met and key not in (spared or ()) and not is_recovering:
+                    met.append(key)
+                    if spared is not None:
+                        sys.setprofile(trace_again)
+                        raise RuntimeError("sabotage")
+
+        def trace_again(frame, event, _):  # Python removes a trace function that raises
+            sys.setprofile(None)
+            sys.settrace(trace)
 
         reader, writer = os.pipe()
         if not (child := os.fork()):
@@ -55,7 +66,7 @@ SABOTAGE = """
                 result = repr(error)
             sys.settrace(None)
             with open(writer, "w") as pipe:
-                json.dump([result, sorted(called)], pipe)
+                json.dump([result, met], pipe)
             os._exit(0)
         os.close(writer)
         with open(reader) as pipe:
@@ -63,10 +74,34 @@ SABOTAGE = """
         os.waitpid(child, 0)
         return told
 
-    train(1)  # imports what the probe loads on first use
+    train()  # imports what the probe loads on first use
     expected, functions = in_child(None)
-    results = {name: in_child(name)[0] for name in functions}
-    print(json.dumps([len(results), {k: v for k, v in results.items() if v != expected}]))
+    sabotaged, harmed, victims = set(), [], True
+    while victims:
+        result, victims = in_child(sabotaged)
+        sabotaged.update(victims)
+        harmed += [[result, victims]] * (result != expected)
+    print(json.dumps([len(sabotaged & set(functions)) / len(functions), len(sabotaged), harmed]))
+"""
+# The locks are held for good in the child, whose thread did not come along.
+FORK_UNDER_LOCKS = """
+    import _thread, gc, signal
+    expected = train()
+    import _torchmedic_probe.postmortem.report as report
+    from _torchmedic_probe.standstill.sentry import sentry
+    from _torchmedic_probe.waste.crews import Crews
+
+    locks = [sentry._at_work, report._busy]
+    locks += [each._lock for each in gc.get_objects() if type(each) is Crews]
+    (held := _thread.allocate_lock()).acquire()
+    _thread.start_new_thread(lambda: ([lock.acquire() for lock in locks], held.release()), ())
+    held.acquire()
+    if not (child := os.fork()):
+        signal.alarm(200)
+        print(train() == expected, len(list(DataLoader(range(3), num_workers=1))))
+        raise KeyError("the child's own")
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+    os._exit(0)
 """
 ENDLESS = """
     train()
@@ -77,13 +112,21 @@ ENDLESS = """
 """
 
 
+@pytest.mark.warm
 def test_any_function_of_the_probe_may_raise():
-    result = jobs.watched("python", "-W", "ignore", jobs.script(TRAIN + SABOTAGE))
-    sabotaged, harmed = json.loads(result.stdout)
-    assert harmed == {}
+    result = jobs.watched("python", jobs.script(TRAIN + SABOTAGE))
+    share, sabotaged, harmed = json.loads(result.stdout)
+    assert harmed == []
     assert sabotaged > 30
+    assert share > 0.9  # a few are called only when enough time has passed
     assert result.status == 0
     assert any("switched itself off" in gap for gap in result.report["gaps"])
+
+
+@pytest.mark.warm
+def test_a_child_forked_while_the_probes_locks_are_held_trains_and_ends():
+    result = jobs.watched("python", jobs.script(TRAIN + FORK_UNDER_LOCKS))
+    assert result.stdout == "True 3\n1\n"
 
 
 def test_a_job_whose_supervisor_and_folder_are_gone_trains_on():

@@ -26,7 +26,7 @@ from torchmedic.supervisor import environment, folder
 from torchmedic.supervisor.folder import RunFolder
 
 GAPS_FILE = f"{PROBE_FOLDER}/folder.gaps"
-MOVED = "{} could not be written when the job ended ({}), so what was left went to {}"
+MOVED = "{} could not be written when the job ended ({}), so its report went to {}"
 _SPARE_PLACES = (None, "/dev/shm")  # the temporary folder is often on the disk that is full
 
 

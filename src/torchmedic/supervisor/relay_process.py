@@ -14,6 +14,7 @@ import select
 import signal
 import termios
 import threading
+from collections import deque
 
 CHUNK = 1 << 16
 SEGMENT_BYTES = 4 << 20  # a log keeps its first segment and its last two
@@ -33,11 +34,14 @@ class Log:
         self.room = 0
         self.file = -1
         self.broken = False
-        self.tail = bytearray()
+        self.tail: deque[bytes] = deque()
+        self.tail_bytes = 0
 
     def write(self, data: bytes) -> None:
-        self.tail += data
-        del self.tail[:-TAIL_BYTES]
+        self.tail.append(data)
+        self.tail_bytes += len(data)
+        while self.tail_bytes > TAIL_BYTES + CHUNK:
+            self.tail_bytes -= len(self.tail.popleft())
         if self.broken:
             return
         try:
@@ -50,7 +54,7 @@ class Log:
 
     def lost_tail(self) -> bytes:
         is_saved = not self.broken and os.path.exists(f"{self.stem}.{self.segment}.log")
-        return b"" if is_saved else bytes(self.tail)
+        return b"" if is_saved else b"".join(self.tail)
 
     def _rotate(self) -> None:
         if self.file >= 0:
