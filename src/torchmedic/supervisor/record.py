@@ -87,7 +87,8 @@ def _move(run: RunFolder, files: Mapping[str, bytes], place: str | None, error: 
         record = folder.new_record(path, RECORD_PREFIX)
         for old in (*_files(run.record), *_files(run.record / PROBE_FOLDER)):
             with contextlib.suppress(FileNotFoundError, PermissionError):
-                folder.write(record / old.relative_to(run.record), old.read_bytes())
+                if not old.name.endswith(".capsule.json"):  # the capsule is too large to come along
+                    folder.write(record / old.relative_to(run.record), old.read_bytes())
         gap = _encodable(MOVED.format(run.path, error.strerror, path))
         for name, content in {**files, GAPS_FILE: f"{gap}\n".encode()}.items():
             folder.write(record / name, content)
