@@ -1,4 +1,4 @@
-"""Capsules, and what `torchmedic replay` makes of them."""
+"""Capsules, and what `torchmedic replay` makes of them. A relaunch is slow, so each tests much."""
 
 import os
 import shutil
@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import jobs
+from torchmedic.experiments import sandbox
 
 LOOP = """
 import os, sys, torch
@@ -29,6 +30,13 @@ for step, (x, scale) in enumerate(DataLoader(TensorDataset(features, scales), 8)
 """
 MENDED = LOOP.replace("* scale).sqrt()", "* scale + 1e-6).sqrt()")
 FAILS_AT = 12
+PRECIOUS = [Path(name) for name in ("train.log", "old.pt", "best.pt")]
+DESTRUCTIVE = """
+if "DESTROY" in os.environ:
+    open("train.log", "w").close()
+    os.unlink("old.pt")
+    torch.save({}, "best.pt")
+"""
 
 
 def record(source=LOOP, flags=("--stop",), **options):
@@ -39,28 +47,52 @@ def relaunch_outputs():
     return [path.read_text() for path in sorted(Path("out").glob("*/replay-*/output.0.log"))]
 
 
-def test_a_failure_is_traced_without_a_step_and_is_gone_after_the_edit():
-    first = record()
-    assert (first.status, first.stdout.split()[-1]) == (1, str(FAILS_AT - 1))
-    assert "1 batch, random state and the weights" in first.stderr
-    assert "torchmedic replay out" in first.stderr
-    assert jobs.plain(*jobs.TORCHMEDIC, "replay", "out").status == 1
-    assert (first.finding["step"], first.finding["samples"]) == (FAILS_AT, [101])
-    assert first.finding["title"].startswith("`sqrt` got 0")
+@pytest.fixture(scope="module")
+def kept(tmp_path_factory):
+    return {"folder": tmp_path_factory.mktemp("failed")}
+
+
+@pytest.fixture
+def failed(kept, monkeypatch):
+    """One failed run, restored for each test in the folder that its record names."""
+    work, copy = kept["folder"] / "work", kept["folder"] / "copy"
+    shutil.rmtree(work, ignore_errors=True)
+    work.mkdir()
+    monkeypatch.chdir(work)
+    monkeypatch.setenv("MKL_NUM_THREADS", "1")
+    if "result" in kept:
+        shutil.copytree(copy, work, dirs_exist_ok=True)
+    else:
+        result = record(LOOP.replace("torch.manual_seed", DESTRUCTIVE + "torch.manual_seed"))
+        shutil.copytree(work, copy)
+        kept["result"] = result
+    return kept["result"]
+
+
+def test_a_failure_is_traced_harmlessly_without_a_step_and_is_gone_after_the_edit(failed):
+    assert (failed.status, failed.stdout.split()[-1]) == (1, str(FAILS_AT - 1))
+    assert "1 batch, random state and the weights" in failed.stderr
+    assert "torchmedic replay out" in failed.stderr
+
+    for file in PRECIOUS:
+        file.write_text("precious")
+    destroy = {} if sandbox.best_available().kind == "none" else {"DESTROY": "1"}
+    assert jobs.replayed(env={**os.environ, **destroy}).status == 1
+    assert [file.read_text() for file in PRECIOUS] == ["precious"] * 3
+    assert (failed.finding["step"], failed.finding["samples"]) == (FAILS_AT, [101])
+    assert failed.finding["title"].startswith("`sqrt` got 0")
     assert "`sqrt` got 0" in jobs.plain(*jobs.TORCHMEDIC, "explain", "out").stdout
-    jobs.script(MENDED)
-    second = jobs.replayed()
-    assert (second.status, second.stdout.split()[:2]) == (0, ["replay", "gone:"])
-    assert not any("stepped" in output for output in relaunch_outputs())
-    assert first.report["outcome"] == "failed"
 
-
-def test_repro_needs_only_torch_and_fails_on_one_row():
-    record(flags=["--stop", "--replay"])
     shutil.copytree("out", "elsewhere", ignore=shutil.ignore_patterns("record-*"))
     alone = jobs.plain("python", "-I", "elsewhere/repro.py")
     assert "AssertionError: the gradient is not finite" in alone.stderr
     assert torch.load("out/repro.pt", weights_only=True)["x"].tolist() == [0.0]
+
+    jobs.script(MENDED)
+    second = jobs.replayed()
+    assert (second.status, second.stdout.split()[:2]) == (0, ["replay", "gone:"])
+    assert not any("stepped" in output for output in relaunch_outputs())
+    assert failed.report["outcome"] == "failed"
 
 
 def test_without_stop_it_is_told_at_once_and_the_job_goes_on():
@@ -73,13 +105,18 @@ def test_without_stop_it_is_told_at_once_and_the_job_goes_on():
     assert (report["outcome"], report["capsule"]["weights"]) == ("degraded", True)
 
 
-def test_no_capsule_saves_nothing_and_replay_trains_up_to_the_step():
-    result = record(flags=["--stop", "--no-capsule"])
+def test_without_a_capsule_it_trains_and_a_failure_that_stays_away_is_not_called_gone():
+    source = LOOP.replace("scales[101] = 0", "scales[101] = 'GLITCH' not in os.environ")
+    glitching = {**os.environ, "GLITCH": "1"}
+    result = record(source, flags=["--stop", "--no-capsule"], env=glitching)
     assert result.report["capsule"] is None
     assert not list(Path("out").rglob("*.pt"))
     refused = jobs.replayed()
     assert (refused.status, relaunch_outputs()) == (2, [])
-    assert jobs.replayed(input="y\n").status == 1
+    away = jobs.replayed("--yes")
+    assert away.status == 2
+    assert "could not tell: training now gets past" in away.stdout
+    assert jobs.replayed(input="y\n", env=glitching).status == 1
     assert result.finding["samples"] == [101]
 
 
@@ -91,13 +128,15 @@ WEIGHTLESS = {
 }
 
 
-@pytest.mark.parametrize("why", WEIGHTLESS)
-def test_without_weights_a_bad_sample_is_found_on_fresh_ones(why):
+def test_without_weights_a_bad_sample_is_found_on_fresh_ones():
     Path("pyproject.toml").write_text("[tool.torchmedic]\ncapsule-limit-mib = 1\n")
-    result = record(LOOP.replace("optimizer =", f"{WEIGHTLESS[why]}\noptimizer ="))
-    assert why in result.report["capsule"]["no_weights"]
-    assert "on fresh weights" in jobs.replayed().stdout
-    assert result.finding["samples"] == [101]
+    for why, line in WEIGHTLESS.items():
+        result = record(LOOP.replace("optimizer =", f"{line}\noptimizer ="))
+        assert why in result.report["capsule"]["no_weights"]
+        assert not list(Path("out").rglob("weights*.pt"))
+    replay = jobs.replayed("--no-sandbox")
+    assert (replay.status, result.finding["samples"]) == (1, [101])
+    assert "on fresh weights" in replay.stdout
 
 
 def test_state_that_depends_on_the_step_is_reached_by_training_even_unseeded():
@@ -119,14 +158,6 @@ def test_a_lower_learning_rate_is_tested_by_training_again():
     assert jobs.replayed().status == 0
 
 
-def test_a_failure_that_does_not_come_back_is_not_called_gone():
-    source = MENDED.replace("model(x)", "model(x) / (step != 5 or 'GLITCH' not in os.environ)")
-    record(source, env={**os.environ, "GLITCH": "1"})
-    replay = jobs.replayed()
-    assert replay.status == 2
-    assert "could not tell" in replay.stdout
-
-
 def test_an_edit_in_the_dataset_is_noticed():
     source = """
         import torch
@@ -142,6 +173,7 @@ def test_an_edit_in_the_dataset_is_noticed():
     result = record(source, flags=["--stop", "--replay"])
     assert result.finding["title"] == "`log` in the dataset got 0 and gave infinity"
     assert result.finding["samples"] == [40]
+    assert Path("out/repro.py").exists()
     jobs.script(source.replace(".log()", ".log1p()"))
     assert jobs.replayed().status == 0
 
@@ -157,32 +189,8 @@ def test_a_crash_is_replayed_until_it_is_mended():
     assert jobs.replayed().status == 0
 
 
-DESTRUCTIVE = """
-import pathlib
-log, old = pathlib.Path("train.log"), pathlib.Path("old.pt")
-if "SECOND" in os.environ:
-    log.write_text("")
-    old.unlink()
-    torch.save({}, "best.pt")
-"""
-
-
-def test_a_relaunch_destroys_nothing():
-    from torchmedic.experiments import sandbox
-
-    if sandbox.best_available().kind == "none":
-        pytest.skip("this system has no write sandbox")
-    files = [Path(name) for name in ("train.log", "old.pt", "best.pt")]
-    for file in files:
-        file.write_text("precious")
-    record(LOOP.replace("torch.manual_seed(0)", DESTRUCTIVE + "torch.manual_seed(0)"))
-    assert jobs.replayed(env={**os.environ, "SECOND": "1"}).status == 1
-    assert [file.read_text() for file in files] == ["precious"] * 3
-
-
-def test_it_asks_without_a_sandbox_and_before_a_strangers_command(monkeypatch, tmp_path):
-    monkeypatch.setenv("MKL_NUM_THREADS", "1")
-    record()
+def test_it_asks_without_a_sandbox_and_before_a_strangers_command(failed, monkeypatch, tmp_path):
+    jobs.script("print('started')")
     monkeypatch.setenv("MKL_NUM_THREADS", "2")
     monkeypatch.setenv("TORCHMEDIC_SANDBOX", "none")
     unprotected = jobs.replayed("--yes")
@@ -193,27 +201,38 @@ def test_it_asks_without_a_sandbox_and_before_a_strangers_command(monkeypatch, t
     assert "not recorded by you" in foreign.stderr
     assert "python train.py" in foreign.stderr
     assert (unprotected.status, foreign.status, relaunch_outputs()) == (2, 2, [])
-    assert jobs.replayed("--no-sandbox", input="y\n").status == 1
+    jobs.replayed("--no-sandbox", input="y\n")
+    assert "started" in relaunch_outputs()[0]
 
 
-def test_a_capsule_cannot_run_code():
+def test_a_capsule_cannot_run_code(failed):
     class Trap:
         def __reduce__(self):
             return os.mkdir, (str(Path("sprung").absolute()),)
 
-    record()
     for path in Path("out").rglob("*.pt"):
         torch.save({"start": Trap()}, path)
     assert jobs.replayed("--no-sandbox").status == 2
     assert not Path("sprung").exists()
 
 
-def test_a_relaunch_that_stands_still_is_ended():
-    record()
+def test_a_relaunch_that_stands_still_is_ended(failed):
     jobs.script("import time; time.sleep(600)")
     replay = jobs.replayed("--time-limit", "1")
     assert replay.status == 2
     assert "time limit" in replay.stdout
+
+
+def test_ctrl_c_during_the_replay_leaves_the_first_diagnosis():
+    interrupting = """
+import os, signal, time
+if "TORCHMEDIC_REPLAY_PLAN" in os.environ:
+    os.kill(os.getppid(), signal.SIGINT)
+    time.sleep(600)
+"""
+    result = record(interrupting + LOOP, flags=["--stop", "--replay"])
+    assert (result.status, result.report["gaps"]) == (1, ["no replay: it was interrupted"])
+    assert "help: " in result.stderr
 
 
 def test_there_must_be_something_to_replay():
