@@ -8,10 +8,10 @@ import operator
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Frame, Origin, deepest_own
@@ -37,7 +37,7 @@ _RANK_IN_NAME = re.compile(r"(?<!\d)(\d{1,6})(?:\.[A-Za-z]\w*)*$")
 
 class _Frame(Struct, frozen=True, gc=False):
     filename: str
-    line: int
+    line: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
     name: str = ""
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import re
 import stat
 import sys
 from collections.abc import Iterator, Sequence
@@ -35,6 +36,8 @@ from torchmedic.sources.unpacking import unpacked
 
 STANDARD_INPUT = "-"
 LARGEST_PROFILE = 32 << 20  # bytes; the profile of a whole training job has one or two million
+# A Markdown fence, a comment, or the command that printed what follows.
+_PREAMBLE = re.compile(rb"(?:```|#|//|\$ )[^\n]{0,500}(?=\n)")
 
 
 def read_paths(paths: Sequence[str], options: ReadOptions) -> Evidence:
@@ -120,7 +123,7 @@ def _read_chunks(chunks: Iterator[bytes], source: str, options: ReadOptions) -> 
 
 
 def _read_unpacked(chunks: Iterator[bytes], source: str, options: ReadOptions) -> Evidence:
-    head, chunks = peeked(chunks)
+    head, chunks = peeked(_without_preamble(chunks))
     if is_pstats(head):
         too_large = f"{source}: a profile of over {LARGEST_PROFILE >> 20} MiB"
         return read_pstats(bytes(read_whole(chunks, LARGEST_PROFILE, too_large)), source, options)
@@ -138,6 +141,17 @@ def _read_unpacked(chunks: Iterator[bytes], source: str, options: ReadOptions) -
     elif is_export(head):
         chunks = exported_text(head, chunks, source)
     return read_text(_unless_blank(chunks, source), source, options, folders.rank_in(source))
+
+
+def _without_preamble(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """JSON below such a line would be read as a log, in which nothing is ever found."""
+    head, chunks = peeked(chunks)
+    if preamble := _PREAMBLE.match(head):
+        rest = head[preamble.end() :]
+        if any(is_it(rest) for is_it in (is_trace, is_dump, is_notebook, is_export)):
+            next(chunks)
+            yield rest
+    yield from chunks
 
 
 def _unless_blank(chunks: Iterator[bytes], source: str) -> Iterator[bytes]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TypeVar
 
-import msgspec
+from torchmedic.sources import own_json
 
 T = TypeVar("T")
 LARGEST = 16 << 20  # far more than torchmedic writes into one file
@@ -22,7 +22,4 @@ def content(path: Path) -> bytes:
 
 
 def decoded(path: Path, kind: type[T]) -> T | None:
-    try:
-        return msgspec.json.decode(content(path), type=kind)
-    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
-        return None
+    return own_json.decode(content(path), kind)

@@ -17,6 +17,7 @@ from torchmedic.model.facts import Fact, Origin, as_ranks
 from torchmedic.model.profiled import PLAN_FILE, PROFILE, TRACE, Profile
 from torchmedic.model.record import PROBE_FOLDER
 from torchmedic.model.usage import MemoryTimeline, Time, Timing
+from torchmedic.sources import own_json
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder.files import decoded
 from torchmedic.sources.text.blocks import CHUNK_BYTES
@@ -69,9 +70,9 @@ def _is_plain(path: Path) -> bool:
 
 
 def _decoded(path: Path) -> Profile | None:
-    with contextlib.suppress(OSError, msgspec.MsgspecError, UnicodeDecodeError, RecursionError):
+    with contextlib.suppress(OSError):
         if _is_plain(path) and path.stat().st_size <= LARGEST:
-            return msgspec.json.decode(path.read_bytes(), type=Profile)
+            return own_json.decode(path.read_bytes(), Profile)
     return None
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 ALIVE = "active_allocated"
 ROUNDING = 512  # the allocator hands out multiples of this
+
+Amount = Annotated[int, Meta(ge=0, le=2**63 - 1)]  # bytes or microseconds, in torch's 64 bits
 
 
 class _History(Struct, gc=False):
@@ -16,7 +18,7 @@ class _History(Struct, gc=False):
 
 
 class Block(Struct, gc=False):
-    size: int
+    size: Amount
     state: str
     address: int | None = None  # before torch 2.1 blocks only follow each other
     frames: Any = ()
@@ -25,7 +27,7 @@ class Block(Struct, gc=False):
 
 class Segment(Struct, gc=False):
     address: int
-    total_size: int
+    total_size: Amount
     blocks: list[Block]
     device: int = 0
     is_expandable: bool = False
@@ -34,9 +36,9 @@ class Segment(Struct, gc=False):
 class Entry(Struct, gc=False):
     action: str
     addr: int = 0
-    size: int = 0
-    time_us: int | None = None  # from torch 2.2
-    device_free: int | None = None
+    size: Amount = 0
+    time_us: Amount | None = None  # from torch 2.2
+    device_free: Amount | None = None
     frames: Any = ()
 
 
@@ -44,7 +46,7 @@ class Annotation(Struct, gc=False):
     name: str = ""
     stage: str = ""
     device: int = 0
-    time_us: int = 0
+    time_us: Amount = 0
 
 
 class _Snapshot(Struct):

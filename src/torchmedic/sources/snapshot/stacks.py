@@ -74,7 +74,7 @@ def _clue(frame: Any, own_packages: tuple[str, ...]) -> _Clue:
     file, name, line = frame.get("filename"), frame.get("name"), frame.get("line")
     if not (isinstance(file, str) and isinstance(name, str) and isinstance(line, int)):
         return _Clue()
-    if not _PYTHON.search(file):
+    if not _PYTHON.search(file) or line.bit_length() > 64:
         if operator := _OPERATOR.match(name):
             return _Clue(operator=f"aten::{operator[1]}")
         if node := _NODE.match(name):

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from torchmedic.model import wording
 from torchmedic.model.positions import MOST_RANKS, Position, gathered
+from torchmedic.sources import own_json
 from torchmedic.sources.text.reader import Cue, LogLine, LookBack
 
 TAG = "evidence for `torchmedic explain`"
@@ -53,6 +54,6 @@ class PositionLines:
 def _unpacked(packed: str) -> list[Position]:
     try:
         text = zlib.decompressobj().decompress(base64.b64decode(packed), LARGEST_UNPACKED)
-        return msgspec.json.decode(text, type=list[Position])
-    except (ValueError, zlib.error, msgspec.MsgspecError, RecursionError):
+    except (ValueError, zlib.error):
         return []  # another process wrote into the line
+    return own_json.decode(text, list[Position]) or []
