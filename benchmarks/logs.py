@@ -6,19 +6,13 @@ Each log is written to a temporary folder, read from the page cache, and deleted
 one fault, and a run that does not report that fault fails the benchmark.
 """
 
-import argparse
-import compileall
 import itertools
 import json
-import os
 import random
-import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 
-import torchmedic
+from explaining import HEADING, explain, measure, parser_for, run_cases
 
 GREP = ["grep", "-aciE", "error|nan|traceback|timeout|killed"]
 FRAMES = [
@@ -103,47 +97,17 @@ def write(path, chunks, size):
         file.write(b"\n" + CRASH.encode())
 
 
-def measure(command):
-    """Seconds on the clock, seconds of processor time, peak megabytes, and the output."""
-    with tempfile.TemporaryFile() as output:
-        start = time.perf_counter()
-        process = subprocess.Popen(command, stdout=output)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        output.seek(0)
-        peak = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
-        return seconds, usage.ru_utime + usage.ru_stime, peak, output.read()
-
-
-def run(name, options, folder):
+def row_of(name, options, path):
     chunks, share = CASES[name]
-    path = Path(folder, f"{name}.log")
     write(path, chunks(options), options.megabytes * 1e6 * share)
-    explain = [sys.executable, "-m", "torchmedic", "explain", "--format", "json", path]
-    pairs = [(measure([*GREP, path]), measure(explain)) for _ in range(options.repeats)]
-    grep, (seconds, busy, peak, output) = (min(runs) for runs in zip(*pairs, strict=True))
-    if b"the end" not in output:
-        sys.exit(f"{name}: the fault was not found: {json.loads(output)}")
-    size = path.stat().st_size / 1e6
-    path.unlink()
-    print(f"{name:19}{size:8.1f}{grep[0]:8.2f}{seconds:10.2f}{busy:8.2f}{peak:9.0f}", flush=True)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--megabytes", type=float, default=1000)
-    parser.add_argument("--repeats", type=int, default=3, help="the fastest run counts")
-    parser.add_argument("--seed-logs", type=Path, nargs="+", help="real logs to repeat as training")
-    options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
-        parser.error(f"unknown case: {', '.join(unknown)}")
-    compileall.compile_dir(Path(torchmedic.__file__).parent, quiet=1)  # as an install would
-    print(f"{'case':19}{'MB':>8}{'grep s':>8}{'explain s':>10}{'CPU s':>8}{'peak MB':>9}")
-    with tempfile.TemporaryDirectory() as folder:
-        for name in options.cases or CASES:
-            run(name, options, folder)
+    pairs = [(measure([*GREP, path]), explain(path)) for _ in range(options.repeats)]
+    grep, fastest = (min(runs) for runs in zip(*pairs, strict=True))
+    if b"the end" not in fastest.output:
+        sys.exit(f"{name}: the fault was not found: {json.loads(fastest.output)}")
+    return f"{fastest.row(name, path.stat().st_size)}{grep.seconds:8.2f}"
 
 
 if __name__ == "__main__":
-    main()
+    parser = parser_for(__doc__, CASES, repeats=3)
+    parser.add_argument("--seed-logs", type=Path, nargs="+", help="real logs to repeat as training")
+    run_cases(parser, CASES, row_of, f"{HEADING}{'grep s':>8}")

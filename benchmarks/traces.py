@@ -7,18 +7,12 @@ laid out as Kineto's are, thread by thread and not in order of time. Each job wa
 and a run that does not report that fails the benchmark.
 """
 
-import argparse
-import compileall
 import gzip
 import json
 import sys
-import tempfile
 from collections import defaultdict
-from pathlib import Path
 
-from logs import measure
-
-import torchmedic
+from explaining import explain, parser_for, run_cases
 
 LAYERS = 300
 STEPS_TO_A_BUFFER = 8
@@ -128,33 +122,15 @@ def write(file, job, size):
     return written + file.write(b'\n  {"ph": "i", "name": "Record Window End"}\n  ]\n}')
 
 
-def run(name, options, folder):
-    path = Path(folder, f"{name}.json")
+def row_of(name, options, path):
     with gzip.open(path, "wb", 1) if "gzip" in name else path.open("wb") as file:
         size = write(file, Job(**CASES[name]), options.megabytes * 1e6)
-    explain = [sys.executable, "-m", "torchmedic", "explain", "--format", "json", path]
-    seconds, busy, peak, output = min(measure(explain) for _ in range(options.repeats))
-    path.unlink()
-    report = json.loads(output)
+    fastest = min(explain(path) for _ in range(options.repeats))
+    report = json.loads(fastest.output)
     if [finding["code"] for finding in report["findings"]] != ["input-bound"]:
         sys.exit(f"{name}: the fault was not found: {report}")
-    print(f"{name:19}{size / 1e6:8.1f}{seconds:10.2f}{busy:8.2f}{peak:9.0f}", flush=True)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--megabytes", type=float, default=1000)
-    parser.add_argument("--repeats", type=int, default=1, help="the fastest run counts")
-    options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
-        parser.error(f"unknown case: {', '.join(unknown)}")
-    compileall.compile_dir(Path(torchmedic.__file__).parent, quiet=1)  # as an install would
-    print(f"{'case':19}{'MB':>8}{'explain s':>10}{'CPU s':>8}{'peak MB':>9}")
-    with tempfile.TemporaryDirectory() as folder:
-        for name in options.cases or CASES:
-            run(name, options, folder)
+    return fastest.row(name, size)
 
 
 if __name__ == "__main__":
-    main()
+    run_cases(parser_for(__doc__, CASES, repeats=1), CASES, row_of)
