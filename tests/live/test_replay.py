@@ -10,6 +10,8 @@ import torch
 import jobs
 from torchmedic.experiments import sandbox
 
+pytestmark = pytest.mark.warm
+
 LOOP = """
 import os, sys, torch
 from torch import nn
