@@ -13,6 +13,7 @@ from sources.texts import CRASH
 from torchmedic import TorchmedicError, api
 from torchmedic.reports.terminal import render
 from torchmedic.sources import own_json
+from torchmedic.sources.run_folder.positions import read_positions
 
 VAST = 10**400
 RUNS = Path(__file__).parent.parent / "fixtures" / "format-1"
@@ -71,3 +72,12 @@ def test_json_is_recognised_below_a_fence_a_comment_or_a_prompt(above):
     records = "".join(json.dumps({"log": line}) + "\n" for line in CRASH.splitlines())
     (crash,) = explained(above + records.encode()).findings
     assert (crash.title, crash.location.line) == ("ZeroDivisionError: division by zero", 22)
+
+
+def test_an_impossible_rank_in_a_run_folder_is_not_counted_up_to():
+    shutil.copytree(RUNS / "deadlock", "run")
+    (look,) = Path("run").rglob("*.positions.json")
+    positions = json.loads(look.read_text())
+    positions[0]["origin"]["ranks"] = [3_000_000]
+    look.write_text(json.dumps(positions))
+    assert read_positions(Path("run/record-1"), ()) == []

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+# Checked where a file is decoded: rules and reports count from 0 up to the highest rank.
+Rank = Annotated[int, Meta(lt=1_000_000)]
 
 
 class Origin(Struct, frozen=True, kw_only=True):
@@ -13,7 +16,7 @@ class Origin(Struct, frozen=True, kw_only=True):
     source: str = ""
     line: int | None = None  # in `source`, from 1; None when the probe saw it
     host: str | None = None
-    ranks: tuple[int, ...] = ()  # every global rank that showed this same fact, in rising order
+    ranks: tuple[Rank, ...] = ()  # every global rank that showed this same fact, in rising order
     step: int | None = None
     count: int = 1  # how often it was repeated, over all ranks
     live: bool = False  # seen inside the job, not read from text

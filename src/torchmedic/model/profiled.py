@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+from torchmedic.model.facts import Rank
 from torchmedic.model.usage import Site, Timing
 
 STAGE, PROFILE, TRACE = "stage", "profile", "trace.gz"  # the endings of the probe's files
@@ -32,7 +33,7 @@ class Allocations(Struct, frozen=True, kw_only=True):
 
 
 class Profile(Struct, frozen=True, kw_only=True):
-    rank: int | None = None
+    rank: Rank | None = None
     wanted: int = 0  # steps
     taken: int = 0  # in all, with the warm-up
     recorded: int = 0  # of which there is a trace and a timeline

@@ -9,14 +9,14 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from torchmedic.model.facts import Fact, Origin, as_ranks
+from torchmedic.model.facts import Fact, Origin, Rank, as_ranks
 from torchmedic.model.numerics import Capsule, NonFinite, Trace
 from torchmedic.model.record import CAPSULE_FOLDER, PROBE_FOLDER
 from torchmedic.sources.run_folder.files import decoded
 
 
 class _Note(Struct, frozen=True, kw_only=True):
-    rank: int | None = None
+    rank: Rank | None = None
     step: int | None = None
     alert: NonFinite | None = None
     capsule: Capsule | None = None

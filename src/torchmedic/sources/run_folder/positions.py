@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from torchmedic import probe
-from torchmedic.model.facts import Frame, Origin, as_ranks
+from torchmedic.model.facts import Frame, Origin, Rank, as_ranks
 from torchmedic.model.positions import Activity, Block, Call, Position, by_rank, gathered
 from torchmedic.model.record import POSITIONS_SUFFIX, PROBE_FOLDER
 from torchmedic.sources.flight_recorder import Dump, position_in
@@ -23,7 +23,7 @@ _BUSY = ("working", "computing")
 class Answer(Struct, frozen=True, kw_only=True):
     activity: Activity
     question: int = 0
-    rank: int | None = None
+    rank: Rank | None = None
     step: int | None = None
     frames: tuple[Frame, ...] = ()
     blocks: tuple[Block, ...] = ()

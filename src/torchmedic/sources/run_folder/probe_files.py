@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from torchmedic.model.facts import Origin, Stack, as_ranks
+from torchmedic.model.facts import Origin, Rank, Stack, as_ranks
 from torchmedic.model.raised import Raised
 from torchmedic.model.replicas import Reached
 from torchmedic.sources.options import ReadOptions
@@ -28,7 +28,7 @@ class _Progress(NamedTuple):
 class _Error(Struct, frozen=True, kw_only=True):
     time: float
     raised: Raised
-    rank: int | None = None
+    rank: Rank | None = None
     step: int | None = None
     events: int = 0
 

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from torchmedic.model import curves, leaks, loading, preflight, replicas, training, waste
-from torchmedic.model.facts import Fact, as_ranks
+from torchmedic.model.facts import Fact, Rank, as_ranks
 from torchmedic.model.record import PROBE_FOLDER
 from torchmedic.sources.run_folder.files import decoded
 
@@ -50,5 +50,5 @@ def _facts(kind: str, paths: list[Path]) -> list[Fact]:
 
 @functools.cache
 def _sheet_type(kind: str) -> Any:
-    head: list[Any] = [("rank", int | None), ("launch", str), ("parent", str)]
+    head: list[Any] = [("rank", Rank | None), ("launch", str), ("parent", str)]
     return msgspec.defstruct("Sheet", [*head, (kind, list.__class_getitem__(SHEETS[kind]))])
