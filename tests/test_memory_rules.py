@@ -88,6 +88,12 @@ def test_a_kill_tells_the_last_reading_and_the_workers():
     assert finding.fix.startswith("The loader workers hold most")
 
 
+def test_a_kill_with_memory_to_spare_is_not_put_down_to_memory():
+    (tight,), (roomy,) = (findings(KILLED, in_cgroup(free, used=GIB)) for free in (MIB, 7 * GIB))
+    assert (tight.confidence, roomy.confidence) == ("likely", "possible")
+    assert "had memory to spare" in roomy.title
+
+
 def test_a_kill_that_was_asked_for_is_not_blamed_on_a_leak():
     told = findings(replace(KILLED, requested=True), growth(), in_cgroup(GIB))
     assert [each.severity for each in told if each.code == "memory-leak"] == ["warning"]

@@ -17,9 +17,10 @@ def save_reports(
 ) -> str | None:
     """Returns the path to show the user, or None if nothing could be written.
 
-    `record` is the run that was diagnosed, if that is not the latest in `place`.
+    `record` is the run that was diagnosed; by default the latest in `place`.
     """
     from torchmedic.reports.json_report import as_json
+    from torchmedic.sources.run_folder import latest_record
     from torchmedic.supervisor import folder
 
     saved = folder.save(place / REPORT_FILE, as_json(diagnosis).encode())
@@ -27,7 +28,8 @@ def save_reports(
     faults = (each.severity != "note" and each.share is None for each in diagnosis.findings)
     charts = bool(diagnosis.time or diagnosis.memory) or any(faults)
     try:
-        if folder.save(place / PAGE_FILE, page(diagnosis, evidence, record or place, charts)):
+        run = record if record and record != latest_record(place) else place
+        if folder.save(place / PAGE_FILE, page(diagnosis, evidence, run, charts)):
             return str(place / PAGE_FILE)
     except Exception:  # the diagnosis stands without its page
         if os.environ.get("TORCHMEDIC_STRICT"):

@@ -166,10 +166,10 @@ def _conclude(
         return Run(judge(Evidence([exit_of(end)], [gap]), settings), end.status)
     evidence = read_record(place.record, read_options(settings), end)
     diagnosis = judge(evidence, settings)
-    report = save_reports(place.path, diagnosis, evidence)
+    report = save_reports(place.path, diagnosis, evidence, place.record)
     if options.replay and diagnosis.capsule and not end.signals:
         diagnosis = _with_replay(diagnosis, place, settings, user)
-        report = save_reports(place.path, diagnosis, evidence)
+        report = save_reports(place.path, diagnosis, evidence, place.record)
     stopped = end.stopped or any(alert.stopped for alert in evidence.of(NonFinite))
     status = max(end.status, 1) if stopped else end.status
     return Run(diagnosis, status, report, ends_mid_line(place.record))

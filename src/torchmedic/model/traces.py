@@ -66,6 +66,7 @@ class Traced(Fact, frozen=True, kw_only=True):
     on_gpu: bool = False  # the times are the GPU's
     gpu_unseen: bool = False  # the job seems to have used a GPU, of which the trace holds nothing
     complete: bool = True  # else events are missing, and what looks idle may not have been
+    paused: bool = False  # the GPU stood still for much of it, in long pauses of no known kind
     overhead: float = 0.0  # a generous estimate of what profiling added to the host's step
     loader_overhead: float = 0.0  # the part of it that falls in the loader
     loader: str = ""  # the name of the dearest span that fetches batches

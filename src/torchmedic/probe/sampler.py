@@ -69,7 +69,7 @@ class _Sampler:
         self.listeners: list[Listener] = []
         self.thread = 0
         self.began = 0.0
-        self.stopped = False
+        self.stopped = self._paused = False
         self._share = SHARE_AMONG_RANKS if progress.world() > 1 else SHARE_OF_AGE
         self._usual_switch: float | None = None
         self._running, self._done = _thread.allocate_lock(), _thread.allocate_lock()
@@ -139,14 +139,18 @@ class _Sampler:
             each.watcher.fail(error)
 
     def _frame(self) -> FrameType | None:
-        paused = _COLLECTION_DEADLOCKS and gc.isenabled()
-        if paused:
+        self._paused = _COLLECTION_DEADLOCKS and gc.isenabled()
+        if self._paused:
             gc.disable()
         try:
             return sys._current_frames().get(self.thread)
         finally:
-            if paused:
-                gc.enable()
+            self.resume_collecting()
+
+    def resume_collecting(self) -> None:
+        if self._paused:
+            gc.enable()
+            self._paused = False
 
 
 _current: _Sampler | None = None
@@ -169,6 +173,7 @@ def _forget_parent() -> None:
     global _current
     if _current:
         _current.restore_switch()
+        _current.resume_collecting()
     _current = None
 
 

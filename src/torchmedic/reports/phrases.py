@@ -47,10 +47,13 @@ def brief_where(site: Place | Site) -> str:
 
 
 def nothing_found(diagnosis: Diagnosis) -> str:
-    steps = "" if diagnosis.steps is None else f" in {wording.count(diagnosis.steps, 'step')}"
+    steps = "" if diagnosis.steps is None else wording.count(diagnosis.steps, "step")
     if diagnosis.outcome in ("failed", "hung"):
-        return f"the job did not finish, and there is no finding to show{steps}"
-    return f"no fault found{steps}"
+        took = steps and f" (it took {steps})"
+        return f"the job did not finish{took}, and there is no finding to show"
+    if diagnosis.scan and not diagnosis.steps:  # a job without an optimizer
+        return "no fault found"
+    return f"no fault found{steps and f' in {steps}'}"
 
 
 def module(path: str) -> str:

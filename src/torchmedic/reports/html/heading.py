@@ -38,6 +38,8 @@ def verdict(diagnosis: Diagnosis, subject: str = "") -> tuple[str, str]:
         return f"Found {found}", "error" if counts["error"] else "warning"
     if diagnosis.outcome == "unknown" and diagnosis.memory and not subject:
         return "Memory timeline", "note"  # `memory_timeline` draws, and judges nothing
+    if diagnosis.findings and diagnosis.outcome != "healthy":
+        return f"Found {found}", "note"
     return "No fault found", "good" if diagnosis.outcome == "healthy" else "note"
 
 

@@ -35,13 +35,11 @@ from torchmedic.rules.kit.timings import duration
 from torchmedic.rules.kit.trace_jobs import Waste, wastes
 from torchmedic.rules.kit.whereabouts import aftermath, own_errors
 
-LONG_PAUSES = "the GPU is idle for"  # how the gap begins that says what the host did meanwhile
-
 
 @rule("stalled", refines=("preempted",), outcome="hung")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from _held_up(evidence)
-    yield from map(_idle_gpu, wastes(evidence, lambda trace: _idling(evidence, trace)))
+    yield from map(_idle_gpu, wastes(evidence, _idling))
 
 
 def _held_up(evidence: Evidence) -> Iterator[Claim]:
@@ -81,11 +79,9 @@ def _has_another_end(evidence: Evidence) -> bool:
     return bool(own_errors(evidence) or crashes) and not signals.interrupted(evidence)
 
 
-def _idling(evidence: Evidence, trace: Traced) -> float:
+def _idling(trace: Traced) -> float:
     """The idle time, if the reader pointed out long pauses: "no fault found" would mislead."""
-    lead = f"{trace.origin.source}: {LONG_PAUSES}"
-    paused = trace.complete and any(gap.startswith(lead) for gap in evidence.gaps)
-    return trace.part("idle") if paused else 0.0
+    return trace.part("idle") if trace.complete and trace.paused else 0.0
 
 
 def _idle_gpu(waste: Waste) -> Claim:

@@ -24,7 +24,7 @@ from collections.abc import Iterator
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
 from torchmedic.rules.kit import signals
-from torchmedic.rules.kit.holdings import with_holders
+from torchmedic.rules.kit.holdings import footprint_of, with_holders
 from torchmedic.rules.kit.host_memory import REFUSED, bytes_asked, request_in
 from torchmedic.rules.kit.ranks import ranks_of
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
@@ -38,6 +38,7 @@ USE_LESS = (
     "`prefetch_factor`. Each rank and worker can hold its own copy."
 )
 IF_IT_GROWS = "If usage climbs from step to step, look for a list that keeps tensors or batches."
+MAY_FOLLOW = (Effect.GROWS_MEMORY, Effect.ENDS_RANK, Effect.STALLS_RANK)
 # How each says so, its name, and how to get more from it.
 KILLERS = (
     (
@@ -108,11 +109,16 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         ),
     ]
     yield from stated
-    # After a stop or an error, SIGKILL is how what is left gets cleared away.
-    explained = stated or signals.scheduler_stops(evidence) or signals.job_errors(evidence)
     lone = [ended for ended in kills if signals.is_lone(evidence, ended)]
-    if lone and not explained:
-        yield with_holders(_bare_kill(evidence, lone), evidence, on_host=True)
+    # After a stop or an error, SIGKILL is how what is left gets cleared away.
+    if not lone or stated or signals.scheduler_stops(evidence):
+        return
+    errors = signals.job_errors(evidence)
+    if not errors:
+        yield with_holders(_bare_kill(evidence, lone, MAY_FOLLOW), evidence, on_host=True)
+    # A shell's bare word is about the command that it waited for: later errors are another run's.
+    elif lone[0].text.endswith("Killed") and all(signals.comes_after(e, lone[0]) for e in errors):
+        yield _bare_kill(evidence, lone[:1], ())
 
 
 def _pinning(seen: Sighting) -> bool:
@@ -183,11 +189,17 @@ def _killed_for_memory(evidence: Evidence, kills: list[Exit]) -> Iterator[Claim]
         return
 
 
-def _bare_kill(evidence: Evidence, kills: list[Exit]) -> Claim:
+def _bare_kill(evidence: Evidence, kills: list[Exit], follows: tuple[Effect, ...]) -> Claim:
+    footprint = footprint_of(evidence, on_host=True)
+    room = footprint.room if footprint else None
+    had_room = room is not None and room.free > room.limit / 2
+    why = "most likely for using too much main memory"
+    if had_room:
+        why = "though it had memory to spare when last measured"
     return claim(
         *kills,
         *signals.launcher_errors(evidence),
-        title="the process was killed by SIGKILL, most likely for using too much main memory",
+        title=f"the process was killed by SIGKILL, {why}",
         explanation=[
             "The kernel's out-of-memory killer sends this signal, and leaves no traceback.",
             "`kill -9` and some time limits look the same, so this is not proven.",
@@ -198,6 +210,6 @@ def _bare_kill(evidence: Evidence, kills: list[Exit]) -> Claim:
             USE_LESS,
             IF_IT_GROWS,
         ],
-        confidence="likely",
-        follows=(Effect.GROWS_MEMORY, Effect.ENDS_RANK, Effect.STALLS_RANK),
+        confidence="possible" if had_room else "likely",
+        follows=follows,
     )

@@ -276,7 +276,7 @@ def _lost(evidence: Evidence, lost: list[Sighting]) -> Claim:
     peer = who(gone, f"the peer at {address}" if address else "another rank")
     finished = bool(quiet or clean) and not (failed or quit_first)
     if failed:
-        why = "It failed or was killed."
+        why = "It failed, or was killed or interrupted."
     elif quit_first:
         why = f"It exited first, with status {quit_first[0].status}, and shows no error here."
     elif quiet:

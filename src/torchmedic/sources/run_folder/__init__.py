@@ -38,9 +38,13 @@ from torchmedic.sources.run_folder.sheets import read_sheets
 from torchmedic.sources.run_folder.tasks import read_tasks
 
 _LAUNCHER_ERRORS = ("ChildFailedError", "ProcessExitedException", "SignalException")
+NO_END = (
+    "no end was recorded: the job is still running, torchmedic was killed, or the folder could not"
+    " be written"
+)
 NEVER_ATTACHED = (
-    "the probe never attached, so only the output was read (torch was not imported, or Python ran"
-    " with -I, -E or -S, or PYTHONPATH was replaced)"
+    "the probe never attached, so only the output was read (the job ended without importing torch,"
+    " Python ran with -I, -E or -S, or PYTHONPATH was replaced)"
 )
 
 
@@ -108,7 +112,7 @@ def read_record(
         off = probe.disabled(variables) >= set(probe.PARTS)
         gaps.append(f"{probe.DISABLE} turned the probe off" if off else NEVER_ATTACHED)
     if end is None:
-        gaps.append("no end was recorded: the job is still running, or torchmedic was killed")
+        gaps.append(NO_END)
     counted = bool(seen.versions) and "steps" not in probe.disabled(variables)
     return Evidence(facts, gaps, seen.steps if counted else None)
 

@@ -87,6 +87,7 @@ def _timed(host: Host, steps: Steps, stream: Stream, gaps: list[str]) -> list[Fa
             )
         elif pauses := unexplained_pauses(gpu, (gpu.edges(steps.marks)[0], window[1])):
             gaps.append(pauses)
+            traced = replace(traced, paused=True)
     unseen = not gpu and _used_a_gpu(host, stream)
     if unseen:
         timing = replace(timing, time=replace(timing.time, device="host"))
