@@ -89,7 +89,7 @@ def test_a_kill_tells_the_last_reading_and_the_workers():
 
 
 def test_a_kill_with_memory_to_spare_is_not_put_down_to_memory():
-    (tight,), (roomy,) = (findings(KILLED, in_cgroup(free, used=GIB)) for free in (MIB, 7 * GIB))
+    (tight,), (roomy,) = (findings(KILLED, in_cgroup(free, used=GIB)) for free in (MIB, 9 * GIB))
     assert (tight.confidence, roomy.confidence) == ("likely", "possible")
     assert "had memory to spare" in roomy.title
 
