@@ -118,10 +118,10 @@ def launch(system_tool, monkeypatch):
     return command
 
 
-def only_finding(result):
+def only_finding(result, gaps=()):
     print(result.stderr[-4000:])
     (finding,) = result.report["findings"]
-    assert result.report["gaps"] == []
+    assert [gap.partition(",")[0] for gap in result.report["gaps"]] == list(gaps)
     return finding
 
 
@@ -165,7 +165,7 @@ def test_a_native_abort_is_traced_to_its_rank_and_line(launch):
 @pytest.mark.parametrize(("fault", "outcome"), [("label", "failed"), ("label-once", "degraded")])
 def test_restarts_leave_one_finding(launch, fault, outcome):
     result = jobs.watched(*launch("torchrun"), "--max-restarts=1", jobs.script(TRAIN), fault)
-    finding = only_finding(result)
+    finding = only_finding(result, ["torchrun made 2 attempts"] * (outcome == "failed"))
     assert (finding["code"], finding["rank"], finding["samples"]) == ("label-out-of-range", 1, [37])
     assert (result.status == 0, result.report["outcome"]) == (outcome == "degraded", outcome)
     assert ("after 1 restart" in finding["explanation"]) == (outcome == "degraded")

@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -11,6 +12,7 @@ class Scans(Dataset):
 
     def __getitem__(self, index):
         if index == 19 and torch.utils.data.get_worker_info():
+            time.sleep(1)  # until its earlier batches have been taken
             os.kill(os.getpid(), signal.SIGKILL)
         return torch.zeros(3)
 

@@ -1,4 +1,5 @@
 import ctypes
+import time
 
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset
@@ -10,6 +11,7 @@ class Scans(Dataset):
 
     def __getitem__(self, index):
         if index == 19:
+            time.sleep(1)  # until its earlier batches have been taken
             ctypes.string_at(0)
         return torch.zeros(3)
 
