@@ -11,23 +11,25 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
 
-PAIRS, ROUNDS, EARLY_ROUNDS = 4, 50, 12
+PAIRS, ROUNDS, EARLY_ROUNDS = 6, 50, 12
 EPOCH_STEPS = 20
+SETTLE_SECONDS = 0.02  # timers that ran out during the suspension all fire at once
 JOB = """
 import sys, time, torch, torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 dist.init_process_group("gloo")
-encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 4, 512, batch_first=True), 2)
+encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 4, 256, batch_first=True), 2)
 model = nn.Sequential(nn.Embedding(1000, 128), encoder, nn.Flatten(), nn.Linear(32 * 128, 5))
 model = nn.parallel.DistributedDataParallel(model)
-data = TensorDataset(torch.randint(1000, (240, 32)), torch.randint(5, (240,)))
-loader = DataLoader(data, 6, sampler=DistributedSampler(data))
+data = TensorDataset(torch.randint(1000, (160, 32)), torch.randint(5, (160,)))
+loader = DataLoader(data, 4, sampler=DistributedSampler(data))
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
 for epoch in range(int(sys.argv[1])):
     if dist.get_rank() == 0:
@@ -71,6 +73,7 @@ def family(job):
 def step_seconds(job):
     for process in family(job):
         process.resume()
+    time.sleep(SETTLE_SECONDS)
     print(file=job.stdin, flush=True)
     seconds = float(job.stdout.readline())
     for process in family(job):

@@ -66,12 +66,12 @@ class Stalls:
     def __call__(self, _pid: int) -> str:
         now = time.monotonic()
         if not self._reason and (self._look or now >= self._next):
-            self._next = now + probe.TICK_SECONDS
             try:
                 self._pulses.read()
                 self._follow(now)
             except OSError:  # the disk is full, or the folder was removed
                 self._pulses.excuse_silence()
+            self._next = now + (probe.TICK_SECONDS if self._stalled else self._pulses.interval())
             if self._update() and (reason := self._judge()):
                 self._reason = reason
                 self._stop_at = time.monotonic() + LINGER_SECONDS * self.spans_nodes

@@ -17,6 +17,7 @@ from torchmedic.sources.run_folder.files import decoded
 
 LONGEST_GAP = 2.0  # a longer one between two readings means that we were suspended too
 FROZEN_SECONDS = 4 * probe.TICK_SECONDS
+CALM_GAP, CALM_SECONDS = 1.5, 10.0  # between readings, while no process is this near its limit
 TIMEOUT_SHARE = 0.4  # look before a short timeout has ended the job
 
 
@@ -136,6 +137,11 @@ class Pulses:
     def patience(self, process: Process) -> float:
         timeout = process.pulse.timeout if process.is_rank else None
         return min(self._hang_after, timeout * TIMEOUT_SHARE) if timeout else self._hang_after
+
+    def interval(self) -> float:
+        """Until the next reading. Where the ranks fill the cores, each one delays them all."""
+        slack = min((self.patience(each) - each.idle for each in self.living), default=0.0)
+        return CALM_GAP if slack > CALM_SECONDS and not self.spans_nodes else probe.TICK_SECONDS
 
     def overdue(self) -> set[Process]:
         """Any rank without progress; or, since a parent may wait for its child, everyone."""
