@@ -30,16 +30,14 @@ def sums(parameters: list[torch.Tensor | None]) -> list[tuple[float, float] | No
     for parts in picked.values():
         values, start = torch.cat(list(parts.values())).tolist(), 0
         for number, part in parts.items():
-            own = values[start : (start := start + part.numel())]
+            own, start = values[start : start + len(part)], start + len(part)
             size = sum(map(abs, own))
             found[number] = (sum(own), size) if math.isfinite(size) else None
     return found
 
 
 def _elements(tensor: torch.Tensor) -> torch.Tensor:
-    while not tensor.is_contiguous() and tensor.dim() > 1:
+    while not tensor.is_contiguous() and tensor.dim() > 1:  # flattening would copy all of it
         tensor = tensor[..., 0]
-    count = tensor.numel()
-    stride = -(-count // ELEMENTS)
-    unit = tensor.stride(0) if tensor.dim() == 1 else 1
-    return tensor.as_strided((-(-count // stride),), (stride * unit,))
+    flat = tensor.reshape(-1)
+    return flat[:: -(-len(flat) // ELEMENTS)]
