@@ -23,6 +23,7 @@ def running(source):
     return Running("python", jobs.script(PRELUDE + source), flags=STOP)
 
 
+@pytest.mark.cold  # the stuck worker must be a descendant, or nothing ends it
 @pytest.mark.parametrize(
     ("wait", "words"),
     [("with lock: pass", "standing still"), ("ctypes.PyDLL(None).sleep(250)", "holds the GIL")],
