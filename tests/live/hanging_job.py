@@ -44,7 +44,9 @@ def spin(work):
 def after_step(step):
     if fault == "branch" and rank == 0:  # only rank 0
         dist.all_reduce(torch.ones(1), group=side_group)  # logging
-    if fault == "paired" and rank == 0 and step == 2:
+    if fault == "paired-slowly":  # the launcher ends the peer before it has said where it failed
+        torch._C._distributed_c10d._dump_fr_trace = lambda *_: time.sleep(200)
+    if fault.startswith("paired") and rank == 0 and step == 2:
         dist.all_reduce(torch.ones(1))  # meets the gradients
     if fault == "spinning" and rank == 0:
         spin(dist.all_reduce(torch.ones(1), group=side_group, async_op=True))  # spinning

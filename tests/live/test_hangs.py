@@ -21,6 +21,7 @@ DEADLOCKS = [
     ("spinning", 2, "collective-mismatch", 0, "spinning", ["backward"], "never started"),
     ("extra", 2, "collective-mismatch", 0, "as large as", ["the end"], "an extra `all_reduce`"),
     ("paired", 2, "collective-mismatch", 0, "meets the gradients", ["backward"], "paired with"),
+    ("paired-slowly", 2, "collective-mismatch", 0, "meets the gradients", ["backward"], "paired"),
     ("sizes", 2, "collective-mismatch", None, "sizes", [], "float64 [4] and rank 1"),
     ("dtypes", 2, "collective-mismatch", None, "dtypes", [], "rank 0 gave `all_reduce` a smaller"),
     ("receive", 2, "collective-mismatch", None, "both receive", [], "`recv` from rank 1"),

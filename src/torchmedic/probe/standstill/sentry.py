@@ -13,6 +13,7 @@ import time
 
 from .. import ANSWER, FAREWELL, PULSE, QUESTION, TICK_SECONDS, journal
 from ..progress import progress
+from . import termination
 from .membership import membership
 
 LONGEST_TICK = 2.0  # a longer one means that the job was suspended, which is no stall
@@ -65,12 +66,14 @@ class Sentry:
     def leave(self, error: BaseException | None) -> None:
         """Say how far this rank came, for the sake of those that will miss it."""
         if membership.size > 1 and not self._left:
+            failure = None if isinstance(error, SystemExit) else error
+            if failure is not None:  # first, since the rest may outlast the launcher's patience
+                termination.keep_stack_of(failure)
             from . import answer
 
-            failed = error is not None and not isinstance(error, SystemExit)
-            self._left = "failed" if failed else "left"
+            self._left = "left" if failure is None else "failed"
             self._beat()
-            journal.save(FAREWELL, answer.farewell(error if failed else None))
+            journal.save(FAREWELL, answer.farewell(failure))
 
     def stop(self) -> None:
         """A thread that is inside torch while the interpreter shuts down aborts the process."""

@@ -7,30 +7,45 @@ import faulthandler
 import os
 import signal
 import sys
+import traceback
 
 from .. import TERMINATED, journal
 
-_armed = _registered = False
+_descriptor = -1
+_registered = False
 
 
 def arm(rank: int | None) -> None:
     """faulthandler passes the signal on, and a handler that the job sets later replaces it."""
-    global _armed, _registered
-    if rank is not None and sys.platform != "win32" and not _armed:
-        descriptor = journal.Slate(TERMINATED).descriptor
-        if descriptor >= 0:
-            with contextlib.suppress(OSError):
-                os.write(descriptor, b"rank %d\n" % rank)
-            if _registered := _is_unhandled():
-                faulthandler.register(signal.SIGTERM, descriptor, all_threads=False, chain=True)
-            _armed = True
+    global _descriptor, _registered
+    if rank is None or sys.platform == "win32":
+        return
+    if _descriptor < 0:
+        _descriptor = journal.Slate(TERMINATED).descriptor
+        if _registered := _descriptor >= 0 and _is_unhandled():
+            faulthandler.register(signal.SIGTERM, _descriptor, all_threads=False, chain=True)
+    with contextlib.suppress(OSError):  # a rank that joins again has put its failure behind it
+        os.ftruncate(_descriptor, 0)
+        os.lseek(_descriptor, 0, os.SEEK_SET)
+        os.write(_descriptor, b"rank %d\n" % rank)
+
+
+def keep_stack_of(error: BaseException) -> None:
+    """From here on the signal finds the rank handling its error, not where it waited."""
+    lines = [
+        f'  File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}\n'
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    stack = "".join(["Failed (most recent call first):\n", *reversed(lines), "\n"])
+    with contextlib.suppress(OSError):
+        os.write(_descriptor, stack.encode(errors="backslashreplace"))
 
 
 def disarm() -> None:
     """At exit, and in a forked child, whose stack must not be taken for its parent's."""
-    global _armed
-    if _armed and sys.platform != "win32":
-        _armed = False
+    global _descriptor
+    if _descriptor >= 0 and sys.platform != "win32":
+        _descriptor = -1
         journal.remove(TERMINATED)
         if _registered and _is_unhandled():  # else it would undo the job's own handler
             faulthandler.unregister(signal.SIGTERM)

@@ -28,7 +28,9 @@ def main_thread(dump: bytes, own_packages: tuple[str, ...]) -> tuple[Frame, ...]
 def last_stacks(folder: Path, own_packages: tuple[str, ...]) -> list[Position]:
     positions = []
     for path in sorted(folder.glob(f"*.{probe.TERMINATED}")):
-        terminated, crash = content(path), content(path.with_suffix(".crash"))
+        # Where the rank had failed before the signal, that stack comes first.
+        terminated = content(path).partition(b"\n\n")[0]
+        crash = content(path.with_suffix(".crash"))
         aborted = crash.startswith(b"Fatal Python error: Aborted")
         rank = _RANK.match(terminated)
         if rank and (frames := main_thread(crash if aborted else terminated, own_packages)):
