@@ -14,11 +14,12 @@ demo: $(READY)
 # Each test starts processes, which may not be allowed to write bytecode themselves.
 test: $(READY)
 	$(BIN)/python -m compileall -q src
-	$(BIN)/python -m pytest -n auto -m "not gpu" $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -n auto --dist loadgroup -m "not gpu" $(PYTEST_FLAGS)
 
 # Where the order of imports could matter: the same tests, with no job forked from a server.
 test-cold: $(READY)
-	$(BIN)/python -m pytest -n auto --cold tests/test_script_cases.py tests/live/test_ranks_are_unharmed.py
+	$(BIN)/python -m pytest -n auto --cold tests/test_script_cases.py \
+		tests/live/test_probe_is_harmless.py tests/live/test_ranks_are_unharmed.py
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -m gpu $(PYTEST_FLAGS)

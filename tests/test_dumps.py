@@ -67,6 +67,7 @@ def finding(path="dumps"):
     return only
 
 
+@pytest.mark.warm
 def test_real_gloo_dumps_with_a_subgroup():
     for folder in ("pickled", "json", "done"):
         os.mkdir(folder)

@@ -8,6 +8,8 @@ from playwright.sync_api import sync_playwright
 from pages import HOSTILE, everything
 from torchmedic.reports.html import Context, as_html
 
+pytestmark = pytest.mark.xdist_group("browser")
+
 CHARTS = 3
 SECONDS = 300  # only so that a hang fails the test
 BRIGHTNESS = """([selector, property]) =>

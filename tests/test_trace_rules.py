@@ -323,6 +323,7 @@ trace("compiled.json", ["a" * n for n in range(5)], lambda word: compiled(torch.
 """
 
 
+@pytest.mark.warm
 def test_the_real_profiler():
     Path("train.py").write_text(REAL)
     subprocess.run([sys.executable, "train.py"], check=True, capture_output=True)

@@ -13,6 +13,8 @@ import pytest
 import jobs
 from known_cases import CASES
 
+pytestmark = pytest.mark.warm
+
 JOBS = CASES / "preflight"
 
 

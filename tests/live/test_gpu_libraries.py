@@ -12,6 +12,8 @@ import jobs
 from torchmedic.probe.memory import meters
 from torchmedic.probe.standstill import recorder
 
+pytestmark = pytest.mark.warm
+
 TRAIN = """
     import torch
     import torch.distributed as dist

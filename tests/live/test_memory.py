@@ -14,7 +14,11 @@ from torchmedic.model.leaks import Growth
 from torchmedic.model.settings import Settings
 from torchmedic.sources.run_folder.sheets import read_sheets
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
+pytestmark = [
+    pytest.mark.xdist_group("leaks"),
+    pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc"),
+    pytest.mark.warm,
+]
 
 # The words that each title has, and the line that it points at.
 LEAKS = {

@@ -12,6 +12,8 @@ import pytest
 import jobs
 from torchmedic import probe
 
+pytestmark = pytest.mark.warm
+
 TRAIN = """
     import hashlib, random, sys, torch
     from torch import nn
@@ -192,6 +194,7 @@ def test_a_killed_job_is_diagnosed_with_its_step():
     assert "SIGKILL" in result.finding["title"]
 
 
+@pytest.mark.cold
 def test_the_probe_attaches_in_another_environment():
     """That environment has torch, and neither torchmedic nor its dependencies."""
     venv.create("other")

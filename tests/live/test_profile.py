@@ -13,6 +13,8 @@ from torchmedic.model.usage import PHASES, MemoryTimeline
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder import read_run_folder
 
+pytestmark = pytest.mark.warm
+
 # No DataLoader, two passes to a step, a loss outside any module, and a model that is pickled.
 ACCUMULATING = """
     import pickle, time, torch

@@ -18,6 +18,8 @@ from torchmedic.sources.run_folder.files import decoded
 from torchmedic.sources.run_folder.sheets import read_sheets
 from torchmedic.supervisor import folder
 
+pytestmark = pytest.mark.warm
+
 JOB = """
     import os, torch
     from torch.utils.data import DataLoader

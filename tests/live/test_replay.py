@@ -225,6 +225,7 @@ def test_a_relaunch_that_stands_still_is_ended(failed):
     assert "time limit" in replay.stdout
 
 
+@pytest.mark.cold  # the job signals its parent
 def test_ctrl_c_during_the_replay_leaves_the_first_diagnosis():
     interrupting = """
 import os, signal, time

@@ -2,7 +2,11 @@ import json
 import re
 from pathlib import Path
 
+import pytest
+
 from jobs import TORCHMEDIC, plain, script, watched
+
+pytestmark = pytest.mark.warm
 
 JOB = """
     import os, sys, torch

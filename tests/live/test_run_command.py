@@ -11,6 +11,8 @@ import pytest
 import jobs
 from torchmedic.supervisor import folder, relay_process
 
+pytestmark = pytest.mark.warm
+
 CAUGHT_BY_SHELL = ["sh", "-c", "python train.py; true"]
 BAD_SHAPES = "import torch\ntorch.nn.Linear(3, 2)(torch.ones(4, 5))"
 

@@ -19,7 +19,10 @@ from torchmedic.supervisor.environment import with_probe
 FOLDER = Path(__file__).with_name("silent")
 SOURCE = "".join(path.read_text() for path in sorted(FOLDER.glob("*.py")))
 NAMES = re.findall(r"^@(?:healthy|faulty\(.*\))\ndef (\w+)", SOURCE, re.MULTILINE)
-pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="the scenarios are forked")
+pytestmark = [
+    pytest.mark.skipif(not hasattr(os, "fork"), reason="the scenarios are forked"),
+    pytest.mark.xdist_group("silent"),
+]
 
 
 @pytest.fixture(scope="module")

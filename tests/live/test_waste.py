@@ -13,7 +13,10 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.settings import Settings
 from torchmedic.sources.run_folder.sheets import read_sheets
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the job forks")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="the job forks"),
+    pytest.mark.xdist_group("waste"),
+]
 SPEED = {"anomaly-mode-on", "tensor-printing", "host-sync", "worker-respawn", "input-bound"}
 SPEED |= {"recompilation"}
 

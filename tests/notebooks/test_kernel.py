@@ -9,6 +9,8 @@ import pytest
 
 import kernels
 
+pytestmark = pytest.mark.xdist_group("kernel")
+
 MODEL = """
     import torch
     from torch import nn

@@ -10,6 +10,8 @@ import pytest
 import jobs
 import torchmedic
 
+pytestmark = pytest.mark.xdist_group("watch")
+
 HERE = Path(__file__).parent
 LABEL = "label-out-of-range"
 

@@ -4,8 +4,7 @@ import os
 import sys
 
 LIBRARIES = ("lightning", "transformers", "torch")  # a server each; the first that a script names
-# The first two act while torch is imported, and a sandbox confines only its own processes.
-NEED_A_FRESH_START = ("TORCH_LOGS", "TORCH_SHOW_CPP_STACKTRACES", "TORCHMEDIC_SANDBOX_PLAN")
+NEED_A_FRESH_START = ("TORCH_LOGS", "TORCH_SHOW_CPP_STACKTRACES")  # they act during the import
 
 
 def hand_over(folder):
@@ -22,6 +21,8 @@ def _library():
     has_more_streams = len(os.listdir("/proc/self/fd")) > 4  # the listing opens one
     if has_more_streams or any(name in os.environ for name in NEED_A_FRESH_START):
         return None
+    if '"landlock"' in os.environ.get("TORCHMEDIC_SANDBOX_PLAN", ""):  # no fork can join that
+        return None
     with open(sys.argv[0], errors="replace") as script:
         lines = [line.replace(".", " ").replace(",", " ").split() for line in script]
     imported = {word for words in lines if "import" in words for word in words}
@@ -36,6 +37,7 @@ def _stand_in(address):
 
     probe = [each for each in sys.meta_path if hasattr(each, "torchmedic_probe")]
     request = {
+        "pid": os.getpid(),
         "environ": dict(os.environ),
         "cwd": os.getcwd(),
         "argv": sys.argv,

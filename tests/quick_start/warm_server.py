@@ -7,6 +7,7 @@ returns, so Python itself runs the script, with no frame of this file under it.
 import _testinternalcapi
 import builtins
 import contextlib
+import ctypes
 import gc
 import importlib
 import io
@@ -80,6 +81,7 @@ def _become(request, streams, to_close):
         os.dup2(stream, number)
     for descriptor in to_close:
         os.close(descriptor)
+    _join_namespaces(request["pid"])
     os.chdir(request["cwd"])
     os.environ.clear()
     os.environ.update(request["environ"])
@@ -94,7 +96,23 @@ def _become(request, streams, to_close):
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if request["boot"]:
-        _attach_at_first_import(runpy.run_path(request["boot"])["load"])
+        boot = runpy.run_path(request["boot"])
+        if "TORCHMEDIC_SANDBOX_PLAN" in os.environ:
+            boot["_redirect_writes"]()
+        _attach_at_first_import(boot["load"])
+
+
+def _join_namespaces(pid):
+    """The client's overlay sandbox then holds for this fork too."""
+    others = [
+        os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY)
+        for kind in ("user", "mnt")
+        if not os.path.samefile(f"/proc/{pid}/ns/{kind}", f"/proc/self/ns/{kind}")
+    ]
+    for descriptor in others:
+        if ctypes.CDLL(None, use_errno=True).setns(descriptor, 0):
+            sys.exit(f"the sandbox cannot be joined: {os.strerror(ctypes.get_errno())}")
+        os.close(descriptor)
 
 
 def _attach_at_first_import(load):

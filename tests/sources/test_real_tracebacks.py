@@ -37,6 +37,7 @@ def test_carets_become_the_span():
     assert frame.code[slice(*frame.span)] == "len(5)"
 
 
+@pytest.mark.warm
 def test_a_workers_error_is_one_fact_with_both_stacks():
     raised = only_error(
         output_of("""
@@ -71,6 +72,7 @@ def test_spawn_gives_the_childs_error_its_rank():
     assert raised.own_frame.line == 3
 
 
+@pytest.mark.warm
 def test_torchrun_names_the_failed_rank_and_those_it_stopped():
     script = """
     import os, time
@@ -173,6 +175,7 @@ def test_printed_model_has_the_paths_of_named_modules(indented):
     assert layers[-1].arguments == "in_features=8, out_features=3, bias=True"
 
 
+@pytest.mark.warm
 def test_a_compiled_functions_error_is_at_the_users_line_within_it():
     script = """
     import torch
