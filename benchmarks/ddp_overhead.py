@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-PAIRS, ROUNDS, EARLY_ROUNDS = 6, 50, 12
+PAIRS, ROUNDS, EARLY_ROUNDS = 14, 50, 12  # one launch differs from the next by about 3%
 EPOCH_STEPS = 20
 SETTLE_SECONDS = 0.02  # timers that ran out during the suspension all fire at once
 JOB = """
@@ -100,8 +100,10 @@ def show(name, pairs):
     step = statistics.median(plain for plain, _ in times)
     ratio = statistics.median(watched / plain for plain, watched in times)
     whole = sum(watched for _, watched in times) / sum(plain for plain, _ in times)
-    apart = ", ".join(f"{statistics.median(b / a for a, b in pair):.3f}" for pair in pairs)
-    print(f"{name}: {ratio:.3f} x of {1000 * step:.0f} ms (in all {whole:.3f}; by launch {apart})")
+    apart = [statistics.median(b / a for a, b in pair) for pair in pairs]
+    error = statistics.stdev(apart) / len(apart) ** 0.5
+    print(f"{name}: {ratio:.3f} x of {1000 * step:.0f} ms, standard error {error:.3f}")
+    print(f"  in all {whole:.3f}; by launch {', '.join(f'{each:.3f}' for each in apart)}")
 
 
 if __name__ == "__main__":
