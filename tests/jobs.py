@@ -43,11 +43,16 @@ def watched(*command, flags=(), **options):
     return plain(*TORCHMEDIC, "run", "--out", "out", *flags, "--", *command, **options)
 
 
+def free_port():
+    """It is left in TIME_WAIT: a job can ask for it, and another test's job is not handed it."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()):
+            listener.accept()[0].close()
+        return listener.getsockname()[1]
+
+
 def torchrun(ranks=2):
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        port = listener.getsockname()[1]
-    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     return ["torchrun", f"--nproc-per-node={ranks}", *address]
 
 

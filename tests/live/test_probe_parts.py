@@ -1,13 +1,15 @@
 """Parts of the probe, in this process."""
 
+import gc
 import importlib.util
+import os
 import sys
 import weakref
 
 import pytest
 import torch
 
-from torchmedic.probe import rng, watcher
+from torchmedic.probe import rng, sampler, watcher
 from torchmedic.probe.ownership import Site
 from torchmedic.probe.training.tracing import Tracer
 from torchmedic.probe.waste import compiles
@@ -77,3 +79,21 @@ def test_the_random_state_of_each_device_is_kept(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "default_generators", generators[:1])
     rng.restore(state)
     assert draw()[0] == first[0]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("collecting", [True, False])
+def test_a_child_forked_within_a_look_collects_as_its_parent_does(collecting, monkeypatch):
+    def fork():
+        if not (child := os.fork()):
+            os._exit(gc.isenabled())
+        return {0: os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])}
+
+    monkeypatch.setattr(sampler, "_COLLECTION_DEADLOCKS", True)
+    monkeypatch.setattr(sampler, "_current", sampler._Sampler())
+    monkeypatch.setattr(sys, "_current_frames", fork)
+    (gc.enable if collecting else gc.disable)()
+    try:
+        assert (sampler._current._frame(), gc.isenabled()) == (collecting, collecting)
+    finally:
+        gc.enable()

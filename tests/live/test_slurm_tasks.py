@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import time
 from pathlib import Path
@@ -50,9 +49,7 @@ TRAIN = """
 
 def srun(*command, count=3, step=0, flags=()):
     """Like `srun --kill-on-bad-exit`: once a task has failed, the rest get SIGTERM."""
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1])}
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(jobs.free_port())}
     slurm = {"SLURM_JOB_ID": "4711", "SLURM_STEP_ID": str(step), "SLURM_NTASKS": str(count)}
     Path("tmp").mkdir(exist_ok=True)
     shared = {**os.environ, **meeting, **slurm, "TMPDIR": str(Path("tmp").absolute())}

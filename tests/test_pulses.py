@@ -1,0 +1,42 @@
+"""How often the supervisor reads the pulses, and whom it takes to be overdue."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from torchmedic import probe
+from torchmedic.supervisor.stalls.pulses import CALM_GAP, Pulses
+
+
+def read(*idle_seconds, hang_after=60, **group):
+    for rank, idle in enumerate(idle_seconds):
+        pulse = {"beats": 1, "moves": 1, "events": 1, "idle": idle, "rank": rank, "size": 2}
+        Path(f"node-{rank + 1}.{probe.PULSE}").write_text(json.dumps({**pulse, **group}))
+    pulses = Pulses(Path(), hang_after)
+    pulses.read()
+    return pulses
+
+
+def test_readings_are_rare_while_every_rank_moves():
+    assert read(0, 5).interval() == CALM_GAP
+
+
+@pytest.mark.parametrize(
+    ("idle", "settings"),
+    [
+        pytest.param((0, 55), {}, id="one is near its limit"),
+        pytest.param((0, 0), {"hang_after": 2}, id="the limit is short"),
+        pytest.param((0, 0), {"timeout": 20}, id="the group's timeout is short"),
+        pytest.param((0, 0), {"size": 4}, id="another node may need an answer"),
+        pytest.param((), {}, id="none has started"),
+    ],
+)
+def test_otherwise_they_keep_up_with_the_pulses(idle, settings):
+    assert read(*idle, **settings).interval() == probe.TICK_SECONDS
+
+
+def test_one_rank_is_overdue_by_itself_and_other_processes_only_together():
+    assert [each.pulse.rank for each in read(0, 61).overdue()] == [1]
+    assert read(0, 61, size=0).overdue() == set()
+    assert len(read(61, 61, size=0).overdue()) == 2
