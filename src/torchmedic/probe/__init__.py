@@ -6,6 +6,7 @@ path, under another name. That is why its imports are relative.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 
 FOLDER = "TORCHMEDIC_PROBE_FOLDER"
@@ -34,6 +35,13 @@ WATCHERS += ("waste", "memory", "curves", "training", "duplicates")
 PARTS = (*WATCHERS, "reload")  # "reload": loading samples again after a failure
 
 
+def host_name() -> str:
+    """As it stands in the name of each process's files."""
+    import platform  # every command imports this file, and few need that
+
+    return platform.node().partition(".")[0].replace(os.sep, "_") or "host"
+
+
 def disabled(environment: Mapping[str, str]) -> set[str]:
     names = set(environment.get(DISABLE, "").lower().replace(",", " ").split())
     if names & {"1", "true", "yes", "all"}:
@@ -44,7 +52,6 @@ def disabled(environment: Mapping[str, str]) -> set[str]:
 def attach() -> None:
     """Called once `import torch` has finished."""
     import importlib
-    import os
 
     from . import journal
     from .watcher import Watcher

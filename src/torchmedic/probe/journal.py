@@ -7,12 +7,11 @@ import errno
 import functools
 import json
 import os
-import platform
 import sys
 
 import torch
 
-from . import BELL, FOLDER
+from . import BELL, FOLDER, host_name
 
 # A job may start any number of processes. One that finds this many files saves only its errors,
 # and one that finds twice as many saves nothing.
@@ -25,7 +24,7 @@ HIGH_DESCRIPTOR = 700
 _CREATE = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
 
 folder = os.environ.get(FOLDER, "")
-host = platform.node().partition(".")[0].replace(os.sep, "_") or "host"
+host = host_name()
 _slates: list[Slate] = []
 _closed = False
 

@@ -15,11 +15,10 @@ from ..progress import progress
 from ..watcher import is_ours
 from ..watchers.batches import recent_feeds
 from . import activity, recorder
-from .blocks import blocks_around
+from .blocks import LONGEST_CODE, blocks_around
 from .membership import membership
 
 Plain = dict[str, Any]
-LONGEST_CODE = 200
 
 
 def look(thread: int, is_worker: bool, must_stop: Callable[[], bool]) -> Plain:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import platform
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,7 +72,7 @@ class Process:
         namespace = ""
         with contextlib.suppress(OSError):
             namespace = os.readlink("/proc/self/ns/pid")
-        return namespace == self.pulse.namespace and self.host == _host()
+        return namespace == self.pulse.namespace and self.host == probe.host_name()
 
     def sibling(self, kind: str, pid: int | None = None) -> Path:
         return self.file.with_name(f"{self.host}-{pid or self.pid}.{kind}")
@@ -156,7 +155,3 @@ def is_alive(pid: int) -> bool:
         return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
     except psutil.Error as error:
         return not isinstance(error, psutil.NoSuchProcess)
-
-
-def _host() -> str:
-    return platform.node().partition(".")[0].replace(os.sep, "_") or "host"
