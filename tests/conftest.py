@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,17 @@ settings.load_profile("seeded")
 # A shell starts a background command with SIGINT ignored, and the jobs would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["PYTHONPATH"] = str(Path(__file__).with_name("quick_start"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _temporary_folder():
+    """torchrun and killed jobs leave folders behind. The path is short, for sockets' sake."""
+    folder = tempfile.mkdtemp()
+    os.chmod(folder, 0o1777)  # some jobs run as another user
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TMPDIR", folder)
+        yield
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(autouse=True)
