@@ -277,6 +277,9 @@ def test_nested_and_refused_mounts_are_protected(project, system_tool):
     if subprocess.run([*unshare, "true"]).returncode:
         pytest.skip("this system allows no user namespace")
     (project.folder / "a disk").mkdir()
+    for number in range(600):  # neighbours enough to use up the overlays, from either end
+        for side in "az":
+            (project.top / f"{side}{number}").mkdir()
     # Overlays stack two deep, so the sandbox cannot put a third on `deep`.
     mounted = """
         set -e; mount -t tmpfs none "a disk"; cd "a disk"

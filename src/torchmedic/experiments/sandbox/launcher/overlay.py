@@ -11,6 +11,7 @@ import contextlib
 import os
 import shutil
 import stat
+from collections import Counter
 from collections.abc import Sequence
 
 from . import foreign, mounts, namespace
@@ -27,6 +28,7 @@ def confine(scratch: str, writable: Sequence[str], command: Sequence[str]) -> No
     namespace.enter()
     view = _View(os.path.join(scratch, "layers"), [*likely, scratch], foreign_entries)
     view.show("/", writable_mount=True)
+    view.cover_shown(directory)
     for folder in _KERNEL_FOLDERS:
         if os.path.isdir(folder):
             mounts.bind(folder, view.root + folder)
@@ -48,6 +50,7 @@ class _View:
         self._above_mounts = {above for point in self._points for above in _ancestors(point)}
         self._likely = {*likely, *(above for path in likely for above in _ancestors(path))}
         self._foreign = foreign_entries
+        self._uncovered: list[str] = []
         self._overlays = 0
         self._bytes_left = _COPIED_BYTES
         _prepare_layers(layers)
@@ -75,7 +78,7 @@ class _View:
             if path in self._above_mounts:
                 self._show_entries(path, writable_mount)
             elif writable_mount:
-                self.cover(path)
+                self._uncovered.append(path)
             else:
                 mounts.bind_read_only(path, target)
 
@@ -88,6 +91,17 @@ class _View:
         for path in paths:
             with contextlib.suppress(FileNotFoundError):
                 self.show(path, writable_mount)
+
+    def cover_shown(self, directory: str) -> None:
+        """Overlays may run out, so the job's own folders come first and a crowd's last."""
+        siblings = Counter(map(os.path.dirname, self._uncovered))
+
+        def turn(folder: str) -> tuple[bool, int]:
+            return not folder.startswith(directory + "/"), siblings[os.path.dirname(folder)]
+
+        for folder in sorted(self._uncovered, key=turn):
+            with contextlib.suppress(FileNotFoundError):  # gone by now
+                self.cover(folder)
 
     def cover(self, folder: str) -> None:
         if self._overlays < _OVERLAYS or folder in self._likely:
