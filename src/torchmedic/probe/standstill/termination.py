@@ -25,7 +25,7 @@ def arm(rank: int | None) -> None:
         if _registered := _descriptor >= 0 and _is_unhandled():
             faulthandler.register(signal.SIGTERM, _descriptor, all_threads=False, chain=True)
     with contextlib.suppress(OSError):  # a rank that joins again has put its failure behind it
-        os.ftruncate(_descriptor, 0)
+        os.truncate(journal.path(TERMINATED), 0)
         os.lseek(_descriptor, 0, os.SEEK_SET)
         os.write(_descriptor, b"rank %d\n" % rank)
 
