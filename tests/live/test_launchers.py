@@ -101,8 +101,7 @@ LIGHTNING = """
 @pytest.fixture
 def launch(system_tool, monkeypatch):
     """Returns the command that starts a script under a launcher."""
-    torchrun = jobs.torchrun()
-    port = torchrun[-1].partition("=")[2]
+    port = str(jobs.free_port())
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("MASTER_PORT", port)
 
@@ -113,7 +112,7 @@ def launch(system_tool, monkeypatch):
         if launcher == "accelerate":  # with --multi_gpu it starts its ranks itself, on any device
             meeting = ["--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
             return ["accelerate", "launch", "--multi_gpu", "--num_processes=2", *meeting]
-        return torchrun if launcher == "torchrun" else ["python"]
+        return jobs.torchrun() if launcher == "torchrun" else ["python"]
 
     return command
 
