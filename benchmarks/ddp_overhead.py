@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-PAIRS, ROUNDS, EARLY_ROUNDS = 14, 50, 12  # one launch differs from the next by about 3%
+PAIRS, ROUNDS, EARLY_ROUNDS = 14, 50, 12
 EPOCH_STEPS = 20
 SETTLE_SECONDS = 0.02  # timers that ran out during the suspension all fire at once
 JOB = """
