@@ -15,6 +15,10 @@ class Origin(Struct, frozen=True, kw_only=True):
 
     source: str = ""
     line: int | None = None  # in `source`, from 1; None when the probe saw it
+    # Counted from 0: a restart by the launcher, or the next run appended to the same log.
+    attempt: int = 0
+    process: str = ""  # "HOST-PID", where the probe saw it
+    model: int | None = None  # among the models that its process trained, from 0
     host: str | None = None
     ranks: tuple[Rank, ...] = ()  # every global rank that showed this same fact, in rising order
     step: int | None = None

@@ -74,6 +74,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     evidence: tuple[Quote, ...] = ()
     consequences: tuple[Consequence, ...] = ()
     proof: Proof | None = None
+    source: str | None = None  # the run, attempt or file that it is about, if there are several
 
 
 class SavedCapsule(Struct, frozen=True, kw_only=True):

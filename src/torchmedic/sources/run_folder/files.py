@@ -21,5 +21,10 @@ def content(path: Path) -> bytes:
         return b""
 
 
+def process_of(path: Path) -> str:
+    """The "HOST-PID" of the process that wrote one of the probe's files."""
+    return path.name.partition(".")[0]
+
+
 def decoded(path: Path, kind: type[T]) -> T | None:
     return own_json.decode(content(path), kind)

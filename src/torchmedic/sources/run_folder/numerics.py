@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from torchmedic.model.facts import Fact, Origin, Rank, as_ranks
 from torchmedic.model.numerics import Capsule, NonFinite, Trace
 from torchmedic.model.record import CAPSULE_FOLDER, PROBE_FOLDER
-from torchmedic.sources.run_folder.files import decoded
+from torchmedic.sources.run_folder.files import decoded, process_of
 
 
 class _Note(Struct, frozen=True, kw_only=True):
@@ -33,7 +33,10 @@ def read_notes(record: Path, gaps: list[str]) -> Iterator[Fact]:
                 continue
             if isinstance(fact, Capsule):
                 fact = _measured(fact, record / CAPSULE_FOLDER)
-            yield replace(fact, origin=Origin(ranks=as_ranks(note.rank), step=note.step, live=True))
+            origin = Origin(
+                ranks=as_ranks(note.rank), step=note.step, live=True, process=process_of(path)
+            )
+            yield replace(fact, origin=origin)
 
 
 def _measured(capsule: Capsule, folder: Path) -> Capsule:

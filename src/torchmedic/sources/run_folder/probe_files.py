@@ -13,7 +13,7 @@ from torchmedic.model.facts import Origin, Rank, Stack, as_ranks
 from torchmedic.model.raised import Raised
 from torchmedic.model.replicas import Reached
 from torchmedic.sources.options import ReadOptions
-from torchmedic.sources.run_folder.files import content, decoded
+from torchmedic.sources.run_folder.files import content, decoded, process_of
 from torchmedic.sources.text import read_log
 
 MOST_GAPS = 5
@@ -38,7 +38,7 @@ class ProbeFiles:
         self._folder = folder
         self._options = options
         self.versions = decoded(folder / "attached.json", dict[str, str]) or {}
-        self._progress = {_process(path): _progress(path) for path in folder.glob("*.progress")}
+        self._progress = {process_of(path): _progress(path) for path in folder.glob("*.progress")}
         self.steps = max((each.steps for each in self._progress.values()), default=0)
         notes = (content(path).decode(errors="replace") for path in sorted(folder.glob("*.gaps")))
         self.gaps = list(dict.fromkeys("".join(notes).splitlines()))[:MOST_GAPS]
@@ -48,7 +48,7 @@ class ProbeFiles:
         found = []
         for path in self._folder.glob("*.error*.json"):
             if error := decoded(path, _Error):
-                found.append((error, _process(path)))
+                found.append((error, process_of(path)))
             else:
                 self.gaps.append(f"{path.name} is damaged")
         found.sort(key=lambda pair: pair[0].time)
@@ -58,7 +58,7 @@ class ProbeFiles:
         for error, process in found:
             final = last[process] is error and not someone_died
             fatal = error.raised.fatal or (final and self._ended_training(error, process, failed))
-            origin = Origin(ranks=as_ranks(error.rank), step=error.step, live=True)
+            origin = Origin(ranks=as_ranks(error.rank), step=error.step, live=True, process=process)
             errors.append(error.raised.settled(origin, fatal))
         return errors
 
@@ -69,8 +69,11 @@ class ProbeFiles:
         return failed or any(link.scene and link.scene.batch for link in error.raised.chain())
 
     def reached(self) -> list[Reached]:
-        ranked = (each for each in self._progress.values() if each.rank >= 0 and each.events)
-        return [Reached(origin=Origin(ranks=(at.rank,), step=at.steps, live=True)) for at in ranked]
+        return [
+            Reached(origin=Origin(ranks=(at.rank,), step=at.steps, live=True, process=process))
+            for process, at in self._progress.items()
+            if at.rank >= 0 and at.events
+        ]
 
     def crashes(self) -> list[Stack]:
         stacks = []
@@ -78,16 +81,17 @@ class ProbeFiles:
             dump = content(path)
             if not dump or b" in _worker_loop\n" in dump:  # a worker's is in its parent's error
                 continue
-            steps, events, rank = self._progress.get(_process(path), _Progress())
-            origin = Origin(ranks=(rank,) * (rank >= 0), step=steps if events else None, live=True)
+            steps, events, rank = self._progress.get(process_of(path), _Progress())
+            origin = Origin(
+                ranks=(rank,) * (rank >= 0),
+                step=steps if events else None,
+                live=True,
+                process=process_of(path),
+            )
             read = read_log(io.BytesIO(dump), str(path), self._options)
             # Where no Python thread crashed, all are listed, and the main one comes last.
             stacks += [replace(stack, origin=origin) for stack in read.of(Stack)[-1:]]
         return stacks
-
-
-def _process(path: Path) -> str:
-    return path.name.partition(".")[0]
 
 
 def _progress(path: Path) -> _Progress:
