@@ -111,6 +111,17 @@ class Exit(Fact, frozen=True, kw_only=True):
     requested: bool = False
 
 
+class Trained(Fact, frozen=True, kw_only=True):
+    """A process took optimizer steps, or ran backward passes."""
+
+    steps: int
+    passes: int = 0  # backward passes before its first step; a lower bound
+
+
+class Unread(Fact, frozen=True, kw_only=True):
+    """A file of the run folder could not be read, so what it held is unknown."""
+
+
 class Setting(Fact, frozen=True, kw_only=True):
     """A version or a switch: ("torch", "1.11.0"), ("CUDA_LAUNCH_BLOCKING", "1")."""
 

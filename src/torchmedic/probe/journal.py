@@ -49,6 +49,8 @@ def save(kind: str, record: object) -> None:
             os.replace(path(draft), path(kind))
     except OSError:
         remove(draft)
+        with contextlib.suppress(OSError):  # an empty file tells the reader that a fact was lost
+            _write(path(kind), 0, "")
 
 
 def gap(text: str) -> None:

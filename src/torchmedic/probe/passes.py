@@ -13,6 +13,7 @@ import torch
 from . import rng
 from .allowance import Allowance
 from .feed import Feed
+from .progress import progress
 from .ring import MOST_BATCHES, Delivery, ring
 
 LIGHT_RUN = 32  # batches taken on trust after one that was small
@@ -141,6 +142,8 @@ class Passes:
             self.rng = _torch_state()
 
     def finish(self, step: int) -> Pass:
+        if not step:
+            progress.backward_before_first_step()
         fresh = self.fresh
         if len(fresh) == 1:
             self.lanes = [fresh.pop()]

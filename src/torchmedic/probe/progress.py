@@ -20,6 +20,7 @@ class Progress:
     def __init__(self) -> None:
         self.steps = 0
         self.events = 0  # steps, batches and epoch ends: any sign that the job went on
+        self.passes = 0  # backward passes before the first step
         self._rank: int | None = None
         self._slate: journal.Slate | None = None
         self._began = perf_counter()
@@ -34,6 +35,12 @@ class Progress:
             self.save()
         if self.steps >= self._next_alarm:
             self._ring()
+
+    def backward_before_first_step(self) -> None:
+        """A job may update its weights by hand, or never."""
+        self.passes += 1
+        if self.passes <= EXACT_STEPS or perf_counter() - self._saved_at > QUICK_SECONDS:
+            self.save()
 
     def after(self, steps: int, hook: Callable[[], object]) -> None:
         """Call a guarded hook once, that many steps from now. Waiting costs a step nothing."""
@@ -69,11 +76,11 @@ class Progress:
             self.rank()
         self._saved_at = perf_counter()
         rank = -1 if self._rank is None else self._rank
-        self._slate.write(b"%15d %15d %8d\n" % (self.steps, self.events, rank))
+        self._slate.write(b"%15d %15d %8d %15d\n" % (self.steps, self.events, rank, self.passes))
 
     def forget_parent(self) -> None:
         self._alarms = [(step - self.steps, hook) for step, hook in self._alarms]
-        self.steps = self.events = self._next_alarm = 0
+        self.steps = self.events = self.passes = self._next_alarm = 0
         self._slate = None
 
 

@@ -77,7 +77,9 @@ def segments(record: Path, stream: str) -> dict[int, Path]:
 def _tidy(record: Path) -> None:
     for path in _files(record / PROBE_FOLDER):
         with contextlib.suppress(OSError):
-            if path.suffix in (".trail", ".draft") or path.stat().st_size == 0:
+            # An empty JSON file stands for a fact that could not be written.
+            unused = path.suffix != ".json" and path.stat().st_size == 0
+            if unused or path.suffix in (".trail", ".draft"):
                 path.unlink()
 
 

@@ -9,9 +9,10 @@ import msgspec
 from msgspec.structs import replace
 
 from torchmedic import probe
+from torchmedic.model import wording
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Fact, Line, Origin, Setting
+from torchmedic.model.facts import Exit, Fact, Line, Origin, Setting, Unread
 from torchmedic.model.numerics import Capsule, NonFinite, Trace
 from torchmedic.model.raised import Raised
 from torchmedic.model.record import (
@@ -80,24 +81,26 @@ def read_record(
     end = end or decoded(record / END_FILE, End)
     seen = ProbeFiles(record / PROBE_FOLDER, options)
     output = read_output(record, options, failed=end is None or end.status != 0)
-    output = Evidence.joined([output, read_tasks(record, options)])
+    output = Evidence.joined([output, read_tasks(record, options, seen.unread)])
     variables = launch.environment if launch else {}
     facts: list[Fact] = [
         Setting(name=name, value=value, origin=Origin(live=True))
         for name, value in {**variables, **seen.versions}.items()
     ]
     went_on = bool(seen.versions) and end is not None and end.status == 0
-    notes = list(read_notes(record, seen.gaps))
+    notes = list(read_notes(record, seen.unread))
     errors = seen.errors(failed=bool(end and end.status))
     if with_replay:
         facts += _replayed(record, options, [*notes, *errors])
     facts += notes
     facts += merged(output.facts, errors, went_on)
     facts += seen.crashes()
-    facts += read_positions(record, options.own_packages)
-    facts += read_sheets(record)
-    facts += read_profiled(record, options, seen.gaps)
+    facts += read_positions(record, options.own_packages, seen.unread)
+    facts += read_sheets(record, seen.unread)
+    facts += read_profiled(record, options, seen.gaps, seen.unread)
     facts += seen.reached()
+    facts += seen.trained()
+    facts += [Unread(origin=Origin(source=str(path), live=True)) for path in seen.unread]
     if end:
         stopped = any(isinstance(note, NonFinite) and note.stopped for note in notes)
         if stopped or end.stopped:
@@ -106,6 +109,11 @@ def read_record(
             exit_of(replace(end, stopped="a non-finite value") if stopped else end, seen.steps)
         )
     gaps = [*(launch.gaps if launch else ()), *output.gaps, *seen.gaps]
+    if seen.unread:
+        names = wording.listed(sorted(path.name for path in seen.unread), 3)
+        gaps.append(
+            f"what the probe saw is missing, since these files are empty or damaged: {names}"
+        )
     if launch is None:
         gaps.append("the run folder could not be written or is damaged, so evidence is missing")
     elif not seen.versions:

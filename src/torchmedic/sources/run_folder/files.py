@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,6 +10,9 @@ from torchmedic.sources import own_json
 
 T = TypeVar("T")
 LARGEST = 16 << 20  # far more than torchmedic writes into one file
+# Python holds a file name's bytes that are not UTF-8 as lone surrogates, which no JSON decoder
+# must accept. The first two alternatives step over a backslash and over a proper pair.
+_LONE_SURROGATE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)")
 
 
 def content(path: Path) -> bytes:
@@ -26,5 +30,16 @@ def process_of(path: Path) -> str:
     return path.name.partition(".")[0]
 
 
-def decoded(path: Path, kind: type[T]) -> T | None:
-    return own_json.decode(content(path), kind)
+def decoded(path: Path, kind: type[T], unread: list[Path] | None = None) -> T | None:
+    """None if the file is absent or damaged. Its path is then added to `unread`."""
+    value = own_json.decode(_with_surrogates_spelled_out(content(path)), kind)
+    if value is None and unread is not None:
+        unread.append(path)
+    return value
+
+
+def _with_surrogates_spelled_out(data: bytes) -> bytes:
+    """As Python prints them in a traceback."""
+    if b"\\ud" not in data:
+        return data
+    return _LONE_SURROGATE.sub(lambda found: b"\\" + found[1] if found[1] else found[0], data)

@@ -23,13 +23,12 @@ class _Note(Struct, frozen=True, kw_only=True):
     trace: Trace | None = None
 
 
-def read_notes(record: Path, gaps: list[str]) -> Iterator[Fact]:
+def read_notes(record: Path, unread: list[Path]) -> Iterator[Fact]:
     for kind in ("nan", "nan-loss", "capsule", "trace"):
         for path in sorted((record / PROBE_FOLDER).glob(f"*.{kind}.json")):
-            note = decoded(path, _Note)
+            note = decoded(path, _Note, unread)
             fact = (note.alert or note.capsule or note.trace) if note else None
             if note is None or fact is None:
-                gaps.append(f"{path.name} is damaged")
                 continue
             if isinstance(fact, Capsule):
                 fact = _measured(fact, record / CAPSULE_FOLDER)

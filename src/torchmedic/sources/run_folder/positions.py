@@ -49,10 +49,12 @@ class Answer(Struct, frozen=True, kw_only=True):
         )
 
 
-def farewells(record: Path, own_packages: tuple[str, ...]) -> list[Position]:
+def farewells(
+    record: Path, own_packages: tuple[str, ...], unread: list[Path] | None = None
+) -> list[Position]:
     """Those of the latest attempt: a launcher may have restarted the ranks."""
     files = (record / PROBE_FOLDER).glob(f"*.{probe.FAREWELL}")
-    answers = list(filter(None, (decoded(path, Answer) for path in files)))
+    answers = list(filter(None, (decoded(path, Answer, unread) for path in files)))
     latest_start = max((answer.joined_ns for answer in answers), default=0)
     try:
         return [each.position(own_packages) for each in answers if each.left_ns >= latest_start]
@@ -60,20 +62,27 @@ def farewells(record: Path, own_packages: tuple[str, ...]) -> list[Position]:
         return []
 
 
-def read_positions(record: Path, own_packages: tuple[str, ...]) -> list[Position]:
-    stood, last = _stood(record, own_packages), last_stacks(record / PROBE_FOLDER, own_packages)
+def read_positions(
+    record: Path, own_packages: tuple[str, ...], unread: list[Path] | None = None
+) -> list[Position]:
+    stood = _stood(record, own_packages, unread)
+    last = last_stacks(record / PROBE_FOLDER, own_packages)
     if not last or any(each.pending and each.overdue and not each.recovered for each in stood):
         return stood  # a watchdog aborts a rank that has waited too long
     return gathered([*last, *(each for each in stood if each.activity == "failed")])
 
 
-def _stood(record: Path, own_packages: tuple[str, ...]) -> list[Position]:
+def _stood(
+    record: Path, own_packages: tuple[str, ...], unread: list[Path] | None
+) -> list[Position]:
     """The last look outranks a farewell, which may be a stuck rank's answer to SIGTERM."""
     files = sorted((record / PROBE_FOLDER).glob(f"*{POSITIONS_SUFFIX}"))  # one for each supervisor
-    looked = [position for file in files for position in decoded(file, list[Position]) or ()]
+    looked = [
+        position for file in files for position in decoded(file, list[Position], unread) or ()
+    ]
     # One node's word that a stall is over may be older than another's that a new one began.
     looked = gathered(sorted(looked, key=lambda each: (not each.recovered, bool(each.pending))))
-    final = farewells(record, own_packages)
+    final = farewells(record, own_packages, unread)
     if any(each.activity == "failed" for each in final) or not all(p.recovered for p in looked):
         looked = [position for position in looked if not position.recovered]
     else:

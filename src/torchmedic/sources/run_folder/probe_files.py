@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from torchmedic.model.facts import Origin, Rank, Stack, as_ranks
+from torchmedic.model.facts import Origin, Rank, Stack, Trained, as_ranks
 from torchmedic.model.raised import Raised
 from torchmedic.model.replicas import Reached
 from torchmedic.sources.options import ReadOptions
@@ -23,6 +23,7 @@ class _Progress(NamedTuple):
     steps: int = 0
     events: int = 0
     rank: int = -1
+    passes: int = 0  # backward passes before the first step; a lower bound
 
 
 class _Error(Struct, frozen=True, kw_only=True):
@@ -37,8 +38,11 @@ class ProbeFiles:
     def __init__(self, folder: Path, options: ReadOptions) -> None:
         self._folder = folder
         self._options = options
+        self.unread: list[Path] = []
         self.versions = decoded(folder / "attached.json", dict[str, str]) or {}
-        self._progress = {process_of(path): _progress(path) for path in folder.glob("*.progress")}
+        self._progress = {
+            process_of(path): _progress(path, self.unread) for path in folder.glob("*.progress")
+        }
         self.steps = max((each.steps for each in self._progress.values()), default=0)
         notes = (content(path).decode(errors="replace") for path in sorted(folder.glob("*.gaps")))
         self.gaps = list(dict.fromkeys("".join(notes).splitlines()))[:MOST_GAPS]
@@ -47,10 +51,8 @@ class ProbeFiles:
         """In the order in which they were raised. `failed`: the job's status was not 0."""
         found = []
         for path in self._folder.glob("*.error*.json"):
-            if error := decoded(path, _Error):
+            if error := decoded(path, _Error, self.unread):
                 found.append((error, process_of(path)))
-            else:
-                self.gaps.append(f"{path.name} is damaged")
         found.sort(key=lambda pair: pair[0].time)
         someone_died = any(error.raised.fatal for error, _ in found)
         last = {process: error for error, process in found}
@@ -75,13 +77,20 @@ class ProbeFiles:
             if at.rank >= 0 and at.events
         ]
 
+    def trained(self) -> list[Trained]:
+        return [
+            Trained(steps=at.steps, passes=at.passes, origin=Origin(live=True, process=process))
+            for process, at in self._progress.items()
+            if at.steps or at.passes
+        ]
+
     def crashes(self) -> list[Stack]:
         stacks = []
         for path in sorted(self._folder.glob("*.crash")):
             dump = content(path)
             if not dump or b" in _worker_loop\n" in dump:  # a worker's is in its parent's error
                 continue
-            steps, events, rank = self._progress.get(process_of(path), _Progress())
+            steps, events, rank, _ = self._progress.get(process_of(path), _Progress())
             origin = Origin(
                 ranks=(rank,) * (rank >= 0),
                 step=steps if events else None,
@@ -94,8 +103,9 @@ class ProbeFiles:
         return stacks
 
 
-def _progress(path: Path) -> _Progress:
+def _progress(path: Path, unread: list[Path]) -> _Progress:
     try:
-        return _Progress(*map(int, content(path).split()[:3]))
+        return _Progress(*map(int, content(path).split()[:4]))
     except ValueError:
+        unread.append(path)
         return _Progress()

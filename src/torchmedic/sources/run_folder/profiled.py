@@ -33,8 +33,10 @@ class _Plan(msgspec.Struct):
     kind: str = ""
 
 
-def read_profiled(record: Path, options: ReadOptions, gaps: list[str]) -> list[Fact]:
-    found = profiles(record)
+def read_profiled(
+    record: Path, options: ReadOptions, gaps: list[str], unread: list[Path]
+) -> list[Fact]:
+    found = profiles(record, unread)
     if not found:
         plan = decoded(record / PLAN_FILE, _Plan)
         gaps += [NO_STEP] if plan and plan.kind == "profile" else []
@@ -55,11 +57,13 @@ def read_profiled(record: Path, options: ReadOptions, gaps: list[str]) -> list[F
     return facts
 
 
-def profiles(record: Path) -> list[tuple[Profile, Path | None]]:
+def profiles(record: Path, unread: list[Path] | None = None) -> list[tuple[Profile, Path | None]]:
     """Each rank's, with its trace. Of a script's several commands, the one that got furthest."""
     best: dict[int | None, tuple[Profile, Path | None]] = {}
     for path in sorted((record / PROBE_FOLDER).glob(f"*.{PROFILE}")):
         profile, trace = _decoded(path), path.with_suffix(f".{TRACE}")
+        if profile is None and unread is not None:
+            unread.append(path)
         if profile and (profile.rank not in best or profile.taken > best[profile.rank][0].taken):
             best[profile.rank] = profile, trace if _is_plain(trace) else None
     return [best[rank] for rank in sorted(best, key=lambda rank: rank or 0)]

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from torchmedic.model import curves, leaks, loading, preflight, replicas, training, waste
 from torchmedic.model.facts import Fact, Rank, as_ranks
 from torchmedic.model.record import PROBE_FOLDER
-from torchmedic.sources.run_folder.files import decoded
+from torchmedic.sources.run_folder.files import decoded, process_of
 
 SHEETS: dict[str, type[Fact]] = {
     **curves.SHEETS,
@@ -26,24 +26,28 @@ SHEETS: dict[str, type[Fact]] = {
 }
 
 
-def read_sheets(record: Path) -> list[Fact]:
-    """One that cannot be decoded is being overwritten just now."""
+def read_sheets(record: Path, unread: list[Path] | None = None) -> list[Fact]:
     paths: dict[str, list[Path]] = {}
     for path in sorted((record / PROBE_FOLDER).glob("*.*.json")):
         paths.setdefault(path.name.split(".")[-2], []).append(path)
-    return [fact for kind in SHEETS if kind in paths for fact in _facts(kind, paths[kind])]
+    return [fact for kind in SHEETS for fact in _facts(kind, paths.get(kind, []), unread)]
 
 
-def _facts(kind: str, paths: list[Path]) -> list[Fact]:
-    sheets = [sheet for path in paths if (sheet := decoded(path, _sheet_type(kind)))]
-    seats = Counter((sheet.launch, sheet.rank) for sheet in sheets)
+def _facts(kind: str, paths: list[Path], unread: list[Path] | None) -> list[Fact]:
+    sheets = {
+        process_of(path): sheet
+        for path in paths
+        if (sheet := decoded(path, _sheet_type(kind), unread))
+    }
+    seats = Counter((sheet.launch, sheet.rank) for sheet in sheets.values())
     # Launches that look alike are told apart by the process that started their ranks.
     repeated = {launch for (launch, _), count in seats.items() if count > 1}
     facts = []
-    for sheet in sheets:
+    for process, sheet in sheets.items():
         launch = sheet.launch + sheet.parent * (sheet.launch in repeated)
         for fact in getattr(sheet, kind):
-            fact = replace(fact, origin=replace(fact.origin, ranks=as_ranks(sheet.rank), live=True))
+            origin = replace(fact.origin, ranks=as_ranks(sheet.rank), process=process, live=True)
+            fact = replace(fact, origin=origin)
             facts.append(replace(fact, launch=launch) if hasattr(fact, "launch") else fact)
     return facts
 

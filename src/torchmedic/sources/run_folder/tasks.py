@@ -17,12 +17,12 @@ from torchmedic.sources.text import read_log
 MOST_OUTPUTS = 32  # the others' errors are in the probe's files
 
 
-def read_tasks(record: Path, options: ReadOptions) -> Evidence:
+def read_tasks(record: Path, options: ReadOptions, unread: list[Path]) -> Evidence:
     folder = record / TASKS_FOLDER
     ends = {
         int(path.stem): told
         for path in folder.glob("*.json")
-        if path.stem.isdecimal() and (told := decoded(path, TaskEnd))
+        if path.stem.isdecimal() and (told := decoded(path, TaskEnd, unread))
     }
     facts: list[Fact] = []
     for position, task in enumerate(sorted(ends, key=lambda task: _interest(task, ends[task]))):
