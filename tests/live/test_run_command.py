@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import jobs
-from torchmedic.supervisor import folder, relay_process
+from torchmedic.supervisor import relay_process
 
 pytestmark = pytest.mark.warm
 
@@ -111,15 +111,14 @@ def test_the_folder_is_private_and_keeps_no_secret(monkeypatch):
     assert (launch["format"], launch["environment"]["NCCL_DEBUG"]) == (1, "WARN")
 
 
-def test_only_old_healthy_runs_are_pruned():
-    for number in range(1, 16):
+def test_old_runs_stay():
+    for number in range(1, 31):
         (old := Path(f".torchmedic/run-{number}")).mkdir(parents=True)
-        if number != 3:  # still running
-            outcome = "failed" if number == 2 else "healthy"
-            (old / "report.json").write_text(json.dumps({"outcome": outcome}))
+        (old / "report.json").write_text(json.dumps({"outcome": "healthy"}))
+    os.symlink("absent", ".torchmedic/.gitignore")
     run("run", "true")
-    kept = sorted(int(path.name[4:]) for path in Path(".torchmedic").glob("run-*"))
-    assert kept == [2, 3, *range(17 - folder.HEALTHY_RUNS_KEPT, 17)]
+    assert len(list(Path(".torchmedic").glob("run-*/report.json"))) == 31
+    assert not Path(".torchmedic/absent").exists()
 
 
 def test_a_folder_used_again_keeps_both_runs():

@@ -63,7 +63,8 @@ def check(
         folder.save(place.record / PROBE_FOLDER / "check.gaps", f"{unfinished}\n".encode())
     evidence = read_record(place.record, read_options(settings), end)
     diagnosis = judge(evidence, settings)
-    return Checked(diagnosis, save_reports(place.path, diagnosis, evidence), not unfinished)
+    report = save_reports(place.path, diagnosis, evidence, place.record, user)
+    return Checked(diagnosis, report, bool(report) and not unfinished)
 
 
 class _Stages:

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import os
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,16 +14,16 @@ from torchmedic.diagnosis.judge import judge, read_options
 from torchmedic.experiments.proving import prove
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
-from torchmedic.model.profiled import STAGE, TRACE, TRACE_FILE
-from torchmedic.model.record import PROBE_FOLDER, RECORD_PREFIX
+from torchmedic.model.profiled import STAGE, TRACE_FILE
+from torchmedic.model.record import PROBE_FOLDER
 from torchmedic.model.settings import HANG_AFTER
 from torchmedic.model.user import User
 from torchmedic.sources.run_folder import read_record
 from torchmedic.sources.run_folder.files import decoded
 from torchmedic.sources.run_folder.profiled import profiles
 from torchmedic.supervisor.folder import RunFolder
+from torchmedic.supervisor.outputs import RANK_TRACE_FILE, hand_out_traces
 
-RANK_TRACE_FILE = "trace-rank{}.json.gz"
 LAST_STAGE = "writing"
 
 
@@ -57,11 +54,11 @@ def profile(command: Sequence[str], options: ProfileOptions, user: User) -> Prof
     hangs.finish(end)
     evidence = read_record(place.record, read_options(settings), end)
     diagnosis, traces = judge(evidence, settings), _hand_out_traces(place)
-    report = save_reports(place.path, diagnosis, evidence)
+    report = save_reports(place.path, diagnosis, evidence, place.record, user)
     if options.prove:
         proofs = prove(trial, place, diagnosis, options.steps, user)
         diagnosis = judge(Evidence.joined([evidence, proofs]), settings)
-        report = save_reports(place.path, diagnosis, evidence)
+        report = save_reports(place.path, diagnosis, evidence, place.record, user)
     return Profiled(diagnosis, report, traces)
 
 
@@ -84,25 +81,7 @@ class _Stages:
 
 
 def _hand_out_traces(place: RunFolder) -> tuple[str, ...]:
-    """Links beside the reports, in place of those that an earlier profile left in this folder."""
-    earlier = list(place.path.glob(f"{RECORD_PREFIX}*/{PROBE_FOLDER}/*.{TRACE}"))
-    for path in place.path.glob("trace*.json.gz"):
-        with contextlib.suppress(OSError):
-            if any(map(path.samefile, earlier)):
-                path.unlink()
     found = [(each.rank, trace) for each, trace in profiles(place.record) if trace]
     names = {TRACE_FILE: found[0][1]} if found else {}
     names |= {RANK_TRACE_FILE.format(rank): trace for rank, trace in found if len(found) > 1}
-    return tuple(str(place.path / name) for name in names if _link(names[name], place.path / name))
-
-
-def _link(trace: Path, path: Path) -> bool:
-    try:
-        path.unlink(missing_ok=True)
-        try:
-            os.link(trace, path)
-        except OSError:  # the file system has no hard links
-            shutil.copy(trace, path)
-    except OSError:
-        return False
-    return True
+    return hand_out_traces(place.path, names)

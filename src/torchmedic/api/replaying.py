@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     from torchmedic.experiments.relaunch import Relaunched
     from torchmedic.model.evidence import Evidence
 
-REPRO_FILES = ("repro.pt", "repro.py")
-
 
 def replay(
     run: str | None,
@@ -33,13 +31,14 @@ def replay(
 ) -> tuple[Diagnosis, str | None]:
     """Returns the diagnosis, and where its report was saved."""
     from torchmedic.sources.run_folder import latest_record
-    from torchmedic.supervisor import folder
+    from torchmedic.supervisor import folder, outputs
 
     settings = load_settings(ignore)
     path = Path(run).absolute() if run else folder.latest_default()
     record = latest_record(path)
     if record is None:
         raise TorchmedicError(f"{run or path}: not a run folder")
+    outputs.refuse_overwriting(out, *outputs.REPORTS, *outputs.REPROS)
     target = Path(out).absolute() if out else path
     try:
         target.mkdir(folder.PRIVATE_FOLDER, parents=True, exist_ok=True)
@@ -49,7 +48,7 @@ def replay(
     # The run's own report stays, unless the replay has more to say about the same failure.
     if target == path and not (diagnosis.replay and diagnosis.replay.verdict == "reproduced"):
         return diagnosis, None
-    return diagnosis, save_reports(target, diagnosis, evidence, record)
+    return diagnosis, save_reports(target, diagnosis, evidence, record, user)
 
 
 def replay_record(
@@ -91,10 +90,9 @@ def replay_record(
 
 def _hand_over_repro(attempt: Relaunched, target: Path) -> str | None:
     from torchmedic.model.numerics import Trace
-    from torchmedic.supervisor import folder
+    from torchmedic.supervisor.outputs import hand_out_repro
 
     for trace in attempt.evidence.of(Trace):
-        made = trace.repro and attempt.record / Path(trace.repro.folder).name
-        if made and all(folder.save(target / n, (made / n).read_bytes()) for n in REPRO_FILES):
-            return str(target / REPRO_FILES[-1])
+        if trace.repro:
+            return str(hand_out_repro(attempt.record / Path(trace.repro.folder).name, target))
     return None

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shlex
+import tempfile
 from pathlib import Path
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
 from torchmedic.model.record import LAUNCH_FILE, PAGE_FILE, REPORT_FILE, Launch
+from torchmedic.model.user import User
 
 
 def save_reports(
-    place: Path, diagnosis: Diagnosis, evidence: Evidence, record: Path | None = None
+    place: Path,
+    diagnosis: Diagnosis,
+    evidence: Evidence,
+    record: Path | None = None,
+    user: User | None = None,
 ) -> str | None:
     """Returns the path to show the user, or None if nothing could be written.
 
@@ -21,22 +26,43 @@ def save_reports(
     """
     from torchmedic.reports.json_report import as_json
     from torchmedic.sources.run_folder import latest_record
-    from torchmedic.supervisor import folder
+    from torchmedic.supervisor import outputs
 
-    saved = folder.save(place / REPORT_FILE, as_json(diagnosis).encode())
+    latest, user = latest_record(place), user or User()
+    files = {REPORT_FILE: as_json(diagnosis).encode()}
     # Charts take 5 MB, which a healthy run is not worth. Nor does a loss explain wasted time.
     faults = (each.severity != "note" and each.share is None for each in diagnosis.findings)
     charts = bool(diagnosis.time or diagnosis.memory) or any(faults)
     try:
-        run = record if record and record != latest_record(place) else place
-        if folder.save(place / PAGE_FILE, page(diagnosis, evidence, run, charts)):
-            return str(place / PAGE_FILE)
+        run = record if record and record != latest else place
+        files[PAGE_FILE] = page(diagnosis, evidence, run, charts)
     except Exception:  # the diagnosis stands without its page
         if os.environ.get("TORCHMEDIC_STRICT"):
             raise
-    with contextlib.suppress(OSError):
-        (place / PAGE_FILE).unlink()  # an earlier run's would pass for this one's
-    return str(place / REPORT_FILE) if saved else None
+        outputs.remove(place / PAGE_FILE)
+    saved = [_save(place / name, files[name], record or latest, user) for name in files]
+    return next((str(path) for path in reversed(saved) if path), None)
+
+
+def _save(path: Path, content: bytes, record: Path | None, user: User) -> Path | None:
+    """At `path` or, where the job has written a file of that name, in the record."""
+    from torchmedic.reports.phrases import relative
+    from torchmedic.supervisor import folder, outputs
+
+    shown = relative(str(path))
+    try:
+        if outputs.is_free(path):
+            folder.write(path, content)
+            return path
+        other = record or Path(tempfile.mkdtemp(prefix=folder.TEMPORARY_PREFIX, dir=path.parent))
+        folder.write(other / path.name, content)
+    except OSError as error:
+        outputs.remove(path)
+        user.tell(f"{shown} could not be written: {error.strerror}")
+        return None
+    ours = other / path.name
+    user.tell(f"{shown} is not torchmedic's, so it was kept; the report is {relative(str(ours))}")
+    return ours
 
 
 def page(

@@ -50,13 +50,14 @@ class Run:
 
 def run(command: Sequence[str], options: RunOptions, user: User) -> Run:
     """Once the job has started, only `stop` and `fail_on` alter its status."""
-    from torchmedic.supervisor import environment, folder, tasks
+    from torchmedic.supervisor import environment, folder, outputs, tasks
     from torchmedic.supervisor.command import resolve
     from torchmedic.supervisor.job import Job
 
     settings = load_settings(options.ignore)
     environment.check_disabled(os.environ)
     program = resolve(command)
+    outputs.refuse_overwriting(options.out, *outputs.REPORTS, *outputs.REPROS * options.replay)
     task = tasks.join(options.out)
     place = task.own if task else folder.create(options.out)
     if task:
@@ -86,8 +87,6 @@ def run(command: Sequence[str], options: RunOptions, user: User) -> Run:
         return Run(
             Diagnosis(outcome="failed" if end.status else "unknown", gaps=(gap,)), end.status
         )
-    if place and not options.out:
-        folder.prune(place.path.parent)
     bar = options.fail_on or settings.fail_on
     if bar and result.status == 0 and result.diagnosis.reaches(bar):
         return dataclasses.replace(result, status=1)
@@ -166,10 +165,10 @@ def _conclude(
         return Run(judge(Evidence([exit_of(end)], [gap]), settings), end.status)
     evidence = read_record(place.record, read_options(settings), end)
     diagnosis = judge(evidence, settings)
-    report = save_reports(place.path, diagnosis, evidence, place.record)
+    report = save_reports(place.path, diagnosis, evidence, place.record, user)
     if options.replay and diagnosis.capsule and not end.signals:
         diagnosis = _with_replay(diagnosis, place, settings, user)
-        report = save_reports(place.path, diagnosis, evidence, place.record)
+        report = save_reports(place.path, diagnosis, evidence, place.record, user)
     stopped = end.stopped or any(alert.stopped for alert in evidence.of(NonFinite))
     status = max(end.status, 1) if stopped else end.status
     return Run(diagnosis, status, report, ends_mid_line(place.record))

@@ -11,7 +11,7 @@ from torchmedic.diagnosis.configuration import load_settings
 from torchmedic.experiments.trial import Trial, sandbox_for_typed
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.user import User
-from torchmedic.supervisor import environment, folder
+from torchmedic.supervisor import environment, folder, outputs
 from torchmedic.supervisor.command import resolve
 
 
@@ -33,6 +33,8 @@ def prepare(
     environment.check_disabled(os.environ)
     if "steps" in probe.disabled(os.environ):
         raise TorchmedicError(f"{probe.DISABLE} turns off the count of steps, which {name} needs")
+    traces = outputs.TRACES if name == "profile" else ()
+    outputs.refuse_overwriting(options.out, *outputs.REPORTS, *traces)
     trial = Trial(resolve(command), sandbox_for_typed(user, options.sandboxed), settings)
     place = folder.create(options.out)
     if place is None:

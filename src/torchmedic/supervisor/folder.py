@@ -1,24 +1,21 @@
-"""Makes run folders, writes into them and prunes old ones. No failure here may stop the job."""
+"""Makes run folders and writes into them. No failure here may stop the job."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import json
 import os
-import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from torchmedic.model.errors import TorchmedicError
-from torchmedic.model.record import PROBE_FOLDER, RECORD_PREFIX, REPORT_FILE, numbered
+from torchmedic.model.record import PROBE_FOLDER, RECORD_PREFIX, numbered
 
 HOME = ".torchmedic"
 RUN_PREFIX = "run-"
-JOB_PREFIX = "job-"  # shared by the tasks of a Slurm job, and never pruned
+JOB_PREFIX = "job-"  # shared by the tasks of a Slurm job
 TEMPORARY_PREFIX = "torchmedic-"
-HEALTHY_RUNS_KEPT = 10
 PRIVATE_FOLDER, PRIVATE_FILE = 0o700, 0o600
 
 
@@ -64,27 +61,11 @@ def write(path: Path, content: bytes) -> None:
         raise
 
 
-def prune(home: Path) -> None:
-    """Remove all but the newest healthy runs. A run without a healthy report is never touched."""
-    with contextlib.suppress(OSError):
-        runs = numbered(home, RUN_PREFIX) if home.name == HOME else []
-        healthy = [run for _, run in runs if _was_healthy(run)]
-        for run in healthy[:-HEALTHY_RUNS_KEPT]:
-            shutil.rmtree(run, ignore_errors=True)
-
-
-def _was_healthy(run: Path) -> bool:
-    try:
-        return bool(json.loads((run / REPORT_FILE).read_bytes())["outcome"] == "healthy")
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
-
-
 def home() -> Path:
     path = Path(HOME).absolute()
     path.mkdir(exist_ok=True)
-    if not (path / ".gitignore").exists():
-        (path / ".gitignore").write_text("*\n")
+    with contextlib.suppress(FileExistsError), open(path / ".gitignore", "x") as file:
+        file.write("*\n")
     return path
 
 

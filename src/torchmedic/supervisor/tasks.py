@@ -130,9 +130,9 @@ class Task:
                 self.mirror.copy_output(self._tasks / f"{self._seat.task}.log")
             self.reports = failed and _claim(self._tasks / _REPORTER)
             told = TaskEnd(end=end, ranks=self.mirror.ranks(), first=self.reports, time=time.time())
-            folder.save(self._tasks / f"{self._seat.task}.json", msgspec.json.encode(told))
+            folder.write(self._tasks / f"{self._seat.task}.json", msgspec.json.encode(told))
             return self._after_failure(end) if failed else self._after_success(end)
-        except OSError:  # the shared folder has gone, so each task speaks for itself
+        except OSError:  # the shared folder is full or has gone, so each task speaks for itself
             self.shared, self.reports = self.own, True
             return end
 

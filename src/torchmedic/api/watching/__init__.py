@@ -21,7 +21,8 @@ from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import SEVERITIES, Diagnosis, Finding, Outcome
 from torchmedic.model.record import RECORD_PREFIX
-from torchmedic.supervisor import environment, folder
+from torchmedic.model.user import User
+from torchmedic.supervisor import environment, folder, outputs
 
 WATCH_PREFIX = "watch-"  # a report inside the launcher's record
 
@@ -67,6 +68,7 @@ class Watch:
 
     def __enter__(self) -> Watch:
         if not self._depth:
+            outputs.refuse_overwriting(self._out, *outputs.REPORTS)
             self.chapters, self._place, self._diagnosis, self.report = [], None, None, None
             self._pid = os.getpid()
             session.open(self)
@@ -151,9 +153,7 @@ class Watch:
             path.mkdir(folder.PRIVATE_FOLDER, parents=True, exist_ok=True)
         if path:
             evidence = self.chapters[-1].evidence if self.chapters else Evidence()
-            self.report = save_reports(path, diagnosis, evidence)
-            if not self._out:
-                folder.prune(path.parent)
+            self.report = save_reports(path, diagnosis, evidence, user=User(showing.tell))
 
     def _remove_folder(self) -> None:
         if self._place and not self._out:

@@ -30,6 +30,12 @@ def show(diagnosis: Diagnosis, report: str | None = None) -> None:
             terminal.write(diagnosis, sys.stderr, report)
 
 
+def tell(text: str) -> None:
+    if sys.stderr:
+        with contextlib.suppress(OSError, ValueError):
+            print(f"torchmedic: {text}", file=sys.stderr)
+
+
 def show_below_traceback(diagnosis: Diagnosis, report: str | None) -> None:
     """An exception is on its way up, and IPython prints it when the cell ends."""
     running = shell()
