@@ -17,7 +17,7 @@ from torchmedic.api.replaying import replay_record
 from torchmedic.api.reporting import save_reports
 from torchmedic.diagnosis.configuration import load_settings
 from torchmedic.model.errors import TorchmedicError
-from torchmedic.model.findings import Diagnosis, Finding
+from torchmedic.model.findings import Diagnosis, Finding, Outcome
 from torchmedic.model.record import PROBE_FOLDER, End
 from torchmedic.model.settings import HANG_AFTER, Settings
 from torchmedic.model.user import User
@@ -49,7 +49,7 @@ class Run:
 
 
 def run(command: Sequence[str], options: RunOptions, user: User) -> Run:
-    """Once the job has started, only `stop` and `fail_on` alter its status."""
+    """Once the job has started, only `stop`, `fail_on` and lost output alter its status."""
     from torchmedic.supervisor import environment, folder, outputs, tasks
     from torchmedic.supervisor.command import resolve
     from torchmedic.supervisor.job import Job
@@ -73,6 +73,7 @@ def run(command: Sequence[str], options: RunOptions, user: User) -> Run:
     end = Job(program, _variables(place, options, settings), place, monitors).run(
         lambda: _prepare(task.shared if task and task.describe_launch() else place)
     )
+    own_status = end.status or int(bool(end.lost_output))
     try:
         if hangs:
             hangs.finish(end)
@@ -84,13 +85,11 @@ def run(command: Sequence[str], options: RunOptions, user: User) -> Run:
         if os.environ.get("TORCHMEDIC_STRICT"):
             raise
         gap = f"torchmedic could not finish its diagnosis: {error!r}"
-        return Run(
-            Diagnosis(outcome="failed" if end.status else "unknown", gaps=(gap,)), end.status
-        )
+        outcome: Outcome = "failed" if own_status else "unknown"
+        return Run(Diagnosis(outcome=outcome, gaps=(gap,)), own_status)
     bar = options.fail_on or settings.fail_on
-    if bar and result.status == 0 and result.diagnosis.reaches(bar):
-        return dataclasses.replace(result, status=1)
-    return result
+    is_failure = own_status or (bar and result.diagnosis.reaches(bar))
+    return dataclasses.replace(result, status=result.status or int(bool(is_failure)))
 
 
 def _variables(place: RunFolder | None, options: RunOptions, settings: Settings) -> dict[str, str]:

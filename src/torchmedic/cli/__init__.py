@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import gc
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -30,6 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Collecting garbage among the imports, and again at exit, takes a fifth of a short command.
         gc.set_threshold(50_000)
         atexit.register(gc.freeze)
+        _buffer_stdout()
     parser = Parser(
         prog="torchmedic",
         description="Finds out why a PyTorch training run crashed, went NaN, hung, leaked, crawled"
@@ -50,14 +52,40 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parsed = parser.parse_args(arguments)
         if parsed.name is None:
             raise TorchmedicError(f"name a command: {', '.join(COMMANDS)}")
+        if sys.stdout is None and parsed.name != "run":
+            raise TorchmedicError("standard output is closed, so the report would be lost")
         status: int = COMMANDS[parsed.name].execute(parsed)
+        if sys.stdout:
+            sys.stdout.flush()  # at exit, a failure could no longer be told
         return status
     except TorchmedicError as error:
-        print(f"torchmedic: {inert(str(error))}", file=sys.stderr)
-        return error.status
+        return _failed(str(error), error.status)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        # The reader has left; keep Python from failing again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        _discard(1)
         return 141
+    except OSError as error:  # a traceback's status is 1, which would pass for a finding
+        _discard(1)
+        return _failed(f"could not finish, or write its report: {error}", 2)
+
+
+def _failed(message: str, status: int) -> int:
+    try:
+        print(f"torchmedic: {inert(message)}", file=sys.stderr or io.StringIO(), flush=True)
+    except OSError:
+        _discard(2)
+    return status
+
+
+def _discard(descriptor: int) -> None:
+    """Keep Python from failing again when it flushes the stream at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+def _buffer_stdout() -> None:
+    """Under PYTHONUNBUFFERED, Python drops the rest of a write that a full disk cut short."""
+    if sys.stdout and isinstance(raw := sys.stdout.buffer, io.RawIOBase):
+        sys.stdout = io.TextIOWrapper(
+            io.BufferedWriter(raw), sys.stdout.encoding, sys.stdout.errors
+        )

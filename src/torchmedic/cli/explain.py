@@ -37,7 +37,6 @@ def execute(arguments: argparse.Namespace) -> int:
         sys.stdout.write(text.encode(encoding, "replace").decode(encoding))
     else:
         terminal.write(diagnosis, sys.stdout)
-    sys.stdout.flush()  # here, so that a reader who has left is noticed before Python exits
     return int(diagnosis.reaches("warning"))
 
 
@@ -52,5 +51,4 @@ def _write_page(arguments: argparse.Namespace) -> int:
             *arguments.paths, ignore=arguments.ignore, progress=progress
         )
     sys.stdout.buffer.write(page)  # UTF-8, whatever the locale
-    sys.stdout.flush()
     return int(diagnosis.reaches("warning"))

@@ -6,8 +6,11 @@ docs/run-folder.md describes the format. Old folders must stay readable: add, ne
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
+
+from torchmedic.model.facts import Fact
 
 FORMAT = 1
 RECORD_PREFIX = "record-"
@@ -23,6 +26,8 @@ REPORT_FILE = "report.json"
 PAGE_FILE = "report.html"
 SHELL_OFFSET = 128  # a shell reports signal n as status 128 + n
 
+Stream = Literal["stdout", "stderr", "output"]  # the last: both went to one place
+
 
 class Launch(Struct, frozen=True, kw_only=True):
     format: int
@@ -34,10 +39,19 @@ class Launch(Struct, frozen=True, kw_only=True):
     gaps: tuple[str, ...] = ()
 
 
+class LostOutput(Fact, frozen=True, kw_only=True):
+    """The job printed something, and the place where it was going refused it."""
+
+    stream: Stream
+    reason: str
+    bytes: int
+
+
 class End(Struct, frozen=True, kw_only=True):
     status: int  # negative for a signal
     signals: tuple[int, ...] = ()  # those sent to the job from outside while it ran
     stopped: str = ""  # why torchmedic ended it, if it did
+    lost_output: tuple[LostOutput, ...] = ()
 
     @property
     def signal(self) -> int:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torchmedic.model.errors import TorchmedicError
-from torchmedic.model.record import End
+from torchmedic.model.record import End, LostOutput
 from torchmedic.supervisor import record
 from torchmedic.supervisor.command import NOT_EXECUTABLE, NOT_FOUND
 from torchmedic.supervisor.folder import RunFolder
@@ -19,8 +19,8 @@ from torchmedic.supervisor.monitors import Monitor, Watch
 
 UNRECORDED = "the job's output was not recorded"
 
-# The job's status, the signals sent to it, and the files that make up for logs that were lost.
-_Outcome = tuple[int, set[int], dict[str, bytes]]
+# The job's status, the signals sent to it, and `Relay.losses`.
+_Outcome = tuple[int, set[int], tuple[dict[str, bytes], tuple[LostOutput, ...]]]
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,10 @@ class Job:
         """`meanwhile` is called once the job has started, to hide slow work behind it."""
         watch = Watch(self.monitors)
         run = self._run_relayed if os.name == "posix" else self._run_plain
-        status, signals, files = run(meanwhile, watch)
-        end = End(status=status, signals=tuple(sorted(signals)), stopped=watch.stopped)
+        status, signals, (files, lost) = run(meanwhile, watch)
+        end = End(
+            status=status, signals=tuple(sorted(signals)), stopped=watch.stopped, lost_output=lost
+        )
         if self.folder:
             record.finish(self.folder, end, files, may_move=not self.quiet)
         return end
@@ -66,7 +68,7 @@ class Job:
             status = signals.wait(process, relay, watch)
             if relay:
                 signals.drain(relay)
-            return status, signals.received, relay.lost_output() if relay else {}
+            return status, signals.received, relay.losses() if relay else ({}, ())
 
     def _run_plain(self, meanwhile: Callable[[], object], watch: Watch) -> _Outcome:
         process = self._start(None, f"{UNRECORDED} on this system")
@@ -75,7 +77,7 @@ class Job:
             meanwhile()
         while True:
             try:
-                return process.wait(watch.timeout()), received, {}
+                return process.wait(watch.timeout()), received, ({}, ())
             except subprocess.TimeoutExpired:
                 watch.look(process)
             except KeyboardInterrupt:  # the console gives it to the job as well

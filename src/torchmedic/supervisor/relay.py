@@ -9,6 +9,7 @@ import sys
 import termios
 from pathlib import Path
 
+from torchmedic.model.record import LostOutput, Stream
 from torchmedic.supervisor import relay_process
 from torchmedic.supervisor.record import GAPS_FILE, segments
 from torchmedic.supervisor.relay_process import DONE, TAIL_BYTES
@@ -24,11 +25,13 @@ class Relay:
     def __init__(self, record: Path, signals: list[int], quiet: bool) -> None:
         # One channel for one destination keeps the order in which the job wrote.
         merged = quiet or os.path.sameopenfile(STDOUT, STDERR)
-        names = {STDERR: "output"} if merged else {STDOUT: "stdout", STDERR: "stderr"}
+        names: dict[int, Stream] = (
+            {STDERR: "output"} if merged else {STDOUT: "stdout", STDERR: "stderr"}
+        )
         targets = {t: os.open(os.devnull, os.O_WRONLY) if quiet else os.dup(t) for t in names}
         ends = {stream: _channel(target) for stream, target in targets.items()}
         self._record = record
-        self._tails: dict[str, int] = {}
+        self._tails: dict[Stream, int] = {}
         channels = []
         for stream, name in names.items():
             self._tails[name], tail = os.pipe()
@@ -59,17 +62,20 @@ class Relay:
         self.flowing = self.flowing - data.count(DONE) if data else 0
         return list(data.replace(DONE, b""))
 
-    def lost_output(self) -> dict[str, bytes]:
-        """After the flush: the record's files that make up for logs that are cut short or gone."""
-        files = {}
+    def losses(self) -> tuple[dict[str, bytes], tuple[LostOutput, ...]]:
+        """After the flush: files that make up for the record's logs, and what was not delivered."""
+        files, lost = {}, []
         for name, descriptor in self._tails.items():
             with open(descriptor, "rb") as pipe:
-                tail = b"" if self.flowing else pipe.read()
+                head, _, tail = (b"" if self.flowing else pipe.read()).partition(b"\n")
+            error, size = map(int, head.split() or (0, 0))
+            if error:
+                lost.append(LostOutput(stream=name, reason=os.strerror(error), bytes=size))
             if tail:
                 after_a_cut = max(segments(self._record, name), default=0) + 2
                 files[f"{name}.{0 if len(tail) < TAIL_BYTES else after_a_cut}.log"] = tail
                 files[GAPS_FILE] = f"{INTERRUPTED}\n".encode()
-        return files
+        return files, tuple(lost)
 
 
 def _channel(target: int) -> tuple[int, int]:

@@ -12,6 +12,7 @@ import fcntl
 import os
 import select
 import signal
+import stat
 import termios
 import threading
 from collections import deque
@@ -22,9 +23,11 @@ TAIL_BYTES = 1 << 20  # kept in memory too, in case the disk is full or the fold
 PENDING_CHUNKS = 512  # more than a pipe or a terminal holds; ends a flush under a chatty orphan
 DONE = b"\0"  # on the reply pipe: ready, or flushed. Any other byte is a signal's number.
 
-Channel = tuple[
-    int, int, int, str
-]  # a source, a target, a pipe for a lost tail, and the log's stem
+# A source, a target, a pipe for what could not be written, and the log's stem.
+Channel = tuple[int, int, int, str]
+REFUSED = (
+    "torchmedic: the job's output cannot be written ({}); it goes on, and will count as failed\n"
+)
 
 
 class Log:
@@ -66,16 +69,44 @@ class Log:
         self.room = SEGMENT_BYTES
 
 
-def deliver(data: bytes, target: int) -> bool:
-    """False once the reader has gone, which the job must then find out as it would alone."""
+class Target:
+    """Where the job's output was going."""
+
+    def __init__(self, descriptor: int, stderr: int) -> None:
+        self.descriptor, self.stderr = descriptor, stderr
+        self.error = self.lost_bytes = 0
+        # A terminal that has hung up gives EIO, and so does a disk that fails.
+        self.gone = {errno.EPIPE, errno.ECONNRESET, *[errno.EIO] * os.isatty(descriptor)}
+        is_pipe = stat.S_ISFIFO(os.fstat(descriptor).st_mode)
+        mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+        # The writing end of a pipe becomes readable when its reader leaves.
+        self.hangup = [descriptor] if is_pipe and mode == os.O_WRONLY else []
+
+    def write(self, data: bytes) -> bool:
+        """False once the reader has gone, which the job must then find out as it would alone.
+
+        A pipe cannot pass any other error on, and closing it would kill a job that ignores them.
+        """
+        error, left = deliver(data, self.descriptor)
+        if error in self.gone:
+            return False
+        if error and not self.error:
+            self.error = error
+            deliver(REFUSED.format(os.strerror(error)).encode(), self.stderr)
+        self.lost_bytes += left
+        return True
+
+
+def deliver(data: bytes, target: int) -> tuple[int, int]:
+    """The error's number and how many bytes were not written, or zeros."""
     while data:
         try:
             data = data[os.write(target, data) :]
         except BlockingIOError:
             select.select([], [target], [])
         except OSError as error:
-            return error.errno not in (errno.EPIPE, errno.EIO, errno.ECONNRESET)
-    return True
+            return error.errno or errno.EIO, len(data)
+    return 0, 0
 
 
 def hand_over(data: bytes, pipe: int) -> None:
@@ -83,7 +114,7 @@ def hand_over(data: bytes, pipe: int) -> None:
     os.close(pipe)
 
 
-def copy(source: int, target: int, tail: int, stem: str, flush: int, reply: int) -> None:
+def copy(source: int, target: Target, tail: int, stem: str, flush: int, reply: int) -> None:
     log = Log(stem)
 
     def step() -> bool:
@@ -92,11 +123,12 @@ def copy(source: int, target: int, tail: int, stem: str, flush: int, reply: int)
         except OSError:  # how a terminal says that its last writer has left
             return False
         log.write(data)
-        return bool(data) and deliver(data, target)
+        return bool(data) and target.write(data)
 
     flowing = True
-    while flowing and flush not in select.select([source, flush], [], [])[0]:
-        flowing = step()
+    awaited = [source, flush, *target.hangup]
+    while flowing and flush not in (ready := select.select(awaited, [], [])[0]):
+        flowing = source in ready and step()
     for _ in range(PENDING_CHUNKS):
         if not (flowing and select.select([source], [], [], 0)[0]):
             break
@@ -104,7 +136,8 @@ def copy(source: int, target: int, tail: int, stem: str, flush: int, reply: int)
     with contextlib.suppress(OSError):
         os.write(reply, DONE)
     # It is read only when the job has ended, which a closed source may have to bring about.
-    threading.Thread(target=hand_over, args=(log.lost_tail(), tail)).start()
+    losses = b"%d %d\n%b" % (target.error, target.lost_bytes, log.lost_tail())
+    threading.Thread(target=hand_over, args=(losses, tail)).start()
     while flowing:
         flowing = step()
     os.close(source)
@@ -128,7 +161,11 @@ def main(channels: list[Channel], flush: int, reply: int, signals: list[int]) ->
     for number in signals:
         signal.signal(number, lambda *_: None)
     signal.signal(signal.SIGWINCH, resize)
-    threads = [threading.Thread(target=copy, args=(*each, flush, reply)) for each in channels]
+    stderr = channels[-1][1]
+    threads = [
+        threading.Thread(target=copy, args=(source, Target(to, stderr), tail, stem, flush, reply))
+        for source, to, tail, stem in channels
+    ]
     os.write(reply, DONE)
     for thread in threads:
         thread.start()

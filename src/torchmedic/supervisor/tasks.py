@@ -123,7 +123,7 @@ class Task:
 
     def hand_in(self, end: End) -> End | None:
         """The whole step's end, if this task is to diagnose it. `reports`: also to print that."""
-        failed = bool(end.status or end.stopped)
+        failed = bool(end.status or end.stopped or end.lost_output)
         try:
             self.mirror.copy()
             if failed or self.leads:

@@ -102,6 +102,7 @@ def read_record(
     facts += seen.trained()
     facts += [Unread(origin=Origin(source=str(path), live=True)) for path in seen.unread]
     if end:
+        facts += end.lost_output
         stopped = any(isinstance(note, NonFinite) and note.stopped for note in notes)
         if stopped or end.stopped:
             facts = [fact for fact in facts if not _is_aftermath(fact)]
