@@ -37,14 +37,15 @@ TRAIN = """
 SABOTAGE = """
     import json, torch._dynamo
     home = os.path.dirname(sys.modules["_torchmedic_probe"].__file__)
+    guards = ("watcher.py", "wrapper_importlib_bootstrap.py")
 
     def in_child(spared):
         met = []
 
         def trace(frame, event, _):
             file, name = frame.f_code.co_filename, frame.f_code.co_name
-            # watcher.py is the guard itself, and a generator or a lambda fails with its function.
-            if file.startswith(home) and not file.endswith("watcher.py") and name[0] != "<":
+            # A generator or a lambda fails with its function.
+            if file.startswith(home) and not file.endswith(guards) and name[0] != "<":
                 key = f"{file[len(home) + 1 :]}:{frame.f_code.co_firstlineno} {name}"
                 is_recovering = str(sys.exc_info()[1]) == "sabotage"
                 if key not in met and key not in (spared or ()) and not is_recovering:

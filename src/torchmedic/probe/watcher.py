@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import os
 import re
 import signal
@@ -15,8 +14,11 @@ from types import CodeType, FunctionType
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from . import journal
+from .wrapper_importlib_bootstrap import NO_HOOKS, Patch, make_wrapper, share_defaults
+from .wrapper_importlib_bootstrap import calling_after as calling_after
 
 Hook = Callable[..., Any]
 DEVICE_FAILED = r"(?:CUDA|HIP|cuDNN) error|device-side assert|CUBLAS_STATUS|illegal memory access"
@@ -25,7 +27,7 @@ HOME = os.path.dirname(__file__) + os.sep
 _watchers: list[Watcher] = []
 _undoings: list[Callable[[], object]] = []
 _endings: list[Hook] = []
-wrappers: weakref.WeakSet[Hook] = weakref.WeakSet()
+wrappers: weakref.WeakKeyDictionary[Hook, Patch] = weakref.WeakKeyDictionary()
 constructors: list[tuple[Any, Hook]] = []  # each class with a hook after its `__init__`
 
 
@@ -46,13 +48,10 @@ class Watcher:
         self.name = name
         self.essential = essential  # the job was only launched for its sake, and ends with it
         self.on = True
-        self._silencers: list[Callable[[], None]] = []
         _watchers.append(self)
 
     def switch_off(self) -> None:
         self.on = False
-        for silence in self._silencers:
-            silence()
 
     def fail(self, error: Exception, installing: bool = False) -> None:
         if came_from_signal_handler(error):
@@ -69,6 +68,8 @@ class Watcher:
 
     def keep(self, handle: Any) -> None:
         """Take over a hook's handle, or a function that undoes a change, for `detach`."""
+        if isinstance(handle, RemovableHandle):
+            _keep_out_of_pickles(handle.hooks_dict_ref())
         _undoings.append(getattr(handle, "remove", handle))
 
     def at_end(self, hook: Callable[[], object]) -> None:
@@ -96,68 +97,61 @@ class Watcher:
         before: Hook | None = None,
         after: Hook | None = None,
         failed: Hook | None = None,
-    ) -> None:
-        """Observe a function. The hooks get its positional arguments as one tuple.
+    ) -> Callable[[], None]:
+        """Observe a function. Returns what takes these hooks off again, as `detach` does.
 
-        before(args, kwargs) may return other arguments; after(args, result); failed(args, error).
+        The hooks get the positional arguments as one tuple: before(args, kwargs), which may return
+        other arguments; after(args, result); failed(args, error). The `before` that was added last
+        runs first, and its `after` last.
         """
-        original = getattr(owner, name)
-        # torch.compile traces this wrapper too, and accepts only functions in its closure.
-        before, failed = (hook and self.guard(hook) for hook in (before, failed))
-        if name == "__init__" and after and not isinstance(after, FunctionType):
-            after = _as_function(after)
-
-        # `after` runs in every step, so it is guarded in place: that saves a call.
-        def silence() -> None:
-            nonlocal after
-            after = None
-
-        def fail(error: Exception) -> None:
-            self.fail(error)
-
-        self._silencers.append(silence)
+        wrapper = getattr(owner, name)
+        patch = wrappers.get(wrapper) if isinstance(wrapper, FunctionType) else None
+        if patch is None or patch.place != (id(owner), name):
+            patch = Patch(owner, name)
+            wrapper = _hidden_from_compiler(make_wrapper(wrapper, patch, is_compiling))
+            wrappers[wrapper] = patch
+            setattr(owner, name, wrapper)
         if name == "__init__" and after:
             constructors.append((owner, after))
-
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling():
-                return original(*args, **kwargs)
-            if before:
-                args = before(args, kwargs) or args
-            try:
-                result = original(*args, **kwargs)
-            except BaseException as error:
-                # The job prints the same traceback as it would alone.
-                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
-                if failed:
-                    failed(args, error)
-                raise
-            if after:
-                try:
-                    after(args, result)
-                except Exception as error:
-                    fail(error)
-            return result
-
-        inherited = name not in getattr(owner, "__dict__", (name,))
-        setattr(owner, name, _hidden_from_compiler(wrapper))
-        wrappers.add(wrapper)
+        first = [self.guard(before)] if before else []
+        if wrapper.__defaults__:
+            first.append(self.guard(share_defaults(wrapper)))
+        added = first, [(self, after)] if after else [], [self.guard(failed)] if failed else []
+        old = patch.hooks
+        patch.hooks = (*added[0], *old[0]), (*old[1], *added[1]), (*old[2], *added[2])
 
         def unwrap() -> None:
-            if getattr(owner, name) is wrapper:  # else the job has wrapped it again
-                delattr(owner, name) if inherited else setattr(owner, name, original)
+            ours = {id(hook) for hooks in added for hook in hooks}
+            patch.hooks = tuple(tuple(h for h in each if id(h) not in ours) for each in patch.hooks)
+            # The job may have wrapped it again.
+            if patch.hooks == NO_HOOKS and getattr(owner, name) is wrapper:
+                original = wrapper.__wrapped__
+                delattr(owner, name) if patch.inherited else setattr(owner, name, original)
 
         self.keep(unwrap)
+        return unwrap
+
+
+def _keep_out_of_pickles(hooks: Any) -> None:
+    """cloudpickle copies torch's global hooks with any optimizer class of the script's own."""
+
+    def reduce(_protocol: int) -> tuple[Any, ...]:
+        items = list(hooks.items())
+        theirs = [(key, hook) for key, hook in items if not _is_our_hook(hook)]
+        return type(hooks), (), None, None, iter(theirs)
+
+    if "__reduce_ex__" not in vars(hooks):
+        hooks.__reduce_ex__ = reduce
+        _undoings.append(lambda: delattr(hooks, "__reduce_ex__"))
+
+
+def _is_our_hook(hook: object) -> bool:
+    return isinstance(hook, FunctionType) and is_ours(hook.__code__)
 
 
 def named(name: str) -> list[Watcher]:
     """The watcher of this name, if it is on."""
     return [watcher for watcher in _watchers if watcher.name == name and watcher.on]
-
-
-def _as_function(hook: Hook) -> Hook:
-    return lambda *args: hook(*args)
 
 
 def wind_up() -> None:
@@ -176,21 +170,6 @@ def detach() -> None:
     constructors.clear()
     journal.close()
     atexit.unregister(wind_up)
-
-
-def calling_after(closure: Callable[[], Any], then: Callable[[], object]) -> Callable[[], Any]:
-    """An optimizer's closure, with a hook between its backward pass and the update."""
-
-    def followed() -> Any:
-        try:
-            result = closure()
-        except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
-            raise
-        then()
-        return result
-
-    return followed
 
 
 def note_bug(effect: str, error: Exception) -> None:
