@@ -14,6 +14,7 @@ import jobs
 from torchmedic import TorchmedicError, api
 from torchmedic.model.positions import as_runs, in_runs
 from torchmedic.reports.terminal import render
+from torchmedic.sources import isolation
 from torchmedic.sources.plain_pickle import load_plain
 
 SCREEN_LINES = 30
@@ -137,6 +138,37 @@ def test_finished_dumps_show_no_fault():
     assert api.explain("dumps").findings == ()
 
 
+def batched_exchange(rank, done):
+    """As NCCL records `batch_isend_irecv`: only the closing entry is ever updated."""
+    calls = (f"send {rank}->{1 - rank}", f"recv {rank}<-{1 - rank}", "coalesced")
+    return [
+        {**entry(1, done and call == "coalesced", operation=call), "is_p2p": True} for call in calls
+    ]
+
+
+def test_members_of_a_coalesced_group_finish_with_it():
+    def write(ending):
+        for rank in range(2):
+            past = [each for _ in range(40) for each in batched_exchange(rank, done=True)]
+            dump(rank, [entry(1), *past, *ending(rank)], {"0": range(2)})
+
+    write(lambda rank: [])
+    assert api.explain("dumps").findings == ()
+    write(lambda rank: [entry(2, False, operation=("broadcast", "all_reduce")[rank])])
+    assert finding().code == "collective-mismatch"
+    write(lambda rank: [] if rank else batched_exchange(rank, done=False))
+    assert (finding().code, finding().rank) == ("stalled", 1)
+
+
+@pytest.mark.parametrize("began_on_gpu", [True, False])
+def test_each_backend_of_a_group_has_its_own_counter(began_on_gpu):
+    on_cpu = [{**entry(50), "profiling_name": "gloo:broadcast"}]
+    for rank in range(3):
+        on_gpu = [entry(1)] * began_on_gpu + [entry(1 + began_on_gpu, False)] * (rank != 1)
+        dump(rank, on_cpu + on_gpu, {"0": range(3)})
+    assert (finding().code, finding().rank) == ("stalled", 1)
+
+
 def test_many_ranks_fit_one_screen():
     for rank in range(600):
         waits = [entry(2, False, line=rank)] * (rank != 417)
@@ -165,6 +197,24 @@ def test_a_bad_dump_is_refused_and_runs_nothing(content):
     with pytest.raises(TorchmedicError, match="not a readable Flight Recorder dump"):
         api.explain("trace_0")
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    "key",
+    [b")" + b"\x85" * 1_000_000, b")q\x50" + b"h\x50\x86q\x50" * 40],
+    ids=["hashing it overflows the stack", "hashing it takes for ever"],
+)
+def test_a_pickle_past_the_limits_is_refused_and_the_next_one_is_read(key, monkeypatch):
+    started, start = [], isolation._start
+    monkeypatch.setattr(isolation, "_start", lambda: started.append(start()) or started[-1])
+    for rank in range(1, 20):
+        dump(rank, [entry(1), *[entry(2, False)] * (rank != 7)], {"0": range(20)})
+    head = pickle.dumps({"pg_config": {}}, 2)[:-1]
+    Path("dumps/nccl_trace_rank_0").write_bytes(head + key + b"K\1s.")
+    diagnosis = api.explain("dumps")
+    assert diagnosis.findings[0].rank == 7
+    assert "rank_0: not a readable Flight Recorder dump: loading it" in diagnosis.gaps[0]
+    assert [child.returncode is not None for child in started] == [True, True]
 
 
 plain_data = st.recursive(

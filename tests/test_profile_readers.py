@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torchmedic import api
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.profiles import Hotspot
-from torchmedic.sources import hotspots, marshalled
+from torchmedic.sources import hotspots, isolation
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.pstats_file import is_pstats, read_pstats
 from torchmedic.sources.text import read_log
@@ -25,6 +25,12 @@ STATS = {
     PRINT: (900, 900, 0.0, 6.0, {STEP: (900, 900, 0.0, 6.0)}),
     STEP: (1, 1, 4.0, 10.0, {}),
 }
+
+
+@pytest.fixture(autouse=True)
+def _end_the_child():
+    with isolation.closing():
+        yield
 
 
 def rows_in(text):
@@ -140,8 +146,8 @@ def test_a_damaged_profile_is_read_or_refused(at, junk, cut):
     ids=["code", "huge tuple", "huge text", "huge number", "deep", "cycle"],
 )
 def test_what_no_profile_holds_is_refused(value):
-    with pytest.raises(marshalled.Malformed):
-        marshalled.load(b"\xfb" + marshal.dumps(STEP, 2) + value + b"0")
+    with pytest.raises(TorchmedicError, match=r"^run\.prof: .*profile"):
+        read_pstats(b"\xfb" + marshal.dumps(STEP, 2) + value + b"0", "run.prof", OPTIONS)
 
 
 LEADS = ["2025-01-02 03:04:05,678 - fit - INFO - ", "[03:04:05] ", "INFO:root:"]

@@ -48,6 +48,7 @@ class Group(Struct, frozen=True, kw_only=True):
     description: str = ""
     members: tuple[Run, ...] = ()  # empty if unknown
     reached: int | None = None  # the last collective that this rank started in it
+    backend: str = ""  # whose counter `reached` is; a group with two backends is listed twice
 
 
 class Block(Struct, frozen=True, kw_only=True):

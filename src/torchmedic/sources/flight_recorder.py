@@ -16,7 +16,8 @@ from msgspec import Meta, Struct
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Frame, Origin, deepest_own
 from torchmedic.model.positions import MOST_RANKS, Call, Group, Position, Run, as_runs
-from torchmedic.sources import folders
+from torchmedic.probe.standstill.coalesced import complete_members
+from torchmedic.sources import folders, isolation
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.ownership import brief, is_own, is_probe
 from torchmedic.sources.plain_pickle import load_plain
@@ -62,6 +63,10 @@ class _Entry(Struct, gc=False):
         return (named if isinstance(named, str) else named[0]) or str(self.pg_id)
 
     @property
+    def backend(self) -> str:
+        return self.profiling_name.rpartition(":")[0]
+
+    @property
     def sequence(self) -> int:
         return self.seq_id if self.collective_seq_id is None else self.collective_seq_id
 
@@ -103,11 +108,16 @@ def read_dump(chunks: Iterator[bytes], source: str, options: ReadOptions) -> Evi
     rank = int(numbered[1]) if rank is None and numbered else rank
     if rank is None:
         raise NotALog(f"{source}: a Flight Recorder dump; its name must end in its rank's number")
+    what = f"{source}: not a readable Flight Recorder dump"
+    return isolation.call(_read, data, source, rank, options.own_packages, what=what)
+
+
+def _read(data: bytearray, source: str, rank: int, own_packages: tuple[str, ...]) -> Evidence:
     try:
         plain = load_plain(bytes(data)) if data[:1] == b"\x80" else msgspec.json.decode(data)
-        dump = msgspec.convert(plain, Dump, strict=False)
-        position = position_in(dump, options.own_packages)
-    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        complete_members(plain.get("entries", []))
+        position = position_in(msgspec.convert(plain, Dump, strict=False), own_packages)
+    except (ValueError, TypeError, AttributeError, RecursionError, msgspec.MsgspecError) as error:
         raise NotALog(f"{source}: not a readable Flight Recorder dump: {error}") from None
     origin = Origin(source=source, ranks=(rank,))
     return Evidence([msgspec.structs.replace(position, origin=origin)])
@@ -115,26 +125,30 @@ def read_dump(chunks: Iterator[bytes], source: str, options: ReadOptions) -> Evi
 
 def position_in(dump: Dump, own_packages: tuple[str, ...]) -> Position:
     """Raises msgspec.ValidationError for an entry of the wrong form."""
-    reached: dict[str, int] = {}
+    # Under "cpu:gloo,cuda:nccl", each backend counts a group's collectives by itself.
+    reached: dict[tuple[str, str], int] = {}
     descriptions: dict[str, str] = {}
     for entry in dump.entries:
         group = entry.group
         if not entry.is_p2p:
-            reached[group] = max(entry.sequence, reached.get(group, 0))
+            counter = group, entry.backend
+            reached[counter] = max(entry.sequence, reached.get(counter, 0))
         if not isinstance(entry.process_group, str):
             descriptions[group] = entry.process_group[1]
     pending = [entry for entry in dump.entries if entry.is_pending]
     counters = _unnamed_counters(dump) if len(pending) == len(dump.entries) else {}
     if "0" in counters and DEFAULT_GROUP in dump.pg_config:  # it is the first on every rank
-        reached.setdefault(DEFAULT_GROUP, counters.pop("0"))
+        reached[DEFAULT_GROUP, ""] = counters.pop("0")
+    uncounted = descriptions.keys() - {name for name, _ in reached}
     groups = (
         Group(
             name=name,
             description=descriptions.get(name, "").replace("undefined", ""),
             members=_members(dump, name),
-            reached=reached.get(name),
+            reached=reached.get((name, backend)),
+            backend=backend,
         )
-        for name in sorted({*reached, *descriptions})
+        for name, backend in sorted({*reached, *((name, "") for name in uncounted)})
     )
     return Position(
         pending=tuple(_call(entry, dump, own_packages) for entry in pending[:MOST_PENDING]),

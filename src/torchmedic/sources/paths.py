@@ -14,7 +14,7 @@ from typing import BinaryIO
 from torchmedic.model import wording
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
-from torchmedic.sources import folders
+from torchmedic.sources import folders, isolation
 from torchmedic.sources.exports import exported_text, is_export
 from torchmedic.sources.flight_recorder import is_dump, read_dump
 from torchmedic.sources.notebook import is_notebook, notebook_outputs
@@ -40,6 +40,7 @@ LARGEST_PROFILE = 32 << 20  # bytes; the profile of a whole training job has one
 _PREAMBLE = re.compile(rb"(?:```|#|//|\$ )[^\n]{0,500}(?=\n)")
 
 
+@isolation.closing()
 def read_paths(paths: Sequence[str], options: ReadOptions) -> Evidence:
     if not paths:
         raise TorchmedicError("name a log, a folder, or - for standard input")

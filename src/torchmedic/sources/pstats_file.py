@@ -3,46 +3,55 @@
 from __future__ import annotations
 
 import functools
+import marshal
 from typing import Annotated
 
 import msgspec
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Frame, Origin
-from torchmedic.sources import marshalled
+from torchmedic.sources import isolation
 from torchmedic.sources.hotspots import MOST_ROWS, Row, Table
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.ownership import is_own
 from torchmedic.sources.refusals import NotALog
 
+REFERABLE = 0x80  # a flag in marshal's type codes
+MAX_NAME = 500  # characters
 BUILT_IN = "~"  # in place of a file
 MOST_CALLERS = 60  # followed upwards in search of the user's code
 
 Seconds = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
-Function = tuple[str, int, str]  # file, line, name
+Number = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+Function = tuple[str, Number, str]  # file, line, name
 # Calls without and with recursion, seconds without and with callees.
-Edge = tuple[int, int, Seconds, Seconds]
+Edge = tuple[Number, Number, Seconds, Seconds]
 # The pure-Python profiler records only a count for each caller.
-Stats = dict[Function, tuple[int, int, Seconds, Seconds, dict[Function, Edge | int]]]
+Stats = dict[Function, tuple[Number, Number, Seconds, Seconds, dict[Function, Edge | int]]]
 
 
 def is_pstats(head: bytes) -> bool:
     """A marshalled dict whose first key is a tuple of three."""
-    kinds = bytes(byte & ~marshalled.REFERABLE for byte in head[:2])
+    kinds = bytes(byte & ~REFERABLE for byte in head[:2])
     return kinds + head[2:3] == b"{)\x03" or kinds + head[2:6] == b"{(\x03\0\0\0"
 
 
 def read_pstats(data: bytes, source: str, options: ReadOptions) -> Evidence:
+    what = f"{source}: a profile that cannot be read"
+    return isolation.call(_read, data, source, options.own_packages, what=what)
+
+
+def _read(data: bytes, source: str, own_packages: tuple[str, ...]) -> Evidence:
     try:
-        stats = msgspec.convert(marshalled.load(data), Stats)
-    except marshalled.Malformed as error:
-        raise NotALog(f"{source}: a profile that cannot be read: {error}") from None
+        stats = msgspec.convert(marshal.loads(data), Stats)
     except msgspec.ValidationError:
         raise NotALog(f"{source}: marshalled data, but not a profile") from None
-    callers = _Callers(stats, options.own_packages)
+    except (EOFError, ValueError, TypeError, SystemError):
+        raise NotALog(f"{source}: a profile that is cut short or damaged") from None
+    callers = _Callers(stats, own_packages)
     table = Table("functions", sum(max(0.0, figures[2]) for figures in stats.values()))
     for function in sorted(stats, key=lambda function: -stats[function][3])[:MOST_ROWS]:
-        file, line, name = function
+        file, line, name = function[0][-MAX_NAME:], function[1], function[2][:MAX_NAME]
         _, calls, own, seconds, _ = stats[function]
         if file == BUILT_IN:  # named as in the printed table, so that one pattern serves both
             file, name = "", "{" + name.removeprefix("<").removesuffix(">") + "}"

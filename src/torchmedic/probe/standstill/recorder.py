@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .. import journal
+from .coalesced import complete_members
 from .membership import membership
 
 Plain = dict[str, Any]
@@ -37,11 +38,16 @@ def thinned(with_stacks: bool, failed: bool = False) -> Plain:
     if with_stacks and not failed and not entries and not _is_recording(c10d):
         journal.gap(_NO_RECORDER)
     entries.sort(key=lambda entry: entry["time_created_ns"])
+    complete_members(entries)
     if failed and entries:  # gloo retires a call that ends in an error
         entries[-1]["retired"] = False
     pending = [entry for entry in entries if not entry["retired"]]
     latest = {_kind(entry): entry for entry in entries if entry["retired"]}
-    last_in_group = {entry["process_group"]: entry for entry in entries if not entry["is_p2p"]}
+    last_in_group = {
+        (entry["process_group"], entry["profiling_name"].partition(":")[0]): entry
+        for entry in entries
+        if not entry["is_p2p"]
+    }
     finished = sorted(latest.values(), key=lambda entry: entry["time_created_ns"])
     kept = set(
         map(id, [*finished[-MOST_FINISHED:], *pending[:MOST_PENDING], *last_in_group.values()])

@@ -49,21 +49,21 @@ class Lineup:
     def __init__(self, positions: list[Position]) -> None:
         self.positions = positions
         self.at = by_rank(positions)
-        self._reached: dict[str, dict[int, int]] = defaultdict(dict)
+        self._reached: dict[str, dict[int, dict[str, int]]] = defaultdict(dict)  # by backend
         self._runs: dict[str, set[tuple[Run, ...]]] = defaultdict(set)
-        self._calls: dict[tuple[str, int], dict[int, Call]] = defaultdict(dict)
+        self._calls: dict[tuple[int, str, str], dict[int, Call]] = defaultdict(dict)
         self._members: dict[str, frozenset[int]] = {}
-        self._slots: dict[tuple[str, int], Slot] = {}
+        self._slots: dict[tuple[int, str, str], Slot] = {}
         self.descriptions: dict[str, str] = {}
         for rank, position in self.at.items():
             for group in position.groups:
                 self._runs[group.name].add(group.members)
                 self.descriptions[group.name] = group.description
                 if group.reached is not None:
-                    self._reached[group.name][rank] = group.reached
+                    self._reached[group.name].setdefault(rank, {})[group.backend] = group.reached
             for call in position.pending:
                 if call.sequence:
-                    self._calls[call.group, call.sequence].setdefault(rank, call)
+                    self._calls[call.sequence, call.group, call.backend].setdefault(rank, call)
 
     def members(self, group: str) -> frozenset[int]:
         if group not in self._members:
@@ -76,7 +76,7 @@ class Lineup:
     def slot(self, rank: int, call: Call) -> Slot:
         if not call.sequence:
             return self._transfer(rank, call)
-        key = call.group, call.sequence
+        key = call.sequence, call.group, call.backend
         if key not in self._slots:
             members, calls = self.members(call.group), self._calls[key]
             unknown = {each for each in members if each not in self.at}
@@ -150,12 +150,11 @@ class Lineup:
         return sorted(sides, key=lambda side: len(side.ranks))
 
     def unfinished(self) -> list[dict[int, Call]]:
-        return [self._calls[key] for key in sorted(self._calls, key=lambda key: key[::-1])]
+        return [self._calls[key] for key in sorted(self._calls)]
 
     def _has_started(self, rank: int, call: Call) -> bool:
-        reached = self._reached[call.group]
-        if rank in reached:
-            return reached[rank] >= call.sequence
+        if reached := self._reached[call.group].get(rank):
+            return reached.get(call.backend, reached.get("", 0)) >= call.sequence
         counters = self.at[rank].counters
         return call.sequence in counters and call.sequence - 1 not in counters
 

@@ -29,6 +29,8 @@ from torchmedic.rules.kit.sightings import Sighting, line_sightings, quoted, rai
 from torchmedic.rules.kit.text import found
 
 KERNEL_ASSERT = r"thread: \[[\d,]{5,20}\] Assertion `?(?P<check>[^`\n]{1,300}?)`? failed"
+# Not "device-side assertions": torch adds a footer with those words to every CUDA error.
+ASSERTED = r"device-side assert\b|cudaErrorAssert"
 STATED_ERROR = r"(?:CUDA|HIP|cuDNN) error: |cuda runtime error \(|device-side assert triggered"
 OTHER_LIBRARIES = r"miopenStatus[A-Z]|CUDA driver error: |cu(?:FFT|solver) error: |CUSPARSE_STATUS_"
 CLASSIC = "a label or token id out of range"
@@ -41,7 +43,7 @@ CHECK_INSTALL = "If a tiny model fails too, unset `LD_LIBRARY_PATH` or reinstall
 # For each wording: its usual causes, the likeliest first, and the runs that tell them apart.
 CAUSES = (
     (
-        r"device-side assert|cudaErrorAssert",
+        ASSERTED,
         f"A kernel's own check failed, most often on {CLASSIC}, or on NaN probabilities.",
         (
             'Look above the traceback for lines with "Assertion ... failed"; a notebook sends '
@@ -129,7 +131,7 @@ def _name(seen: Sighting) -> str:
     words = found(
         r"(?:CUDA|HIP|driver) error: ([a-z][a-zA-Z -]{2,60}?)(?= CUDA| HIP| Search|[^\w -]|$)", text
     )
-    if "device-side assert" in text:
+    if re.search(ASSERTED, text):
         words = "device-side assert triggered"
     return f'the CUDA error "{words.strip()}"' if words else "a CUDA error"
 

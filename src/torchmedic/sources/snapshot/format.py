@@ -62,11 +62,9 @@ class Device(NamedTuple):
     annotations: list[Annotation]
 
 
-def devices_in(plain: Any, file_bytes: int) -> list[Device]:
-    """Those that were used. Raises ValueError or msgspec.ValidationError for another form."""
+def devices_in(plain: Any) -> list[Device]:
+    """Those that were used. Raises msgspec.ValidationError for another form."""
     plain = {"segments": plain} if isinstance(plain, list) else plain
-    if isinstance(plain, dict) and _rows(plain) > file_bytes:
-        raise ValueError("it repeats its own parts, to far more than its size")
     snapshot = msgspec.convert(plain, _Snapshot)
     traces = {number: trace for number, trace in enumerate(snapshot.device_traces) if trace}
     segments: dict[int, list[Segment]] = {}
@@ -86,18 +84,3 @@ def devices_in(plain: Any, file_bytes: int) -> list[Device]:
         )
         for number in sorted({*segments, *traces})
     ]
-
-
-def _rows(plain: dict[Any, Any]) -> int:
-    """A pickle can name one list a million times, in two bytes each."""
-
-    def listed(holder: Any, key: str) -> Any:
-        found = holder.get(key) if isinstance(holder, dict) else None
-        return found if isinstance(found, list | tuple) else ()
-
-    traces = (each for each in listed(plain, "device_traces") if isinstance(each, list | tuple))
-    blocks = [listed(segment, "blocks") for segment in listed(plain, "segments")]
-    rows = sum(map(len, traces)) + sum(map(len, blocks))
-    if rows > 1 << 26:
-        return rows
-    return rows + sum(len(listed(block, "history")) for each in blocks for block in each)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Fact, Origin, as_ranks
 from torchmedic.model.usage import MemoryTimeline
-from torchmedic.sources import allocations, folders
+from torchmedic.sources import allocations, folders, isolation
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.plain_pickle import RunsCode, load_plain
 from torchmedic.sources.refusals import NotALog, read_whole
@@ -26,12 +26,23 @@ RECORD = "`torch.cuda.memory._record_memory_history()`"
 
 
 def evidence_of(chunks: Iterator[bytes], source: str, options: ReadOptions) -> Evidence:
-    devices = _loaded(chunks, source)
+    data = read_whole(
+        chunks,
+        LARGEST_SNAPSHOT,
+        f"{source}: a CUDA memory snapshot of over {LARGEST_SNAPSHOT >> 30} GiB; record "
+        "it again with `max_entries=1_000_000`",
+    )
+    what = f"{source}: not a readable CUDA memory snapshot"
+    return isolation.call(_read, data, source, options.own_packages, what=what)
+
+
+def _read(data: bytearray, source: str, own_packages: tuple[str, ...]) -> Evidence:
+    devices = _loaded(data, source)
     if not devices:
         raise NotALog(f"{source}: a CUDA memory snapshot of a process that had allocated nothing")
     rank = folders.rank_in(source)
     origin = Origin(source=source, ranks=as_ranks(rank))
-    stacks = Stacks(options.own_packages)
+    stacks = Stacks(own_packages)
     gaps: list[str] = []
     facts = [fact for device in devices for fact in _facts(device, stacks, gaps)]
     return Evidence(
@@ -40,15 +51,9 @@ def evidence_of(chunks: Iterator[bytes], source: str, options: ReadOptions) -> E
     )
 
 
-def _loaded(chunks: Iterator[bytes], source: str) -> list[Device]:
-    data = read_whole(
-        chunks,
-        LARGEST_SNAPSHOT,
-        f"{source}: a CUDA memory snapshot of over {LARGEST_SNAPSHOT >> 30} GiB; record "
-        "it again with `max_entries=1_000_000`",
-    )
+def _loaded(data: bytearray, source: str) -> list[Device]:
     try:
-        return devices_in(load_plain(bytes(data)), len(data))
+        return devices_in(load_plain(bytes(data)))
     except RunsCode:
         raise NotALog(
             f"{source}: refused: this pickle would run code when loaded, and a CUDA memory "
