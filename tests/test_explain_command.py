@@ -10,7 +10,6 @@ from markdown_it import MarkdownIt
 
 from sources.texts import CRASH, STEPS
 from torchmedic.cli.progress import SHOWN_FROM_BYTES
-from torchmedic.reports.redaction import redacted
 
 EXPLAIN = [sys.executable, "-m", "torchmedic", "explain"]
 
@@ -133,26 +132,3 @@ def test_markdown_is_redacted_throughout():
     assert "`~/job/train.py:22 in fit`" in report
     assert "maria" not in report
     assert "Ab1" not in report
-
-
-@pytest.mark.parametrize(
-    ("text", "shown"),
-    [
-        ("/home/maria/a.py", "~/a.py"),
-        ("'/gpfs/home/maria'", "'~'"),
-        ("/Users/maria/a.py", "~/a.py"),
-        (r"C:\Users\Maria Rossi\a.py", r"~\a.py"),
-        ("/root/.cache", "~/.cache"),
-        ("https://maria:hunter2@host/x", "https://[redacted]@host/x"),
-        ("/a?X-Amz-Signature=0a1b&b=2", "/a?X-Amz-Signature=[redacted]&b=2"),
-        ("WANDB_API_KEY=abc123 python", "WANDB_API_KEY=[redacted] python"),
-        ("{'password': 'two words'}", "{'password': '[redacted]'}"),
-        ("Authorization: Bearer abcd.efgh", "Authorization: Bearer [redacted]"),
-        ("--token " + "a1" * 10, "--token [redacted]"),
-        ("login " + "0f" * 20, "login [redacted]"),
-        ("token 30522, pad_token='<pad>', hf_hub_download_with_retries", None),
-        ("Missing key: encoder_layer_11_attention.weight in /data/root/x", None),
-    ],
-)
-def test_redaction(text, shown):
-    assert redacted(text) == (shown or text)

@@ -101,6 +101,7 @@ class Hangs:
     def _log(self, positions: list[Position]) -> None:
         """With these lines, the launcher's merged log is all that `explain` needs."""
         from torchmedic.model.positions import by_rank, gathered
+        from torchmedic.reports.redaction import redacted
         from torchmedic.sources.text.position_lines import as_lines
 
         here = self._monitor().ranks
@@ -113,7 +114,7 @@ class Hangs:
             if _gist(position) != _gist(self._logged.get(rank))
         }
         self._logged |= news
-        for line in as_lines(gathered(news.values())):
+        for line in as_lines(redacted(gathered(news.values()))):
             self._user.tell(line)
 
 

@@ -75,12 +75,13 @@ def page(
     """report.html. `subject` names what was diagnosed, unless `run` is a run folder."""
     from torchmedic.diagnosis.source_lines import excerpts
     from torchmedic.reports.html import Context, as_html
+    from torchmedic.reports.redaction import redacted
     from torchmedic.sources.run_folder import latest_record
     from torchmedic.sources.run_folder.files import decoded
 
     context = Context(subject=subject, excerpts=excerpts(diagnosis.findings))
     record = latest_record(run) if run and run.is_dir() else None
     if record and (launch := decoded(record / LAUNCH_FILE, Launch)):
-        command = shlex.join(launch.command) or subject
+        command = shlex.join(redacted(launch.command, evidence)) or subject
         context = context._replace(subject=command, started=launch.started, folder=str(run))
     return as_html(diagnosis, evidence, charts, context).encode()

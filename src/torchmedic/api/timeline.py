@@ -14,6 +14,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
 from torchmedic.model.profiled import Allocations
 from torchmedic.model.usage import Memory, MemoryTimeline
+from torchmedic.reports.redaction import redacted
 from torchmedic.sources.allocations import replay_recorded
 
 ENDINGS = (".html", ".json", ".json.gz")
@@ -58,5 +59,6 @@ def _encoded(timeline: MemoryTimeline, name: str) -> bytes:
         diagnosis = Diagnosis(outcome="unknown", memory=timeline.memory)
         return as_html(diagnosis, Evidence([timeline])).encode()
     fields = ("memory", "moments", "sizes", "step_starts")
+    timeline = redacted(timeline)
     content = msgspec.json.encode({field: getattr(timeline, field) for field in fields})
     return gzip.compress(content) if name.endswith(".gz") else content

@@ -15,8 +15,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--format",
         choices=["text", "json", "markdown", "html"],
         default="text",
-        help="markdown is for pasting into an issue: home folders and tokens are redacted;"
-        " html is one page with charts, for a browser",
+        help="markdown is for pasting into an issue; html is one page with charts, for a browser."
+        " Secrets are redacted in every format",
     )
     add_ignore(parser)
 

@@ -19,6 +19,7 @@ from torchmedic.model.findings import Diagnosis, Outcome, SavedCapsule
 from torchmedic.model.numerics import Capsule
 from torchmedic.model.preflight import Scanned, scan_of
 from torchmedic.model.settings import Settings
+from torchmedic.reports.redaction import redacted
 from torchmedic.rules import all_rules
 from torchmedic.rules.kit.rule import Claim, Rule
 from torchmedic.sources.options import ReadOptions
@@ -50,7 +51,7 @@ def judge(evidence: Evidence, settings: Settings, rules: Iterable[Rule] | None =
         memory=memory_of(evidence),
         scan=scan_of(evidence.of(Scanned)),
     )
-    return with_restarts(diagnosis, evidence)
+    return redacted(with_restarts(diagnosis, evidence), evidence)
 
 
 def _capsule(parts: list[Capsule]) -> SavedCapsule | None:

@@ -39,6 +39,13 @@ class Launch(Struct, frozen=True, kw_only=True):
     gaps: tuple[str, ...] = ()
 
 
+class Secrets(Fact, frozen=True, kw_only=True):
+    """What the reports need to recognise the job's secrets. No rule reads it."""
+
+    command: tuple[str, ...] = ()
+    fingerprints: tuple[str, ...] = ()  # "LENGTH:DIGEST"
+
+
 class LostOutput(Fact, frozen=True, kw_only=True):
     """The job printed something, and the place where it was going refused it."""
 

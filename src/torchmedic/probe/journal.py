@@ -26,6 +26,7 @@ _CREATE = os.O_WRONLY | os.O_CREAT | getattr(os, "O_BINARY", 0)
 folder = os.environ.get(FOLDER, "")
 host = host_name()
 _slates: list[Slate] = []
+_fingerprints: set[str] = set()
 _closed = False
 
 
@@ -45,12 +46,26 @@ def save(kind: str, record: object) -> None:
     draft = f"{kind}.draft"  # another thread may be saving another kind
     try:
         if _has_room(for_errors=True):
-            _write(path(draft), os.O_TRUNC, json.dumps(record))
+            _write(path(draft), os.O_TRUNC, text := json.dumps(record))
             os.replace(path(draft), path(kind))
+            if kind.startswith("error"):
+                _save_fingerprints(text)
     except OSError:
         remove(draft)
         with contextlib.suppress(OSError):  # an empty file tells the reader that a fact was lost
             _write(path(kind), 0, "")
+
+
+def _save_fingerprints(recorded: str) -> None:
+    """The supervisor does not know the secrets that a script or a .env file gave the job."""
+    from .credentials import FINGERPRINTS, fingerprint, is_safe_to_fingerprint, secrets_in
+
+    secrets = secrets_in(os.environ, [str(each) for each in sys.argv])
+    found = {fingerprint(each) for each in secrets if is_safe_to_fingerprint(each, recorded)}
+    if new := found - _fingerprints:
+        _fingerprints.update(new)
+        with contextlib.suppress(OSError):
+            _write(path(FINGERPRINTS), os.O_APPEND, "\n".join([*new, ""]))
 
 
 def gap(text: str) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from torchmedic.model import wording
 from torchmedic.model.findings import Diagnosis, Finding, Place
 from torchmedic.reports import phrases
+from torchmedic.reports.homes import without_homes
 from torchmedic.reports.phrases import file_name
 from torchmedic.reports.plain import inert
 from torchmedic.reports.redaction import redacted
@@ -21,6 +22,7 @@ _HEADINGS = {"gpu": "GPU", "largest": "Largest at the peak"}
 
 
 def as_markdown(diagnosis: Diagnosis) -> str:
+    diagnosis = redacted(diagnosis)
     steps = "" if diagnosis.steps is None else f" after {wording.count(diagnosis.steps, 'step')}"
     if diagnosis.findings:
         blocks = [f"## torchmedic: {diagnosis.outcome}{steps}"]
@@ -101,7 +103,7 @@ def _section(heading: str, points: Iterable[str]) -> list[str]:
 
 
 def _safe(text: str) -> str:
-    return redacted(inert(text))
+    return without_homes(inert(text))
 
 
 def _prose(text: str) -> str:

@@ -1,53 +1,150 @@
-"""Removes home folders and credentials from text that is about to be published."""
+"""Removes credentials from a report's data, before it is given any format."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import os
 import re
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from torchmedic.model.evidence import Evidence
+from torchmedic.model.facts import Line
+from torchmedic.model.raised import Raised
+from torchmedic.model.record import Secrets
+from torchmedic.model.texts import with_texts
+from torchmedic.probe.credentials import MIN_LENGTH, fingerprint, is_secret, secrets_in
+
+T = TypeVar("T")
+Span = tuple[int, int]
 
 HIDDEN = "[redacted]"
+MAX_LENGTHS = 64  # of fingerprinted values; each costs one pass over the text
+MAX_MESSAGES, MAX_MESSAGE_LENGTH = 100, 2000  # searched for the whole of a value that was cut short
+# Programs read these fields, so they lose only what cannot be part of a name or a path.
+_NAMES = {"file", "path", "folder", "repro", "source", "samples", "module", "function", "host"}
+_NAMES |= {"outcome", "severity", "confidence", "verdict", "activity", "kind"}
 
-_NAME = r"[^\\/\s\"'`:,;()<>\[\]]+"
-_HOMES = re.compile(
-    # A Windows account's name may hold spaces, where a further folder shows its end.
-    r"(?:\b[A-Za-z]:|/mnt/[a-z])[\\/]+(?i:Users)[\\/]+"
-    rf"(?:[^\\/\"'`:\n]{{1,60}}(?=[\\/])|{_NAME})"
-    rf"|(?<![\w.~-])(?:/[\w.-]+){{0,3}}?/(?:home\d{{0,2}}|homes|Users|users)/{_NAME}"
-    r"|(?<![\w./~-])/root(?![\w.-])"
+# In each, the group is the secret.
+_SHAPES = (
+    r"(?<![a-zA-Z\d])((?:hf_|api_org_|gh[pousr]_|dapi|npm_|gsk_|r8_|[sr]k_live_)"
+    r"(?=[a-z]{0,40}[A-Z\d])[a-zA-Z\d]{16,}|(?:github_pat_|wandb_v1_)\w{16,})",
+    r"\b((?:sk|glpat|xox[abeprs]|pypi|nvapi|xai)-"
+    r"(?=[\w-]{0,60}?(?=[a-z]{0,11}[A-Z\d])[a-zA-Z\d]{12})[\w-]{16,})",
+    r"\b((?:AKIA|ASIA)[A-Z\d]{16}\b|(?:AIza|ya29\.)[\w.-]{20,})",
+    r"\b(eyJ[\w-]{8,}(?:\.[\w-]+){0,2})",  # a JSON web token
+    r"(-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----.*(?:\n[\w+/=]{20,})*)",
+    # A URL's user and password, also where a message was cut short within them.
+    r"://([^/\s:@{]{0,200}:(?!\d{1,5}[/\s'\"]|[{$])(?:[^/\s]{1,300}|[^@\s'\"]{1,300}))@",
+    r"://([^/\s:@{]{0,200}:(?!\d{0,5}\.\.\.)[^/\s@]{1,300}(?=\.\.\.)|[\w-]{20,}(?=@))",
+    r"(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/([\w/-]+)",
+    r"(?:(?i:\bAuthorization)['\"]?\s{0,3}[=:]\s{0,3}['\"]?\w{1,10} |\bBearer )"
+    r"(?![a-z]+(?![\w-]|\.\w))([\w.~+/=-]{8,})",
+    r"[Aa]uth=?\(['\"][^'\"]{0,80}['\"], ?['\"]([^'\"]+)",
 )
-_TOKENS = re.compile(
-    r"\b(?:hf_|api_org_|gh[pousr]_|github_pat_|wandb_v1_|dapi|npm_)(?=\w*[A-Z\d])\w{16,}"
-    r"|\b(?:sk|glpat|xox[abeprs]|pypi|nvapi)-(?=[\w-]*[A-Z\d])[\w-]{16,}"
-    r"|\b(?:AKIA|ASIA)[A-Z\d]{16}\b|\b(?:AIza|ya29\.)[\w.-]{20,}"
-    r"|\beyJ[\w-]{8,}(?:\.[\w-]+){0,2}"  # a JSON web token
-    r"|\b[\da-f]{40}\b"  # a W&B key; a commit's hash looks the same
-    r"|-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----.*"
+# A W&B key. A commit's hash looks the same, and so does a sample's key.
+_HEX_KEY = r"(?<![\w/\\.@=-])(?<!commit )(?<!revision )([\da-f]{40})(?![\w/\\-]|\.\w)"
+# The value is only looked at, since another name and value may lie inside it.
+_NAMED = (
+    r"(?<![\w.-])(?=[\w.-]{0,60}?(?i:pass|pw|secret|credential|key|token|auth|sig|cookie))"
+    r"(?P<name>[\w.-]{1,80})"
+    r"(?P<sign>['\"]?\]?(?:: str)? {0,3}(?:==?|:) {0,3}|['\"], ?(?=['\"])| )"
+    r"(?=[bfr]?(?P<quote>['\"])(?P<quoted>(?:(?!(?P=quote))[^\n]){1,4000})"
+    r"|(?P<bare>[^\s'\"`&,;()\[\]]{1,4000})(?P<after>.?))"
 )
-_SECRET_NAME = (
-    r"(?:api[_-]?key|secret(?:[_-]?(?:access[_-]?)?key)?|access[_-]?key(?:[_-]?id)?|account[_-]?key"
-    r"|passw(?:or)?d|credentials?|signature|private[_-]?key)"
-)
-# Each keeps its first group: what says that a secret follows.
-_ANNOUNCED = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (
-        r"(://)[^/\s]{1,500}(?=@)",
-        r"(\bAuthorization['\"]?\s{0,3}[=:]\s{0,3}['\"]?(?:\w{1,10} )?|\bBearer )[\w.~+/=-]{8,}",
-        r"([?&](?:sig|key|[\w-]{0,30}token)=)[^&\s'\"`]+",
-        rf"({_SECRET_NAME}['\"]?\]?\s{{0,3}}[=:]\s{{0,3}}['\"])[^'\"\n]+",
-        rf"({_SECRET_NAME}(?:=|: )|--[\w-]{{0,30}}{_SECRET_NAME}(?: |', '))[^\s'\"`&,;]+",
-        # In a language model's log, most tokens are words: `pad_token="<pad>"`, `token 30522`.
-        r"((?:token|key)['\"]?\]?(?:\s{0,3}[=:]\s{0,3}['\"]?| |', '))"
-        r"(?=[\w+/=-]{0,60}\d)(?=[\w+/=-]{0,60}[a-z])[\w+/=-]{16,}(?![\w.]*\.\w)",
-    )
-]
 
 
-def redacted(text: str) -> str:
-    for pattern in _ANNOUNCED:
-        text = pattern.sub(lambda found: found[1] + HIDDEN, text)
-    text = _TOKENS.sub(HIDDEN, text)
-    home = os.path.expanduser("~")
-    if len(home) > 1:  # clusters keep homes under any path
-        text = re.sub(rf"(?<![\w.-]){re.escape(home)}(?![\w.-])", "~", text)
-    return _HOMES.sub("~", text)
+def redacted(data: T, evidence: Evidence | None = None) -> T:
+    """A copy without secrets. `evidence` knows those of a recorded job, beside this process's."""
+    texts: dict[str, str] = {}
+
+    def note(field: str, text: str) -> str:
+        texts[text] = "samples" if texts.get(text) == "samples" else field
+        return text
+
+    with_texts(data, note)
+    values = _known_values(evidence or Evidence(), texts)
+
+    @functools.cache
+    def hidden(text: str, is_name: bool) -> str:
+        spans = [*_by_value(text, values, is_name), *_by_shape(text), *_by_name(text, is_name)]
+        keys = () if is_name else re.finditer(_HEX_KEY, text)
+        spans += [key.span() for key in keys if texts.get(key[0]) != "samples"]
+        return _without(text, spans)
+
+    return with_texts(data, lambda field, text: hidden(text, field in _NAMES))
+
+
+def _known_values(evidence: Evidence, texts: Iterable[str]) -> set[str]:
+    values, wanted = secrets_in(os.environ, sys.argv), set[str]()
+    for recorded in evidence.of(Secrets):
+        values |= secrets_in({}, recorded.command)
+        wanted.update(recorded.fingerprints)
+    wanted -= set(map(fingerprint, values)) if wanted else wanted
+    lengths = sorted({int(each.partition(":")[0]) for each in wanted})[:MAX_LENGTHS]
+    errors = (link.text for raised in evidence.of(Raised) for link in raised.chain())
+    messages = itertools.chain(errors, (line.text for line in evidence.of(Line)))
+    whole = (message[:MAX_MESSAGE_LENGTH] for message in itertools.islice(messages, MAX_MESSAGES))
+    for text in {*texts, *whole} if lengths else ():
+        parts = (text[at : at + size] for size in lengths for at in range(len(text) - size + 1))
+        values.update(part for part in parts if fingerprint(part) in wanted)
+    return values
+
+
+def _by_value(text: str, values: set[str], is_name: bool) -> Iterator[Span]:
+    cuts = [cut.start() for cut in re.finditer(r"\.\.\.", text)]
+    for value in values:
+        # A password such as `train` is also a word, and a folder.
+        is_word = len(value) < (12 if value.isalpha() or value.isdigit() else 6)
+        if value in text and not (is_word and is_name):
+            alone = r"(?<![\w/.-]){}(?![\w/]|[.-]\w)" if is_word else "{}"
+            yield from (found.span() for found in re.finditer(alone.format(re.escape(value)), text))
+        for cut in () if is_word else cuts:
+            start = text.rfind(value[:MIN_LENGTH], max(0, cut - len(value)), cut)
+            if start >= 0 and value.startswith(text[start:cut]):
+                yield start, cut
+
+
+def _by_shape(text: str) -> Iterator[Span]:
+    return (found.span(1) for shape in _SHAPES for found in re.finditer(shape, text))
+
+
+def _by_name(text: str, is_name: bool) -> Iterator[Span]:
+    for found in re.finditer(_NAMED, text):
+        part = "quoted" if found["quote"] else "bare"
+        is_in_query = text[max(0, found.start() - 1) : found.start()] in ("?", "&")
+        if is_in_query or (not is_name and _is_a_value(found)):
+            in_text = not (found["name"].startswith("--") or is_in_query) or found["name"] == "key"
+            if is_secret(found["name"], found[part], in_text):
+                yield found.span(part)
+
+
+def _is_a_value(found: re.Match[str]) -> bool:
+    """As opposed to the next word of a sentence, or the code that fetches the value."""
+    name, sign, bare = found["name"], found["sign"], found["bare"]
+    is_option = name.startswith("--")
+    if "," in sign:  # in a list of arguments, or the default of a variable
+        return is_option or (name.isupper() and not found["quoted"].isupper())
+    if bare is None:
+        return is_option or sign != " " or not found["quoted"].isidentifier()
+    is_code = re.fullmatch(r"[A-Za-z_]+\d?(?:\.\w+)*", bare)
+    if sign == "=":
+        before = found.string[max(0, found.start() - 2) : found.start()]
+        is_argument = before.endswith(("(", ", ")) or found["after"] in ("(", "[", ")", ",")
+        return not (is_code and is_argument)
+    if sign == " ":
+        is_random = len(bare) >= 16 and bare.isalnum()
+        return not bare.startswith("-") and (is_random or (is_option and not bare.isupper()))
+    is_last_word = sign.endswith(": ") and not found["after"] and "." not in bare
+    return not is_code or (is_last_word and name.lower().endswith("password"))
+
+
+def _without(text: str, spans: list[Span]) -> str:
+    pieces, done = [], 0
+    for start, end in sorted(spans):
+        if start >= done:
+            pieces += [text[done:start], HIDDEN]
+        done = max(done, end)
+    return "".join([*pieces, text[done:]])

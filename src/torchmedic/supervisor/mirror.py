@@ -12,7 +12,7 @@ from torchmedic.supervisor.record import segments
 
 OUTPUT_BYTES = 64 << 10  # of each stream's end; Slurm's own log has all of it
 _WHILE_RUNNING = (".trail", ".draft", ".pulse", "")
-_LAST_WORDS = (".error.json", ".crash")  # written once, and the task may be killed next
+_LAST_WORDS = (".error.json", ".crash", ".secrets")  # the task may be killed next
 
 
 class Mirror:

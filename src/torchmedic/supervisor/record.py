@@ -22,7 +22,7 @@ from torchmedic.model.record import (
     Launch,
 )
 from torchmedic.model.version import __version__
-from torchmedic.supervisor import environment, folder
+from torchmedic.supervisor import environment, folder, secret_fingerprints
 from torchmedic.supervisor.folder import RunFolder
 
 GAPS_FILE = f"{PROBE_FOLDER}/folder.gaps"
@@ -47,6 +47,7 @@ def begin(
         gaps=tuple(_encodable(text) for text in gaps if text),
     )
     folder.save(record / LAUNCH_FILE, msgspec.json.format(msgspec.json.encode(launch)))
+    secret_fingerprints.save(record, variables)
 
 
 def finish(run: RunFolder, end: End, files: Mapping[str, bytes], may_move: bool = False) -> None:
@@ -56,10 +57,11 @@ def finish(run: RunFolder, end: End, files: Mapping[str, bytes], may_move: bool 
     job that died of a full disk would otherwise leave nothing to diagnose.
     """
     files = {**files, END_FILE: msgspec.json.encode(end)}
-    _tidy(run.record)
+    _tidy(run.record)  # it may make room
     try:
         for name, content in files.items():
             folder.write(run.record / name, content)
+        secret_fingerprints.drop_unseen(run.record)
     except OSError as error:
         for place in _SPARE_PLACES if may_move else ():
             with contextlib.suppress(OSError):

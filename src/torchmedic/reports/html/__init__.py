@@ -9,10 +9,18 @@ import shlex
 from markupsafe import Markup
 
 from torchmedic.model import wording
+from torchmedic.model.collectives import Collective, Standing
+from torchmedic.model.curves import Curve
 from torchmedic.model.evidence import Evidence
+from torchmedic.model.facts import Fact, Setting
 from torchmedic.model.findings import Diagnosis
+from torchmedic.model.leaks import Footprint, Growth
 from torchmedic.model.numerics import NonFinite
+from torchmedic.model.positions import Position
 from torchmedic.model.preflight import coverage
+from torchmedic.model.replicas import Pace
+from torchmedic.model.series import Series
+from torchmedic.model.usage import MemoryTimeline, Timing
 from torchmedic.model.version import __version__
 from torchmedic.reports import phrases
 from torchmedic.reports.html import curves, growth, heading, memory, ranks, timing
@@ -25,13 +33,19 @@ from torchmedic.reports.redaction import redacted
 __all__ = ["Context", "as_fragment", "as_html", "prepare"]
 
 LONGEST_SUBJECT = 300
+# The facts that a page shows. No other reaches its sections, since only these are redacted.
+DRAWN: tuple[type[Fact], ...] = (Curve, NonFinite, Series, Position, Collective, Standing, Pace)
+DRAWN += (Growth, Footprint, MemoryTimeline, Timing, Setting)
 
 
 def as_html(
     diagnosis: Diagnosis, evidence: Evidence, charts: bool = True, context: Context | None = None
 ) -> str:
     """One file that needs no network. Without `charts` it holds no script."""
-    context, plots, gaps = context or Context(), Plots(charts), list(diagnosis.gaps)
+    diagnosis, context, drawn = redacted(
+        (diagnosis, context or Context(), _drawn(evidence)), evidence
+    )
+    evidence, plots, gaps = Evidence(drawn), Plots(charts), list(diagnosis.gaps)
     sections = _sections(diagnosis, evidence, plots, gaps)
     redraw = ""
     if plots.left_out and charts:
@@ -47,7 +61,7 @@ def as_html(
         verdict=verdict,
         tone=tone,
         version=__version__,
-        subject=wording.shortened(redacted(context.subject), LONGEST_SUBJECT),
+        subject=wording.shortened(context.subject, LONGEST_SUBJECT),
         particulars=heading.particulars(diagnosis, evidence, context),
         listings=functools.partial(listings, excerpts=context.excerpts or {}),
         scanned=diagnosis.scan and coverage(diagnosis.scan),
@@ -62,7 +76,7 @@ def as_html(
 
 def as_fragment(diagnosis: Diagnosis) -> str:
     """The findings alone, with styles that touch nothing around them, and no script."""
-    shown = functools.partial(listings, excerpts={})
+    diagnosis, shown = redacted(diagnosis), functools.partial(listings, excerpts={})
     verdict = phrases.nothing_found(diagnosis)
     return str(render("fragment.html", diagnosis=diagnosis, listings=shown, verdict=verdict))
 
@@ -71,6 +85,10 @@ def prepare() -> None:
     """Compile what every page needs, for a caller who has time now and none later."""
     for name in ("page.html", "findings.html", "curves.html"):
         environment().get_template(name)
+
+
+def _drawn(evidence: Evidence) -> list[Fact]:
+    return [fact for kind in DRAWN for fact in evidence.of(kind)]
 
 
 def _sections(

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from torchmedic.model.findings import Finding, Place
 from torchmedic.reports import phrases
-from torchmedic.reports.redaction import redacted
 
 LONGEST_NEIGHBOUR = 200  # characters
 
@@ -45,11 +44,8 @@ def listings(finding: Finding, excerpts: Excerpts) -> list[Listing]:
 def _listing(places: list[Place], location: Place | None, excerpts: Excerpts) -> Listing:
     texts: dict[int, str] = {}
     for place in places:
-        # A page gets passed on, and these are lines that no other report has shown to its sender.
         for number, text in excerpts.get((place.file, place.line), {}).items():
-            texts[number] = redacted(text[: 10 * LONGEST_NEIGHBOUR].expandtabs(4))[
-                :LONGEST_NEIGHBOUR
-            ]
+            texts[number] = text.expandtabs(4)[:LONGEST_NEIGHBOUR]
     margin = min((_indent(text) for text in texts.values() if text.strip()), default=0)
     lines = {number: SourceLine(number, text[margin:]) for number, text in texts.items()}
     for place in reversed(places):  # the location's mark prevails

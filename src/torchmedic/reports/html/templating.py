@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from torchmedic.model import wording
 from torchmedic.reports import phrases, units
+from torchmedic.reports.homes import without_homes
 from torchmedic.reports.plain import inert
 
 FOLDER = Path(__file__).with_name("templates")
@@ -45,7 +46,7 @@ def environment() -> jinja2.Environment:
 
 def prose(text: str) -> Markup:
     """Backticks mark code, and nothing else is markup."""
-    parts = enumerate(_CODE_SPAN.split(inert(text)))
+    parts = enumerate(_CODE_SPAN.split(without_homes(inert(text))))
     return Markup().join(Markup("<code>{}</code>").format(p) if at % 2 else p for at, p in parts)
 
 
@@ -56,4 +57,4 @@ def width(part: float, whole: float = 1.0) -> str:
 
 def _shown(value: object) -> object:
     """A direction override would reorder the page, and a lone surrogate cannot be saved."""
-    return inert(value) if type(value) is str else value
+    return without_homes(inert(value)) if type(value) is str else value

@@ -35,6 +35,7 @@ from torchmedic.sources.run_folder.output import read_output
 from torchmedic.sources.run_folder.positions import read_positions
 from torchmedic.sources.run_folder.probe_files import ProbeFiles
 from torchmedic.sources.run_folder.profiled import read_profiled
+from torchmedic.sources.run_folder.secrets import read_secrets
 from torchmedic.sources.run_folder.sheets import read_sheets
 from torchmedic.sources.run_folder.tasks import read_tasks
 
@@ -99,6 +100,7 @@ def read_record(
     facts += read_sheets(record, seen.unread)
     facts += read_profiled(record, options, seen.gaps, seen.unread)
     facts += seen.reached()
+    facts.append(read_secrets(record, launch))
     facts += seen.trained()
     facts += [Unread(origin=Origin(source=str(path), live=True)) for path in seen.unread]
     if end:
