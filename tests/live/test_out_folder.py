@@ -56,6 +56,13 @@ def test_a_report_that_the_job_writes_meanwhile_is_kept():
     assert "The job failed" in Path("out/report.html").read_text()
 
 
+def test_an_earlier_report_is_kept_and_does_not_pass_for_that_of_a_killed_run():
+    first = jobs.watched("sh", "-c", "exit 3").report
+    jobs.watched("sh", "-c", "kill -9 $PPID")
+    assert sorted(os.listdir("out")) == ["record-1", "record-2"]
+    assert json.loads(Path("out/record-1/report.json").read_text()) == first
+
+
 def test_a_repro_is_replaced_until_the_user_edits_it():
     for made in ("first", "second"):
         Path(made).mkdir()

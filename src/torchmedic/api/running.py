@@ -60,6 +60,8 @@ def run(command: Sequence[str], options: RunOptions, user: User) -> Run:
     outputs.refuse_overwriting(options.out, *outputs.REPORTS, *outputs.REPROS * options.replay)
     task = tasks.join(options.out)
     place = task.own if task else folder.create(options.out)
+    if place and (task is None or task.leads):
+        outputs.archive_reports(task.shared.path if task else place.path)
     if task:
         user = dataclasses.replace(user, tell=task.once(user.tell))
         options = dataclasses.replace(options, capsule=False)  # no task can replay a step alone

@@ -39,4 +39,5 @@ def prepare(
     place = folder.create(options.out)
     if place is None:
         raise TorchmedicError(f"{options.out or folder.HOME}: no run folder can be made")
+    outputs.archive_reports(place.path)
     return trial, place

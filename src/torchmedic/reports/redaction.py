@@ -34,7 +34,7 @@ _SHAPES = (
     r"\b((?:sk|glpat|xox[abeprs]|pypi|nvapi|xai)-"
     r"(?=[\w-]{0,60}?(?=[a-z]{0,11}[A-Z\d])[a-zA-Z\d]{12})[\w-]{16,})",
     r"\b((?:AKIA|ASIA)[A-Z\d]{16}\b|(?:AIza|ya29\.)[\w.-]{20,})",
-    r"\b(eyJ[\w-]{8,}(?:\.[\w-]+){0,2})",  # a JSON web token
+    r"\b(eyJ[\w-]{8,}(?:\.[\w-]+){1,2})",  # a JSON web token
     r"(-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----.*(?:\n[\w+/=]{20,})*)",
     # A URL's user and password, also where a message was cut short within them.
     r"://([^/\s:@{]{0,200}:(?!\d{1,5}[/\s'\"]|[{$])(?:[^/\s]{1,300}|[^@\s'\"]{1,300}))@",

@@ -18,7 +18,14 @@ import msgspec
 
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.profiled import TRACE, TRACE_FILE
-from torchmedic.model.record import PAGE_FILE, PROBE_FOLDER, RECORD_PREFIX, REPORT_FILE
+from torchmedic.model.record import (
+    END_FILE,
+    PAGE_FILE,
+    PROBE_FOLDER,
+    RECORD_PREFIX,
+    REPORT_FILE,
+    numbered,
+)
 from torchmedic.supervisor import folder
 
 REPRO_SCRIPT, REPRO_DATA = "repro.py", "repro.pt"
@@ -67,6 +74,15 @@ def is_free(path: Path) -> bool:
         return not path.is_symlink() and any(filecmp.cmp(path, each) for each in kept)
     except (OSError, msgspec.MsgspecError, ValueError, RecursionError):
         return False
+
+
+def archive_reports(place: Path) -> None:
+    """Move the last run's reports into its record. They would pass for those of a killed run."""
+    with contextlib.suppress(OSError):
+        ended = [path for _, path in numbered(place, RECORD_PREFIX) if (path / END_FILE).is_file()]
+        for path in (place / name for name in REPORTS if ended):
+            if path.exists() and is_free(path) and is_free(ended[-1] / path.name):
+                path.replace(ended[-1] / path.name)
 
 
 def remove(path: Path) -> None:
