@@ -35,6 +35,7 @@ from torchmedic.sources.run_folder.output import read_output
 from torchmedic.sources.run_folder.positions import read_positions
 from torchmedic.sources.run_folder.probe_files import ProbeFiles
 from torchmedic.sources.run_folder.profiled import read_profiled
+from torchmedic.sources.run_folder.replays import latest_reproduction, replayed_facts
 from torchmedic.sources.run_folder.secrets import read_secrets
 from torchmedic.sources.run_folder.sheets import read_sheets
 from torchmedic.sources.run_folder.tasks import read_tasks
@@ -91,8 +92,9 @@ def read_record(
     went_on = bool(seen.versions) and end is not None and end.status == 0
     notes = list(read_notes(record, seen.unread))
     errors = seen.errors(failed=bool(end and end.status))
-    if with_replay:
-        facts += _replayed(record, options, [*notes, *errors])
+    if replay := with_replay and latest_reproduction(record):
+        again = read_record(replay, options, with_replay=False)
+        facts += replayed_facts(again, [*notes, *errors])
     facts += notes
     facts += merged(output.facts, errors, went_on)
     facts += seen.crashes()
@@ -126,22 +128,6 @@ def read_record(
         gaps.append(NO_END)
     counted = bool(seen.versions) and "steps" not in probe.disabled(variables)
     return Evidence(facts, gaps, seen.steps if counted else None)
-
-
-def _replayed(record: Path, options: ReadOptions, first: list[Fact]) -> list[Fact]:
-    """What the latest replay that reproduced the failure found, at the first run's step."""
-    found = (path for _, path in reversed(numbered(record, REPLAY_PREFIX)))
-    replay = next((each for each in found if (each / REPRODUCED_FILE).is_file()), None)
-    if replay is None:
-        return []
-    evidence = read_record(replay, options, with_replay=False)
-    errors = [raised for raised in evidence.of(Raised) if raised.fatal and raised.origin.live]
-    if any(isinstance(fact, NonFinite) for fact in first):
-        errors = []  # such as a peer's, when the traced rank left
-    fed = any(trace.fed for trace in evidence.of(Trace))
-    step = next((fact.origin.step for fact in first if not isinstance(fact, Capsule)), None)
-    facts: list[Fact] = [*errors, *evidence.of(Trace)]
-    return [replace(f, origin=replace(f.origin, step=step)) for f in facts] if fed else facts
 
 
 def _is_aftermath(fact: Fact) -> bool:
