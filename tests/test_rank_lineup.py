@@ -49,9 +49,9 @@ def test_one_silent_rank_among_thousands():
 
 
 def test_a_kill_in_a_later_file_outranks_the_timeouts():
-    Path("a.log").write_text(TIMEOUT.format(0, "ALLREDUCE", 2))
-    Path("b.log").write_text(KILLED)
-    report = json.loads(as_json(api.explain("a.log", "b.log")))
+    Path("node0.log").write_text(TIMEOUT.format(0, "ALLREDUCE", 2))
+    Path("node1.log").write_text(KILLED)
+    report = json.loads(as_json(api.explain("node0.log", "node1.log")))
     known_cases.check({"code": "rank-killed", "rank": 1, "led_to": ["collective-timeout"]}, report)
 
 

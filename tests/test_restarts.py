@@ -1,4 +1,4 @@
-"""A job whose attempts under torchrun fail in different ways."""
+"""Restarts in a record that does not show where each began, as under srun."""
 
 import pytest
 
@@ -32,8 +32,5 @@ def test_a_death_is_no_consequence_of_another_attempts_error(signal, code):
     assert "2 attempts, which are not told apart" in diagnosis.gaps[0]
 
 
-@pytest.mark.parametrize("restarts", [1, 2])
-def test_a_recovery_has_a_gap_only_if_several_attempts_failed(restarts):
-    diagnosis = judged(*RAISES, restarts=restarts, status=0)
-    assert (diagnosis.outcome, len(diagnosis.gaps)) == ("degraded", restarts - 1)
-    assert f"after {restarts} restart" in diagnosis.findings[0].explanation
+def test_a_job_that_recovered_is_degraded():
+    assert judged(*RAISES, restarts=1, status=0).outcome == "degraded"

@@ -164,10 +164,12 @@ def test_a_native_abort_is_traced_to_its_rank_and_line(launch):
 @pytest.mark.parametrize(("fault", "outcome"), [("label", "failed"), ("label-once", "degraded")])
 def test_restarts_leave_one_finding(launch, fault, outcome):
     result = jobs.watched(*launch("torchrun"), "--max-restarts=1", jobs.script(TRAIN), fault)
-    finding = only_finding(result, ["torchrun made 2 attempts"] * (outcome == "failed"))
+    finding = only_finding(result)
     assert (finding["code"], finding["rank"], finding["samples"]) == ("label-out-of-range", 1, [37])
     assert (result.status == 0, result.report["outcome"]) == (outcome == "degraded", outcome)
-    assert ("after 1 restart" in finding["explanation"]) == (outcome == "degraded")
+    assert finding["source"] == f"attempt {1 if outcome == 'degraded' else 2} of 2"
+    ends = [each["outcome"] for each in result.report["sources"]]
+    assert ends == ["healthy" if outcome == "degraded" else "failed", "failed"]
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,11 @@ import pytest
 
 from sources.texts import CRASH, PLACES, STEPS, own_places
 from torchmedic.model.errors import TorchmedicError
+from torchmedic.model.evidence import Evidence
 from torchmedic.model.raised import Raised
 from torchmedic.sources import unpacking
 from torchmedic.sources.options import ReadOptions
-from torchmedic.sources.paths import read_paths
+from torchmedic.sources.paths import read_jobs
 
 LOG = STEPS + CRASH
 LINES = LOG.splitlines()
@@ -27,7 +28,7 @@ LINES = LOG.splitlines()
 
 def read_file(data):
     Path("file").write_bytes(data if isinstance(data, bytes) else data.encode())
-    return read_paths(["file"], ReadOptions())
+    return read_jobs(["file"], ReadOptions())[0]
 
 
 def notebook(*outputs):
@@ -153,7 +154,7 @@ def test_folder_with_one_file_for_each_rank(name, rank):
     Path("logs/weights.pt").write_bytes(REFUSED["a zip archive"])
     os.mkfifo("logs/pipe")
     os.symlink(".", "logs/loop")
-    evidence = read_paths(["logs"], ReadOptions())
+    evidence = Evidence.joined(read_jobs(["logs"], ReadOptions()))
     (raised,) = evidence.of(Raised)
     assert (raised.origin.source, raised.origin.rank) == (str(path), rank)
     assert [gap.partition(":")[0] for gap in evidence.gaps] == ["logs/weights.pt"]
@@ -162,4 +163,4 @@ def test_folder_with_one_file_for_each_rank(name, rank):
 def test_folder_without_logs():
     os.mkdir("logs")
     with pytest.raises(TorchmedicError, match="no log in logs"):
-        read_paths(["logs"], ReadOptions())
+        read_jobs(["logs"], ReadOptions())

@@ -45,17 +45,18 @@ def explain_as_page(
 def _examine(
     subjects: Sequence[StrPath | BaseException], ignore: Iterable[str], progress: Progress | None
 ) -> tuple[Diagnosis, Evidence]:
-    from torchmedic.diagnosis.judge import judge, read_options
-    from torchmedic.model.evidence import Evidence
+    from torchmedic.diagnosis.judge import judge_jobs, read_options
     from torchmedic.sources.exception import read_exception
-    from torchmedic.sources.paths import read_paths
+    from torchmedic.sources.paths import read_jobs
 
     if not subjects:
         raise TorchmedicError("name a path or an exception to explain")
     settings = load_settings(ignore.split(",") if isinstance(ignore, str) else ignore)
     options = dataclasses.replace(read_options(settings), progress=progress)
-    parts = [read_exception(each, options) for each in subjects if isinstance(each, BaseException)]
+    jobs = []
+    for error in (each for each in subjects if isinstance(each, BaseException)):
+        jobs.append(read_exception(error, options))
+        jobs[-1].name = type(error).__name__
     if paths := [os.fspath(each) for each in subjects if not isinstance(each, BaseException)]:
-        parts.append(read_paths(paths, options))
-    evidence = Evidence.joined(parts)
-    return judge(evidence, settings), evidence
+        jobs += read_jobs(paths, options)
+    return judge_jobs(jobs, settings)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
+from msgspec.structs import replace
+
+from torchmedic.diagnosis import attempts
 from torchmedic.diagnosis.ranking import Fault, rank
-from torchmedic.diagnosis.restarts import with_restarts
 from torchmedic.diagnosis.source_lines import (
     is_ignored_in_source,
     mistyped_ignores,
@@ -15,7 +17,14 @@ from torchmedic.diagnosis.source_lines import (
 from torchmedic.diagnosis.usage import memory_of, time_of
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
-from torchmedic.model.findings import Diagnosis, Outcome, SavedCapsule
+from torchmedic.model.findings import (
+    OUTCOMES,
+    SEVERITIES,
+    Diagnosis,
+    Outcome,
+    SavedCapsule,
+    Verdict,
+)
 from torchmedic.model.numerics import Capsule
 from torchmedic.model.preflight import Scanned, scan_of
 from torchmedic.model.settings import Settings
@@ -30,9 +39,56 @@ def read_options(settings: Settings) -> ReadOptions:
     return ReadOptions(anchors=tuple(anchors), own_packages=settings.own_packages)
 
 
-def judge(evidence: Evidence, settings: Settings, rules: Iterable[Rule] | None = None) -> Diagnosis:
-    gaps = list(evidence.gaps)
-    faults = rank(evidence, _claims(evidence, all_rules() if rules is None else rules, gaps))
+def judge_jobs(jobs: Sequence[Evidence], settings: Settings) -> tuple[Diagnosis, Evidence]:
+    """One verdict for each job, and the evidence of the job whose figures are shown."""
+    judged = [(judge(job, settings), job) for job in jobs]
+    if len(judged) == 1:
+        return judged[0]
+    judged.sort(key=lambda pair: OUTCOMES.index(pair[0].outcome))
+    measured = [pair for pair in judged if pair[0].time or pair[0].memory or pair[0].scan]
+    shown, evidence = (measured or judged)[0]
+    findings = (
+        replace(finding, source=finding.source or job.name)
+        for diagnosis, job in judged
+        for finding in diagnosis.findings
+    )
+    gaps = [gap for diagnosis, _ in judged for gap in diagnosis.gaps]
+    if measured:
+        gaps.append(f"the figures of time, memory and data are only those of {evidence.name}")
+    whole = replace(
+        shown,
+        outcome=judged[0][0].outcome,
+        steps=None,
+        findings=tuple(sorted(findings, key=lambda each: SEVERITIES.index(each.severity))),
+        sources=tuple(Verdict.of(job.name, diagnosis) for diagnosis, job in judged),
+        gaps=tuple(dict.fromkeys(gaps)),
+        capsule=judged[0][0].capsule,
+    )
+    return whole, evidence
+
+
+def judge(evidence: Evidence, settings: Settings, rules: Sequence[Rule] | None = None) -> Diagnosis:
+    """The diagnosis of one job."""
+    parts = {
+        number: _judge_attempt(part, settings, all_rules() if rules is None else rules)
+        for number, part in attempts.split(evidence).items()
+    }
+    whole = attempts.combined(evidence, parts)
+    whole = replace(
+        whole,
+        steps=evidence.steps,
+        gaps=tuple(dict.fromkeys([*evidence.gaps, *whole.gaps])),
+        capsule=_capsule(evidence.of(Capsule)),
+        time=time_of(evidence),
+        memory=memory_of(evidence),
+        scan=scan_of(evidence.of(Scanned)),
+    )
+    return redacted(whole, evidence)
+
+
+def _judge_attempt(evidence: Evidence, settings: Settings, rules: Iterable[Rule]) -> Diagnosis:
+    gaps: list[str] = []
+    faults = rank(evidence, _claims(evidence, rules, gaps))
     for fault in faults:
         fault.finding = with_source_lines(fault.finding)
         gaps += mistyped_ignores(fault.finding)
@@ -41,17 +97,12 @@ def judge(evidence: Evidence, settings: Settings, rules: Iterable[Rule] | None =
         for fault in faults
         if fault.rule.code not in settings.ignore and not is_ignored_in_source(fault.finding)
     ]
-    diagnosis = Diagnosis(
+    return Diagnosis(
         outcome=_outcome(evidence, faults, shown),
         steps=evidence.steps,
         findings=tuple(fault.finding for fault in shown),
         gaps=tuple(gaps),
-        capsule=_capsule(evidence.of(Capsule)),
-        time=time_of(evidence),
-        memory=memory_of(evidence),
-        scan=scan_of(evidence.of(Scanned)),
     )
-    return redacted(with_restarts(diagnosis, evidence), evidence)
 
 
 def _capsule(parts: list[Capsule]) -> SavedCapsule | None:
@@ -103,4 +154,4 @@ def _outcome(evidence: Evidence, faults: list[Fault], shown: list[Fault]) -> Out
         return "failed"
     if any(fault.finding.severity != "note" for fault in shown):
         return "degraded"
-    return "healthy" if statuses else "unknown"
+    return "healthy" if evidence.shows_health else "unknown"

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import heapq
 from collections import defaultdict
 from collections.abc import Iterable
+from operator import itemgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.findings import CONFIDENCES, SEVERITIES, Consequence, Finding, Outcome, Place
+from torchmedic.model.facts import Origin
+from torchmedic.model.findings import CONFIDENCES, SEVERITIES, Consequence, Finding, Outcome
 from torchmedic.model.raised import Raised
 from torchmedic.rules.kit.rule import Claim, Effect, Rule
 
@@ -25,6 +28,7 @@ class Fault(Struct, eq=False):
     finding: Finding
     cited: set[int]  # positions in the evidence; a whole exception chain has one
     position: int  # of its main fact
+    origin: Origin  # likewise
     follows: frozenset[Effect]
     outcome: Outcome
     hearsay: bool
@@ -62,7 +66,10 @@ def _fault(rule: Rule, claim: Claim, positions: dict[int, int]) -> Fault:
     finding = replace(claim.finding, code=rule.code)
     outcome = claim.outcome or rule.outcome
     hearsay, title = claim.hearsay, claim.echo_title
-    return Fault(rule, finding, set(cited), cited[0], frozenset(follows), outcome, hearsay, title)
+    origin = claim.cites[0].origin
+    return Fault(
+        rule, finding, set(cited), cited[0], origin, frozenset(follows), outcome, hearsay, title
+    )
 
 
 def _order(fault: Fault) -> tuple[int, int, int, float, int, int, str]:
@@ -105,12 +112,35 @@ def _without_superseded(faults: list[Fault]) -> list[Fault]:
 
 
 def _merged(faults: list[Fault]) -> list[Fault]:
-    """One fault for each code, however many ranks met it. Unknown errors differ by title."""
-    groups: dict[tuple[str, str, str], list[Fault]] = defaultdict(list)
+    """One fault however many ranks met it. Unknown errors differ by their titles."""
+    kinds: dict[tuple[object, ...], list[Fault]] = defaultdict(list)
     for fault in faults:
-        finding = fault.finding
-        groups[finding.code, finding.severity, finding.title * fault.rule.last_resort].append(fault)
-    return [_merge(group) for group in groups.values()]
+        finding, title = fault.finding, fault.finding.title * fault.rule.last_resort
+        kinds[finding.code, finding.severity, fault.origin.model, title].append(fault)
+    merged = (_merge(group) for kind in kinds.values() for group in _by_place(kind))
+    return sorted(merged, key=_order)
+
+
+def _by_place(faults: list[Fault]) -> list[list[Fault]]:
+    """Two places are two faults, unless they are where different ranks stood when it came."""
+    groups: list[tuple[list[Fault], set[int]]] = []
+    at: dict[tuple[object, ...], tuple[list[Fault], set[int]]] = {}
+    for fault in sorted(faults, key=lambda each: not _place(each.finding)):
+        place, ranks = _place(fault.finding), fault.finding.ranks
+        others = (g for g in groups if not place or (ranks and g[1] and g[1].isdisjoint(ranks)))
+        group = at.get(place) or next(others if ranks or not place else iter(()), None)
+        if group is None:
+            groups.append(group := ([], set()))
+        at[place] = group
+        group[0].append(fault)
+        group[1].update(ranks)
+    return [sorted(members, key=_order) for members, _ in groups]
+
+
+def _place(finding: Finding) -> tuple[object, ...]:
+    """Empty if nothing says where it is, as when interleaving has cut a traceback short."""
+    line = finding.location and (finding.location.file, finding.location.line)
+    return (line, finding.module) if line or finding.module else ()
 
 
 def _merge(group: list[Fault]) -> Fault:
@@ -125,21 +155,10 @@ def _merge(group: list[Fault]) -> Fault:
         ranks=tuple(sorted({rank for finding in findings for rank in finding.ranks})),
         samples=tuple(samples)[: max(MOST_SAMPLES, *(len(each.samples) for each in findings))],
         host=hosts.pop() if len(hosts) == 1 else None,
-        related=(*told.related, *_recurrence(told, group)),
     )
     first.cited = first.cited.union(*(fault.cited for fault in group))
     first.follows = first.follows.intersection(*(fault.follows for fault in group))
     return first
-
-
-def _recurrence(told: Finding, group: list[Fault]) -> list[Place]:
-    """Where runs are appended to one log, the first error may be mended and the last one not."""
-    last = max(group, key=lambda fault: fault.position).finding
-    here, there = told.location, last.location
-    if not (here and there) or (here.file, here.line) == (there.file, there.line):
-        return []
-    same_process = last.ranks == told.ranks and last.severity == "error"
-    return [replace(there, label="the last error of this kind is here")] if same_process else []
 
 
 def _fold_echoes(faults: list[Fault]) -> list[Fault]:
@@ -151,15 +170,30 @@ def _fold_echoes(faults: list[Fault]) -> list[Fault]:
             fault = parents[fault]
         return fault
 
+    causing: dict[Effect, list[tuple[int, Fault]]] = defaultdict(list)
+    for number, fault in enumerate(faults):
+        for effect in fault.leads_to:
+            causing[effect].append((number, fault))
     # From the last: of two faults that could each follow the other, the earlier is the cause.
     for fault in reversed(faults):
-        causes = (other for other in faults if fault.follows & other.leads_to)
+        candidates = heapq.merge(*(causing[effect] for effect in fault.follows), key=itemgetter(0))
+        causes = (other for _, other in candidates if _may_reach(other, fault))
         if cause := next((other for other in causes if root_of(other) is not fault), None):
             parents[fault] = cause
     for fault in faults:
         if fault in parents:
             root_of(fault).echoes.append(fault)
     return [fault for fault in faults if fault not in parents]
+
+
+def _may_reach(cause: Fault, fault: Fault) -> bool:
+    """Nothing links two models, or two processes that are not ranks of one job."""
+    here, there = cause.origin, fault.origin
+    if not (here.process and there.process) or here.process == there.process:
+        return None in (here.model, there.model) or here.model == there.model
+    # A parent can pass on a child's end, and a loader its worker's.
+    relayed = _distance(fault) >= HEARSAY or Effect.ENDS_WORKER in fault.follows & cause.leads_to
+    return relayed or bool(here.ranks or there.ranks)
 
 
 def _consequence(echo: Fault) -> Consequence:

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
-from torchmedic.model.facts import Fact, Line, Setting
+from torchmedic.model.facts import Exit, F, Fact, Line, Setting, Trained, Unread
 from torchmedic.model.raised import Raised
-
-F = TypeVar("F", bound=Fact)
 
 
 class Evidence:
     def __init__(
-        self, facts: Iterable[Fact] = (), gaps: Iterable[str] = (), steps: int | None = None
+        self,
+        facts: Iterable[Fact] = (),
+        gaps: Iterable[str] = (),
+        steps: int | None = None,
+        name: str = "",
     ) -> None:
         self.facts = tuple(facts)  # each source's in the order in which they happened
         self.gaps = tuple(gaps)
         self.steps = steps
+        self.name = name  # the run folder or the files that it was read from
+        self.last_attempt = max((fact.origin.attempt for fact in self.facts), default=0)
         self._by_kind: dict[type[Fact], list[Fact]] = {}
         for fact in self.facts:
             self._by_kind.setdefault(type(fact), []).append(fact)
@@ -34,6 +37,12 @@ class Evidence:
 
     def of(self, kind: type[F]) -> list[F]:
         return self._by_kind.get(kind, [])  # type: ignore[return-value]
+
+    @property
+    def shows_health(self) -> bool:
+        """Whether training was seen, the job exited with 0, and all that was recorded was read."""
+        statuses = {ended.status for ended in self.of(Exit) if ended.of == "job"}
+        return statuses == {0} and bool(self.of(Trained)) and not self.of(Unread)
 
     def failures(self) -> Iterator[Raised]:
         """Every fatal exception and each of its causes."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 # Checked where a file is decoded: rules and reports count from 0 up to the highest rank.
 Rank = Annotated[int, Meta(lt=1_000_000)]
@@ -15,7 +16,7 @@ class Origin(Struct, frozen=True, kw_only=True):
 
     source: str = ""
     line: int | None = None  # in `source`, from 1; None when the probe saw it
-    # Counted from 0: a restart by the launcher, or the next run appended to the same log.
+    # From 0: a launcher's restart, a script's next command, or the next run in the same log.
     attempt: int = 0
     process: str = ""  # "HOST-PID", where the probe saw it
     model: int | None = None  # among the models that its process trained, from 0
@@ -36,6 +37,14 @@ def as_ranks(rank: int | None) -> tuple[int, ...]:
 
 class Fact(Struct, frozen=True, kw_only=True):
     origin: Origin = Origin()
+
+
+F = TypeVar("F", bound=Fact)
+
+
+def with_origin(fact: F, **changes: object) -> F:
+    """The fact with these fields of its origin changed."""
+    return replace(fact, origin=replace(fact.origin, **changes))
 
 
 class Value(Struct, frozen=True, kw_only=True):
@@ -109,6 +118,13 @@ class Exit(Fact, frozen=True, kw_only=True):
     # The signal came from outside the job's own code and is accounted for: the launcher sent it
     # to clean up, or torchmedic saw it arrive for the whole job.
     requested: bool = False
+
+
+class Attempt(Fact, frozen=True, kw_only=True):
+    """The probe saw one of a job's several attempts begin."""
+
+    restarts: int = 0  # torchrun's count; 0 for a new command
+    script: str = ""
 
 
 class Trained(Fact, frozen=True, kw_only=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -16,6 +17,11 @@ Outcome = Literal["failed", "hung", "degraded", "healthy", "unknown"]
 
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 CONFIDENCES: tuple[Confidence, ...] = ("confirmed", "likely", "possible")
+OUTCOMES: tuple[Outcome, ...] = ("failed", "hung", "degraded", "unknown", "healthy")
+
+
+def worst(outcomes: Iterable[Outcome]) -> Outcome:
+    return min(outcomes, key=OUTCOMES.index)
 
 
 class Place(Struct, frozen=True, kw_only=True):
@@ -91,11 +97,26 @@ class ReplayResult(Struct, frozen=True, kw_only=True):
     repro: str | None = None  # the path of repro.py
 
 
+class Verdict(Struct, frozen=True, kw_only=True):
+    """How one of several runs, jobs or attempts went."""
+
+    source: str
+    outcome: Outcome
+    steps: int | None = None
+    codes: tuple[str, ...] = ()  # of its findings
+
+    @classmethod
+    def of(cls, source: str, diagnosis: Diagnosis) -> Verdict:
+        codes = tuple(dict.fromkeys(finding.code for finding in diagnosis.findings))
+        return cls(source=source, outcome=diagnosis.outcome, steps=diagnosis.steps, codes=codes)
+
+
 class Diagnosis(Struct, frozen=True, kw_only=True):
     schema: int = 1
     outcome: Outcome
     steps: int | None = None
     findings: tuple[Finding, ...] = ()
+    sources: tuple[Verdict, ...] = ()  # empty where there is only one
     gaps: tuple[str, ...] = ()
     capsule: SavedCapsule | None = None
     replay: ReplayResult | None = None

@@ -17,6 +17,7 @@ CAPSULE_BYTES = "TORCHMEDIC_CAPSULE_BYTES"
 REPLAY = "TORCHMEDIC_REPLAY_PLAN"
 TRIAL = "TORCHMEDIC_TRIAL_PLAN"
 DONE = "done"  # a process of a trial has all that it was launched for
+PROCESSES = "processes"  # a line for each process, in the order in which they began to write
 BELL = "bell"  # a file that grows when there is news for the supervisor
 
 # How the supervisor notices a stall, and looks at it.
@@ -53,10 +54,11 @@ def attach() -> None:
     """Called once `import torch` has finished."""
     import importlib
 
-    from . import journal
+    from . import attempts, journal
     from .watcher import Watcher
 
     journal.announce()
+    Watcher("attempts").guard(attempts.mark_start)()
     off = disabled(os.environ)
     modules = {name: f".watchers.{name}" for name in WATCHERS if name not in off}
     if os.environ.get(REPLAY):

@@ -11,7 +11,7 @@ import sys
 
 import torch
 
-from . import BELL, FOLDER, host_name
+from . import BELL, FOLDER, PROCESSES, host_name
 
 # A job may start any number of processes. One that finds this many files saves only its errors,
 # and one that finds twice as many saves nothing.
@@ -72,6 +72,21 @@ def gap(text: str) -> None:
     with contextlib.suppress(OSError):
         if _has_room():
             _write(path("gaps"), os.O_APPEND, " ".join(text.split())[:400] + "\n")
+
+
+def add_process(start: object = None) -> None:
+    """Put this process on the list, with what it knows of the attempt that it begins."""
+    with contextlib.suppress(OSError):
+        if _has_room(for_errors=True) and start:
+            _add_line(f"{host}-{os.getpid()} {json.dumps(start)}")
+
+
+def earlier_processes() -> list[str]:
+    """Those that were put on the list before this one."""
+    with contextlib.suppress(OSError, ValueError), open(os.path.join(folder, PROCESSES)) as file:
+        names = [line.split()[0] for line in file if line.strip()]
+        return names[: names.index(f"{host}-{os.getpid()}")]
+    return []
 
 
 def ring_bell() -> None:
@@ -157,7 +172,20 @@ _write_at = getattr(os, "pwrite", _seek_and_write)
 
 def _has_room(for_errors: bool = False) -> bool:
     pid = os.getpid()
-    return not _closed and (_found_room(pid, 1) or (for_errors and _found_room(pid, 2)))
+    found = not _closed and (_found_room(pid, 1) or (for_errors and _found_room(pid, 2)))
+    if found:
+        _list_once(pid)
+    return found
+
+
+@functools.cache
+def _list_once(pid: int) -> None:
+    with contextlib.suppress(OSError):
+        _add_line(f"{host}-{pid}")
+
+
+def _add_line(line: str) -> None:
+    _write(os.path.join(folder, PROCESSES), os.O_APPEND, line + "\n")
 
 
 @functools.cache
@@ -167,7 +195,7 @@ def _found_room(_pid: int, multiple: int) -> bool:
     A folder that many ranks share is slow to list. So only one process in that many counts the
     files, by lot, and leaves word for the others.
     """
-    ranks = _ranks()
+    ranks = expected_ranks()
     most = multiple * (MOST_FILES + FILES_A_RANK * (ranks - 1))
     word = os.path.join(folder, f"over-{most}.gaps")
     if os.path.exists(word):
@@ -178,7 +206,7 @@ def _found_room(_pid: int, multiple: int) -> bool:
     return False
 
 
-def _ranks() -> int:
+def expected_ranks() -> int:
     with contextlib.suppress(Exception):  # there may be no process group, or no such module
         return max(torch.distributed.get_world_size(), 1)
     sizes = (os.environ.get(name, "") for name in _SIZE_VARIABLES)

@@ -7,7 +7,16 @@ import re
 from collections.abc import Iterator, Sequence
 
 from torchmedic.model import wording
-from torchmedic.model.findings import Diagnosis, Finding, Place, Proof, Quote, SavedCapsule
+from torchmedic.model.findings import (
+    Diagnosis,
+    Finding,
+    Outcome,
+    Place,
+    Proof,
+    Quote,
+    SavedCapsule,
+    Verdict,
+)
 from torchmedic.model.usage import Site
 from torchmedic.reports import units
 
@@ -51,9 +60,26 @@ def nothing_found(diagnosis: Diagnosis) -> str:
     if diagnosis.outcome in ("failed", "hung"):
         took = steps and f" (it took {steps})"
         return f"the job did not finish{took}, and there is no finding to show"
-    if diagnosis.scan and not diagnosis.steps:  # a job without an optimizer
-        return "no fault found"
-    return f"no fault found{steps and f' in {steps}'}"
+    if diagnosis.outcome == "unknown" and diagnosis.steps == 0 and not diagnosis.scan:
+        return "no training seen (no backward pass or optimizer step), and no error"
+    if diagnosis.outcome == "unknown" and diagnosis.steps:
+        return f"no fault found in {steps}, but the record is incomplete"
+    return f"no fault found in {steps}" if diagnosis.steps else "no fault found"
+
+
+def verdicts(sources: Sequence[Verdict]) -> list[tuple[Outcome, str]]:
+    """A line for the runs that went alike: ("failed", "a.log and b.log: non-finite")."""
+    alike: dict[tuple[Outcome, tuple[str, ...]], list[str]] = {}
+    for each in sources:
+        alike.setdefault((each.outcome, each.codes), []).append(relative(each.source))
+    lines = []
+    for (outcome, codes), names in alike.items():
+        # "job.log, run 2 of 3" and "job.log, run 1 of 3" name their file once.
+        shared = names[0].rpartition(", ")[0] + ", "
+        names[1:] = (name.removeprefix(shared) for name in names[1:])
+        nothing = "no finding" if outcome in ("failed", "hung") else "no fault found"
+        lines.append((outcome, f"{wording.listed(names, 3)}: {wording.listed(codes) or nothing}"))
+    return lines
 
 
 def module(path: str) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, TextIO
 
 from torchmedic.model import wording
-from torchmedic.model.findings import Diagnosis, Finding, Place
+from torchmedic.model.findings import Diagnosis, Finding, Place, Verdict
 from torchmedic.reports import phrases
 from torchmedic.reports.phrases import relative, where
 from torchmedic.reports.plain import inert
@@ -24,6 +24,7 @@ NARROWEST = 30
 MOST_FINDINGS = 5
 MOST_CONSEQUENCES = 3
 MOST_QUOTES = 2
+MAX_VERDICTS = 8
 COLOURS = {"error": "1;31", "warning": "1;33", "note": "1;36"}
 GLUE = "\x00"  # stands for a space while lines are wrapped; `inert` leaves none in the text
 # No line ends within a shape, a short piece of code, or a figure and its unit.
@@ -62,16 +63,17 @@ def render(
 ) -> str:
     page = _Page(width, colour)
     measured = diagnosis.time or diagnosis.memory or diagnosis.scan
-    if not diagnosis.findings and diagnosis.replay:
-        lines = []
-    elif not diagnosis.findings:
+    lines = [*page.verdicts(diagnosis.sources), ""] if diagnosis.sources else []
+    if not (diagnosis.findings or diagnosis.replay or diagnosis.sources):
         lines = [f"torchmedic: {phrases.nothing_found(diagnosis)}"]
         if measured:
             lines.append("")
-        elif diagnosis.outcome == "healthy":  # it ends with one line, whatever was missed
+        elif diagnosis.outcome == "healthy" or (
+            diagnosis.steps == 0 and not diagnosis.gaps and diagnosis.outcome == "unknown"
+        ):
+            # It ends with one line, whatever was missed.
             return "; ".join([*lines, *map(inert, diagnosis.gaps)]) + "\n"
     else:
-        lines = []
         for finding in diagnosis.findings[:MOST_FINDINGS]:
             lines += [*page.finding(finding), ""]
         if rest := diagnosis.findings[MOST_FINDINGS:]:
@@ -139,6 +141,13 @@ class _Page:
             return [self.paint(lead.rstrip(), lead_style), *self.wrap(hang, text, "", style)]
         first = self.paint(lead, lead_style) + self.paint(rows[0].lstrip(), style)
         return [first, *(hang + self.paint(row.lstrip(), style) for row in rows[1:])]
+
+    def verdicts(self, sources: Sequence[Verdict]) -> Iterator[str]:
+        lines = phrases.verdicts(sources)
+        for outcome, text in lines[:MAX_VERDICTS]:
+            yield from self.wrap(f"{outcome:10}", text, BOLD)
+        if lines[MAX_VERDICTS:]:
+            yield from self.wrap(f"{'more':10}", f"all {len(sources):,} in the JSON report", FAINT)
 
     def finding(self, finding: Finding) -> Iterator[str]:
         colour = COLOURS[finding.severity]
@@ -241,6 +250,7 @@ def _window(code: str, span: tuple[int, int] | None, room: int) -> tuple[str, in
 
 def _context(finding: Finding) -> str:
     parts = [
+        relative(finding.source or ""),
         f"step {finding.step}" if finding.step is not None else "",
         wording.ranks(finding.ranks) if finding.ranks else "",
         f"on {finding.host}" if finding.host else "",

@@ -17,6 +17,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.sources import folders, isolation
 from torchmedic.sources.exports import exported_text, is_export
 from torchmedic.sources.flight_recorder import is_dump, read_dump
+from torchmedic.sources.jobs import Kind, Source, as_jobs
 from torchmedic.sources.notebook import is_notebook, notebook_outputs
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.pstats_file import is_pstats, read_pstats
@@ -41,7 +42,8 @@ _PREAMBLE = re.compile(rb"(?:```|#|//|\$ )[^\n]{0,500}(?=\n)")
 
 
 @isolation.closing()
-def read_paths(paths: Sequence[str], options: ReadOptions) -> Evidence:
+def read_jobs(paths: Sequence[str], options: ReadOptions) -> list[Evidence]:
+    """The evidence of each job that the paths hold. The first has the gaps of all."""
     if not paths:
         raise TorchmedicError("name a log, a folder, or - for standard input")
     gaps: list[str] = []
@@ -50,7 +52,7 @@ def read_paths(paths: Sequence[str], options: ReadOptions) -> Evidence:
     if len(files) == 1 and files == named and not os.path.isdir(files[0]):
         options = dataclasses.replace(options, may_be_pasted=True)
     progress = _Progress(files, options)
-    parts: list[Evidence] = []
+    parts: list[Source] = []
     refused: list[NotALog] = []
     for file in files:
         try:
@@ -67,8 +69,15 @@ def read_paths(paths: Sequence[str], options: ReadOptions) -> Evidence:
     if unread := [error for error in refused if not isinstance(error, Empty)]:
         more = wording.count(len(unread) - 1, "other file")
         gaps.append(f"{unread[0]}" + (f"; also passed over {more}" if unread[1:] else ""))
-    whole = Evidence.joined([*parts, Evidence(gaps=gaps)])
-    return Evidence(whole.facts, _said_once(whole.gaps, set(files)), whole.steps)
+    jobs = as_jobs(parts)
+    gaps[:0] = (
+        f"{part.path}: {gap}" if part.kind == "run folder" and jobs[1:] else gap
+        for part in parts
+        for gap in part.evidence.gaps
+    )
+    jobs = [Evidence(job.facts, (), job.steps, job.name) for job in jobs]
+    jobs[0].gaps = tuple(_said_once(list(dict.fromkeys(gaps)), set(files)))
+    return jobs
 
 
 def _said_once(gaps: Sequence[str], files: set[str]) -> list[str]:
@@ -103,13 +112,13 @@ def _explained(path: str, must_open: bool) -> Iterator[None]:
         raise kind(f"cannot read {path}: {(error.strerror or str(error)).lower()}") from None
 
 
-def _read_path(path: str, options: ReadOptions, progress: _Progress) -> Evidence:
+def _read_path(path: str, options: ReadOptions, progress: _Progress) -> Source:
     if path == STANDARD_INPUT:
         if sys.stdin is None:
             raise TorchmedicError("standard input is closed")
         return _read_chunks(progress.of(sys.stdin.buffer), "<stdin>", options)
     if os.path.isdir(path):
-        return read_run_folder(path, options)
+        return Source(path, "run folder", read_run_folder(path, options))
     with open(path, "rb", buffering=0) as stream:
         mode = os.fstat(stream.fileno()).st_mode
         if stat.S_ISBLK(mode) or (stat.S_ISCHR(mode) and not stream.isatty()):
@@ -117,14 +126,18 @@ def _read_path(path: str, options: ReadOptions, progress: _Progress) -> Evidence
         return _read_chunks(progress.of(stream), path, options)
 
 
-def _read_chunks(chunks: Iterator[bytes], source: str, options: ReadOptions) -> Evidence:
+def _read_chunks(chunks: Iterator[bytes], source: str, options: ReadOptions) -> Source:
     gaps: list[str] = []
-    evidence = _read_unpacked(unpacked(chunks, source, gaps), source, options)
-    return Evidence.joined([evidence, Evidence(gaps=gaps)])
+    head, chunks = peeked(_without_preamble(unpacked(chunks, source, gaps)))
+    recognisers = is_pstats, is_snapshot, is_dump, is_trace
+    kind: Kind = "recording" if any(is_it(head) for is_it in recognisers) else "log"
+    evidence = _read_unpacked(head, chunks, source, options)
+    return Source(source, kind, Evidence.joined([evidence, Evidence(gaps=gaps)]))
 
 
-def _read_unpacked(chunks: Iterator[bytes], source: str, options: ReadOptions) -> Evidence:
-    head, chunks = peeked(_without_preamble(chunks))
+def _read_unpacked(
+    head: bytes, chunks: Iterator[bytes], source: str, options: ReadOptions
+) -> Evidence:
     if is_pstats(head):
         too_large = f"{source}: a profile of over {LARGEST_PROFILE >> 20} MiB"
         return read_pstats(bytes(read_whole(chunks, LARGEST_PROFILE, too_large)), source, options)

@@ -12,7 +12,7 @@ from torchmedic import probe
 from torchmedic.model import wording
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Fact, Line, Origin, Setting, Unread
+from torchmedic.model.facts import Exit, Fact, Line, Origin, Setting, Trained, Unread, with_origin
 from torchmedic.model.numerics import Capsule, NonFinite, Trace
 from torchmedic.model.raised import Raised
 from torchmedic.model.record import (
@@ -28,11 +28,12 @@ from torchmedic.model.record import (
     numbered,
 )
 from torchmedic.sources.options import ReadOptions
-from torchmedic.sources.run_folder.files import decoded
+from torchmedic.sources.run_folder.attempts import Attempts
+from torchmedic.sources.run_folder.files import decoded, process_of
 from torchmedic.sources.run_folder.merging import merged
 from torchmedic.sources.run_folder.numerics import read_notes
 from torchmedic.sources.run_folder.output import read_output
-from torchmedic.sources.run_folder.positions import read_positions
+from torchmedic.sources.run_folder.positions import positions_by_attempt
 from torchmedic.sources.run_folder.probe_files import ProbeFiles
 from torchmedic.sources.run_folder.profiled import read_profiled
 from torchmedic.sources.run_folder.replays import latest_reproduction, replayed_facts
@@ -81,8 +82,9 @@ def read_record(
         )
     launch = decoded(record / LAUNCH_FILE, Launch)
     end = end or decoded(record / END_FILE, End)
+    attempts = Attempts(record)
     seen = ProbeFiles(record / PROBE_FOLDER, options)
-    output = read_output(record, options, failed=end is None or end.status != 0)
+    output = read_output(record, options, end is None or end.status != 0, attempts.starts)
     output = Evidence.joined([output, read_tasks(record, options, seen.unread)])
     variables = launch.environment if launch else {}
     facts: list[Fact] = [
@@ -92,27 +94,34 @@ def read_record(
     went_on = bool(seen.versions) and end is not None and end.status == 0
     notes = list(read_notes(record, seen.unread))
     errors = seen.errors(failed=bool(end and end.status))
-    if replay := with_replay and latest_reproduction(record):
-        again = read_record(replay, options, with_replay=False)
-        facts += replayed_facts(again, [*notes, *errors])
     facts += notes
     facts += merged(output.facts, errors, went_on)
     facts += seen.crashes()
-    facts += read_positions(record, options.own_packages, seen.unread)
     facts += read_sheets(record, seen.unread)
     facts += read_profiled(record, options, seen.gaps, seen.unread)
     facts += seen.reached()
     facts.append(read_secrets(record, launch))
     facts += seen.trained()
-    facts += [Unread(origin=Origin(source=str(path), live=True)) for path in seen.unread]
+    facts += end.lost_output if end else ()
+    facts = [*attempts.numbered(facts), *attempts.facts()]
+    if replay := with_replay and latest_reproduction(record):
+        saved_in = next((f.origin.attempt for f in facts if isinstance(f, Capsule)), attempts.last)
+        replayed = replayed_facts(
+            read_record(replay, options, with_replay=False), [*notes, *errors]
+        )
+        facts[:0] = (with_origin(fact, attempt=saved_in) for fact in replayed)
+    for attempt, stood in positions_by_attempt(record, options.own_packages, seen.unread).items():
+        facts += (with_origin(position, attempt=attempt) for position in stood)
+    facts += attempts.numbered(
+        Unread(origin=Origin(source=str(path), process=process_of(path), live=True))
+        for path in seen.unread
+    )
     if end:
-        facts += end.lost_output
         stopped = any(isinstance(note, NonFinite) and note.stopped for note in notes)
         if stopped or end.stopped:
             facts = [fact for fact in facts if not _is_aftermath(fact)]
-        facts.append(
-            exit_of(replace(end, stopped="a non-finite value") if stopped else end, seen.steps)
-        )
+        end = replace(end, stopped="a non-finite value") if stopped else end
+        facts.append(_exit_in_its_attempt(end, facts, attempts.last))
     gaps = [*(launch.gaps if launch else ()), *output.gaps, *seen.gaps]
     if seen.unread:
         names = wording.listed(sorted(path.name for path in seen.unread), 3)
@@ -137,6 +146,14 @@ def _is_aftermath(fact: Fact) -> bool:
             fact.passes("distributed/elastic/") and not fact.own_frame
         )
     return isinstance(fact, Exit) or (isinstance(fact, Line) and "signal" in fact.text.lower())
+
+
+def _exit_in_its_attempt(end: End, facts: list[Fact], last: int) -> Exit:
+    """A script may clean up after a command that raised, and then exit with that one's status."""
+    raised = (fact.origin.attempt for fact in facts if isinstance(fact, Raised) and fact.fatal)
+    attempt = max(raised, default=last) if end.status == 1 else last
+    trained = (f.steps for f in facts if isinstance(f, Trained) and f.origin.attempt == attempt)
+    return with_origin(exit_of(end, max(trained, default=0)), attempt=attempt)
 
 
 def exit_of(end: End, steps: int = 0) -> Exit:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
-from torchmedic import probe
 from torchmedic.model.facts import Frame, Origin
 from torchmedic.model.positions import Activity, Position
 from torchmedic.sources.ownership import brief, is_own, is_probe
@@ -25,9 +25,9 @@ def main_thread(dump: bytes, own_packages: tuple[str, ...]) -> tuple[Frame, ...]
     )
 
 
-def last_stacks(folder: Path, own_packages: tuple[str, ...]) -> list[Position]:
+def last_stacks(files: Iterable[Path], own_packages: tuple[str, ...]) -> list[Position]:
     positions = []
-    for path in sorted(folder.glob(f"*.{probe.TERMINATED}")):
+    for path in files:
         # Where the rank had failed before the signal, that stack comes first.
         terminated = content(path).partition(b"\n\n")[0]
         crash = content(path.with_suffix(".crash"))

@@ -3,32 +3,68 @@
 from __future__ import annotations
 
 import io
+import itertools
 import re
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from torchmedic.model.evidence import Evidence
+from torchmedic.model.facts import F, Fact, with_origin
+from torchmedic.model.raised import Raised
 from torchmedic.sources.options import ReadOptions
+from torchmedic.sources.run_folder.attempts import Start
 from torchmedic.sources.run_folder.files import content
 from torchmedic.sources.text import read_log
 
 STREAMS = ("stdout", "stderr", "output")  # "output": both went to one place
 
 
-def read_output(record: Path, options: ReadOptions, failed: bool) -> Evidence:
-    parts = []
+def read_output(record: Path, options: ReadOptions, failed: bool, starts: list[Start]) -> Evidence:
+    """`starts` says where each attempt's output begins."""
+    facts: list[Fact] = []
+    gaps: list[str] = []
     for stream in STREAMS:
-        text, whole = b"", True
+        text, offsets = b"", {}
+        whole = True
         for position, (number, path) in enumerate(_segments(record, stream)):
             data = content(path)
+            size = len(data)
             if number != position and whole:  # the lines on both sides of the cut are torn
                 text, data = text[: text.rfind(b"\n") + 1], data[data.find(b"\n") + 1 :]
                 whole = False
             text += data
-        if text:
-            parts.append(read_log(io.BytesIO(text), str(record / stream), options))
+            offsets[number] = len(text) - size
+        cuts = [*itertools.accumulate((_cut(s, stream, offsets) for s in starts), max), len(text)]
+        lines = 0
+        for attempt, (begin, end) in enumerate(itertools.pairwise(cuts)):
+            if piece := text[begin:end]:
+                read = read_log(io.BytesIO(piece), str(record / stream), options)
+                facts += (_placed(fact, attempt, lines) for fact in read.facts)
+                gaps += read.gaps
+                lines += piece.count(b"\n")
         if failed and not whole:
-            parts.append(Evidence(gaps=[f"the middle of the job's long {stream} was not kept"]))
-    return Evidence.joined(parts)
+            gaps.append(f"the middle of the job's long {stream} was not kept")
+    return Evidence(facts, dict.fromkeys(gaps))
+
+
+def _cut(start: Start, stream: str, offsets: dict[int, int]) -> int:
+    """Where an attempt begins in the segments that were kept, given each one's offset."""
+    named = ((name.split("."), size) for name, size in start.output.items())
+    sizes = [
+        (int(n[1]), size) for n, size in named if n[0] == stream and n[1:] and n[1].isdecimal()
+    ]
+    number, size = max(sizes, default=(0, 0))
+    if number in offsets:
+        return offsets[number] + size
+    return min((offset for kept, offset in offsets.items() if kept > number), default=0)
+
+
+def _placed(fact: F, attempt: int, lines_before: int) -> F:
+    if isinstance(fact, Raised) and fact.cause:
+        fact = replace(fact, cause=_placed(fact.cause, attempt, lines_before))
+    line = fact.origin.line
+    return with_origin(fact, attempt=attempt, line=line and line + lines_before)
 
 
 def ends_mid_line(record: Path) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -14,7 +16,8 @@ from torchmedic.model.positions import Activity, Block, Call, Position, by_rank,
 from torchmedic.model.record import POSITIONS_SUFFIX, PROBE_FOLDER
 from torchmedic.sources.flight_recorder import Dump, position_in
 from torchmedic.sources.ownership import brief
-from torchmedic.sources.run_folder.files import decoded
+from torchmedic.sources.run_folder.attempts import Attempts
+from torchmedic.sources.run_folder.files import decoded, process_of
 from torchmedic.sources.run_folder.last_stacks import last_stacks
 
 _BUSY = ("working", "computing")
@@ -49,11 +52,45 @@ class Answer(Struct, frozen=True, kw_only=True):
         )
 
 
-def farewells(
+def farewells(record: Path, own_packages: tuple[str, ...]) -> list[Position]:
+    return _farewells((record / PROBE_FOLDER).glob(f"*.{probe.FAREWELL}"), own_packages, None)
+
+
+def read_positions(record: Path, own_packages: tuple[str, ...]) -> list[Position]:
+    """Those of the latest attempt."""
+    return positions_by_attempt(record, own_packages).popitem()[1]
+
+
+def positions_by_attempt(
     record: Path, own_packages: tuple[str, ...], unread: list[Path] | None = None
+) -> dict[int, list[Position]]:
+    """The earliest attempt first. The supervisor keeps only its latest look."""
+    folder, attempts = record / PROBE_FOLDER, Attempts(record)
+    files: dict[int, list[Path]] = defaultdict(list)
+    for path in sorted(
+        [*folder.glob(f"*.{probe.FAREWELL}"), *folder.glob(f"*.{probe.TERMINATED}")]
+    ):
+        files[attempts.of(process_of(path))].append(path)
+    looked = _looked(folder, unread)
+    of_ranks = files and any(each.origin.ranks for each in looked)
+    looked_at = max(files) if of_ranks and not attempts.starts[-1].restarts else attempts.last
+    positions = {}
+    for attempt in sorted({*files, looked_at}):
+        said = (path for path in files[attempt] if path.name.endswith(probe.FAREWELL))
+        stood = _stood(looked * (attempt == looked_at), _farewells(said, own_packages, unread))
+        stacks = (path for path in files[attempt] if path.name.endswith(probe.TERMINATED))
+        last = last_stacks(stacks, own_packages)
+        # A watchdog aborts a rank that has waited too long.
+        if last and not any(each.pending and each.overdue and not each.recovered for each in stood):
+            stood = gathered([*last, *(each for each in stood if each.activity == "failed")])
+        positions[attempt] = stood
+    return positions
+
+
+def _farewells(
+    files: Iterable[Path], own_packages: tuple[str, ...], unread: list[Path] | None
 ) -> list[Position]:
-    """Those of the latest attempt: a launcher may have restarted the ranks."""
-    files = (record / PROBE_FOLDER).glob(f"*.{probe.FAREWELL}")
+    """Those of the ranks that joined a group last."""
     answers = list(filter(None, (decoded(path, Answer, unread) for path in files)))
     latest_start = max((answer.joined_ns for answer in answers), default=0)
     try:
@@ -62,27 +99,15 @@ def farewells(
         return []
 
 
-def read_positions(
-    record: Path, own_packages: tuple[str, ...], unread: list[Path] | None = None
-) -> list[Position]:
-    stood = _stood(record, own_packages, unread)
-    last = last_stacks(record / PROBE_FOLDER, own_packages)
-    if not last or any(each.pending and each.overdue and not each.recovered for each in stood):
-        return stood  # a watchdog aborts a rank that has waited too long
-    return gathered([*last, *(each for each in stood if each.activity == "failed")])
-
-
-def _stood(
-    record: Path, own_packages: tuple[str, ...], unread: list[Path] | None
-) -> list[Position]:
-    """The last look outranks a farewell, which may be a stuck rank's answer to SIGTERM."""
-    files = sorted((record / PROBE_FOLDER).glob(f"*{POSITIONS_SUFFIX}"))  # one for each supervisor
-    looked = [
-        position for file in files for position in decoded(file, list[Position], unread) or ()
-    ]
+def _looked(folder: Path, unread: list[Path] | None) -> list[Position]:
+    files = sorted(folder.glob(f"*{POSITIONS_SUFFIX}"))  # one for each supervisor
+    looked = [each for file in files for each in decoded(file, list[Position], unread) or ()]
     # One node's word that a stall is over may be older than another's that a new one began.
-    looked = gathered(sorted(looked, key=lambda each: (not each.recovered, bool(each.pending))))
-    final = farewells(record, own_packages, unread)
+    return gathered(sorted(looked, key=lambda each: (not each.recovered, bool(each.pending))))
+
+
+def _stood(looked: list[Position], final: list[Position]) -> list[Position]:
+    """The last look outranks a farewell, which may be a stuck rank's answer to SIGTERM."""
     if any(each.activity == "failed" for each in final) or not all(p.recovered for p in looked):
         looked = [position for position in looked if not position.recovered]
     else:

@@ -5,10 +5,8 @@ from __future__ import annotations
 import io
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Fact, Origin
+from torchmedic.model.facts import Exit, Fact, Origin, with_origin
 from torchmedic.model.record import TASKS_FOLDER, TaskEnd
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder.files import content, decoded
@@ -30,10 +28,7 @@ def read_tasks(record: Path, options: ReadOptions, unread: list[Path]) -> Eviden
         ranks = (told.ranks or (task,)) if len(told.ranks) < 2 else ()
         text = content(path) if position < MOST_OUTPUTS else b""
         printed = read_log(io.BytesIO(text), str(path), options).facts if text else ()
-        facts += (
-            fact if fact.origin.ranks else replace(fact, origin=replace(fact.origin, ranks=ranks))
-            for fact in printed
-        )
+        facts += (with_origin(f, ranks=f.origin.ranks or ranks, attempt=0) for f in printed)
         # A task that is a launcher tells its ranks' ends itself.
         if told.end.status and ranks and not any(isinstance(fact, Exit) for fact in printed):
             facts.append(

@@ -1,0 +1,123 @@
+"""A job's attempts: its launcher's restarts, its script's commands, or the runs in one log.
+
+Each is judged alone, so that nothing in one is taken for the cause of something in another.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from torchmedic.model import wording
+from torchmedic.model.evidence import Evidence
+from torchmedic.model.facts import Attempt, Exit, Fact, Setting, Trained
+from torchmedic.model.findings import SEVERITIES, Diagnosis, Finding, Outcome, Verdict, worst
+from torchmedic.model.replicas import Restarted
+
+
+def split(evidence: Evidence) -> dict[int, Evidence]:
+    """By the attempt's number, the earliest first."""
+    if not evidence.last_attempt:
+        return {0: evidence}
+    facts: dict[int, list[Fact]] = defaultdict(list)
+    for fact in evidence.facts:
+        facts[fact.origin.attempt].append(fact)
+    # A version that was printed once holds for the others too, unless they print their own.
+    settings = {setting.name: setting for setting in evidence.of(Setting)}.values()
+    parts = {}
+    for number in sorted(facts):
+        trained = (fact.steps for fact in facts[number] if isinstance(fact, Trained))
+        steps = None if evidence.steps is None else max(trained, default=0)
+        borrowed = (setting for setting in settings if setting.origin.attempt != number)
+        parts[number] = Evidence([*facts[number], *borrowed], steps=steps)
+    return parts
+
+
+def combined(evidence: Evidence, parts: dict[int, Diagnosis]) -> Diagnosis:
+    """The outcome, the findings and the verdicts of the whole job."""
+    if len(parts) == 1:
+        return _with_restarts_mixed(next(iter(parts.values())), evidence)
+    outcome = _outcome(evidence, parts)
+    gaps = tuple(gap for part in parts.values() for gap in part.gaps)
+    names = _names(evidence, parts)
+    # A command that neither trained nor failed, such as one that prints torch's version.
+    restarted = _are_restarts(evidence)
+    told = [n for n, part in parts.items() if restarted or part.findings or part.steps]
+    findings = [(number, finding) for number in told for finding in parts[number].findings]
+    if len(told) < 2 or not findings:
+        return Diagnosis(outcome=outcome, findings=tuple(each for _, each in findings), gaps=gaps)
+    if restarted:
+        told.reverse()
+        findings.sort(key=lambda pair: (pair[1].severity == "note", -pair[0]))
+    else:
+        findings.sort(key=lambda pair: SEVERITIES.index(pair[1].severity))
+    return Diagnosis(
+        outcome=outcome,
+        findings=tuple(_each_once(findings, names)),
+        gaps=gaps,
+        sources=tuple(Verdict.of(names[number], parts[number]) for number in told),
+    )
+
+
+def _are_restarts(evidence: Evidence) -> bool:
+    """Whether each attempt tried the same thing again, so that the last one counts most."""
+    later = evidence.of(Attempt)[1:]
+    return not later or any(attempt.restarts for attempt in later)
+
+
+def _outcome(evidence: Evidence, parts: dict[int, Diagnosis]) -> Outcome:
+    *earlier, last = (part.outcome for part in parts.values())
+    if not evidence.of(Attempt) or last in ("failed", "hung"):
+        return last
+    before = worst(earlier)
+    if before in ("failed", "hung"):
+        return "degraded" if _exited_well(evidence) and last != "unknown" else before
+    if "degraded" in (before, last):
+        return "degraded"
+    return "healthy" if evidence.shows_health else "unknown"
+
+
+def _names(evidence: Evidence, numbers: Iterable[int]) -> dict[int, str]:
+    known = {attempt.origin.attempt: attempt for attempt in evidence.of(Attempt)}
+    noun = "run" if not known else "attempt" if _are_restarts(evidence) else "command"
+    names = {}
+    for number in numbers:
+        script = known[number].script if number in known and noun == "command" else ""
+        name = f"{noun} {number + 1} of {evidence.last_attempt + 1}"
+        name += f" ({script})" * script.endswith(".py")
+        names[number] = f"{evidence.name}, {name}" if evidence.name else name
+    return names
+
+
+def _each_once(findings: list[tuple[int, Finding]], names: dict[int, str]) -> Iterable[Finding]:
+    """A job that is restarted 50 times with one fault gets one finding."""
+    alike: dict[tuple[object, ...], list[tuple[int, Finding]]] = defaultdict(list)
+    for number, finding in findings:
+        place = finding.location and (finding.location.file, finding.location.line)
+        key = finding.code, finding.severity, finding.title, place, finding.module, finding.ranks
+        alike[key].append((number, finding))
+    for (number, finding), *again in alike.values():
+        if again:
+            others = wording.listed((names[n].rpartition(", ")[2] for n, _ in again), 3)
+            text = f"{finding.explanation}\nThe same happened in {others}.".strip()
+            finding = replace(finding, explanation=text)
+        yield replace(finding, source=names[number])
+
+
+def _with_restarts_mixed(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
+    """The record may show that there were restarts, but not where each began, as under srun."""
+    restarts = max((each.restarts for each in evidence.of(Restarted)), default=0)
+    if not restarts or diagnosis.outcome not in ("failed", "hung"):
+        return diagnosis
+    mixed = (
+        f"torchrun made {restarts + 1:,} attempts, which are not told apart: each finding, "
+        "rank and consequence may be from any of them"
+    )
+    outcome = "degraded" if _exited_well(evidence) else diagnosis.outcome
+    return replace(diagnosis, outcome=outcome, gaps=(*diagnosis.gaps, mixed))
+
+
+def _exited_well(evidence: Evidence) -> bool:
+    return [ended.status for ended in evidence.of(Exit) if ended.of == "job"] == [0]

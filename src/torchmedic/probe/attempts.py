@@ -1,0 +1,44 @@
+"""Marks where a new attempt begins: torchrun's restart, or a shell script's next command.
+
+Each process adds its name to one file before its first fact, so the order of the lines says which
+attempt it belongs to. The one that begins an attempt adds how much output had been recorded.
+"""
+
+from __future__ import annotations
+
+import glob
+import os
+import sys
+
+from . import journal
+
+
+def mark_start() -> None:
+    journal.add_process()
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+    if restarts.isdecimal() and int(restarts):
+        journal.add_process({"restarts": int(restarts), "output": _output_recorded()})
+    elif os.name == "posix" and journal.expected_ranks() == 1 and _earlier_ones_have_ended():
+        script = os.path.basename((getattr(sys, "argv", None) or [""])[0])
+        journal.add_process({"script": script, "output": _output_recorded()})
+
+
+def _earlier_ones_have_ended() -> bool:
+    earlier = journal.earlier_processes()
+    return bool(earlier) and not any(map(_may_be_alive, reversed(earlier)))
+
+
+def _may_be_alive(process: str) -> bool:
+    host, _, pid = process.rpartition("-")
+    try:
+        if host == journal.host:
+            os.kill(int(pid), 0)
+    except (OSError, ValueError) as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
+
+
+def _output_recorded() -> dict[str, int]:
+    """The size of each of the supervisor's logs."""
+    logs = glob.glob(os.path.join(glob.escape(os.path.dirname(journal.folder)), "*.log"))
+    return {os.path.basename(log): os.path.getsize(log) for log in logs}

@@ -1,0 +1,157 @@
+"""Decides which of the files that were read belong to one job.
+
+In doubt files stay apart: a link that is missed costs less than a cause that is invented.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from typing import Literal, NamedTuple
+
+from torchmedic.model.evidence import Evidence
+from torchmedic.model.facts import Exit, with_origin
+from torchmedic.model.raised import Raised
+
+Kind = Literal["run folder", "log", "recording"]  # a recording is a dump, trace or profile
+
+# The parts of a path in which the files of one job differ.
+_WRITER = re.compile(
+    r"(?<![a-z])(?<!lora[_-])(?:(?:local|global|node)[_-]?)?"
+    r"(?:rank|node|host|machine|workerlog|worker|master|task|proc|process|replica|algo)[_.-]?\d+"
+    r"|(?<![a-z])(?:master|worker)(?![a-z])"
+    r"|(?<=/)attempt_\d+/(?:\d+/)?"  # torchrun's --log-dir
+    r"|(?<=\d)_\d+_log(?=\.)"  # submitit
+)
+_STREAM = {"stdout", "stderr", "out", "err", "output", "error", "errors", "o", "e"}
+_STORAGE = {"log", "txt", "json", "jsonl", "gz", "bz2", "xz"}
+_JOB_NUMBER = re.compile(r"(?:job|slurm|run|exp|experiment|trial|seed|version)[_.-]?(\d+)")
+MIN_JOB_ID_DIGITS = 4  # a host's number is shorter
+
+
+class Source(NamedTuple):
+    path: str
+    kind: Kind
+    evidence: Evidence
+
+
+Group = list[Source]
+
+
+def as_jobs(sources: Iterable[Source]) -> list[Evidence]:
+    """One piece of evidence for each job, under the name of its files."""
+    groups = _grouped(([source] for source in sources), lambda group: _name_key(group[0]))
+    groups = _grouped(groups, _node_key, if_joined=_have_different_ranks)
+    return [_joined(group) for group in _with_parts_attached(groups)]
+
+
+def _grouped(
+    groups: Iterable[Group],
+    key: Callable[[Group], Hashable],
+    if_joined: Callable[[list[Group]], bool] = bool,
+) -> list[Group]:
+    alike: dict[Hashable, list[Group]] = defaultdict(list)
+    for group in groups:
+        alike[key(group)].append(group)
+    return [
+        group
+        for found in alike.values()
+        for group in ([[s for each in found for s in each]] if if_joined(found) else found)
+    ]
+
+
+def _name_key(source: Source) -> tuple[str, ...]:
+    """What is left of the path without the rank, the host and the stream."""
+    if source.kind == "run folder":
+        return source.kind, os.path.abspath(source.path)
+    folder, _, name = _WRITER.sub("", _lower(source.path)).rpartition("/")
+    folder = os.path.normpath(folder)
+    if source.kind == "recording":  # their names hold process ids and times
+        return source.kind, folder, *_JOB_NUMBER.findall(name)
+    for host in {fact.origin.host or "" for fact in source.evidence.facts}:
+        name = name.replace(host.lower().partition(".")[0], "")
+    words = re.findall(r"[^\W\d_]+|\d+", name)
+    return source.kind, folder, *(word for word in words if word not in _STREAM | _STORAGE)
+
+
+def _node_key(group: Group) -> Hashable:
+    """The same for groups that may be the nodes of one job, such as cn12.log and cn13.log."""
+    first, ranks = group[0], _ranks(group)
+    if first.kind == "recording" or not ranks:
+        return id(group)
+    if first.kind == "run folder":
+        return first.kind
+    _, folder, *words = _name_key(first)
+    if all(map(str.isdecimal, words)) and not ranks.intersection(map(int, words)):
+        return id(group)
+    short = (word.isdecimal() and len(word) < MIN_JOB_ID_DIGITS for word in words)
+    kept = (word for word, is_short in zip(words, short, strict=True) if not is_short)
+    return folder, *kept, *_JOB_NUMBER.findall(_lower(first.path))
+
+
+def _have_different_ranks(groups: list[Group]) -> bool:
+    ranks = list(map(_ranks, groups))
+    return sum(map(len, ranks)) == len(set().union(*ranks))
+
+
+def _with_parts_attached(groups: list[Group]) -> list[Group]:
+    """A job's log may come with its ranks' own logs, and with its dumps or traces."""
+    logs = [g for g in groups if g[0].kind != "recording" and any(s.evidence.facts for s in g)]
+    recordings = [group for group in groups if group[0].kind == "recording"]
+    parts = recordings if len(recordings) == 1 else []
+    if len(logs) == 2:
+        whole, part = sorted(logs, key=_is_one_for_each_rank)
+        if _is_one_for_each_rank(part) and _is_launchers_log(whole, part):
+            logs, parts = [whole], [part, *parts]
+    if len(logs) != 1 or not parts:
+        return groups
+    others = [group for group in groups if not any(group is each for each in (*logs, *parts))]
+    return [[source for group in (*parts, *logs) for source in group], *others]
+
+
+def _is_one_for_each_rank(group: Group) -> bool:
+    return all(s.kind == "log" and _WRITER.search(_lower(s.path)) for s in group)
+
+
+def _is_launchers_log(log: Group, ranks: Group) -> bool:
+    """It reports the ends of ranks, and shows no error that their own logs lack."""
+
+    def errors(group: Group) -> set[str]:
+        found = (raised for source in group for raised in source.evidence.of(Raised))
+        return {raised.text for raised in found if raised.fatal and raised.own_frame}
+
+    ends = (ended for source in log for ended in source.evidence.of(Exit))
+    reports = any(ended.origin.ranks for ended in ends)
+    return reports and not _is_one_for_each_rank(log) and errors(log) <= errors(ranks)
+
+
+def _joined(group: Group) -> Evidence:
+    last = max(source.evidence.last_attempt for source in group)
+    whole = Evidence.joined(_ending_at(source, last) for source in group)
+    paths = [source.path for source in group if source.kind != "recording"]
+    paths = paths or [source.path for source in group]
+    name = paths[0]
+    if paths[1:]:
+        shared = os.path.commonprefix(paths)  # noqa: RUF071 (a pattern, not a folder)
+        name = f"{shared}*" if shared else f"{name} and others"
+    return Evidence(whole.facts, whole.gaps, whole.steps, name)
+
+
+def _ending_at(source: Source, last: int) -> Evidence:
+    """A file may show fewer of the runs than another does. Both end with the last one."""
+    evidence = source.evidence
+    shift = last - evidence.last_attempt
+    if not shift or re.search(r"/attempt_\d+/", _lower(source.path)):
+        return evidence
+    facts = (with_origin(fact, attempt=fact.origin.attempt + shift) for fact in evidence.facts)
+    return Evidence(facts, evidence.gaps, evidence.steps)
+
+
+def _ranks(group: Group) -> set[int]:
+    return {rank for s in group for fact in s.evidence.facts for rank in fact.origin.ranks}
+
+
+def _lower(path: str) -> str:
+    return os.path.abspath(path).replace(os.sep, "/").lower()
