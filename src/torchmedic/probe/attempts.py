@@ -18,14 +18,13 @@ def mark_start() -> None:
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
     if restarts.isdecimal() and int(restarts):
         journal.add_process({"restarts": int(restarts), "output": _output_recorded()})
-    elif os.name == "posix" and journal.expected_ranks() == 1 and _earlier_ones_have_ended():
+    elif os.name == "posix" and journal.expected_ranks() == 1 and _is_alone():
         script = os.path.basename((getattr(sys, "argv", None) or [""])[0])
         journal.add_process({"script": script, "output": _output_recorded()})
 
 
-def _earlier_ones_have_ended() -> bool:
-    earlier = journal.earlier_processes()
-    return bool(earlier) and not any(map(_may_be_alive, reversed(earlier)))
+def _is_alone() -> bool:
+    return not any(map(_may_be_alive, reversed(journal.earlier_processes())))
 
 
 def _may_be_alive(process: str) -> bool:

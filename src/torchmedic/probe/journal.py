@@ -86,7 +86,7 @@ def earlier_processes() -> list[str]:
     with contextlib.suppress(OSError, ValueError), open(os.path.join(folder, PROCESSES)) as file:
         names = [line.split()[0] for line in file if line.strip()]
         return names[: names.index(f"{host}-{os.getpid()}")]
-    return []
+    return []  # this one is not on the list either, and will write nothing
 
 
 def ring_bell() -> None:

@@ -27,7 +27,7 @@ _WRITER = re.compile(
 )
 _STREAM = {"stdout", "stderr", "out", "err", "output", "error", "errors", "o", "e"}
 _STORAGE = {"log", "txt", "json", "jsonl", "gz", "bz2", "xz"}
-_JOB_NUMBER = re.compile(r"(?:job|slurm|run|exp|experiment|trial|seed|version)[_.-]?(\d+)")
+_JOB_NUMBER = re.compile(r"(?:job|slurm|run|exp|trial|seed|version|lora.rank)[_.-]?(\d+)")
 MIN_JOB_ID_DIGITS = 4  # a host's number is shorter
 
 

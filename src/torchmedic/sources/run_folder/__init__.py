@@ -13,7 +13,7 @@ from torchmedic.model import wording
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Fact, Line, Origin, Setting, Trained, Unread, with_origin
-from torchmedic.model.numerics import Capsule, NonFinite, Trace
+from torchmedic.model.numerics import Capsule, NonFinite
 from torchmedic.model.raised import Raised
 from torchmedic.model.record import (
     END_FILE,
@@ -21,8 +21,6 @@ from torchmedic.model.record import (
     LAUNCH_FILE,
     PROBE_FOLDER,
     RECORD_PREFIX,
-    REPLAY_PREFIX,
-    REPRODUCED_FILE,
     End,
     Launch,
     numbered,

@@ -30,7 +30,9 @@ class Attempts:
         starts = {name: own_json.decode(start, Start) for name, _, start in lines if start}
         for name in dict.fromkeys(name for name, _, _ in lines):
             start = starts.get(name)
-            if start and not 0 < start.restarts <= self.starts[-1].restarts:
+            if start and not self._numbers:  # what was printed before it is its own
+                self.starts = [Start(restarts=start.restarts, script=start.script)]
+            elif start and not 0 < start.restarts <= self.starts[-1].restarts:
                 self.starts.append(start)
             self._numbers[name.decode(errors="replace")] = self.last
 
