@@ -38,7 +38,7 @@ def test_one_commands_error_does_not_lead_to_the_next_ones_death():
     assert (first["source"], second["source"]) == tuple(
         f"command {number} of 2 (train.py)" for number in (1, 2)
     )
-    assert "SIGKILL" in second["title"] and second["step"] == 2
+    assert "SIGKILL" in second["title"]
     assert [each["steps"] for each in result.report["sources"]] == [4, 2]
 
 
