@@ -24,8 +24,8 @@ class Feed:
         self.drop_last = bool(getattr(loader.batch_sampler, "drop_last", False))
         self.iterable = isinstance(loader.dataset, IterableDataset)
         self.keeps_order = loader.collate_fn is default_collate  # row i is the batch's sample i
-        # Shared and pinned memory are scarce, and a shared tensor holds a descriptor open.
-        self.copies = bool(self.workers or loader.pin_memory)
+        # Else its tensors are freshly stacked, in ordinary memory: neither shared nor pinned.
+        self.copies = bool(self.workers or not self.keeps_order)
         self.pids: list[int] = []
         self.worker: int | None = None  # the one that made the latest batch
         self.ordered: dict[int | None, Any] = {}  # indices sent for, by task number

@@ -14,9 +14,9 @@ from . import rng
 from .allowance import Allowance
 from .feed import Feed
 from .progress import progress
-from .ring import MOST_BATCHES, Delivery, ring
+from .ring import LIGHT_BYTES, MOST_BATCHES, Delivery, flat_bytes, ring
 
-LIGHT_RUN = 32  # batches taken on trust after one that was small
+LIGHT_RUN = 32  # small batches that are not taken apart, after one that was flat
 MOST_PASSES = 256  # of one optimizer step
 KEPT_STEPS = 16  # small blocks that live long break up the heap that the activations use
 _FLAT = (list, dict)
@@ -48,14 +48,14 @@ class Lane:
         feed = self.feed
         number = self.count.get(feed.worker, 0)
         self.count[feed.worker] = number + 1
-        if self._trusted and type(data) in _FLAT:
+        if self._trusted and type(data) in _FLAT and flat_bytes(data) <= LIGHT_BYTES:
             self._trusted -= 1
             delivery = Delivery(feed, indices, number, data.copy())
             ring.deliveries.append(delivery)
         else:
             delivery = Delivery(feed, indices, number)
-            size, large = delivery.take_apart(data)
-            ring.add(delivery, size, large)
+            size, held = delivery.take_apart(data)
+            ring.add(delivery, size, held)
             self._trusted = LIGHT_RUN * (feed.keeps_order and delivery.is_light(data, size))
         if keys and not delivery.keys:
             delivery.keys = keys

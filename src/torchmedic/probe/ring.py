@@ -1,9 +1,16 @@
-"""The most recent batches. Frameworks read ahead, so the failing one is seldom the last."""
+"""The most recent batches. Frameworks read ahead, so the failing one is seldom the last.
+
+Nothing large is kept alive. Of the job's own memory, only what the default collate function has
+just stacked is held. The rest is copied: it may be pinned, and freeing pinned memory after a GPU
+has failed aborts the process.
+"""
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +20,10 @@ from .fields import Path, fields_of, is_plain
 
 MOST_BATCHES = 128  # Trainer reads as many ahead as it accumulates gradients over
 MOST_BYTES = 16 << 20
-# Labels and token ids are kept. Images are only held briefly: copying them would cost.
-MOST_INTEGERS, MOST_FLOATS = 1 << 18, 1 << 13
+# Labels and token ids are kept for long, up to so many bytes of one batch.
+MOST_INTEGERS, MOST_FLOATS, MAX_BATCH_BYTES = 1 << 18, 1 << 13, 4 << 20
+# Features are held briefly, up to so many bytes of one batch. A copy costs time, so less of those.
+MAX_HELD_BYTES, MAX_COPIED_BYTES = 1 << 20, 256 << 10
 LIGHT_BYTES = 64 << 10
 # On an accelerator the news of a bad batch comes a step or two late.
 HELD_ON_CPU, HELD_ON_DEVICE = 1, 3
@@ -26,11 +35,12 @@ class Field(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     kept: Any  # the tensor, or a weak reference to it
+    copy: Callable[[], torch.Tensor | None] | None = None  # a weak reference to the ring's copy
 
     @property
     def tensor(self) -> torch.Tensor | None:
         kept: torch.Tensor | None = self.kept() if type(self.kept) is weakref.ref else self.kept
-        return kept
+        return self.copy() if kept is None and self.copy else kept
 
 
 class Delivery:
@@ -48,30 +58,34 @@ class Delivery:
         self._light = light
 
     def take_apart(self, data: Any) -> tuple[int, list[torch.Tensor]]:
-        """Returns the bytes that were kept, and the tensors that are too large to keep."""
+        """Returns the bytes that were kept, and the tensors that are to be held briefly."""
         self._light = None
         self._fields: list[Field] = []
         self._rest: list[tuple[Path, Any]] = []
-        size, large = 0, []
+        size, held, held_size = 0, [], 0
         for path, item in fields_of(data):
             if type(item) is not torch.Tensor or item.is_nested:
-                self._rest.append((path, item if is_plain(item) else _OPAQUE))
+                fits = is_plain(item) and size + (more := _plain_bytes(item)) <= MAX_BATCH_BYTES
+                size += more if fits else 0
+                self._rest.append((path, item if fits else _OPAQUE))
                 if path == ("__key__",) and isinstance(item, list):
                     self.keys = list(item)
                 continue
-            kept: Any = item
-            most = MOST_FLOATS if item.is_floating_point() else MOST_INTEGERS
-            on_host = item.is_cpu and item.layout == torch.strided and not item.requires_grad
-            if item.numel() > most or not on_host:
-                kept = weakref.ref(item)
-                large += [item] * (on_host and item._base is None)
-            else:
-                size += item.numel() * item.element_size()
-                # A view would keep all of its base alive.
-                if self.feed.copies or item._base is not None or _was_changed(item):
-                    kept = item.clone()
-            self._fields.append(Field(path, item.shape, item.dtype, kept))
-        return size, large
+            kept: Any = weakref.ref(item)
+            copy = None
+            if item.is_cpu and item.layout == torch.strided and not item.requires_grad:
+                more = item.nbytes
+                most = MOST_FLOATS if item.is_floating_point() else MOST_INTEGERS
+                copies = self.feed.copies or item._base is not None or _was_changed(item)
+                if item.numel() <= most and size + more <= MAX_BATCH_BYTES:
+                    size += more
+                    kept = item.clone() if copies else item
+                elif held_size + more <= (MAX_COPIED_BYTES if copies else MAX_HELD_BYTES):
+                    held_size += more
+                    held.append(item.clone() if copies else item)
+                    copy = weakref.ref(held[-1])
+            self._fields.append(Field(path, item.shape, item.dtype, kept, copy))
+        return size, held
 
     def is_light(self, data: Any, size: int) -> bool:
         flat = type(data) in (list, dict) and all(len(field.path) == 1 for field in self._fields)
@@ -100,6 +114,23 @@ class Delivery:
             else field
             for field in self._fields
         ]
+        self._rest = [(path, _OPAQUE) for path, _ in self._rest]
+
+
+def flat_bytes(data: Any) -> int:
+    """Quick enough for every step. It counts only the dense tensors at the top of a batch."""
+    kind, size = type(data), 0
+    for item in (
+        data if kind is list or kind is tuple else data.values() if kind is dict else (data,)
+    ):
+        if type(item) is torch.Tensor and item.layout is torch.strided:
+            size += item.nbytes
+    return size
+
+
+def _plain_bytes(item: Any) -> int:
+    parts = item if type(item) in (list, tuple) else (item,)
+    return sum(map(sys.getsizeof, parts))
 
 
 def _was_changed(tensor: torch.Tensor) -> bool:
@@ -113,7 +144,7 @@ class Ring:
         self._bytes = 0
         self._held: deque[list[torch.Tensor]] = deque()
 
-    def add(self, delivery: Delivery, size: int, large: list[torch.Tensor]) -> None:
+    def add(self, delivery: Delivery, size: int, held: list[torch.Tensor]) -> None:
         self.deliveries.append(delivery)
         self._sized.append((delivery, size))
         self._bytes += size
@@ -122,12 +153,12 @@ class Ring:
             self._bytes -= its_size
             if len(self._sized) < MOST_BATCHES:
                 oldest.shed()
-        self._held.append(large)
+        self._held.append(held)
         while len(self._held) > (HELD_ON_DEVICE if torch.cuda.is_initialized() else HELD_ON_CPU):
             self._held.popleft()
 
     def let_go(self) -> None:
-        """A loader is done with, and so are its large tensors."""
+        """A loader is done with, and so are the tensors that were held briefly."""
         self._held.clear()
 
     def newest_first(self) -> list[Delivery]:

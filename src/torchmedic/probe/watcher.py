@@ -7,6 +7,7 @@ import contextlib
 import os
 import re
 import signal
+import sys
 import traceback
 import weakref
 from collections.abc import Callable
@@ -44,6 +45,8 @@ is_compiling: Callable[[], bool] = getattr(
 class Watcher:
     """Switches itself off, and records a gap, when one of its hooks raises."""
 
+    _is_finalizing = staticmethod(sys.is_finalizing)
+
     def __init__(self, name: str, essential: bool = False) -> None:
         self.name = name
         self.essential = essential  # the job was only launched for its sake, and ends with it
@@ -54,6 +57,8 @@ class Watcher:
         self.on = False
 
     def fail(self, error: Exception, installing: bool = False) -> None:
+        if self._is_finalizing():
+            return
         if came_from_signal_handler(error):
             raise error
         self.switch_off()
@@ -79,15 +84,17 @@ class Watcher:
     def guard(self, hook: Hook) -> Hook:
         """`hook`, made safe to hand to torch or to Python as a callback."""
 
+        compiling = is_compiling  # a hook may run while the interpreter clears our globals
+
         def guarded(*args: Any) -> Any:
-            if not is_compiling() and self.on:
+            if not compiling() and self.on:
                 try:
                     return hook(*args)
                 except Exception as error:
                     self.fail(error)
             return None
 
-        return _hidden_from_compiler(guarded)
+        return hidden_from_compiler(guarded)
 
     def wrap(
         self,
@@ -108,7 +115,7 @@ class Watcher:
         patch = wrappers.get(wrapper) if isinstance(wrapper, FunctionType) else None
         if patch is None or patch.place != (id(owner), name):
             patch = Patch(owner, name)
-            wrapper = _hidden_from_compiler(make_wrapper(wrapper, patch, is_compiling))
+            wrapper = hidden_from_compiler(make_wrapper(wrapper, patch, is_compiling))
             wrappers[wrapper] = patch
             setattr(owner, name, wrapper)
         if name == "__init__" and after:
@@ -194,7 +201,7 @@ def came_from_signal_handler(error: Exception) -> bool:
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
-def _hidden_from_compiler(function: Hook) -> Hook:
+def hidden_from_compiler(function: Hook) -> Hook:
     """After a graph break torch.compile would compile the probe's own frames. Private API."""
     frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
     if hasattr(frames, "set_code_exec_strategy"):

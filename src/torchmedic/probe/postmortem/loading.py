@@ -26,7 +26,7 @@ SLOWER_THAN_OTHERS = 50  # times; less is a slow dataset, not a stuck sample
 
 
 def feed_on(stack: Stack) -> Feed | None:
-    levels = stack.within("torch.utils.data.dataloader", "_next_data", "_process_data")
+    levels = stack.within(batches.LOADER_MODULES, "_next_data", "_process_data")
     return batches.feed_of(levels[0].locals.get("self")) if levels else None
 
 
@@ -139,7 +139,7 @@ def dead_worker(message: str, stack: Stack) -> int | None:
         return int(named[1])
     # A worker that dies with a batch in the queue breaks the handing over of its tensors.
     if stack.within("torch.multiprocessing.reductions", "rebuild_storage_fd"):
-        for level in stack.within("torch.utils.data.dataloader", "_try_get_data"):
+        for level in stack.within(batches.LOADER_MODULES, "_try_get_data"):
             workers = source.attribute(level.locals.get("self"), "_workers")
             ended = wait([worker.sentinel for worker in workers], DYING_SECONDS)
             return next((worker.pid for worker in workers if worker.sentinel in ended), None)

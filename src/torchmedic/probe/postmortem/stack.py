@@ -95,12 +95,13 @@ class Stack:
         self.levels = levels if len(levels) <= MOST_FRAMES else levels[:half] + levels[-half:]
         self.own = next((level for level in reversed(self.levels) if level.own), None)
 
-    def within(self, module: str, *functions: str) -> list[Level]:
+    def within(self, module: str | tuple[str, ...], *functions: str) -> list[Level]:
         """The frames of these functions of a module or package, outermost first."""
+        prefixes = tuple(f"{name}." for name in ([module] if isinstance(module, str) else module))
         return [
             level
             for level in self.levels
-            if f"{level.module}.".startswith(f"{module}.") and level.site.function in functions
+            if f"{level.module}.".startswith(prefixes) and level.site.function in functions
         ]
 
     def variables(self) -> Iterator[tuple[str, Any]]:

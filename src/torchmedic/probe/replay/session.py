@@ -293,11 +293,13 @@ def install(watcher: Watcher) -> None:
     # Before the traced step, a bad value shows that the failure began earlier than was known.
     sentry.stops = not session.direct and session.plan["numeric"]
     sentry.yields_to = lambda: session.step is not None
-    for kind in (
-        dataloader._SingleProcessDataLoaderIter,
-        dataloader._MultiProcessingDataLoaderIter,
-    ):
-        kind._next_data = _delivering(kind._next_data, session)  # type: ignore[method-assign]
+
+    def feed_through(kind: Any) -> None:
+        kind._next_data = _delivering(kind._next_data, session)
+
+    feed_through(dataloader._SingleProcessDataLoaderIter)
+    feed_through(dataloader._MultiProcessingDataLoaderIter)
+    batches.class_listeners.append(feed_through)
     watcher.wrap(
         torch.autograd,
         "_engine_run_backward",

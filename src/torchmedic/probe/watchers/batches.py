@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 import weakref
+from _thread import get_ident
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -20,23 +22,26 @@ from ..feed import Feed
 from ..ownership import Site, builder_of
 from ..passes import Lane, passes
 from ..progress import progress
-from ..ring import ring
+from ..ring import MAX_HELD_BYTES, flat_bytes, ring
 from ..side_table import SideTable
 from ..watcher import Watcher
 from . import crashes, samples
 
 FEEDS_KEPT = 8  # training, validation and a few more; older ones' worker files are removed
+LOADER_MODULES = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader")
 
 Args = tuple[Any, ...]
 _built: SideTable[Site | None] = SideTable()
 # By iterator or, without workers, by fetcher too: that sees indices and batch in one call.
 _lanes: SideTable[Lane] = SideTable()
+_awaiting_fetcher: dict[int, Any] = {}  # by thread, a weak reference to an iterator
 _ordinals = itertools.count()
 _abandoned: list[Feed] = []
 recent_feeds: deque[Feed] = deque()
 lane_of = _lanes.get
 epoch_listeners: list[Callable[[Feed], object]] = []  # guarded hooks
 end_listeners: list[Callable[[Feed], object]] = []
+class_listeners: list[Callable[[Any], object]] = []  # told of each library's own iterator class
 
 
 def feed_of(iterator: object) -> Feed | None:
@@ -45,29 +50,52 @@ def feed_of(iterator: object) -> Feed | None:
 
 
 def install(watcher: Watcher) -> None:
+    alone = dataloader._SingleProcessDataLoaderIter
+    several = dataloader._MultiProcessingDataLoaderIter
+    followed: list[type] = [alone, several]
+
     def started(args: Args, _: None) -> None:
         iterator, loader = args[:2]
         feed = Feed(loader, _built.get(loader))
+        if not isinstance(iterator, tuple(followed)):  # such as torchdata's, on the same base
+            kind = type(iterator)
+            followed.append(kind)
+            if feed.workers and not hasattr(kind, "_process_data"):
+                journal.gap(f"the batches of {type(loader).__name__} cannot be tied to samples")
+            elif feed.workers:
+                follow_workers(kind)
+            for listener in class_listeners:
+                listener(kind)
         feed.iterator = weakref.ref(iterator, watcher.guard(functools.partial(_gone, feed)))
         _lanes.put(iterator, Lane(feed, -1 if feed.workers else next(_ordinals)))
+        if not feed.workers:
+            _awaiting_fetcher[get_ident()] = feed.iterator
         _remember(feed)
         _announce(feed)
 
-    alone = dataloader._SingleProcessDataLoaderIter
-    several = dataloader._MultiProcessingDataLoaderIter
+    def follow_workers(kind: type) -> None:
+        watcher.wrap(kind, "_reset", before=_restarting, after=_restarted)
+        watcher.wrap(kind, "_next_index", after=_ordered)
+        watcher.wrap(kind, "_process_data", before=_received)
+        watcher.wrap(kind, "_next_data", after=_delivered, failed=_not_fetched)
+
     watcher.wrap(dataloader.DataLoader, "__init__", after=_constructed)
+    watcher.wrap(dataloader.DataLoader, "check_worker_number_rationality", after=_workers_checked)
     watcher.wrap(dataloader._BaseDataLoaderIter, "__init__", after=started)
-    watcher.wrap(alone, "__init__", after=_fetcher_made)
+    watcher.wrap(fetch._BaseDatasetFetcher, "__init__", after=_fetcher_made)
     watcher.wrap(fetch._MapDatasetFetcher, "fetch", after=_fetched, failed=_not_fetched)
     watcher.wrap(fetch._IterableDatasetFetcher, "fetch", after=_fetched, failed=_not_fetched)
-    watcher.wrap(several, "_reset", before=_restarting, after=_restarted)
-    watcher.wrap(several, "_next_index", after=_ordered)
-    watcher.wrap(several, "_process_data", before=_received)
-    watcher.wrap(several, "_next_data", after=_delivered, failed=_not_fetched)
+    follow_workers(several)
 
 
 def _constructed(args: Args, _: None) -> None:
     _built.put(args[0], builder_of(args[0]))
+
+
+def _workers_checked(args: Args, _: None) -> None:
+    """torchdata's constructor does not call torch's, but it does call this check."""
+    if sys._getframe(2).f_code.co_name == "__init__":
+        _constructed(args, None)
 
 
 def _announce(feed: Feed) -> None:
@@ -110,14 +138,17 @@ def _release_abandoned() -> None:
 
 
 def _fetcher_made(args: Args, _: None) -> None:
-    if lane := lane_of(args[0]):
-        _lanes.put(args[0]._dataset_fetcher, lane)
-        lane.feed.sampling = args[0]._sampler_iter
-        lane.fetcher = None if lane.feed.iterable else weakref.ref(args[0]._dataset_fetcher)
+    """An iterator without workers makes its fetcher last thing in its constructor."""
+    reference = _awaiting_fetcher.pop(get_ident(), None)
+    iterator = reference and reference()
+    if lane := lane_of(iterator):
+        _lanes.put(args[0], lane)
+        lane.feed.sampling = iterator._sampler_iter
+        lane.fetcher = None if lane.feed.iterable else weakref.ref(args[0])
 
 
 def _fetched(args: Args, data: Any) -> None:
-    if args[0] is passes.coasting:
+    if args[0] is passes.coasting and flat_bytes(data) <= MAX_HELD_BYTES:
         passes.latest = args[1], data
         passes.skipped += 1
     elif lane := lane_of(args[0]):
