@@ -9,8 +9,10 @@ every node when one has failed. If an error comes first, torchmedic reports that
 Ctrl-C is not reported.
 
 Save checkpoints regularly, and resume from them. `sbatch --signal=USR1@120 --requeue` gives two
-minutes' notice to what `srun` started, which must handle SIGUSR1 or is ended by it. Run interactive
-jobs in `tmux`: torchrun handles SIGHUP itself, so `nohup` does not protect it.
+minutes' notice to what `srun` started, which must handle SIGUSR1 or is ended by it. torchrun passes
+it on only if `--signals-to-handle` names it, and kills its ranks after `--shutdown-timeout` seconds
+(default 30). Run interactive jobs in `tmux`: torchrun handles SIGHUP itself, so `nohup` does not
+protect it.
 """
 
 from __future__ import annotations
@@ -48,7 +50,8 @@ NOT_A_STOP = (
 RESUME = "Resume from the last checkpoint."
 NOTICE = (
     "`sbatch --signal=USR1@120 --requeue` gives the job two minutes to save one, if `srun` starts "
-    "it and it handles SIGUSR1."
+    "it and it handles SIGUSR1. torchrun dies of that signal without "
+    "`--signals-to-handle=SIGTERM,SIGINT,SIGUSR1 --shutdown-timeout=120`."
 )
 MAY_BE_AN_ECHO = (Effect.ENDS_RANK, Effect.STALLS_RANK)
 

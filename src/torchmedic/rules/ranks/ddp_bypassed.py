@@ -3,7 +3,8 @@
 DistributedDataParallel averages gradients only after a call to the wrapper itself. A call to
 `model.module(...)`, to one of its methods, or to the variable that held the model before it was
 wrapped, raises no error: each rank just trains a model of its own on its own share of the data.
-The same happens when every forward pass of a step runs under `no_sync()`.
+The same happens when every forward pass of a step runs under `no_sync()`, or with
+`set_requires_gradient_sync(False)` on a model that `replicate` has wrapped.
 
 Call the wrapper. If the loss is computed in another method, call that method from `forward`.
 
@@ -39,7 +40,10 @@ def _bypassed(bypassing: list[Replica], copies: list[Replica], apart: drift.Drif
     if copy.through_wrapper:
         title = "every forward pass of a step ran under `no_sync`, so the ranks train apart"
         label = "runs under `no_sync`"
-        fix = ["Run each step's last forward pass, and its backward, outside `no_sync()`."]
+        fix = [
+            "Run each step's last forward pass, and its backward, outside `no_sync()`. With "
+            "`replicate`, call `set_requires_gradient_sync(True)` before it."
+        ]
     else:
         title = "the model is trained without calling its DDP wrapper, so the ranks train apart"
         label = "runs the model, but not through the wrapper"

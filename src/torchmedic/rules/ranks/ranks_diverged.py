@@ -9,7 +9,8 @@ gradients for different models, and a checkpoint holds only one of them. The usu
 - A parameter that DDP does not know: added, replaced or unfrozen after wrapping, or outside the
   wrapped model, as in a loss function with weights.
 - A checkpoint loaded, gradients clipped or a step skipped on some ranks only.
-- A step whose last backward pass runs under `no_sync()`.
+- A step whose last backward pass runs under `no_sync()`, or with
+  `set_requires_gradient_sync(False)` on a model that `replicate` has wrapped.
 
 torchmedic compares sums of a sample of each rank's weights, often at first and then every 200
 steps. It needs no collective for that. Local SGD and `model.join()` are left alone.
@@ -109,7 +110,8 @@ def _cause(copies: list[Replica], apart: drift.Drift) -> _Cause:
             "An update followed a forward pass after which DDP averages nothing, as under "
             "`no_sync`. That is the likely cause.",
             "Run the last forward and backward pass before each `optimizer.step()` outside "
-            "`no_sync()`, also in an epoch's last, shorter group of batches.",
+            "`no_sync()`, also in an epoch's last, shorter group of batches. With `replicate`, "
+            "call `set_requires_gradient_sync(True)` before it.",
             copy.forward or copy.optimizer,
             "" if copy.forward else "it makes different updates on different ranks",
         )

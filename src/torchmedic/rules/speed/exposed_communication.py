@@ -31,8 +31,9 @@ FIXES = (
     ),
     (
         ("gather", "scatter"),
-        "Prefetch the next shards (FSDP's `forward_prefetch` and `backward_prefetch`), send them "
-        "in bf16, and shard only within a machine (`HYBRID_SHARD`) if the model fits.",
+        "Prefetch the next shards (FSDP2's `set_modules_to_forward_prefetch`, FSDP1's "
+        "`forward_prefetch`), send them in bf16, and shard only within a machine (a 2D mesh, or "
+        "`HYBRID_SHARD`) if the model fits.",
     ),
     (
         ("send", "recv"),
@@ -46,7 +47,8 @@ FIXES = (
 )
 REDUCE_LESS = (
     "Compute more for each exchange: raise the batch size, or accumulate gradients under "
-    "`model.no_sync()`. If you reduce gradients yourself after `backward()`, let DDP overlap them."
+    "`model.no_sync()` (with FSDP2, `model.set_requires_gradient_sync(False)`). If you reduce "
+    "gradients yourself after `backward()`, let DDP overlap them."
 )
 
 
