@@ -3,6 +3,7 @@
 import ctypes
 import datetime
 import os
+import pickle
 import queue
 import sys
 import time
@@ -41,6 +42,20 @@ def spin(work):
         pass
 
 
+def hide_entries_of(group):
+    """NCCL counts a group's first collective at once, but records it only when all have come."""
+    c10d = torch._C._distributed_c10d
+    dump = c10d._dump_fr_trace
+
+    def without(*arguments):
+        entries = pickle.loads(dump(*arguments))["entries"]
+        kept = [entry for entry in entries if entry["process_group"][0] != group.group_name]
+        return pickle.dumps({"entries": kept})
+
+    c10d._dump_fr_trace = without
+    c10d.ProcessGroup._get_backend_name = lambda self: "nccl" if self is group else "gloo"
+
+
 def after_step(step):
     if fault == "branch" and rank == 0:  # only rank 0
         dist.all_reduce(torch.ones(1), group=side_group)  # logging
@@ -48,6 +63,9 @@ def after_step(step):
         torch._C._distributed_c10d._dump_fr_trace = lambda *_: time.sleep(200)
     if fault.startswith("paired") and rank == 0 and step == 2:
         dist.all_reduce(torch.ones(1))  # meets the gradients
+    if fault == "unconnected" and rank == 0:  # only rank 0 connects
+        hide_entries_of(side_group)
+        dist.all_reduce(torch.ones(1), group=side_group)  # connecting
     if fault == "spinning" and rank == 0:
         spin(dist.all_reduce(torch.ones(1), group=side_group, async_op=True))  # spinning
     if fault == "extra" and rank == 0 and step == 2:

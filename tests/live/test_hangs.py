@@ -18,6 +18,7 @@ DEADLOCKS = [
     ("exits", 2, "rank-left-early", 1, "leaves", ["early stopping", "backward"], "after 3 steps"),
     ("dies", 2, "rank-left-early", 1, "backward", [], "rank 1 died"),
     ("branch", 2, "collective-mismatch", 0, "logging", ["only rank 0", "backward"], "every rank"),
+    ("unconnected", 2, "collective-mismatch", 0, "connecting", ["backward"], "communicator init"),
     ("spinning", 2, "collective-mismatch", 0, "spinning", ["backward"], "never started"),
     ("extra", 2, "collective-mismatch", 0, "as large as", ["the end"], "an extra `all_reduce`"),
     ("paired", 2, "collective-mismatch", 0, "meets the gradients", ["backward"], "paired with"),

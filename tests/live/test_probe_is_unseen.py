@@ -1,5 +1,9 @@
 """A job that looks at its own pickles, warnings and functions sees what it would see alone."""
 
+import shutil
+import sys
+from pathlib import Path
+
 import pytest
 
 from jobs import plain, script, watched
@@ -129,3 +133,144 @@ def test_warnings_and_signatures_are_as_they_are_alone():
     result = watched("python", "train.py")
     assert alone.status == 0 and "closure 4" in alone.stdout, alone.stderr
     assert result.stdout.splitlines() == alone.stdout.splitlines()
+
+
+BATCHES = """
+    import sys, weakref, torch
+    from torch.utils.data import DataLoader
+
+    alive = weakref.WeakSet()  # of the memory under each tensor that a loader has made
+
+    class Memory(bytearray):
+        __hash__, __eq__ = object.__hash__, object.__eq__
+
+    def tensor(size):
+        alive.add(memory := Memory(4 * size))
+        return torch.frombuffer(memory, dtype=torch.float32)
+
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def train(loader):
+        most = 0
+        for batch in loader:
+            sizes = batch if type(batch) is list else []
+            large = [weakref.ref(each) for each in sizes if each.nbytes > 1 << 20]
+            del batch, sizes
+            most = max(most, len(alive) + sum(each() is not None for each in large))
+            optimizer.zero_grad()
+            model(torch.ones(1)).sum().backward()
+            optimizer.step()
+        return most
+
+    class Uneven:  # long enough for the probe to take quick steps on trust
+        def __len__(self):
+            return 1300
+
+        def __getitem__(self, index):
+            return [torch.zeros(1 << 19 if index in (5, 1250, 1260) else 4)]
+
+    print([train(DataLoader([0] * 4, collate_fn=lambda _: tensor(n))) for n in (9, 20_000, 10**6)])
+    print(train(DataLoader(Uneven())))
+    texts = ["x" * (5 << 20)]
+    before = sys.getrefcount(texts)
+    train(DataLoader([0] * 4, collate_fn=lambda _: {"texts": texts}))
+    print(sys.getrefcount(texts) - before)
+"""
+
+
+def test_no_large_batch_and_no_foreign_memory_is_kept_alive():
+    """What the probe does not hold, it cannot free after a device has failed."""
+    result = watched("python", script(BATCHES))
+    assert result.stdout == "[0, 0, 0]\n0\n0\n", result.stderr
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_features_that_the_job_has_let_go_still_name_their_sample(workers):
+    job = f"""
+        import torch
+        from torch.utils.data import DataLoader
+        table = torch.randn(256, 300)
+        table[77, 5] = float("nan")
+        model = torch.nn.Linear(300, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for x in DataLoader(table, 64, num_workers={workers}):
+            x = x / 2
+            optimizer.zero_grad()
+            model(x).pow(2).mean().backward()
+            optimizer.step()
+    """
+    finding = watched("python", script(job)).finding
+    assert (finding["code"], finding["samples"]) == ("non-finite", [77])
+
+
+READS = """
+    import logging, time, warnings, torch
+    from simulated_device import DEVICE
+
+    class Tabled(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            if func in TABLE:
+                return TABLE[func]
+            return super().__torch_function__(func, types, args, kwargs)
+
+    TABLE = {torch.Tensor.cpu: "cpu", torch.Tensor.item: "item", torch.Tensor.__float__: 7.0}
+    tabled = torch.ones(1).as_subclass(Tabled)
+    model = torch.nn.Linear(4, 1).to(DEVICE)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    x, seen, counted = torch.ones(2, 4).to(DEVICE), set(), 0
+    compiled = torch.compile(lambda t: t * t.sum().item() + 1, backend="eager")
+    logging.disable(logging.WARNING)
+    torch.set_warn_always(True)
+    while counted < 2 and time.process_time() < 60:
+        optimizer.zero_grad()
+        (loss := model(x).sum()).backward()
+        for _ in range(100):
+            loss.item()
+        if "item" in vars(torch.Tensor):  # the probe is counting reads
+            counted += 1
+            with warnings.catch_warnings(record=True) as warned:
+                torch.ones(1).nonzero(), float(torch.ones(1, requires_grad=True))
+            seen |= {each.filename == __file__ for each in warned}
+            print(tabled.cpu(), tabled.item(), float(tabled), compiled(torch.ones(1)).tolist())
+        optimizer.step()
+    print(seen - {True}, "item" in vars(torch.Tensor))
+"""
+
+
+def test_counting_reads_leaves_subclasses_and_warnings_alone():
+    shutil.copy(Path(__file__).with_name("simulated_device.py"), ".")
+    result = watched("python", script(READS))
+    assert result.stdout.startswith("cpu item 7.0 [2.0]\n" * 2 + "set() False\n"), result.stderr
+    assert result.report["gaps"] == []
+
+
+FORKS = """
+    import os, sys, threading, time, warnings
+    from torchmedic.probe import threads
+
+    def fork():
+        if sys.version_info < (3, 12):  # as later versions do
+            text = "This process (pid=1) is multi-threaded, use of fork() may lead to deadlocks."
+            warnings.warn(text, DeprecationWarning)
+        elif not os.fork():
+            os._exit(0)
+
+    warnings.simplefilter("always")
+    warnings.showwarning = lambda text, *_: print(str(text)[:12])
+    threads.hide_from_fork_warning()
+    threads.start(lambda: time.sleep(60))
+    while not threads._ours:
+        time.sleep(0.01)
+    fork()
+    warnings.warn("Another one.", DeprecationWarning)
+    threading.Thread(target=time.sleep, args=[60], daemon=True).start()
+    fork()
+"""
+
+
+@pytest.mark.cold
+@pytest.mark.skipif(sys.platform != "linux", reason="threads are counted in /proc")
+def test_only_the_jobs_own_threads_cause_the_warning_about_a_fork():
+    assert plain(sys.executable, script(FORKS)).stdout == "Another one.\nThis process\n"

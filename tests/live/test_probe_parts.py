@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 
-from torchmedic.probe import rng, sampler, watcher
+from torchmedic.probe import rng, threads, watcher
 from torchmedic.probe.ownership import Site
 from torchmedic.probe.training.tracing import Tracer
 from torchmedic.probe.waste import compiles
@@ -89,11 +89,10 @@ def test_a_child_forked_within_a_look_collects_as_its_parent_does(collecting, mo
             os._exit(gc.isenabled())
         return {0: os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])}
 
-    monkeypatch.setattr(sampler, "_COLLECTION_DEADLOCKS", True)
-    monkeypatch.setattr(sampler, "_current", sampler._Sampler())
+    monkeypatch.setattr(threads, "_COLLECTION_DEADLOCKS", True)
     monkeypatch.setattr(sys, "_current_frames", fork)
     (gc.enable if collecting else gc.disable)()
     try:
-        assert (sampler._current._frame(), gc.isenabled()) == (collecting, collecting)
+        assert (threads.frame_of(0), gc.isenabled()) == (collecting, collecting)
     finally:
         gc.enable()

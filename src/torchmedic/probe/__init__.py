@@ -7,6 +7,7 @@ path, under another name. That is why its imports are relative.
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping
 
 FOLDER = "TORCHMEDIC_PROBE_FOLDER"
@@ -27,6 +28,7 @@ PULSE, ANSWER, FAREWELL = "pulse", "answer", "farewell.json"  # one of each for 
 TERMINATED = "terminated"  # a rank's number, and its stack if SIGTERM ended it
 QUESTION = "question"  # a file that grows when every process is to say where it stands
 STACKS = "stacks"  # where a process that cannot answer has faulthandler write
+CONNECTING = "communicator init"  # stands for a group's first collective, until torch records it
 
 # The files in watchers/.
 WATCHERS: tuple[str, ...]
@@ -59,6 +61,10 @@ def attach() -> None:
 
     journal.announce()
     Watcher("attempts").guard(attempts.mark_start)()
+    if sys.version_info >= (3, 12):
+        from . import threads
+
+        Watcher("threads").keep(threads.hide_from_fork_warning())
     off = disabled(os.environ)
     modules = {name: f".watchers.{name}" for name in WATCHERS if name not in off}
     if os.environ.get(REPLAY):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any
 
@@ -21,9 +22,21 @@ def any_rank(flag: object, group: Any = None) -> bool:
 
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size(group) < 2:
         return bool(flag)
-    # "cpu:gloo,cuda:nccl": the CPU if the group serves it, else this rank's current accelerator.
+    # "cpu:gloo,cuda:nccl": the CPU if the group serves it, else this rank's accelerator.
     devices = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
-    device = "cpu" if "cpu" in devices else devices[0]
+    device = torch.device("cpu")
+    if "cpu" not in devices:
+        bound = getattr(group or dist.group.WORLD, "bound_device_id", None)
+        device = bound or torch.device(devices[0], _own_index(getattr(torch, devices[0])))
     votes = torch.tensor([int(bool(flag))], dtype=torch.int32, device=device)
     dist.all_reduce(votes, op=dist.ReduceOp.MAX, group=group)
     return bool(votes.item())
+
+
+def _own_index(accelerator: Any) -> int:
+    """In a job that never calls `set_device`, device 0 is the current one on every rank."""
+    if current := accelerator.current_device():
+        return int(current)
+    count = accelerator.device_count()
+    likely = (int(os.environ.get("LOCAL_RANK") or 0) % count, *range(count))
+    return next((index for index in likely if accelerator.memory_allocated(index)), 0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _thread
-import gc
 import os
 import signal
 import sys
@@ -11,7 +10,7 @@ from time import perf_counter
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
-from . import TRIAL
+from . import TRIAL, threads
 from .progress import progress
 from .watcher import Watcher
 
@@ -20,8 +19,6 @@ FIRST_INTERVAL, TRIAL_INTERVAL, LAST_INTERVAL, SHARE_OF_AGE = 0.025, 0.01, 0.5, 
 SHARE_AMONG_RANKS = 1 / 75  # they keep step, so a look at any of them delays all
 GOLDEN, SILVER = 0.6180339887, 0.4142135624  # uneven intervals cannot keep time with the steps
 SHARP_SWITCH, SHARP_SECONDS = 0.0003, 0.004  # the job must not take the GIL back within a look
-# There a collection inside `_current_frames` can deadlock the interpreter (CPython 106883).
-_COLLECTION_DEADLOCKS = sys.version_info[:2] == (3, 11)
 
 
 class Look(NamedTuple):
@@ -69,16 +66,15 @@ class _Sampler:
         self.listeners: list[Listener] = []
         self.thread = 0
         self.began = 0.0
-        self.stopped = self._paused = False
+        self.stopped = False
         self._share = SHARE_AMONG_RANKS if progress.world() > 1 else SHARE_OF_AGE
         self._usual_switch: float | None = None
         self._running, self._done = _thread.allocate_lock(), _thread.allocate_lock()
 
     def start(self) -> None:
-        """A bare thread, which `threading.enumerate` does not show to the job."""
         self._running.acquire()
         self._done.acquire()
-        _thread.start_new_thread(self._run, ())
+        threads.start(self._run)
 
     def stop(self, listener: Listener) -> None:
         if os.getpid() != self.pid:
@@ -128,7 +124,7 @@ class _Sampler:
     def _look(self, listeners: list[Listener], look: Look) -> None:
         each = listeners[0]
         try:
-            frame = self._frame()
+            frame = threads.frame_of(self.thread)
             readings = []
             for each in listeners:
                 readings.append(each.read(frame))
@@ -137,20 +133,6 @@ class _Sampler:
                 each.note(reading, look)
         except Exception as error:
             each.watcher.fail(error)
-
-    def _frame(self) -> FrameType | None:
-        self._paused = _COLLECTION_DEADLOCKS and gc.isenabled()
-        if self._paused:
-            gc.disable()
-        try:
-            return sys._current_frames().get(self.thread)
-        finally:
-            self.resume_collecting()
-
-    def resume_collecting(self) -> None:
-        if self._paused:
-            gc.enable()
-            self._paused = False
 
 
 _current: _Sampler | None = None
@@ -173,7 +155,6 @@ def _forget_parent() -> None:
     global _current
     if _current:
         _current.restore_switch()
-        _current.resume_collecting()
     _current = None
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import linecache
 import re
-import sys
 import time
 import traceback
 from collections.abc import Callable
 from types import FrameType
 
+from ..threads import frame_of
 from .blocks import is_in_polling_loop
 
 LOOKS, LOOK_SECONDS = 10, 0.03
@@ -30,7 +30,7 @@ def observe(thread: int, must_stop: Callable[[], bool]) -> tuple[str, FrameType 
             time.sleep(LOOK_SECONDS)
     busy = _others_cpu() - used > BUSY_SHARE * (time.monotonic() - began)
     busy = busy or _bytes_moved() - moved > BUSY_BYTES
-    frame = sys._current_frames().get(thread)
+    frame = frame_of(thread)
     walked = traceback.walk_stack(frame) if frame else ()
     stack = [(each.f_code.co_filename, line or 0) for each, line in walked]
     if _is_debugged(stack):
@@ -46,7 +46,7 @@ def observe(thread: int, must_stop: Callable[[], bool]) -> tuple[str, FrameType 
 
 def _place(thread: int) -> tuple[object, ...]:
     """It keeps no frame: that would keep the job's tensors."""
-    frame = sys._current_frames().get(thread)
+    frame = frame_of(thread)
     return (frame.f_code, frame.f_lasti) if frame else ()
 
 

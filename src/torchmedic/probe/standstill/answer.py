@@ -28,7 +28,7 @@ def look(thread: int, is_worker: bool, must_stop: Callable[[], bool]) -> Plain:
     frames = _described(reversed(list(traceback.walk_stack(frame)))) if frame else []
     if is_worker:
         return {"activity": doing, "frames": frames}
-    dump = recorder.thinned(with_stacks=True) if grouped else {}
+    dump = recorder.thinned(with_stacks=True, innermost=frame) if grouped else {}
     if grouped and membership.counters() != before:
         doing = "working"
     feeds = [feed for feed in list(recent_feeds) if feed.iterator and not feed.ended]

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .. import journal
+from . import nccl
 from .coalesced import complete_members
 from .membership import membership
 
@@ -24,17 +25,20 @@ _NO_RECORDER = (
 ON_BY_DEFAULT_FROM = "2.11"
 
 
-def thinned(with_stacks: bool, failed: bool = False) -> Plain:
-    """A dump in torch's own format: the unfinished calls, and the latest from each place."""
+def thinned(with_stacks: bool, failed: bool = False, innermost: FrameType | None = None) -> Plain:
+    """A dump in torch's own format: the unfinished calls, and the latest from each place.
+
+    `innermost` is where the training thread stands still.
+    """
     c10d = torch._C._distributed_c10d
-    entries = [
-        entry
-        for name in _RECORDERS
-        if hasattr(c10d, name)
-        for entry in pickle.loads(getattr(c10d, name)(True, with_stacks, False)).get("entries", ())
-        # Groups are named and counted anew after `destroy_process_group`.
-        if entry["time_created_ns"] >= membership.joined_ns
-    ]
+    with nccl.ready_for_dump(may_wait=not failed):
+        dumps = [getattr(c10d, n)(True, with_stacks, False) for n in _RECORDERS if hasattr(c10d, n)]
+    recorded = [pickle.loads(dump).get("entries", []) for dump in dumps]
+    # Groups are named and counted anew after `destroy_process_group`.
+    entries = [e for each in recorded for e in each if e["time_created_ns"] >= membership.joined_ns]
+    none_dropped = not any(each[0]["record_id"] for each in recorded if each)
+    if innermost and none_dropped and _is_recording(c10d):
+        entries += nccl.unrecorded_first_calls(entries, innermost)
     if with_stacks and not failed and not entries and not _is_recording(c10d):
         journal.gap(_NO_RECORDER)
     entries.sort(key=lambda entry: entry["time_created_ns"])

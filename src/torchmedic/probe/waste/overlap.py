@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -12,7 +13,7 @@ from .. import gauge, optimizers
 from ..progress import progress
 from ..watcher import Watcher
 from . import stack
-from .reads import FIRST_CHECK, Loan
+from .reads import FIRST_CHECK
 from .tally import Tally
 
 LEAST_SHARE = 0.15  # of the samples in a loader; half of what is ever reported
@@ -23,7 +24,7 @@ HIDDEN_SHARE, LEAST_SECONDS = 0.9, 0.05
 class Overlap:
     def __init__(self, watcher: Watcher, tally: Tally) -> None:
         self._watcher, self._tally = watcher, tally
-        self._loan: Loan | None = None
+        self._unwrap: Callable[[], object] = bool
         self._device: torch.device | None = None
         self._began = self._waited = self._hidden = 0.0
         progress.after(FIRST_CHECK, watcher.guard(self._check))
@@ -37,16 +38,13 @@ class Overlap:
         self._device = _device() if loading > LEAST_SHARE * self._tally.of("seconds") else None
         if self._device is None:
             return self._rest()
-        if self._loan is None:
-            self._loan = Loan(self._watcher.name)
-            self._watcher.keep(self._loan.give_back)
         iterator = dataloader._BaseDataLoaderIter
-        self._loan.wrap(iterator, "__next__", before=self._asked, after=self._arrived)
+        hooks = {"before": self._asked, "after": self._arrived}
+        self._unwrap = self._watcher.wrap(iterator, "__next__", **hooks)
         return progress.after(ASKED_STEPS, self._watcher.guard(self._rest))
 
     def _rest(self) -> None:
-        if self._loan:
-            self._loan.give_back()
+        self._unwrap()
         progress.after(progress.steps, self._watcher.guard(self._check))
 
     def _asked(self, *_: object) -> None:

@@ -6,6 +6,7 @@ import functools
 import linecache
 import re
 import sys
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from time import perf_counter
@@ -18,7 +19,7 @@ from ..ownership import Site
 from ..progress import progress
 from ..sampler import Schedule
 from ..sheet import own_place, site_of
-from ..watcher import Watcher, is_ours
+from ..watcher import Watcher, hidden_from_compiler, is_ours
 from .stack import MOST_LINES
 from .tally import Tally
 
@@ -32,35 +33,39 @@ _MAY_READ = re.compile(
     r"\.(?:item|tolist|cpu|nonzero)\(|\b(?:float|int|bool|any|all|max|min)\(|\b(?:if|elif|while|assert)\b"
 )
 
-Args = tuple[Any, ...]
 
+class TimedMethod:
+    """Times a built-in method of Tensor without standing in for it.
 
-class Loan(Watcher):
-    """Its patches can be taken back before the watch ends."""
+    The class still gives the original, on which `__torch_function__` tables are keyed. An instance
+    gives a partial, which puts no frame under a warning, and is freed as soon as its call returns.
+    """
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self._undoings: list[Callable[[], object]] = []
+    def __init__(self, original: Any, looked_up: Callable[[Any, object], object]) -> None:
+        self._original, self._looked_up = original, looked_up
 
-    def keep(self, handle: Any) -> None:
-        self._undoings.append(handle)
-
-    def give_back(self) -> None:
-        while self._undoings:
-            self._undoings.pop()()
+    @hidden_from_compiler
+    def __get__(self, tensor: Any, kind: type | None = None) -> Any:
+        if tensor is None:
+            return self._original
+        call = functools.partial(self._original, tensor)
+        self._looked_up(tensor, call)
+        return call
 
 
 class Reads:
     def __init__(self, watcher: Watcher, tally: Tally) -> None:
         self._watcher, self._tally = watcher, tally
-        self._loan: Loan | None = None
+        self._open: dict[weakref.ref[Any], tuple[float, tuple[Site | None, str]]] = {}
+        self._read_ended = watcher.guard(self._read_ends)
         self._seconds: defaultdict[tuple[Site | None, str], float] = defaultdict(float)
         self._calls: Counter[tuple[Site | None, str]] = Counter()
         self._step: list[tuple[float, tuple[Site | None, str]]] = []
         self._steps, self._step_seconds = 0, 0.0
-        self._step_began = self._call_began = 0.0
+        self._step_began = 0.0
         self._schedule = Schedule()
         self.on_device = _trains_on_device()
+        watcher.keep(self._end_count)
         progress.after(FIRST_CHECK, watcher.guard(self._check))
 
     def _check(self) -> None:
@@ -79,29 +84,34 @@ class Reads:
         return seconds >= max(LEAST_SECONDS, LEAST_SHARE * self._tally.of("seconds"))
 
     def _begin_count(self) -> None:
-        if self._loan is None:
-            self._loan = Loan(self._watcher.name)
-            self._watcher.keep(self._loan.give_back)
         for method, name in METHODS.items():
-            after = functools.partial(self._read_ends, name)
-            self._loan.wrap(torch.Tensor, method, before=self._read_begins, after=after)
+            if method not in vars(torch.Tensor):  # else the job has patched it
+                hook = self._watcher.guard(functools.partial(self._read_begins, name))
+                setattr(torch.Tensor, method, TimedMethod(getattr(torch.Tensor, method), hook))
         self._step_began = self._now()
         progress.after(1, self._watcher.guard(self._counted_step))
+
+    def _end_count(self) -> None:
+        for method in METHODS:
+            if isinstance(vars(torch.Tensor).get(method), TimedMethod):
+                delattr(torch.Tensor, method)
 
     def _now(self) -> float:
         """This clock stands still while a busy machine has no core for the thread."""
         return perf_counter() - self._schedule.read()[1]
 
-    def _read_begins(self, _args: Args, _keywords: object) -> None:
-        self._call_began = perf_counter()
-
-    def _read_ends(self, name: str, args: Args, _: object) -> None:
-        seconds, caller = perf_counter() - self._call_began, sys._getframe(2)
+    def _read_begins(self, name: str, tensor: Any, call: object) -> None:
+        caller = sys._getframe(3)  # above the guard and the descriptor
         with torch._C.DisableTorchFunction():
-            on_host = args[0].device.type in ("cpu", "meta")
+            on_host = tensor.device.type in ("cpu", "meta")
         code = caller.f_code
         if not (on_host or is_ours(code) or code.co_filename.endswith("_tensor_str.py")):
-            self._step.append((seconds, (site_of(caller), name)))
+            where = site_of(caller), name
+            self._open[weakref.ref(call, self._read_ended)] = perf_counter(), where
+
+    def _read_ends(self, reference: weakref.ref[Any]) -> None:
+        began, where = self._open.pop(reference)
+        self._step.append((perf_counter() - began, where))
 
     def _counted_step(self) -> None:
         """The longest wait is for the model's own work, which some call has to wait for."""
@@ -114,8 +124,8 @@ class Reads:
         self._step_began = self._now()
         if self._steps % COUNTED_STEPS:
             progress.after(1, self._watcher.guard(self._counted_step))
-        elif self._loan:
-            self._loan.give_back()
+        else:
+            self._end_count()
             if self._steps < COUNTED_STEPS * MOST_COUNTS:
                 self._check_later()
 

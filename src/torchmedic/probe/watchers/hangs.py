@@ -4,7 +4,6 @@ where it stands. It adds nothing to a step: it only reads counters that are kept
 
 from __future__ import annotations
 
-import _thread
 import atexit
 import faulthandler
 import os
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils.data._utils import signal_handling
 
-from .. import STACKS, WATCH_STALLS, journal
+from .. import STACKS, WATCH_STALLS, journal, threads
 from ..standstill import termination
 from ..standstill.membership import membership
 from ..standstill.sentry import sentry
@@ -31,8 +30,7 @@ def install(watcher: Watcher) -> None:
 
     def start(*_: object) -> None:
         if sentry.claim():
-            # Unlike a `threading.Thread`, neither the job nor its debugger can list this one.
-            _thread.start_new_thread(watcher.guard(sentry.keep_watch), ())
+            threads.start(watcher.guard(sentry.keep_watch))
 
     def start_in_worker(*_: object) -> None:
         sentry.become_worker()

@@ -12,6 +12,7 @@ from msgspec import Struct
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Frame, deepest_own
 from torchmedic.model.positions import Block, Call, Position
+from torchmedic.probe import CONNECTING
 from torchmedic.rules.kit.lineup import GONE, Lineup, Side, Slot, lineup, signature
 from torchmedic.rules.kit.sightings import ended_well
 
@@ -60,7 +61,7 @@ def deadlock(evidence: Evidence) -> Deadlock | None:
 def _disagreeing(ranks: Lineup) -> list[Side]:
     """Different calls under one number can never complete, whatever the hosts are doing."""
     for calls in ranks.unfinished():
-        if len(set(map(signature, calls.values()))) > 1:
+        if len({signature(call) for call in calls.values() if call.operation != CONNECTING}) > 1:
             return ranks.sides(dict(calls))
     return []
 
