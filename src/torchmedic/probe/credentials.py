@@ -18,7 +18,7 @@ MIN_UNGUESSABLE = 20  # a shorter password could be found from its fingerprint b
 
 # These are matched against a name's words, in lower case and joined by underscores.
 _CERTAIN = (
-    r"passw(?:or)?d|passphrase|secrets?(?![a-z])|credentials?|amz_signature|goog_signature|^sig$"
+    r"passw(?:or)?d|passphrase|secret(?![a-z])|credentials?|amz_signature|goog_signature|^sig$"
     r"|(?:api|access|account|private|licen[cs]e|secret|signing|encryption|subscription|wandb)_?key"
     r"(?![a-z])|(?:hf|hub|api|auth|access|bearer|refresh|session|security|github)_?token(?![a-z])"
     r"|(?:db|database|sql|pg|redis|mongo|smtp|ftp|ssh|proxy|admin)_?(?:pass|pwd|pw)$"
@@ -26,7 +26,7 @@ _CERTAIN = (
 _LIKELY = r"(?:^|_)(?:token|pass|pwd|pw|auth|authorization|pat|cookie|webhook(?:_url)?)$|^key$"
 _POSSIBLE = r"(?:^|_)(?:token|key|signature)(?:_|$)"
 _HARMLESS = (
-    r"_(?:file|path|dir|name|env|var|len|length|type|prompt|timeout|provider|source|url|uri)$"
+    r"_(?:file|path|dir|name|env|var|len|length|size|dim|type|prompt|timeout|provider|source|url|uri)$"
     r"(?<!webhook_url)|^(?:old)?pwd$|(?:^|_)(?:pad|eos|bos|unk|sep|cls|mask|start|end|stop|special"
     r"|image|placeholder|initializer|forward|backward|public|cache|sample)_(?:token|pass|key)$"
 )
@@ -49,12 +49,13 @@ def is_secret(name: str, value: str, in_text: bool = False) -> bool:
         return True
     is_word = re.fullmatch(r"[a-z_. -]*|[\d.,e-]*", value)
     if name.isupper() and not in_text:  # a variable
-        return bool(is_likely or words.endswith("_key")) and len(value) >= (8 if is_word else 6)
+        is_key = words.endswith("_key") and (not is_word or (value.isalpha() and len(value) >= 12))
+        return bool(is_likely or is_key) and len(value) >= (8 if is_word else 6)
     if not is_likely or len(value) < 6:
         return False
     if in_text:
         is_mixed = re.fullmatch(r"(?=.*\d)(?=.*[a-zA-Z]{2})[\w+/=!@#$%^*-]{8,}", value)
-        return bool(is_mixed) and words != "key"
+        return bool(is_mixed) and words != "key" and not re.fullmatch(r"[a-z]+_[a-z_]+\d", value)
     return not is_word or len(value) >= 12
 
 

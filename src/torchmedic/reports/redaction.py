@@ -22,6 +22,8 @@ Span = tuple[int, int]
 
 HIDDEN = "[redacted]"
 MAX_LENGTHS = 64  # of fingerprinted values; each costs one pass over the text
+JUDGED_LENGTH = 120  # of a value, to tell whether it is a secret
+MAX_NAMED = 64  # values learnt from the text itself
 MAX_MESSAGES, MAX_MESSAGE_LENGTH = 100, 2000  # searched for the whole of a value that was cut short
 # Programs read these fields, so they lose only what cannot be part of a name or a path.
 _NAMES = {"file", "path", "folder", "repro", "source", "samples", "module", "function", "host"}
@@ -34,7 +36,7 @@ _SHAPES = (
     r"\b((?:sk|glpat|xox[abeprs]|pypi|nvapi|xai)-"
     r"(?=[\w-]{0,60}?(?=[a-z]{0,11}[A-Z\d])[a-zA-Z\d]{12})[\w-]{16,})",
     r"\b((?:AKIA|ASIA)[A-Z\d]{16}\b|(?:AIza|ya29\.)[\w.-]{20,})",
-    r"\b(eyJ[\w-]{8,}(?:\.[\w-]+){1,2})",  # a JSON web token
+    r"(?<![\w-])(eyJ[\w-]{8,}(?:\.[\w-]+){1,2})",  # a JSON web token
     r"(-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----.*(?:\n[\w+/=]{20,})*)",
     # A URL's user and password, also where a message was cut short within them.
     r"://([^/\s:@{]{0,200}:(?!\d{1,5}[/\s'\"]|[{$])(?:[^/\s]{1,300}|[^@\s'\"]{1,300}))@",
@@ -66,6 +68,9 @@ def redacted(data: T, evidence: Evidence | None = None) -> T:
 
     with_texts(data, note)
     values = _known_values(evidence or Evidence(), texts)
+    # What a source line calls a password is one in the message too.
+    named = {text[start:end] for text in texts for start, end in _by_name(text, is_name=False)}
+    values.update(sorted(each for each in named if not _is_word(each))[:MAX_NAMED])
 
     @functools.cache
     def hidden(text: str, is_name: bool) -> str:
@@ -93,11 +98,15 @@ def _known_values(evidence: Evidence, texts: Iterable[str]) -> set[str]:
     return values
 
 
+def _is_word(value: str) -> bool:
+    """A password such as `train` is also ordinary text, and a folder."""
+    return len(value) < (12 if value.isalpha() or value.isdigit() else 6)
+
+
 def _by_value(text: str, values: set[str], is_name: bool) -> Iterator[Span]:
     cuts = [cut.start() for cut in re.finditer(r"\.\.\.", text)]
     for value in values:
-        # A password such as `train` is also a word, and a folder.
-        is_word = len(value) < (12 if value.isalpha() or value.isdigit() else 6)
+        is_word = _is_word(value)
         if value in text and not (is_word and is_name):
             alone = r"(?<![\w/.-]){}(?![\w/]|[.-]\w)" if is_word else "{}"
             yield from (found.span() for found in re.finditer(alone.format(re.escape(value)), text))
@@ -116,8 +125,9 @@ def _by_name(text: str, is_name: bool) -> Iterator[Span]:
         part = "quoted" if found["quote"] else "bare"
         is_in_query = text[max(0, found.start() - 1) : found.start()] in ("?", "&")
         if is_in_query or (not is_name and _is_a_value(found)):
-            in_text = not (found["name"].startswith("--") or is_in_query) or found["name"] == "key"
-            if is_secret(found["name"], found[part], in_text):
+            name = "sig" if is_in_query and found["name"].endswith("ignature") else found["name"]
+            is_given = is_in_query or name.startswith("--") or (found["quote"] and name.isupper())
+            if is_secret(name, found[part][:JUDGED_LENGTH], in_text=name == "key" or not is_given):
                 yield found.span(part)
 
 
