@@ -24,7 +24,7 @@ from torchmedic.reports.json_report import as_json
 from torchmedic.reports.markdown import as_markdown
 from torchmedic.reports.redaction import redacted
 from torchmedic.sources.options import ReadOptions
-from torchmedic.sources.paths import read_paths
+from torchmedic.sources.paths import read_jobs
 from torchmedic.sources.text.position_lines import TAG, as_lines
 
 TOKEN = "hf_" + "Ab3x" * 9
@@ -204,5 +204,5 @@ def test_source_lines_go_into_a_log_as_plain_text_and_every_form_is_read():
     }
     for text, code in forms.items():
         Path("job.log").write_text(f"torchmedic: {text}\n")
-        [read] = read_paths(["job.log"], ReadOptions()).of(Position)
+        [read] = read_jobs(["job.log"], ReadOptions())[0].of(Position)
         assert (read.origin.ranks, read.frames[0].line, read.frames[0].code) == ((1,), 3, code)

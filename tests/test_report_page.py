@@ -1,4 +1,6 @@
+import json
 import re
+import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -8,19 +10,21 @@ import pytest
 from jobs import TORCHMEDIC, plain
 from pages import HOSTILE, MIB, everything, finding, stuck
 from sources.texts import CRASH
+from torchmedic.api.explaining import explain_as_page
 from torchmedic.api.reporting import page, save_reports
 from torchmedic.model.collectives import Collective, Standing
 from torchmedic.model.curves import Curve, Point
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Origin
+from torchmedic.model.facts import Attempt, Origin
 from torchmedic.model.findings import Diagnosis, Place
 from torchmedic.model.leaks import Census, Footprint, Room, Variable
 from torchmedic.model.numerics import NonFinite
 from torchmedic.model.positions import Call, Group, Position
 from torchmedic.model.replicas import Pace, Stretch
 from torchmedic.model.series import Reading, Series
-from torchmedic.reports import html
+from torchmedic.reports import html, phrases
 from torchmedic.reports.html import as_html
+from torchmedic.reports.markdown import as_markdown
 
 
 class Page(HTMLParser):
@@ -182,3 +186,34 @@ def test_a_timeline_that_nothing_judged_claims_no_verdict():
     diagnosis = Diagnosis(outcome="unknown", memory=everything("activations")[0].memory)
     page = as_html(diagnosis, Evidence(), charts=False)
     assert "Memory timeline" in page and "No fault found" not in page
+
+
+def test_several_runs_get_a_verdict_each_and_only_one_is_drawn():
+    stored = Path(__file__).parent / "fixtures" / "format-1"
+    for name in ("nan", "deadlock"):
+        shutil.copytree(stored / name, name)
+    diagnosis, content = explain_as_page("deadlock", "nan")
+    text, markdown = Page(content.decode()).text, as_markdown(diagnosis)
+    for outcome, line in phrases.verdicts(diagnosis.sources):
+        assert f"{outcome} {line}" in text and f"- **{outcome}** {line}" in markdown
+    for each in diagnosis.findings:
+        assert f"{each.source} {each.confidence}" in text
+        assert f"{each.confidence.capitalize()}, {each.source}," in markdown
+    drawn = diagnosis.sources[0].source
+    alone = explain_as_page(drawn)[1]
+    assert f"What follows shows only {drawn}." in text
+    assert content.partition(b"<section")[2] == alone.partition(b"<section")[2] != b""
+
+
+def test_the_curve_is_that_of_the_attempt_at_fault():
+    def attempt(number, steps):
+        origin = Origin(attempt=number, live=True)
+        points = tuple(Point(step, 1.0, 1.0, 1.0, step, None) for step in range(steps))
+        return Curve(points=points, origin=origin), Attempt(origin=origin)
+
+    found = finding(step=11, source="command 2 of 2")
+    evidence = Evidence([*attempt(0, 50), *attempt(1, 12)])
+    content = page(Diagnosis(outcome="failed", findings=(found,)), evidence).decode()
+    [figure] = json.loads(re.search(r'id="figures">(.*)</script>', content)[1])
+    assert figure["data"][0]["x"] == list(range(12))
+    assert "shows only command 2 of 2" in content

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
-from torchmedic.model.record import LAUNCH_FILE, PAGE_FILE, REPORT_FILE, Launch
+from torchmedic.model.record import LAUNCH_FILE, PAGE_FILE, REPORT_FILE, Launch, Secrets
 from torchmedic.model.user import User
 
 
@@ -73,15 +73,18 @@ def page(
     subject: str = "",
 ) -> bytes:
     """report.html. `subject` names what was diagnosed, unless `run` is a run folder."""
+    from torchmedic.diagnosis.attempts import leading
     from torchmedic.diagnosis.source_lines import excerpts
     from torchmedic.reports.html import Context, as_html
     from torchmedic.reports.redaction import redacted
     from torchmedic.sources.run_folder import latest_record
     from torchmedic.sources.run_folder.files import decoded
 
-    context = Context(subject=subject, excerpts=excerpts(diagnosis.findings))
+    pictured, attempt = leading(evidence, diagnosis)
+    context = Context(subject=subject, excerpts=excerpts(diagnosis.findings), pictured=pictured)
     record = latest_record(run) if run and run.is_dir() else None
     if record and (launch := decoded(record / LAUNCH_FILE, Launch)):
         command = shlex.join(redacted(launch.command, evidence)) or subject
         context = context._replace(subject=command, started=launch.started, folder=str(run))
-    return as_html(diagnosis, evidence, charts, context).encode()
+    drawn = Evidence([*attempt.facts, *evidence.of(Secrets)])
+    return as_html(diagnosis, drawn, charts, context).encode()

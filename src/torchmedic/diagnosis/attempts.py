@@ -61,6 +61,17 @@ def combined(evidence: Evidence, parts: dict[int, Diagnosis]) -> Diagnosis:
     )
 
 
+def leading(evidence: Evidence, diagnosis: Diagnosis) -> tuple[str, Evidence]:
+    """The first finding's attempt, or else the last that trained. Its name, if it needs one."""
+    parts = split(evidence)
+    numbers = {name: number for number, name in _names(evidence, parts).items()}
+    for finding in diagnosis.findings:
+        if finding.source in numbers:
+            return finding.source, parts[numbers[finding.source]]
+    last = max(parts, key=lambda n: (bool(parts[n].steps or any(parts[n].failures())), n))
+    return evidence.name * bool(diagnosis.sources), parts[last]
+
+
 def _are_restarts(evidence: Evidence) -> bool:
     """Whether each attempt tried the same thing again, so that the last one counts most."""
     later = evidence.of(Attempt)[1:]

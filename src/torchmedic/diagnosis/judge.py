@@ -16,7 +16,7 @@ from torchmedic.diagnosis.source_lines import (
 )
 from torchmedic.diagnosis.usage import memory_of, time_of
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit
+from torchmedic.model.facts import Exit, with_origin
 from torchmedic.model.findings import (
     OUTCOMES,
     SEVERITIES,
@@ -27,6 +27,7 @@ from torchmedic.model.findings import (
 )
 from torchmedic.model.numerics import Capsule
 from torchmedic.model.preflight import Scanned, scan_of
+from torchmedic.model.record import Secrets
 from torchmedic.model.settings import Settings
 from torchmedic.reports.redaction import redacted
 from torchmedic.rules import all_rules
@@ -64,7 +65,9 @@ def judge_jobs(jobs: Sequence[Evidence], settings: Settings) -> tuple[Diagnosis,
         gaps=tuple(dict.fromkeys(gaps)),
         capsule=judged[0][0].capsule,
     )
-    return whole, evidence
+    secrets = (with_origin(known, attempt=0) for job in jobs for known in job.of(Secrets))
+    evidence = Evidence([*evidence.facts, *secrets], evidence.gaps, evidence.steps, evidence.name)
+    return redacted(whole, evidence), evidence
 
 
 def judge(evidence: Evidence, settings: Settings, rules: Sequence[Rule] | None = None) -> Diagnosis:

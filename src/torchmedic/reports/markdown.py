@@ -29,7 +29,9 @@ def as_markdown(diagnosis: Diagnosis) -> str:
     elif diagnosis.outcome in ("failed", "hung"):
         blocks = [f"## torchmedic: {diagnosis.outcome}{steps}, with no finding to show"]
     else:
-        blocks = [f"## torchmedic: no fault found{steps}"]
+        blocks = [f"## torchmedic: {phrases.nothing_found(diagnosis)}"]
+    if verdicts := phrases.verdicts(diagnosis.sources):
+        blocks.append("\n".join(f"- **{outcome}** {_prose(text)}" for outcome, text in verdicts))
     for finding in diagnosis.findings:
         blocks += _finding(finding)
     if diagnosis.time or diagnosis.memory or diagnosis.scan:
@@ -82,6 +84,7 @@ def _usage(diagnosis: Diagnosis) -> Iterator[str]:
 def _context(finding: Finding) -> str:
     parts = [
         finding.confidence.capitalize(),
+        phrases.relative(finding.source or ""),
         f"step {finding.step}" if finding.step is not None else "",
         wording.ranks(finding.ranks) if finding.ranks else "",
         f"on `{finding.host}`" if finding.host else "",

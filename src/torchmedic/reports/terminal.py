@@ -14,6 +14,7 @@ from torchmedic.model.findings import Diagnosis, Finding, Place, Verdict
 from torchmedic.reports import phrases
 from torchmedic.reports.phrases import relative, where
 from torchmedic.reports.plain import inert
+from torchmedic.reports.redaction import redacted
 
 if TYPE_CHECKING:
     from torchmedic.reports.usage import Row, Section
@@ -61,7 +62,7 @@ def width_of(stream: TextIO) -> int:
 def render(
     diagnosis: Diagnosis, width: int = PIPE_WIDTH, colour: bool = False, report: str | None = None
 ) -> str:
-    page = _Page(width, colour)
+    page, diagnosis = _Page(width, colour), redacted(diagnosis)
     measured = diagnosis.time or diagnosis.memory or diagnosis.scan
     lines = [*page.verdicts(diagnosis.sources), ""] if diagnosis.sources else []
     if not (diagnosis.findings or diagnosis.replay or diagnosis.sources):

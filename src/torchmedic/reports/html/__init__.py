@@ -7,6 +7,7 @@ import os
 import shlex
 
 from markupsafe import Markup
+from msgspec.structs import replace
 
 from torchmedic.model import wording
 from torchmedic.model.collectives import Collective, Standing
@@ -46,7 +47,7 @@ def as_html(
         (diagnosis, context or Context(), _drawn(evidence)), evidence
     )
     evidence, plots, gaps = Evidence(drawn), Plots(charts), list(diagnosis.gaps)
-    sections = _sections(diagnosis, evidence, plots, gaps)
+    sections = _sections(_only(diagnosis, context.pictured), evidence, plots, gaps)
     redraw = ""
     if plots.left_out and charts:
         gaps.append("the charts were left out, because plotly is not installed")
@@ -68,6 +69,7 @@ def as_html(
         gaps=list(phrases.gaps(gaps)),
         redraw=redraw,
         sections=sections,
+        pictured=context.pictured,
         scripts=scripts,
         policy=policy,
     )
@@ -83,12 +85,21 @@ def as_fragment(diagnosis: Diagnosis) -> str:
 
 def prepare() -> None:
     """Compile what every page needs, for a caller who has time now and none later."""
-    for name in ("page.html", "findings.html", "curves.html"):
+    for name in ("page.html", "findings.html", "sources.html", "curves.html"):
         environment().get_template(name)
 
 
 def _drawn(evidence: Evidence) -> list[Fact]:
     return [fact for kind in DRAWN for fact in evidence.of(kind)]
+
+
+def _only(diagnosis: Diagnosis, source: str) -> Diagnosis:
+    """Another run's fault must not be marked on this one's curve, nor blame its ranks."""
+    for verdict in diagnosis.sources:
+        if verdict.source == source:
+            diagnosis = replace(diagnosis, outcome=verdict.outcome, steps=verdict.steps)
+    own = (each for each in diagnosis.findings if not source or each.source in (None, source))
+    return replace(diagnosis, findings=tuple(own))
 
 
 def _sections(

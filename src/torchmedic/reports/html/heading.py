@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import SEVERITIES, Diagnosis
+from torchmedic.reports import phrases
 from torchmedic.reports.html.listings import Excerpts
 
 _STAMP = re.compile(r"T(\d\d:\d\d):\d\d.*")
@@ -21,6 +22,7 @@ class Context(NamedTuple):
     started: str = ""
     folder: str = ""  # the run folder
     excerpts: Excerpts | None = None
+    pictured: str = ""  # the run or attempt that the evidence is of, where there are several
 
 
 def verdict(diagnosis: Diagnosis, subject: str = "") -> tuple[str, str]:
@@ -32,7 +34,7 @@ def verdict(diagnosis: Diagnosis, subject: str = "") -> tuple[str, str]:
         return ("The failure is gone", "good") if gone else ("The replay could not tell", "note")
     if diagnosis.scan and diagnosis.reaches("warning"):
         return f"The check found {found}", "error" if counts["error"] else "warning"
-    if diagnosis.outcome in ("failed", "hung"):
+    if diagnosis.outcome in ("failed", "hung") and not (diagnosis.sources and found):
         return f"The job {diagnosis.outcome}", "error"
     if diagnosis.reaches("warning"):
         return f"Found {found}", "error" if counts["error"] else "warning"
@@ -40,7 +42,10 @@ def verdict(diagnosis: Diagnosis, subject: str = "") -> tuple[str, str]:
         return "Memory timeline", "note"  # `memory_timeline` draws, and judges nothing
     if diagnosis.findings and diagnosis.outcome != "healthy":
         return f"Found {found}", "note"
-    return "No fault found", "good" if diagnosis.outcome == "healthy" else "note"
+    if diagnosis.outcome == "healthy":
+        return "No fault found", "good"
+    nothing = phrases.nothing_found(diagnosis)
+    return nothing[0].upper() + nothing[1:], "note"
 
 
 def particulars(diagnosis: Diagnosis, evidence: Evidence, context: Context) -> list[str]:
