@@ -6,11 +6,11 @@ docs/run-folder.md describes the format. Old folders must stay readable: add, ne
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Literal
 
 from msgspec import Struct
 
 from torchmedic.model.facts import Fact
+from torchmedic.model.output import LostOutput
 
 FORMAT = 1
 RECORD_PREFIX = "record-"
@@ -25,8 +25,6 @@ REPRODUCED_FILE = "reproduced"
 REPORT_FILE = "report.json"
 PAGE_FILE = "report.html"
 SHELL_OFFSET = 128  # a shell reports signal n as status 128 + n
-
-Stream = Literal["stdout", "stderr", "output"]  # the last: both went to one place
 
 
 class Launch(Struct, frozen=True, kw_only=True):
@@ -44,14 +42,6 @@ class Secrets(Fact, frozen=True, kw_only=True):
 
     command: tuple[str, ...] = ()
     fingerprints: tuple[str, ...] = ()  # "LENGTH:DIGEST"
-
-
-class LostOutput(Fact, frozen=True, kw_only=True):
-    """The job printed something, and the place where it was going refused it."""
-
-    stream: Stream
-    reason: str
-    bytes: int
 
 
 class End(Struct, frozen=True, kw_only=True):

@@ -11,7 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torchmedic.model.errors import TorchmedicError
-from torchmedic.model.record import End, LostOutput
+from torchmedic.model.output import LostOutput
+from torchmedic.model.record import End
 from torchmedic.supervisor import record
 from torchmedic.supervisor.command import NOT_EXECUTABLE, NOT_FOUND
 from torchmedic.supervisor.folder import RunFolder

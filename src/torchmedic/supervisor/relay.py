@@ -9,7 +9,7 @@ import sys
 import termios
 from pathlib import Path
 
-from torchmedic.model.record import LostOutput, Stream
+from torchmedic.model.output import LostOutput, Stream
 from torchmedic.supervisor import relay_process
 from torchmedic.supervisor.record import GAPS_FILE, segments
 from torchmedic.supervisor.relay_process import DONE, TAIL_BYTES

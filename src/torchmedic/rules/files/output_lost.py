@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
-from torchmedic.model.record import LostOutput
+from torchmedic.model.output import LostOutput
 from torchmedic.rules.kit.rule import Claim, claim, rule
 
 STREAMS = {"stdout": "standard output", "stderr": "standard error", "output": "output"}
