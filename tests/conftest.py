@@ -52,7 +52,8 @@ def _warm_start(request, monkeypatch):
     marked = request.node.get_closest_marker
     wanted = marked("warm") and not (marked("cold") or request.config.getoption("--cold"))
     if wanted and warm.is_possible():
-        monkeypatch.setenv("WARM_SERVERS", request.getfixturevalue("_warm_servers"))
+        for name in ("WARM_SERVERS", "TORCHMEDIC_SANDBOX_SHARE"):
+            monkeypatch.setenv(name, request.getfixturevalue("_warm_servers"))
 
 
 def pytest_addoption(parser):

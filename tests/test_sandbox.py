@@ -6,12 +6,12 @@ import shutil
 import signal
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
 import pytest
 
 import torchmedic
@@ -21,6 +21,7 @@ from torchmedic.model.errors import TorchmedicError
 
 PACKAGE = Path(torchmedic.__file__).parent
 BOOT = str(PACKAGE / "probe" / "boot")
+LIBRARIES_FOLDER = str(Path(psutil.__file__).parent.parent)
 KINDS = ["overlay", "landlock"]
 USER, TEAM = 54321, 54322  # ids that own nothing on the machine
 NO_SUCH_KIND = 77
@@ -32,8 +33,8 @@ chosen = sandbox.best_available()
 if chosen.kind != os.environ["TORCHMEDIC_SANDBOX"]:
     print(chosen.limits)
     sys.exit({NO_SUCH_KIND})
-with chosen.enclose(sys.argv[1:], os.environ, ["kept"]) as (command, variables):
-    status = subprocess.run(command, env=variables).returncode
+with chosen.enclose(sys.argv[1:], os.environ, ["kept"]) as job:
+    status = subprocess.run(job.command, env=job.variables).returncode
 sys.exit(status)
 """
 
@@ -219,12 +220,12 @@ def unprivileged(project):
     if os.name != "posix" or os.geteuid() != 0:
         pytest.skip("only root can act as another user; the other tests ran unprivileged")
     copy = shutil.copytree(PACKAGE, project.top / "lib" / "torchmedic")
-    project.path = f"{copy / 'probe' / 'boot'}:{copy.parent}:{sysconfig.get_path('purelib')}"
+    project.path = f"{copy / 'probe' / 'boot'}:{copy.parent}:{LIBRARIES_FOLDER}"
     project.identity = {"user": USER, "group": USER, "extra_groups": [TEAM]}
     for path in (project.top, *project.top.rglob("*")):
         os.chown(path, USER, USER)
     check = f"import sys, os; assert sys.version_info[:2] == {sys.version_info[:2]}"
-    check += f"; os.listdir({sysconfig.get_path('purelib')!r})"
+    check += f"; os.listdir({LIBRARIES_FOLDER!r})"
     for project.python in (sys.executable, "/usr/bin/python3"):
         with contextlib.suppress(OSError, subprocess.CalledProcessError):
             subprocess.run([project.python, "-c", check], check=True, cwd="/", **project.identity)
@@ -303,6 +304,24 @@ def test_nested_and_refused_mounts_are_protected(project, system_tool):
     assert printed.split() == [*["written"] * 3, "EROFS", *["precious"] * 5]
 
 
+def test_a_project_that_takes_no_overlay_gets_the_next_kind(system_tool, monkeypatch):
+    unshare = [system_tool("unshare"), "--user", "--map-root-user", "--mount"]
+    monkeypatch.setenv(sandbox.CHOICE, "landlock")
+    if subprocess.run([*unshare, "true"]).returncode or sandbox.best_available().kind == "none":
+        pytest.skip("this system does not have both kinds")
+    mounted = """
+        set -e; mkdir disk; mount -t tmpfs none disk; cd disk; mkdir l u1 w1 u2 w2 first deep
+        mount -t overlay -o lowerdir=l,upperdir=u1,workdir=w1 none first
+        mount -t overlay -o lowerdir=first,upperdir=u2,workdir=w2 none deep
+        cd deep; TORCHMEDIC_SANDBOX= "$@"; TORCHMEDIC_SANDBOX=overlay "$@"; ls -A
+    """
+    choose = "from torchmedic.experiments import sandbox; print(sandbox.best_available())"
+    command = [*unshare, "sh", "-c", mounted, "sh", sys.executable, "-c", choose]
+    chosen, only_overlay = subprocess.check_output(command, text=True).splitlines()
+    assert "kind='landlock'" in chosen
+    assert "cannot write to it" in only_overlay
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_ranks_workers_checkpoints_the_hubs_cache_and_a_trainer_work(project, kind, monkeypatch):
     model, revision = project.home / "hub" / "models--me--tiny", "a" * 40
@@ -321,10 +340,10 @@ def test_ranks_workers_checkpoints_the_hubs_cache_and_a_trainer_work(project, ki
 
 def test_the_process_is_the_jobs_own(available):
     command = ["sh", "-c", "echo $$ ${LC_CTYPE-unset}; kill -PIPE $$"]
-    with available.enclose(command, {"PATH": os.defpath}, []) as (command, variables):
-        job = subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True)
-        assert job.communicate()[0] == f"{job.pid} unset\n"
-    assert job.returncode == -signal.SIGPIPE
+    with available.enclose(command, {"PATH": os.defpath}, []) as job:
+        shell = subprocess.Popen(job.command, env=job.variables, stdout=subprocess.PIPE, text=True)
+        assert shell.communicate()[0] == f"{shell.pid} unset\n"
+    assert shell.returncode == -signal.SIGPIPE
 
 
 @pytest.mark.parametrize(
@@ -335,16 +354,17 @@ def test_the_process_is_the_jobs_own(available):
     ],
 )
 def test_a_job_that_cannot_start_says_why(available, program, writable, status, message):
-    with available.enclose([program, "started"], os.environ, writable) as (command, variables):
-        done = subprocess.run(command, env=variables, capture_output=True, text=True)
+    with available.enclose([program, "started"], os.environ, writable) as job:
+        done = subprocess.run(job.command, env=job.variables, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (status, "")
     assert message in done.stderr
 
 
 def test_without_a_sandbox_trackers_are_still_off():
     given = {"WANDB_MODE": "online", "MLFLOW_RUN_ID": "7", "MINE": "1"}
-    with sandbox.NONE.enclose(["train"], given, []) as (command, variables):
-        assert command == ["train"]
+    with sandbox.NONE.enclose(["train"], given, []) as job:
+        assert job.command == ["train"]
+        variables = job.variables
         scratch = Path(variables["TRACKIO_DIR"]).parent
         assert scratch.is_dir()
     assert not scratch.exists()
@@ -370,14 +390,3 @@ def test_the_reason_for_having_no_sandbox_is_given(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     chosen = sandbox.best_available()
     assert (chosen.kind, "needs Linux" in chosen.limits) == ("none", True)
-
-
-def test_a_landlock_that_cannot_deny_truncation_says_so(monkeypatch):
-    if sys.platform != "linux":
-        pytest.skip("Landlock is part of Linux")
-    monkeypatch.setattr("torchmedic.experiments.sandbox.launcher.landlock.abi", lambda: 2)
-    monkeypatch.setenv(sandbox.CHOICE, "landlock")
-    chosen = sandbox.best_available()
-    if chosen.kind == "none":
-        pytest.skip(chosen.limits)
-    assert "truncating" in chosen.limits

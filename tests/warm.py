@@ -9,8 +9,6 @@ import tempfile
 
 from quick_start.warm_client import LIBRARIES
 
-SHARED = "/dev/shm"  # a socket behind a sandbox's overlay cannot be reached
-
 
 def is_possible():
     """Some builds of Python leave out the module that can change a running one's script."""
@@ -20,13 +18,13 @@ def is_possible():
         os.close(os.pidfd_open(os.getpid()))
     except (AttributeError, ImportError, OSError):
         return False
-    return os.access(SHARED, os.W_OK)
+    return True
 
 
 @contextlib.contextmanager
 def servers():
     """Yields the folder of their sockets. Each imports its library when it is first asked."""
-    with tempfile.TemporaryDirectory(dir=SHARED) as folder, contextlib.ExitStack() as running:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
         for library in LIBRARIES:
             with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
                 listener.bind(os.path.join(folder, library))

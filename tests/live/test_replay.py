@@ -233,7 +233,7 @@ if "TORCHMEDIC_REPLAY_PLAN" in os.environ:
     os.kill(os.getppid(), signal.SIGINT)
     time.sleep(600)
 """
-    result = record(interrupting + LOOP, flags=["--stop", "--replay"])
+    result = record(interrupting + LOOP, flags=["--stop", "--replay", "--no-sandbox"])
     assert (result.status, result.report["gaps"]) == (1, ["no replay: it was interrupted"])
     assert "help: " in result.stderr
 

@@ -11,6 +11,7 @@ import ctypes
 import gc
 import importlib
 import io
+import json
 import marshal
 import os
 import runpy
@@ -97,16 +98,18 @@ def _become(request, streams, to_close):
         numpy_random.seed()
     if request["boot"]:
         boot = runpy.run_path(request["boot"])
-        if "TORCHMEDIC_SANDBOX_PLAN" in os.environ:
+        if plan := os.environ.get("TORCHMEDIC_SANDBOX_PLAN"):
+            unguarded = {**json.loads(plan), "guarded": False}  # no fork can join a seccomp filter
+            os.environ["TORCHMEDIC_SANDBOX_PLAN"] = json.dumps(unguarded)
             boot["_redirect_writes"]()
         _attach_at_first_import(boot["load"])
 
 
 def _join_namespaces(pid):
-    """The client's overlay sandbox then holds for this fork too."""
+    """The client's overlay then holds for this fork too."""
     others = [
         os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY)
-        for kind in ("user", "mnt")
+        for kind in ("user", "mnt", "ipc")
         if not os.path.samefile(f"/proc/{pid}/ns/{kind}", f"/proc/self/ns/{kind}")
     ]
     for descriptor in others:

@@ -12,7 +12,7 @@ from torchmedic.api.hangs import Hangs
 from torchmedic.api.reporting import save_reports
 from torchmedic.api.trials import TrialOptions, prepare
 from torchmedic.diagnosis.judge import judge, read_options
-from torchmedic.experiments.launching import EAGER
+from torchmedic.experiments.launching import EAGER, obstruction_in
 from torchmedic.model import wording
 from torchmedic.model.findings import Diagnosis
 from torchmedic.model.preflight import Scan, Scanned, scan_of
@@ -58,7 +58,9 @@ def check(
     user.tell(f"starting the job for {wording.count(options.steps, 'step')}")
     end = trial.run(place, plan, [stages], {**EAGER, probe.WATCH_STALLS: "1"})
     hangs.finish(end)
-    unfinished = stages.timed_out or ("" if end.status or stages.has_scanned() else NO_TRAINING)
+    unfinished = obstruction_in(place.record) or stages.timed_out
+    if not (unfinished or end.status or stages.has_scanned()):
+        unfinished = NO_TRAINING
     if unfinished:
         folder.save(place.record / PROBE_FOLDER / "check.gaps", f"{unfinished}\n".encode())
     evidence = read_record(place.record, read_options(settings), end)

@@ -11,6 +11,7 @@ from torchmedic.api.hangs import Hangs
 from torchmedic.api.reporting import save_reports
 from torchmedic.api.trials import TrialOptions, prepare
 from torchmedic.diagnosis.judge import judge, read_options
+from torchmedic.experiments.launching import obstruction_in
 from torchmedic.experiments.proving import prove
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
@@ -37,6 +38,7 @@ class Profiled:
     diagnosis: Diagnosis
     report: str | None = None
     traces: tuple[str, ...] = ()  # trace.json.gz, then each rank's if there are several
+    conclusive: bool = True  # the sandbox did not keep the job from running
 
 
 def profile(command: Sequence[str], options: ProfileOptions, user: User) -> Profiled:
@@ -55,6 +57,8 @@ def profile(command: Sequence[str], options: ProfileOptions, user: User) -> Prof
     evidence = read_record(place.record, read_options(settings), end)
     diagnosis, traces = judge(evidence, settings), _hand_out_traces(place)
     report = save_reports(place.path, diagnosis, evidence, place.record, user)
+    if obstruction_in(place.record):
+        return Profiled(diagnosis, report, conclusive=False)
     if options.prove:
         proofs = prove(trial, place, diagnosis, options.steps, user)
         diagnosis = judge(Evidence.joined([evidence, proofs]), settings)

@@ -14,7 +14,7 @@ from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.findings import Diagnosis, Outcome, ReplayResult
 from torchmedic.model.raised import Raised
 from torchmedic.model.settings import Settings
-from torchmedic.model.user import User
+from torchmedic.model.user import Permissions, User
 
 if TYPE_CHECKING:
     from torchmedic.experiments.relaunch import Relaunched
@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 def replay(
     run: str | None,
     user: User,
+    allowed: Permissions,
     out: str | None = None,
     ignore: Iterable[str] = (),
-    sandboxed: bool = True,
     time_limit: float | None = None,
 ) -> tuple[Diagnosis, str | None]:
     """Returns the diagnosis, and where its report was saved."""
@@ -44,7 +44,7 @@ def replay(
         target.mkdir(folder.PRIVATE_FOLDER, parents=True, exist_ok=True)
     except OSError as error:
         raise TorchmedicError(f"{out}: cannot be written: {error.strerror}") from None
-    diagnosis, evidence = replay_record(record, target, settings, user, sandboxed, time_limit)
+    diagnosis, evidence = replay_record(record, target, settings, user, allowed, time_limit)
     # The run's own report stays, unless the replay has more to say about the same failure.
     if target == path and not (diagnosis.replay and diagnosis.replay.verdict == "reproduced"):
         return diagnosis, None
@@ -56,22 +56,30 @@ def replay_record(
     target: Path,
     settings: Settings,
     user: User,
-    sandboxed: bool = True,
+    allowed: Permissions,
     time_limit: float | None = None,
     just_recorded: bool = False,
 ) -> tuple[Diagnosis, Evidence]:
     from torchmedic.diagnosis.judge import judge, read_options
     from torchmedic.experiments import consent
+    from torchmedic.experiments.launching import denial_in
+    from torchmedic.experiments.obstruction import Obstructed
     from torchmedic.experiments.relaunch import Relauncher
-    from torchmedic.experiments.replay import Failure, Replay
+    from torchmedic.experiments.replay import Failure, Replay, Replayed
     from torchmedic.model.evidence import Evidence
     from torchmedic.sources.run_folder import read_record
 
     options = read_options(settings)
     failure = Failure.of(read_record(record, options, with_replay=False))
     launch = consent.trusted_launch(record, user, just_recorded)
-    relauncher = Relauncher(launch, record, consent.agreed_sandbox(user, sandboxed), options)
-    replayed = Replay(failure, relauncher, user, time_limit).run()
+    sandbox = consent.agreed_sandbox(user, allowed, launch.directory)
+    relauncher = Relauncher(launch, record, sandbox, options, user)
+    try:
+        replayed = Replay(failure, relauncher, user, time_limit).run()
+    except Obstructed as obstructed:
+        replayed = Replayed("unknown", str(obstructed))
+    if replayed.verdict == "gone" and replayed.last and (denial := denial_in(replayed.last.record)):
+        replayed = Replayed("unknown", f"{replayed.summary}, but {denial}")
     result = ReplayResult(verdict=replayed.verdict, summary=replayed.summary)
     if replayed.verdict == "reproduced" and replayed.last:
         result = replace(result, repro=_hand_over_repro(replayed.last, target))

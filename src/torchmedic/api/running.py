@@ -20,7 +20,7 @@ from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.findings import Diagnosis, Finding, Outcome
 from torchmedic.model.record import PROBE_FOLDER, End
 from torchmedic.model.settings import HANG_AFTER, Settings
-from torchmedic.model.user import User
+from torchmedic.model.user import Permissions, User
 
 if TYPE_CHECKING:
     from torchmedic.supervisor.folder import RunFolder
@@ -35,6 +35,7 @@ class RunOptions:
     fail_on: Literal["warning", "error"] | None = None
     stop: bool = False
     replay: bool = False
+    allowed: Permissions = dataclasses.field(default_factory=Permissions)  # to the replay
     capsule: bool = True
     hang_after: float = HANG_AFTER
 
@@ -168,7 +169,7 @@ def _conclude(
     diagnosis = judge(evidence, settings)
     report = save_reports(place.path, diagnosis, evidence, place.record, user)
     if options.replay and diagnosis.capsule and not end.signals:
-        diagnosis = _with_replay(diagnosis, place, settings, user)
+        diagnosis = _with_replay(diagnosis, place, settings, user, options.allowed)
         report = save_reports(place.path, diagnosis, evidence, place.record, user)
     stopped = end.stopped or any(alert.stopped for alert in evidence.of(NonFinite))
     status = max(end.status, 1) if stopped else end.status
@@ -190,9 +191,13 @@ def _conclude_task(
         task.leave()
 
 
-def _with_replay(first: Diagnosis, place: RunFolder, settings: Settings, user: User) -> Diagnosis:
+def _with_replay(
+    first: Diagnosis, place: RunFolder, settings: Settings, user: User, allowed: Permissions
+) -> Diagnosis:
     try:
-        second, _ = replay_record(place.record, place.path, settings, user, just_recorded=True)
+        second, _ = replay_record(
+            place.record, place.path, settings, user, allowed, just_recorded=True
+        )
     except TorchmedicError as error:
         return replace(first, gaps=(*first.gaps, f"no replay: {error}"))
     except KeyboardInterrupt:

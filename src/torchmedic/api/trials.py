@@ -8,9 +8,10 @@ from collections.abc import Iterable, Sequence
 
 from torchmedic import probe
 from torchmedic.diagnosis.configuration import load_settings
-from torchmedic.experiments.trial import Trial, sandbox_for_typed
+from torchmedic.experiments.consent import agreed_sandbox
+from torchmedic.experiments.trial import Trial
 from torchmedic.model.errors import TorchmedicError
-from torchmedic.model.user import User
+from torchmedic.model.user import Permissions, User
 from torchmedic.supervisor import environment, folder, outputs
 from torchmedic.supervisor.command import resolve
 
@@ -19,7 +20,7 @@ from torchmedic.supervisor.command import resolve
 class TrialOptions:
     steps: int
     out: str | None = None
-    sandboxed: bool = True
+    allowed: Permissions = dataclasses.field(default_factory=Permissions)
     ignore: Iterable[str] = ()
 
 
@@ -35,7 +36,7 @@ def prepare(
         raise TorchmedicError(f"{probe.DISABLE} turns off the count of steps, which {name} needs")
     traces = outputs.TRACES if name == "profile" else ()
     outputs.refuse_overwriting(options.out, *outputs.REPORTS, *traces)
-    trial = Trial(resolve(command), sandbox_for_typed(user, options.sandboxed), settings)
+    trial = Trial(resolve(command), agreed_sandbox(user, options.allowed), settings, user)
     place = folder.create(options.out)
     if place is None:
         raise TorchmedicError(f"{options.out or folder.HOME}: no run folder can be made")

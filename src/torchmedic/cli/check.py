@@ -6,18 +6,19 @@ import argparse
 import sys
 
 from torchmedic.cli.parser import (
+    INCONCLUSIVE,
     add_command,
     add_hang_after,
     add_ignore,
-    add_no_sandbox,
+    add_permissions,
     command_of,
+    permissions_of,
     seconds,
     steps,
 )
 
 STEPS = 8
 TIME_LIMIT_SECONDS = 1800.0  # a job may tokenize or load a model for long before its first step
-INCONCLUSIVE = 2
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="end a job that has not taken its steps after S seconds (default: %(default)g)",
     )
     add_hang_after(parser)
-    add_no_sandbox(parser)
+    add_permissions(parser)
     add_ignore(parser)
 
 
@@ -60,7 +61,7 @@ def execute(arguments: argparse.Namespace) -> int:
         budget=arguments.budget,
         time_limit=arguments.time_limit,
         hang_after=arguments.hang_after,
-        sandboxed=not arguments.no_sandbox,
+        allowed=permissions_of(arguments),
         ignore=arguments.ignore,
     )
     with scanning_bar() as progress:

@@ -8,8 +8,10 @@ from typing import Any, NoReturn
 
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.settings import HANG_AFTER
+from torchmedic.model.user import Permissions
 
 FOR_EVER = 1e9  # seconds; what `inf` stands for, since JSON has no infinity
+INCONCLUSIVE = 2  # the exit status of a launch that showed nothing
 
 
 class Parser(argparse.ArgumentParser):
@@ -72,7 +74,18 @@ def command_of(arguments: argparse.Namespace) -> list[str]:
     return list(arguments.command[arguments.command[:1] == ["--"] :])
 
 
-def add_no_sandbox(parser: argparse.ArgumentParser) -> None:
+def add_permissions(parser: argparse.ArgumentParser, what: str = "the job") -> None:
     parser.add_argument(
-        "--no-sandbox", action="store_true", help="let the job write, overwrite and delete files"
+        "--network",
+        action="store_true",
+        help=f"let {what} reach servers and download; what it changes there is real",
     )
+    parser.add_argument(
+        "--no-sandbox",
+        action="store_true",
+        help=f"let {what} overwrite and delete files, and reach other programs",
+    )
+
+
+def permissions_of(arguments: argparse.Namespace) -> Permissions:
+    return Permissions(sandboxed=not arguments.no_sandbox, network=arguments.network)

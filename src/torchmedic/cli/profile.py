@@ -5,7 +5,15 @@ from __future__ import annotations
 import argparse
 import sys
 
-from torchmedic.cli.parser import add_command, add_ignore, add_no_sandbox, command_of, steps
+from torchmedic.cli.parser import (
+    INCONCLUSIVE,
+    add_command,
+    add_ignore,
+    add_permissions,
+    command_of,
+    permissions_of,
+    steps,
+)
 
 STEPS = 10
 
@@ -22,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--prove", action="store_true", help="run the job again with each fix, and measure it"
     )
-    add_no_sandbox(parser)
+    add_permissions(parser)
     add_ignore(parser)
 
 
@@ -35,7 +43,7 @@ def execute(arguments: argparse.Namespace) -> int:
         out=arguments.out,
         steps=arguments.steps,
         prove=arguments.prove,
-        sandboxed=not arguments.no_sandbox,
+        allowed=permissions_of(arguments),
         ignore=arguments.ignore,
     )
     user = console_user()
@@ -45,4 +53,4 @@ def execute(arguments: argparse.Namespace) -> int:
         beside = ", with each rank's beside it" if ranks else ""
         user.tell(f"Perfetto opens the trace {first}{beside}")
     terminal.write(profiled.diagnosis, sys.stdout, profiled.report)
-    return int(profiled.diagnosis.reaches("warning"))
+    return int(profiled.diagnosis.reaches("warning")) if profiled.conclusive else INCONCLUSIVE

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from torchmedic.cli.parser import add_ignore, add_no_sandbox, seconds
+from torchmedic.cli.parser import add_ignore, add_permissions, permissions_of, seconds
 
 STATUSES = {"reproduced": 1, "gone": 0, "unknown": 2}
 
@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", metavar="DIR", help="for the reports and repro.py (default: RUN_DIR)"
     )
-    add_no_sandbox(parser)
+    add_permissions(parser)
     parser.add_argument(
         "--yes", action="store_true", help="agree to a long replay, or to a stranger's command"
     )
@@ -42,7 +42,7 @@ def execute(arguments: argparse.Namespace) -> int:
         arguments.run,
         out=arguments.out,
         ignore=arguments.ignore,
-        sandboxed=not arguments.no_sandbox,
+        allowed=permissions_of(arguments),
         time_limit=arguments.time_limit,
         user=console_user(agrees=arguments.yes),
     )

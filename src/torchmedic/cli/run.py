@@ -9,7 +9,14 @@ import signal
 import sys
 
 from torchmedic.cli.console import console_user
-from torchmedic.cli.parser import add_command, add_hang_after, add_ignore, command_of
+from torchmedic.cli.parser import (
+    add_command,
+    add_hang_after,
+    add_ignore,
+    add_permissions,
+    command_of,
+    permissions_of,
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--stop", action="store_true", help="end the job at a NaN or a proven deadlock"
     )
     parser.add_argument("--replay", action="store_true", help="replay a failure straight away")
+    add_permissions(parser, "the replay")
     add_hang_after(parser)
     parser.add_argument(
         "--no-capsule", action="store_true", help="save no batch and no weights for a replay"
@@ -39,6 +47,7 @@ def execute(arguments: argparse.Namespace) -> int:
         fail_on=arguments.fail_on,
         stop=arguments.stop,
         replay=arguments.replay,
+        allowed=permissions_of(arguments),
         capsule=not arguments.no_capsule,
         hang_after=arguments.hang_after,
     )

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
 from torchmedic.experiments import sandbox
 from torchmedic.experiments.relaunch import differences
+from torchmedic.experiments.trial import is_one_task_of_many
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.record import LAUNCH_FILE, Launch
-from torchmedic.model.user import User
+from torchmedic.model.user import Permissions, User
 from torchmedic.sources.run_folder.files import content
 from torchmedic.supervisor import signature
 
@@ -39,12 +41,17 @@ def trusted_launch(record: Path, user: User, just_recorded: bool = False) -> Lau
     return launch
 
 
-def agreed_sandbox(user: User, wanted: bool) -> sandbox.Sandbox:
-    if not wanted:
-        return sandbox.NONE
-    found = sandbox.best_available()
+def agreed_sandbox(user: User, allowed: Permissions, directory: str = ".") -> sandbox.Sandbox:
+    """The one policy of every command that launches the job."""
+    found = sandbox.best_available(directory) if allowed.sandboxed else sandbox.NONE
     if found.limits:
         user.tell(found.limits)
-    if found.kind == "none" and not user.ask("The job may overwrite or delete files. Go on?"):
-        raise TorchmedicError("the command was not run; answer yes, or pass --no-sandbox")
-    return found
+    if allowed.sandboxed and found.kind == "none":
+        if not user.ask("The job may overwrite or delete files, and change servers. Go on?"):
+            raise TorchmedicError("the command was not run; answer yes, or pass --no-sandbox")
+    elif found.kind != "none" and not allowed.network and is_one_task_of_many():
+        raise TorchmedicError(
+            "the command was not run: it is one task of several, and needs the network to meet the"
+            " others. Pass --network to allow that"
+        )
+    return replace(found, network=allowed.network)

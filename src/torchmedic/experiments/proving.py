@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from torchmedic import probe
+from torchmedic.experiments.launching import obstruction_in
 from torchmedic.experiments.proving_changes import Change, change_for, course
 from torchmedic.experiments.proving_verdict import Lap, verdict
 from torchmedic.experiments.trial import Trial
@@ -124,6 +125,8 @@ class _Race:
             [time_limit(self._limit)] if self._limit else [],
             {probe.DISABLE: ",".join(sorted(off))},
         )
+        if cause := obstruction_in(record):
+            raise _NoLap(cause)
         lap = _read_lap(record)
         job = f"the job with {change.words}" if change.patch else "the unchanged job"
         if end.status or end.stopped:

@@ -9,16 +9,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchmedic import probe
-from torchmedic.experiments.launching import EAGER, run_enclosed
+from torchmedic.experiments.launching import EAGER, obstruction_in, run_enclosed
+from torchmedic.experiments.obstruction import Obstructed
 from torchmedic.experiments.sandbox import Sandbox
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.profiled import PLAN_FILE
 from torchmedic.model.record import PROBE_FOLDER, REPLAY_PREFIX, End, Launch
+from torchmedic.model.user import User
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder import read_record
 from torchmedic.supervisor import environment, folder
 from torchmedic.supervisor.monitors import time_limit
+
+# These belong to the allocation or the machine on which the job ran, which may now be another's.
+_OF_THE_ALLOCATION = ("SLURM_", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
+_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_NO_DEVICE = ("", "-1")
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,7 @@ class Relauncher:
     record: Path  # the first run's
     sandbox: Sandbox
     options: ReadOptions
+    user: User
 
     def run(self, plan: Mapping[str, object], seconds: float) -> Relaunched:
         try:
@@ -49,16 +57,25 @@ class Relauncher:
         variables[probe.REPLAY] = str(record / PLAN_FILE)
         variables["PWD"] = self.launch.directory
         place, limit = folder.RunFolder(record, record), time_limit(seconds)
-        end = run_enclosed(
-            self.launch.command, variables, self.sandbox, place, [limit], self.launch.directory
-        )
+        command, directory = self.launch.command, self.launch.directory
+        end = run_enclosed(command, variables, self.sandbox, place, [limit], self.user, directory)
+        if cause := obstruction_in(record):
+            raise Obstructed(cause)
         return Relaunched(record, end, read_record(record, self.options, end))
 
 
 def recorded_variables(launch: Launch) -> dict[str, str]:
     """Through the allow-list again: the folder may be a stranger's."""
-    allowed = environment.recorded(launch.environment)
-    return {name: value for name, value in allowed.items() if name != probe.DISABLE}
+    return _to_impose(environment.recorded(launch.environment))
+
+
+def _to_impose(variables: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in variables.items()
+        if not name.startswith((probe.DISABLE, *_OF_THE_ALLOCATION))
+        and (name not in _DEVICES or value in _NO_DEVICE)
+    }
 
 
 def differences(launch: Launch) -> list[str]:
@@ -69,5 +86,10 @@ def differences(launch: Launch) -> list[str]:
         for name, value in then.items()
         if now.get(name) != value
     ]
-    added = sorted(set(now) - set(then) - {probe.DISABLE})
+    told += [
+        f"{name} stays {now.get(name, 'unset')}, as it is now (then {launch.environment[name]})"
+        for name in _DEVICES
+        if name not in then and launch.environment.get(name, now.get(name)) != now.get(name)
+    ]
+    added = sorted(set(_to_impose(now)) - set(launch.environment))
     return [*told, *(f"{name}={now[name]} is set now, and was not then" for name in added)]

@@ -7,7 +7,7 @@ import json
 import os
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -32,6 +32,7 @@ class Trial:
     command: list[str]
     sandbox: sandbox.Sandbox
     settings: Settings
+    user: User = field(default_factory=User)
 
     def run(
         self,
@@ -47,26 +48,14 @@ class Trial:
         given = environment.with_probe(given, record / PROBE_FOLDER, self.settings.own_packages)
         given.update({probe.TRIAL: str(record / PLAN_FILE), probe.CAPSULE_BYTES: "0"})
         finish = _Finish(record / PROBE_FOLDER)
-        end = run_enclosed(self.command, given, self.sandbox, place, [finish, *monitors])
+        end = run_enclosed(self.command, given, self.sandbox, place, [finish, *monitors], self.user)
         if finish.reached:
             end = End(status=0)
             folder.save(record / END_FILE, msgspec.json.encode(end))
         return end
 
 
-def sandbox_for_typed(user: User, wanted: bool) -> sandbox.Sandbox:
-    """Unlike a replay this asks nothing: the user has just typed the command."""
-    if not wanted:
-        return sandbox.NONE
-    found = sandbox.best_available()
-    if found.kind == "none":
-        user.tell(f"{found.limits} The job may overwrite or delete files.")
-    elif found.limits:
-        user.tell(found.limits)
-    return found
-
-
-def _is_one_task_of_many() -> bool:
+def is_one_task_of_many() -> bool:
     """Under `srun torchmedic ...` the other ranks report to supervisors of their own."""
     sizes = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
     return any(os.environ.get(name, "1") != "1" for name in sizes)
@@ -78,7 +67,7 @@ class _Finish:
     def __init__(self, probe_folder: Path) -> None:
         self._folder = probe_folder
         self._deadline = float("inf")
-        self._patience = OTHER_TASKS_SECONDS if _is_one_task_of_many() else LAST_RANK_SECONDS
+        self._patience = OTHER_TASKS_SECONDS if is_one_task_of_many() else LAST_RANK_SECONDS
         self.reached = False
 
     def __call__(self, pid: int) -> str:

@@ -22,6 +22,7 @@ CAPSULE_FOLDER = "capsule"
 TASKS_FOLDER = "tasks"  # under `srun`: how each task ended
 REPLAY_PREFIX = "replay-"  # inside a record, and laid out like one
 REPRODUCED_FILE = "reproduced"
+OBSTRUCTED_FILE = "obstructed"  # says how the sandbox kept a relaunch from getting anywhere
 REPORT_FILE = "report.json"
 PAGE_FILE = "report.html"
 SHELL_OFFSET = 128  # a shell reports signal n as status 128 + n

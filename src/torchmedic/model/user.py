@@ -11,3 +11,11 @@ class User:
     tell: Callable[[str], None] = lambda _text: None
     ask: Callable[[str], bool] = lambda _question: False
     agrees: bool = False  # in advance, to all but running without a sandbox
+
+
+@dataclass(frozen=True)
+class Permissions:
+    """What the user has allowed a relaunch in advance."""
+
+    sandboxed: bool = True
+    network: bool = False

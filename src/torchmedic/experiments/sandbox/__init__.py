@@ -1,107 +1,135 @@
-"""Runs a command so that what it overwrites, renames or deletes is still there afterwards."""
+"""Runs a command so that it changes no file and reaches no program but its own processes."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
+import secrets
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from torchmedic.experiments.sandbox import caches, trackers
+from torchmedic.experiments.sandbox.guard import Guard, shared_objects
+from torchmedic.experiments.sandbox.guard.calls import Target
 from torchmedic.experiments.sandbox.scratch import scratch_folder
 from torchmedic.model.errors import unknown
 from torchmedic.probe import redirect
 
 CHOICE = "TORCHMEDIC_SANDBOX"
+SHARE = "TORCHMEDIC_SANDBOX_SHARE"
 
 _KINDS = ("overlay", "landlock", "none")
 _LAUNCHER = Path(__file__).with_name("launcher")
-_TRIAL_SECONDS = 10  # a dead network mount would hold the trial for ever
-_FIRST_ABI_TO_DENY_TRUNCATION = 3
+_TRIAL_SECONDS = 30  # a dead network mount would hold the trial for ever
 _LANDLOCK_LIMITS = (
     "Writes made outside Python, such as a shell command's, fail with an error, "
-    "while /dev/shm and the model and compile caches are not protected"
+    "and the model and compile caches are not protected."
 )
-_UNDENIED_TRUNCATION = ", and this kernel cannot stop such a program from truncating a file"
+_READ_ONLY_LIMITS = "The project's file system takes no overlay, so the job cannot write to it."
+
+
+@dataclass(frozen=True)
+class Enclosed:
+    command: list[str]
+    variables: dict[str, str]
+    denied: Callable[[], list[Target]] = list  # what the job has so far tried to reach outside
 
 
 @dataclass(frozen=True)
 class Sandbox:
     kind: Literal["overlay", "landlock", "none"]
     limits: str  # one sentence for the user, or ""
+    network: bool = False
 
     @contextlib.contextmanager
     def enclose(
-        self, command: list[str], environment: Mapping[str, str], writable: Sequence[Path]
-    ) -> Iterator[tuple[list[str], dict[str, str]]]:
-        """Yields the command and variables to start. Only writes under `writable` persist."""
+        self,
+        command: list[str],
+        environment: Mapping[str, str],
+        writable: Sequence[Path],
+        refusal: Path | None = None,
+    ) -> Iterator[Enclosed]:
+        """Only writes under `writable` persist. `refusal` is written if the job must be ended."""
         with scratch_folder() as scratch:
             own = scratch / "job"
             own.mkdir()
-            variables = trackers.switched_off(environment, own)
-            kept = [str(own), *map(os.path.realpath, writable)]
+            refusal = refusal or own / "refusal"
+            variables = trackers.switched_off(environment, own, self.network)
+            named = environment.get(SHARE, "").split(os.pathsep)
+            shared = [os.path.realpath(folder) for folder in named if os.path.isdir(folder)]
+            kept = [str(own), *map(os.path.realpath, writable), *shared]
+            others, objects, devices = [], None, []
             if self.kind == "landlock":
                 variables.update(caches.private_temp(variables, own))
-                kept += ["/dev", *caches.folders(variables)]
-            variables[redirect.PLAN] = json.dumps(
-                {"kind": self.kind, "shadow": str(own / "shadow"), "writable": kept}
-            )
-            wrapper = [sys.executable, "-I", "-S", str(_LAUNCHER), self.kind, str(scratch)]
-            yield [*([] if self.kind == "none" else [*wrapper, *kept, "--"]), *command], variables
+                kept += caches.folders(variables)
+                others, devices = shared_objects.existing(), ["/dev"]
+                objects = shared_objects.SharedObjects(others, kept)
+            (own / "others").write_text(json.dumps(others))  # too many for a variable
+            plan = {"kind": self.kind, "guarded": self.kind != "none", "writable": kept}
+            paths = {"scratch": str(own), "refusal": os.path.abspath(refusal)}
+            variables[redirect.PLAN] = json.dumps({**plan, **paths})
+            if self.kind == "none":
+                yield Enclosed(command, variables)
+                return
+            refuse = functools.partial(redirect.record_refusal, str(refusal))
+            guard = Guard(str(scratch), self.network, shared, objects, refuse)
+            with guard.serving() as address:
+                launcher = [sys.executable, "-I", "-S", str(_LAUNCHER), self.kind, str(scratch)]
+                whole = [*launcher, address, *kept, *devices, "--", *command]
+                yield Enclosed(whole, variables, guard.denied)
 
 
 NONE = Sandbox("none", "")
 
 
-def best_available() -> Sandbox:
-    """The strongest kind that protects a file in a real trial."""
+def best_available(directory: str = ".") -> Sandbox:
+    """The first kind that works in a real trial, for a job that runs in this folder."""
     choice = os.environ.get(CHOICE, "").strip().lower()
     if choice and choice not in _KINDS:
         raise unknown(f"{CHOICE} value", choice, _KINDS)
     if choice == "none":
-        return Sandbox("none", f"There is no write sandbox because {CHOICE} is none.")
+        return Sandbox("none", f"There is no sandbox because {CHOICE} is none.")
     if sys.platform != "linux":
-        return Sandbox("none", "There is no write sandbox on this system: it needs Linux.")
-    refusals = []
-    for sandbox in (Sandbox("overlay", ""), _landlock()):
+        return Sandbox("none", "There is no sandbox on this system: it needs Linux.")
+    overlay, refusals = Sandbox("overlay", ""), {}
+    for sandbox, must_write in (
+        (overlay, os.access(directory, os.W_OK)),
+        (Sandbox("landlock", _LANDLOCK_LIMITS), False),
+        (replace(overlay, limits=_READ_ONLY_LIMITS), False),
+    ):
         if choice in ("", sandbox.kind):
-            refusal = _refusal(sandbox)
-            if not refusal:
+            refusals[sandbox.kind] = _refusal(sandbox, directory, must_write)
+            if not refusals[sandbox.kind]:
                 return sandbox
-            refusals.append(f"{sandbox.kind}: {refusal}")
-    return Sandbox("none", f"There is no write sandbox on this system ({'; '.join(refusals)}).")
+    reasons = "; ".join(f"{kind}: {why}" for kind, why in refusals.items())
+    return Sandbox("none", f"There is no sandbox on this system ({reasons}).")
 
 
-def _landlock() -> Sandbox:
-    from torchmedic.experiments.sandbox.launcher import landlock
-
-    old = landlock.abi() < _FIRST_ABI_TO_DENY_TRUNCATION
-    return Sandbox("landlock", f"{_LANDLOCK_LIMITS}{_UNDENIED_TRUNCATION if old else ''}.")
-
-
-def _refusal(sandbox: Sandbox) -> str:
+def _refusal(sandbox: Sandbox, directory: str, must_write: bool) -> str:
     """Why this kind does not work here, or "" if it does."""
+    canary = Path(directory, f".torchmedic-trial-{secrets.token_hex(4)}").absolute()
+    script = f'(echo spoiled > "$0" && read -r line < "$0") || {"false" if must_write else "true"}'
+    # The trial is of the sandbox itself, so the project is not shared even if the job's will be.
+    variables = {**os.environ, SHARE: ""}
     try:
-        with scratch_folder() as folder:
-            canary = folder / "canary"
-            canary.touch()
-            # Under an overlay the write must succeed, and under Landlock it must not.
-            script = f'{"" if sandbox.kind == "overlay" else "! "}(echo spoiled > "$0")'
-            with sandbox.enclose(["/bin/sh", "-c", script, str(canary)], os.environ, []) as job:
-                trial = subprocess.run(
-                    job[0],
-                    env=job[1],
-                    stdin=subprocess.DEVNULL,
-                    capture_output=True,
-                    timeout=_TRIAL_SECONDS,
-                )
-            if canary.stat().st_size:
-                return "a trial write got through"
+        with sandbox.enclose(["/bin/sh", "-c", script, str(canary)], variables, []) as job:
+            trial = subprocess.run(
+                job.command,
+                env=job.variables,
+                cwd=directory,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_TRIAL_SECONDS,
+            )
+        if os.path.exists(canary):
+            canary.unlink()
+            return "a trial write got through"
     except subprocess.TimeoutExpired:
         return "the trial did not finish"
     except OSError as error:

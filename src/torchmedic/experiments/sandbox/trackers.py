@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -17,8 +18,9 @@ _OFF = {
     "DVC_STUDIO_OFFLINE": "1",
     "SWANLAB_MODE": "disabled",
     "MLFLOW_ALLOW_FILE_STORE": "true",
-    "HF_HUB_OFFLINE": "1",  # what is in the cache still loads
 }
+# What is in the cache then loads at once, with no request that would be retried.
+HUB_OFFLINE = "HF_HUB_OFFLINE"
 # These name a server, or something that exists only there.
 _REMOTE = """
     MLFLOW_RUN_ID MLFLOW_EXPERIMENT_ID MLFLOW_REGISTRY_URI
@@ -26,12 +28,18 @@ _REMOTE = """
 """
 
 
-def switched_off(environment: Mapping[str, str], scratch: Path) -> dict[str, str]:
+def hub_is_offline() -> bool:
+    """By the user's own choice."""
+    return os.environ.get(HUB_OFFLINE, "").upper() in ("1", "ON", "YES", "TRUE")
+
+
+def switched_off(environment: Mapping[str, str], scratch: Path, network: bool) -> dict[str, str]:
     """A tracker that has no switch is pointed at `scratch`."""
     remote = _REMOTE.split()
     return {
         **{name: value for name, value in environment.items() if name not in remote},
         **_OFF,
+        **({} if network else {HUB_OFFLINE: "1"}),
         "MLFLOW_TRACKING_URI": (scratch / "mlflow").as_uri(),
         "COMET_OFFLINE_DIRECTORY": str(scratch / "comet"),
         "TRACKIO_DIR": str(scratch / "trackio"),

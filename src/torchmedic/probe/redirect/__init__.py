@@ -7,28 +7,66 @@ shadow in the scratch folder. This is a convenience: the protection is the kerne
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import json
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from .replacement import Call, at, replace, replace_all
 from .shadow import Shadow
 from .standard_library import move_by_copying, redirect_files
 
 PLAN = "TORCHMEDIC_SANDBOX_PLAN"
+# Connecting there fails with this error only in a process that the sandbox's guard answers.
+GUARD_ADDRESS, GUARD_ANSWER = b"\0torchmedic-guard", errno.EDOM
+_REFUSED = 125
+
+
+def escape_refusal(starter: str) -> str:
+    return (
+        f"the job was stopped: it starts tasks through {starter}, so they would run outside the"
+        " sandbox and could change your files. Run torchmedic where the tasks run, on the command"
+        " that each of them runs, or pass --no-sandbox"
+    )
+
+
+def record_refusal(path: str, why: str) -> None:
+    """The supervisor ends the job when it finds this file. The first reason stands."""
+    with contextlib.suppress(OSError), open(path, "xb") as file:
+        file.write(os.fsencode(why))
+
+
+def _has_escaped() -> bool:
+    """A daemon that started this process has passed on the job's variables, not its sandbox."""
+    import _socket
+
+    with contextlib.closing(_socket.socket(_socket.AF_UNIX)) as client:
+        return client.connect_ex(GUARD_ADDRESS) == errno.ECONNREFUSED
+
+
+def _refuse(starter: str) -> NoReturn:
+    why = escape_refusal(starter)
+    record_refusal(json.loads(os.environ[PLAN])["refusal"], why)
+    os.write(2, f"torchmedic: {why}\n".encode())
+    os._exit(_REFUSED)
 
 
 def install() -> None:
     plan = json.loads(os.environ[PLAN])
+    if plan["guarded"] and _has_escaped():
+        _refuse("another program")
     patches: dict[str, Call] = {"transformers.training_args": _never_push}
+    if plan["guarded"]:
+        patches["ray"] = lambda module: replace_all(module, init=_start_own_ray)
     if plan["kind"] == "overlay":
         for name in ("rename", "replace"):
             replace(os, name, _rename_or_copy)
     elif plan["kind"] == "landlock":
-        shadow = Shadow(plan["shadow"], plan["writable"])
+        with open(os.path.join(plan["scratch"], "others"), encoding="utf-8") as others:
+            shadow = Shadow(f"{plan['scratch']}/shadow", plan["writable"], json.load(others))
         redirect_files(shadow)
         write = at(shadow.for_overwriting, position=1)
         read = at(shadow.for_reading)
@@ -40,7 +78,7 @@ def install() -> None:
 
 
 def _never_push(module: Any) -> None:
-    """With the hub offline, a Trainer that means to push would fail as it is built."""
+    """A Trainer that means to push would fail with the hub offline, and upload with it online."""
     original = module.TrainingArguments.__post_init__
 
     def post_init(self: Any) -> None:
@@ -48,6 +86,13 @@ def _never_push(module: Any) -> None:
         self.push_to_hub = False
 
     module.TrainingArguments.__post_init__ = post_init
+
+
+def _start_own_ray(original: Call, address: str | None = None, **options: Any) -> Any:
+    """With no address, Ray would join the cluster that was last started on this machine."""
+    if (address or os.environ.get("RAY_ADDRESS") or "local") != "local":
+        _refuse("a running Ray cluster")
+    return original(address="local", **options)
 
 
 def _rename_or_copy(original: Call, src: Any, dst: Any, **options: Any) -> None:

@@ -26,8 +26,9 @@ def _error(number: int, path: Any) -> OSError:
 class Shadow:
     """The job's view of the files. All of it is on disk, so the job's processes share it."""
 
-    def __init__(self, root: str, writable: Sequence[str]) -> None:
-        self._root = root
+    def __init__(self, root: str, writable: Sequence[str], others: Sequence[str]) -> None:
+        """`others` are the entries that /dev/shm and the like had at the launch."""
+        self._root, self._others = root, set(others)
         self._direct = tuple(f"{folder}/" for folder in (*writable, "/proc", "/sys"))
 
     def _find(self, path: Any, follow: bool = True) -> _Place:
@@ -66,7 +67,9 @@ class Shadow:
         return seen if not deleted and os.path.isdir(copy) and os.path.isdir(seen) else copy
 
     def _is_direct(self, seen: str) -> bool:
-        return f"{seen}/".startswith(self._direct)
+        if f"{seen}/".startswith(self._direct):
+            return True
+        return f"{seen}/".startswith("/dev/") and "/".join(seen.split("/")[:4]) not in self._others
 
     def for_reading(self, path: Any, follow: bool = True) -> Any:
         place = self._find(path, follow)

@@ -19,6 +19,7 @@ from torchmedic.model.record import (
     END_FILE,
     FORMAT,
     LAUNCH_FILE,
+    OBSTRUCTED_FILE,
     PROBE_FOLDER,
     RECORD_PREFIX,
     End,
@@ -27,7 +28,7 @@ from torchmedic.model.record import (
 )
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder.attempts import Attempts
-from torchmedic.sources.run_folder.files import decoded, process_of
+from torchmedic.sources.run_folder.files import content, decoded, process_of
 from torchmedic.sources.run_folder.merging import merged
 from torchmedic.sources.run_folder.numerics import read_notes
 from torchmedic.sources.run_folder.output import read_output
@@ -78,6 +79,8 @@ def read_record(
             f"{record}: torchmedic {stamp.torchmedic} wrote this in format {stamp.format}, and"
             f" this version reads up to format {FORMAT}: upgrade torchmedic"
         )
+    if obstructed := content(record / OBSTRUCTED_FILE):  # its errors are ours, not the job's
+        return Evidence(gaps=[obstructed.decode(errors="replace")])
     launch = decoded(record / LAUNCH_FILE, Launch)
     end = end or decoded(record / END_FILE, End)
     attempts = Attempts(record)

@@ -1,4 +1,4 @@
-"""Usage: launcher KIND SCRATCH WRITABLE... -- COMMAND..."""
+"""Usage: launcher KIND SCRATCH GUARD WRITABLE... -- COMMAND..."""
 
 from __future__ import annotations
 
@@ -11,14 +11,16 @@ import sys
 SETUP_FAILED, NOT_EXECUTABLE, NOT_FOUND = 125, 126, 127  # as with env and timeout
 
 
-def main(kind: str, scratch: str, *rest: str) -> int:
+def main(kind: str, scratch: str, guard: str, *rest: str) -> int:
     writable, command = rest[: rest.index("--")], rest[rest.index("--") + 1 :]
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[0] = os.path.dirname(here)
     try:
         variables = _variables_as_given()
-        confinement = importlib.import_module(f"{os.path.basename(here)}.{kind}")
-        confinement.confine(scratch, writable, command)
+        package = os.path.basename(here)
+        seccomp = importlib.import_module(f"{package}.seccomp")
+        importlib.import_module(f"{package}.{kind}").confine(scratch, writable, command)
+        seccomp.confine(guard)
     except Exception as error:
         print(f"torchmedic: no sandbox, so the job was not started: {error}", file=sys.stderr)
         return SETUP_FAILED

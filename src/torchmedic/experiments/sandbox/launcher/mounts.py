@@ -43,8 +43,8 @@ def keep_out_of_binds(point: str) -> None:
     call("mount", None, point, None, _UNBINDABLE, None)
 
 
-def memory(target: str) -> None:
-    call("mount", "tmpfs", target, "tmpfs", 0, "mode=700")
+def memory(target: str, options: str = "mode=700") -> None:
+    call("mount", "tmpfs", target, "tmpfs", 0, options)
 
 
 def overlay(lower: str, upper: str, work: str, target: str) -> None:

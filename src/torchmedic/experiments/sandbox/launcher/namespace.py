@@ -1,4 +1,4 @@
-"""Enters a user and a mount namespace in which this process keeps its identity."""
+"""Enters a user, a mount and an IPC namespace in which this process keeps its identity."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 from . import mounts
 from .kernel import call
 
-_NEW_USER, _NEW_MOUNT = 0x10000000, 0x20000
+_NEW_USER, _NEW_MOUNT, _NEW_IPC = 0x10000000, 0x20000, 0x8000000
 
 
 def enter() -> None:
@@ -15,7 +15,7 @@ def enter() -> None:
     if uid == 0:
         _unshare_with_all_ids()
     else:
-        call("unshare", _NEW_USER | _NEW_MOUNT)
+        call("unshare", _NEW_USER | _NEW_MOUNT | _NEW_IPC)
     for name, own in (("uid_map", uid), ("gid_map", gid)):
         if not _read(f"/proc/self/{name}"):
             if name == "gid_map":
@@ -40,7 +40,7 @@ def _unshare_with_all_ids() -> None:
         finally:
             os._exit(0)
     try:
-        call("unshare", _NEW_USER | _NEW_MOUNT)
+        call("unshare", _NEW_USER | _NEW_MOUNT | _NEW_IPC)
     finally:
         os.close(release)
         os.waitpid(outsider, 0)

@@ -13,10 +13,12 @@ import shutil
 import stat
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 from . import foreign, mounts, namespace
 
 _KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
+_SHARED_MEMORY, _OTHER_SHARED = "/dev/shm", ("/dev/mqueue", "/dev/hugepages")
 _COPIED_BYTES = 128 << 20  # files that no overlay can cover are copied, at every launch
 _OVERLAYS = 500  # about a tenth of a second; a cluster's /home may hold thousands of folders
 
@@ -32,11 +34,15 @@ def confine(scratch: str, writable: Sequence[str], command: Sequence[str]) -> No
     for folder in _KERNEL_FOLDERS:
         if os.path.isdir(folder):
             mounts.bind(folder, view.root + folder)
-    for project in {"/".join(path.split("/")[:4]) for path in (directory, scratch)}:
-        if project.startswith("/dev/shm/"):  # shared memory is real, but not a project in it
-            view.cover(project)
+    view.cover_shared_memory()
+    for path in _listening_sockets():  # no socket works through an overlay; the guard decides
+        with contextlib.suppress(OSError):
+            mounts.bind(path, view.root + path)
+    os.makedirs(view.root + view.layers, exist_ok=True)
     mounts.memory(view.root + view.layers)  # a job that walks /tmp must not meet the layers
     for folder in writable:
+        if not os.path.isdir(view.root + folder) and os.path.isdir(folder):
+            os.makedirs(view.root + folder)
         mounts.bind(folder, view.root + folder)
     mounts.switch_root(view.root)
     os.chdir(directory)
@@ -67,6 +73,8 @@ class _View:
             return
         if stat.S_ISLNK(status.st_mode):
             os.symlink(os.readlink(path), target)
+        elif stat.S_ISFIFO(status.st_mode):  # a read-only mount would not close it
+            os.mkfifo(target)
         elif not stat.S_ISDIR(status.st_mode):
             if not (writable_mount and self._copy(path, target)):
                 open(target, "x").close()
@@ -116,6 +124,24 @@ class _View:
                 return
         mounts.bind_read_only(folder, self.root + folder)
 
+    def cover_shared_memory(self) -> None:
+        """The job's own is in memory, with as much room as outside. It can read the others'."""
+        for folder in filter(os.path.isdir, _OTHER_SHARED):
+            mounts.memory(self.root + folder)
+        if not os.path.isdir(_SHARED_MEMORY) or os.path.islink(_SHARED_MEMORY):
+            return
+        room = f"size={shutil.disk_usage(_SHARED_MEMORY).total}"
+        layer = os.path.join(self.layers, "memory")
+        upper, work = f"{layer}/upper", f"{layer}/work"
+        os.mkdir(layer)
+        mounts.memory(layer, room)
+        os.mkdir(work)
+        _make_like(_SHARED_MEMORY, upper)
+        try:
+            mounts.overlay(_SHARED_MEMORY, upper, work, self.root + _SHARED_MEMORY)
+        except OSError:  # it has a mount below it
+            mounts.memory(self.root + _SHARED_MEMORY, room)
+
     def _copy_foreign_entries(self, folder: str, upper: str) -> None:
         for entry in self._foreign:
             if entry.startswith(folder + "/"):
@@ -142,6 +168,13 @@ class _View:
             return False
         self._bytes_left -= status.st_size
         return True
+
+
+def _listening_sockets() -> set[str]:
+    with open("/proc/net/unix", errors="surrogateescape") as table:
+        names = {"".join(line.rstrip("\n").split(None, 7)[7:]) for line in table}
+    paths = {os.path.realpath(name) for name in names if name.startswith("/")}
+    return {path for path in paths if os.access(path, os.W_OK) and Path(path).is_socket()}
 
 
 def _prepare_layers(layers: str) -> None:

@@ -1,0 +1,92 @@
+"""Tells the failures that the sandbox caused from the job's own, so that no rule explains them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from torchmedic.experiments.sandbox import SHARE, Sandbox, trackers
+from torchmedic.experiments.sandbox.guard.calls import Target
+from torchmedic.model import wording
+from torchmedic.model.errors import TorchmedicError
+from torchmedic.model.evidence import Evidence
+from torchmedic.model.numerics import NonFinite, Trace
+from torchmedic.model.preflight import Scanned
+from torchmedic.model.raised import Raised
+
+MAX_NAMED = 3
+# Not "connection reset by peer", which is how a rank takes the death of another.
+_NO_CONNECTION = (
+    r"(?i)connection refused|unreachable|ConnectError|\bConnectionError|EndpointConnectionError"
+    r"|(?:not|n't|unable to|failed to) connect|connection (?:to .{1,200})?failed|UNAVAILABLE:"
+)
+_HUB_OFFLINE = (
+    r"OfflineModeIsEnabled|LocalEntryNotFoundError|HF_HUB_OFFLINE|(?i:offline mode is enabled)"
+    r"|outgoing traffic has been disabled|couldn't connect to '"
+)
+_NO_WRITE = r"Read-only file system|Value too large for defined data type"
+_NO_WRITE_UNDER_LANDLOCK = r"Permission denied|unable to open database file|readonly database"
+
+
+class Obstructed(TorchmedicError):
+    """The sandbox kept the relaunch from getting anywhere."""
+
+
+def denial(targets: Sequence[Target]) -> str:
+    """What the job was denied, and how to allow it."""
+    names = [target.name for target in targets[:MAX_NAMED]]
+    names += [f"{len(targets) - MAX_NAMED:,} more"] * (len(targets) > MAX_NAMED)
+    if any(target.is_server for target in targets):
+        how = "Pass --network to let the job use the network; what it changes there is real"
+    else:
+        how = f"Name its folder in {SHARE}, or pass --no-sandbox; what the job changes is then real"
+    return f"the sandbox kept the job from reaching {wording.listed(names)}. {how}"
+
+
+def cause(evidence: Evidence, sandbox: Sandbox, denied: Sequence[Target], directory: str) -> str:
+    """Why this launch says nothing about the job, or "" if it does."""
+    errors = list(_errors(evidence))
+    text = "\n".join(error.text for error in errors)
+    if denied and (re.search(_NO_CONNECTION, text) or any(each.name in text for each in denied)):
+        return f"the job could not go on, as {denial(denied)}"
+    if not (sandbox.network or trackers.hub_is_offline()) and re.search(_HUB_OFFLINE, text):
+        return (
+            "the job needs the network: it asked the Hugging Face hub for something that is not in"
+            " the cache, and a relaunch is kept offline. Pass --network to allow the download"
+        )
+    if denied and not _got_to_train(evidence, errors):
+        return f"the job never got to train, perhaps because {denial(denied)}"
+    for error in errors:
+        if _is_a_denied_write(error, sandbox, directory):
+            return (
+                f"the job could not go on, as the {sandbox.kind} sandbox can only deny one of its"
+                f" writes ({wording.shortened(error.text, 200)}). Name a folder that it may really"
+                f" change in {SHARE}, or pass --no-sandbox"
+            )
+    return ""
+
+
+def _errors(evidence: Evidence) -> list[Raised]:
+    """Those that ended the job, and those that `check` met in its scan."""
+    flaws = (flaw for scanned in evidence.of(Scanned) for flaw in scanned.flaws)
+    scanned = (link for flaw in flaws if flaw.error for link in flaw.error.chain())
+    return [*evidence.failures(), *scanned]
+
+
+def _got_to_train(evidence: Evidence, errors: Sequence[Raised]) -> bool:
+    if evidence.steps or evidence.of(Trace) or evidence.of(NonFinite):
+        return True
+    return any(error.passes("/torch/nn/", "/torch/autograd/") for error in errors)
+
+
+def _is_a_denied_write(error: Raised, sandbox: Sandbox, directory: str) -> bool:
+    """Outside the sandbox, the path that it names would have taken the write."""
+    patterns = {"overlay": _NO_WRITE, "landlock": f"{_NO_WRITE}|{_NO_WRITE_UNDER_LANDLOCK}"}
+    if sandbox.kind == "none" or not re.search(patterns[sandbox.kind], error.message):
+        return False
+    named = re.search(r"'([^'\0]{1,4000})'", error.message)
+    path = Path(directory, named[1] if named else "")
+    nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
+    return os.access(nearest, os.R_OK | os.W_OK)
