@@ -1,4 +1,4 @@
-"""Each scenario in silent/ gives its one finding at its marked line, or none."""
+"""Each scenario in silent/ gives its findings at its marked lines, or none."""
 
 import json
 import os
@@ -52,10 +52,13 @@ def test_scenario(runs, name, tmp_path):
     if expected["code"] == "healthy":
         assert findings == ()
         return
-    (finding,) = findings
-    assert finding.severity == "warning"
-    assert finding.location.code.endswith("# <-")
+    assert len(findings) == expected.pop("count", 1), [finding.title for finding in findings]
+    assert len({finding.location.line for finding in findings}) == len(findings)
+    told = " ".join(f"{each.title} {each.explanation} {each.fix}" for each in findings)
     for words in expected.pop("says"):
-        assert words in f"{finding.title} {finding.explanation} {finding.fix}"
+        assert words in told
     del expected["name"]
-    assert {field: getattr(finding, field) for field in expected} == expected
+    expected.setdefault("severity", "warning")
+    for finding in findings:
+        assert finding.location.code.endswith("# <-"), finding.location
+        assert {field: getattr(finding, field) for field in expected} == expected

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from torchmedic.model.facts import Fact, Frame, Layer
+from torchmedic.model.scene import Loader
 
 
 class Optimizer(Struct, frozen=True, kw_only=True):
@@ -121,6 +122,7 @@ class CutBranch(Fact, frozen=True, kw_only=True):
     elements: int
     cut: Frame | None = None
     checkpointed: bool = False
+    others: tuple[Layer, ...] = ()  # that the same line cuts off
 
 
 class EvalMode(Fact, frozen=True, kw_only=True):
@@ -158,6 +160,19 @@ class Scaling(Fact, frozen=True, kw_only=True):
     half_weights: bool = False
 
 
+class EmptyLoader(Fact, frozen=True, kw_only=True):
+    """A loader gave no batch while a new optimizer waited for its first step."""
+
+    optimizer: Optimizer
+    loader: Loader
+    loop: Frame | None = None
+    sampled: int | None = None  # the indices that its sampler gives in an epoch
+    epochs: int = 1
+    resumed: bool = False  # the optimizer's state was loaded, or batches are skipped on purpose
+    others_train: bool = False  # optimizers that the same line built, as in a sweep
+    final: bool = False  # the process has ended, or reads this loader without end
+
+
 SHEETS: dict[str, type[Fact]] = {
     "empty_layers": EmptyLayers,
     "squashes": Squash,
@@ -172,4 +187,5 @@ SHEETS: dict[str, type[Fact]] = {
     "eval_modes": EvalMode,
     "live_dropouts": LiveDropout,
     "scalings": Scaling,
+    "empty_loaders": EmptyLoader,
 }

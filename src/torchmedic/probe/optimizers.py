@@ -29,10 +29,13 @@ class Known:
 
 
 _known: SideTable[Known] = SideTable()
+newest: Known | None = None
+_oldest: Known | None = None
 
 
 def constructed(args: tuple[Any, ...], _: None) -> None:
-    _known.put(args[0], Known(args[0], builder_of(args[0])))
+    global newest
+    _known.put(args[0], newest := Known(args[0], builder_of(args[0])))
 
 
 def known(optimizer: Any) -> Known:
@@ -46,6 +49,14 @@ def living() -> list[Any]:
     """In the order in which they were made."""
     found = (each.reference() for each in _known.notes())
     return [optimizer for optimizer in found if hasattr(optimizer, "param_groups")]
+
+
+def oldest() -> Any:
+    """The first of `living`, without going through all of them each time."""
+    global _oldest
+    if _oldest is None or _oldest.reference() is None:
+        _oldest = next(map(known, living()), None)
+    return _oldest and _oldest.reference()
 
 
 def parameters(optimizer: Any) -> list[torch.Tensor]:

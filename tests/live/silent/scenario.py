@@ -1,6 +1,7 @@
 """Small training jobs, each forked from one process that has imported torch.
 
 A faulty one names its code, and marks the line that the finding must point at with `# <-`.
+With `count=2` it has two faults of that code.
 """
 
 import gc
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 SCENARIOS = {}
 FILES = ("parameters", "updates", "modes", "losses", "precision", "styles")
+FILES += ("pairs", "no_step", "tracers")
 
 
 def faulty(code, *says, **fields):

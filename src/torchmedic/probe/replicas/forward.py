@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from types import FrameType
 from typing import Any
 
 import torch
 
+from ..hidden_hook import HiddenHook
 from ..ownership import Site, is_own
 from ..sheet import site_of
 from ..watcher import Watcher
@@ -28,17 +28,17 @@ class Lookout:
         members = (member for kind in kinds for member in vars(kind).values())
         self._methods = {getattr(member, "__code__", None) for member in members}
         self._events = 0
-        self._hook = watcher.guard(self._called)
-        if sys.getprofile() is None:
-            sys.setprofile(self._hook)
+        self._hook = HiddenHook("profile", watcher.guard(self._called))
+        if self._hook.is_free:
+            self._hook.install()
             watcher.keep(self.stop)
 
     def stop(self) -> None:
-        if sys.getprofile() is self._hook:
-            sys.setprofile(None)
+        self._hook.remove()
 
     def _called(self, frame: FrameType, event: str, _: Any) -> None:
         self._events += 1
+        self._hook.hide_in(frame.f_globals)
         if self._events > MOST_EVENTS:
             self.stop()
         if event != "call" or frame.f_code is not _CALL or not torch.is_grad_enabled():

@@ -6,19 +6,25 @@ got no token, a dropped layer, a backbone under `no_grad`. So the cut itself mus
 
 from __future__ import annotations
 
+import bisect
 import linecache
 import re
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Container
+from typing import Any, NamedTuple
 
 from .. import optimizers
+from ..optimizers import Known
 from ..ownership import Site
 from ..sheet import own_place
+from ..side_table import SideTable
 from . import values
-from .census import Layer, has_only, is_within
-from .check import Backward, Check
+from .census import Layer, Record, has_only, modules_in
+from .check import Backward, Check, Step
 from .trail import Call, Trail
 
 IDLE_STEPS = 2
+MAX_CALLS_A_LINE = 32  # that are followed: a loop may call thousands of layers
 CUT = re.compile(
     r"\.(?:detach_?|numpy|item|tolist|argmax|long|int)\(|\.data\b|\bVariable\("
     r"|torch\.(?:tensor|Tensor|FloatTensor|from_numpy|argmax)\("
@@ -29,80 +35,111 @@ MEANT_TO_REST = re.compile(
 )
 
 
+class CutPart(NamedTuple):
+    layer: Layer
+    fact: Record
+    prints: dict[int, values.Print]
+
+
 class Branches(Check):
     SHEET = "cut_branches"
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._idle: dict[int, tuple[int, set[int]]] = {}  # steps and parameters, by optimizer
-        self._examined: set[int] = set()
+        self._idle: dict[Known, tuple[int, set[int]]] = {}  # steps and parameters
+        self._examined: SideTable[set[int]] = SideTable()  # by optimizer
         self._suspects: set[int] = set()
-        self._accused: dict[str, dict[int, values.Print]] = {}
+        self._cuts: dict[Site, dict[int, CutPart]] = {}  # the parts, by their first weight
 
-    def stepped(self, optimizer: Any, reached: set[int]) -> None:
-        held = optimizers.parameters(optimizer)
-        if not any(id(p) in reached for p in held):
+    def stepped(self, step: Step) -> None:
+        if not step.trained:
             return
-        idle = {id(p) for p in held if p.requires_grad and p.grad is None} - reached
-        steps, earlier = self._idle.get(id(optimizer), (0, idle))
-        idle = (idle & earlier) - self._examined
-        self._idle[id(optimizer)] = steps + 1, idle
+        idle = {id(p) for p in step.held if p.requires_grad and p.grad is None}
+        examined = self._examined.get(step.optimizer) or set()
+        steps, earlier = self._idle.get(step.known, (0, idle))
+        idle = (idle & earlier).difference(examined, map(id, step.trained))
+        self._idle[step.known] = steps + 1, idle
         if idle and steps + 1 >= IDLE_STEPS and not self.inspector.compiled:
-            self._examined |= idle
-            if not self.census.sharded and self.trace(frozenset(idle)):
+            self._examined.put(step.optimizer, examined | idle)
+            if not self.census.sharded:
+                self.inspector.want_trail()
                 self._suspects |= idle
 
     def before(self, backward: Backward) -> None:
-        self._acquit(backward.held, set(backward.reached))
-        suspects = [p for key, p in backward.held.items() if key in self._suspects]
-        suspects = [p for p in suspects if id(p) not in backward.reached]
-        self._suspects = set()
-        if suspects and backward.trail:
-            for layer in self.census.covering(suspects):
-                self._examine(layer, suspects, backward, backward.trail)
+        self._acquit(backward.held, backward.reached)
+        self._suspects -= backward.reached.keys()
+        if self._suspects and backward.trail:
+            self._examine(backward, backward.trail)
+        if not self.inspector.wants_trail:
+            self._suspects = set()
 
-    def _examine(self, part: Layer, suspects: list[Any], backward: Backward, trail: Trail) -> None:
-        if MEANT_TO_REST.search(f"{part.path} {part.kind}".lower()):
-            return
-        if not has_only(part, set(map(id, suspects))):
-            return
-        members = {id(layer.module) for layer in part.root.living() if is_within(layer, part)}
-        calls = [call for call in trail.calls if call.module in members]
-        outermost = min((call.depth for call in calls), default=0)
-        applied = {backward.graph.layer_of(key)._sequence_nr() for key in backward.graph.leaves}
-        used = {node._sequence_nr() for node in backward.graph.users}
-        for call in (call for call in calls if call.depth == outermost and call.training):
-            if cut := _cut_after(call, trail, used if call.depth else applied):
-                own = [p for p in suspects if (o := self.census.owner(p)) and is_within(o, part)]
-                key = part.path or part.kind
-                self._accused[key] = values.fingerprints(values.witnesses(own))
-                fact = {
-                    "layer": part.record(),
-                    "elements": sum(p.numel() for p in own),
-                    "cut": own_place(cut),
-                    "checkpointed": call.checkpointed and not call.with_gradients,
-                }
-                self.state(key, fact, ring=False)
-                return
+    def _examine(self, backward: Backward, trail: Trail) -> None:
+        graph, calls = backward.graph, defaultdict(list)
+        applied = sorted(graph.layer_of(key)._sequence_nr() for key in graph.leaves)
+        used = sorted(node._sequence_nr() for node in graph.users)
+        for call in trail.calls:
+            calls[call.module].append(call)
+        followed: Counter[Site | None] = Counter()
+        suspects = (p for key, p in backward.held.items() if key in self._suspects)
+        for part, own in self.census.parts(suspects).items():
+            if MEANT_TO_REST.search(f"{part.path} {part.kind}".lower()):
+                continue
+            if not has_only(part, self._suspects):
+                continue
+            made = [call for module in modules_in(part) for call in calls.get(id(module), ())]
+            outermost = min((call.depth for call in made), default=0)
+            for call in (call for call in made if call.depth == outermost and call.training):
+                line = None if call.line is None else trail.lines[call.line].site
+                followed[line] += 1
+                if followed[line] > MAX_CALLS_A_LINE:
+                    continue
+                if cut := _cut_after(call, trail, used if call.depth else applied):
+                    self._add(cut, part, own, call, backward.holders[id(own[0])])
+                    break
 
-    def _acquit(self, held: dict[int, Any], reached: set[int]) -> None:
+    def _add(self, cut: Site, part: Layer, own: list[Any], call: Call, optimizer: Any) -> None:
+        parts = self._cuts.setdefault(cut, {})
+        if len(parts) < MAX_CALLS_A_LINE and id(own[0]) not in parts:
+            fact = {
+                "origin": self.origin(optimizer),
+                "layer": part.record(),
+                "elements": sum(p.numel() for p in own),
+                "cut": own_place(cut),
+                "checkpointed": call.checkpointed and not call.with_gradients,
+            }
+            parts[id(own[0])] = CutPart(part, fact, values.fingerprints(values.witnesses(own)))
+            self._report(cut)
+
+    def _report(self, cut: Site) -> None:
+        facts = [part.fact for part in self._cuts[cut].values()]
+        if facts:
+            others = [each["layer"] for each in facts[1:] if each["layer"] != facts[0]["layer"]]
+            self.state(cut, {**facts[0], "others": others}, ring=False)
+        else:
+            self.withdraw(cut)
+
+    def _acquit(self, held: dict[int, Any], reached: Container[int]) -> None:
         """It may have been cut off for the first epochs only, or be updated by other means."""
-        for key, prints in list(self._accused.items()):
-            alive = [held[each] for each in prints if each in held]
-            if reached & prints.keys() or (alive and not values.are_unchanged(prints, alive)):
-                del self._accused[key]
-                self.withdraw(key)
+        for cut, parts in self._cuts.items():
+            for key, (layer, _, prints) in list(parts.items()):
+                if layer.module is None:  # a later model's weights may have the same ids
+                    continue
+                alive = [held[each] for each in prints if each in held]
+                trains = any(each in reached for each in prints)
+                if trains or (alive and not values.are_unchanged(prints, alive)):
+                    del parts[key]
+                    self._report(cut)
 
     def rest(self) -> None:
         super().rest()
-        self._idle.clear()
+        self._idle, self._suspects = {}, set()
 
     def end(self) -> None:
         held = (p for each in optimizers.living() for p in optimizers.parameters(each))
-        self._acquit({id(p): p for p in held}, set())
+        self._acquit({id(p): p for p in held}, ())
 
 
-def _cut_after(call: Call, trail: Trail, used: set[int]) -> Site | None:
+def _cut_after(call: Call, trail: Trail, used: list[int]) -> Site | None:
     """Follow the call's result by name, from a cut to a line that made one of the `used` nodes."""
     if call.line is None or (first := trail.lines[call.line]).site is None:
         return None
@@ -122,14 +159,18 @@ def _cut_after(call: Call, trail: Trail, used: set[int]) -> Site | None:
         names |= targets or set(re.findall(r"(\w+)\.append\(", text))
         cut = cut or (site if CUT.search(text) else None)
         returned = call.depth and text.lstrip().startswith("return") and "," not in text
-        if cut and (returned or any(start <= number < end for number in used)):
+        if cut and (returned or _is_any_between(used, start, end)):
             return cut
     return None
 
 
-def _is_recorded(call: Call, used: set[int]) -> bool:
+def _is_any_between(numbers: list[int], start: int, end: int) -> bool:
+    return bisect.bisect_left(numbers, start) < bisect.bisect_left(numbers, end)
+
+
+def _is_recorded(call: Call, used: list[int]) -> bool:
     """A checkpoint's own node is made just before it runs its module."""
-    return call.first - 1 in used
+    return _is_any_between(used, call.first - 1, call.first)
 
 
 def _statements(trail: Trail, start: int) -> list[tuple[Site | None, int]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import linecache
 import re
 from collections.abc import Iterable, Iterator
@@ -10,9 +11,9 @@ from typing import Any, NamedTuple
 
 from ..sheet import own_place
 from . import graph as graphs
-from .census import Record
-from .check import Backward, Check
+from .check import MOST_FACTS, Backward, Check
 from .graph import MOVES, Edge, Graph, Node, kind
+from .trail import Trail
 
 BUILT_IN = ("MseLoss", "SmoothL1Loss", "HuberLoss")
 REDUCTIONS = ("Mean", "Sum")
@@ -39,6 +40,7 @@ class Broadcasts(Check):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._spread: dict[int, Shape] = {}  # by node number
+        self._settled: set[object] = set()
 
     def before(self, backward: Backward) -> None:
         self._judge(_crossings(backward.graph), backward)
@@ -52,24 +54,36 @@ class Broadcasts(Check):
         self._spread[number] = tuple(getattr(gradients[0], "shape", ()))
 
     def after(self, backward: Backward) -> None:
+        crossings = []
         for loss, spread in _spreads(backward.graph):
             given = tuple(spread._saved_self_sym_sizes)
             result = self._spread.get(spread._sequence_nr(), ())
             if _is_square(result) and _is_crossed(given, result):
-                self._judge([Crossing(loss, given, result, True)], backward)
+                crossings.append(Crossing(loss, given, result, True))
+        self._judge(crossings, backward)
 
     def _judge(self, crossings: Iterable[Crossing], backward: Backward) -> None:
-        for crossing in crossings:
-            if self.facts.get("crossed", {}).get("taken"):
-                return
-            site = backward.trail and backward.trail.site_of(crossing.node)
-            fact: Record = {"prediction": crossing.prediction, "result": crossing.result}
-            fact = {**self.facts.get("crossed", {}), **fact, "built_in": crossing.built_in}
-            if not site and self.trace("crossed"):
-                return
-            text = linecache.getline(site.file, site.line) if site else ""
-            if not ON_PURPOSE.search(text):
-                self.state("crossed", {**fact, "taken": own_place(site or backward.site)})
+        found = list(itertools.islice(crossings, MOST_FACTS))
+        suspicion = backward.loss, len(found)
+        if not found or suspicion in self._settled:
+            return
+        if not backward.trail and self.trace(suspicion):
+            return
+        self._settled.add(suspicion)
+        trail = backward.trail or Trail()
+        for crossing in found:
+            sites = filter(None, trail.possible_sites(crossing.node))
+            text = "".join(linecache.getline(site.file, site.line) for site in sites)
+            taken = trail.site_of(crossing.node) or backward.site
+            if taken not in self.facts and not ON_PURPOSE.search(text):
+                fact = {
+                    "origin": self.origin(backward.optimizer_behind(crossing.node)),
+                    "prediction": crossing.prediction,
+                    "result": crossing.result,
+                    "built_in": crossing.built_in,
+                    "taken": own_place(taken),
+                }
+                self.state(taken, fact)
 
 
 def _crossings(graph: Graph) -> Iterator[Crossing]:
@@ -150,7 +164,8 @@ def _is_one_for_each_sample(origin: Edge, given: Shape, result: Shape) -> bool:
     summarises = kind(origin[0]) in (*REDUCTIONS, "Logsumexp", "Max", "Amax")
     if summarises and graphs.shape(graphs.inputs(origin[0])[0]) == result:
         return False
-    return len(given) > 1 or graphs.behind(origin[0], lambda node: len(graphs.shape((node, 0))) > 1)
+    earlier = graphs.ancestors(origin[0])
+    return len(given) > 1 or any(len(graphs.shape((node, 0))) > 1 for node in earlier)
 
 
 def _is_wide(edge: Edge, result: Shape) -> bool:

@@ -5,6 +5,7 @@ Parameters go by `id`: a weak reference to one would make `torch.utils.swap_tens
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -32,16 +33,21 @@ def children(module: Any) -> list[tuple[str, Any]]:
     return [(name, child) for name, child in held.items() if child is not None] if held else []
 
 
+def definition_of(module: Any) -> tuple[object, ...]:
+    return type(module).__name__, layers.built.get(module)
+
+
 class Layer:
     """A module, at its place in a model."""
 
-    __slots__ = ("_module", "kind", "members", "path", "root")
+    __slots__ = ("_module", "kind", "members", "parent", "path", "root")
 
-    def __init__(self, module: nn.Module, path: str, root: Layer | None) -> None:
+    def __init__(self, module: nn.Module, path: str, parent: Layer | None) -> None:
         self._module = weakref.ref(module)
         self.kind = type(module).__name__
         self.path = path
-        self.root: Layer = root or self
+        self.parent = parent
+        self.root: Layer = parent.root if parent else self
         self.members: list[Layer] = []  # of a root: its layers, itself first
 
     @property
@@ -51,6 +57,15 @@ class Layer:
     @property
     def training(self) -> bool:
         return bool(getattr(self.module, "training", False))
+
+    @property
+    def definition(self) -> tuple[object, ...]:
+        """The same for the layers that one line of code builds."""
+        return definition_of(self.module) if self.module is not None else ()
+
+    def lineage(self) -> list[Layer]:
+        """From the root down to this layer."""
+        return [*self.parent.lineage(), self] if self.parent else [self]
 
     def living(self) -> list[Layer]:
         return [layer for layer in self.members if layer.module is not None]
@@ -89,9 +104,11 @@ class Census:
 
     def _enter(self, tree: list[tuple[str, Any]]) -> None:
         root = None
+        by_path: dict[str, Layer] = {}
         for path, module in tree:
             if id(module) not in self.layers:
-                layer = self.layers[id(module)] = Layer(module, path, root)
+                parent = by_path.get(path.rpartition(".")[0], root)
+                layer = by_path[path] = self.layers[id(module)] = Layer(module, path, parent)
                 root = layer.root
                 root.members.append(layer)
                 for name, parameter in own_parameters(module):
@@ -102,8 +119,10 @@ class Census:
     def owner(self, parameter: Any) -> Layer | None:
         layer, name = self._owners.get(id(parameter), (None, ""))
         module = layer and layer.module
-        held = module is not None and dict(own_parameters(module)).get(name) is parameter
-        return layer if held else None
+        held = {} if module is None else vars(module).get("_parameters", {})
+        # ZeRO-3's own look-up would gather the weight. A scripted module's is not a dict.
+        found = dict.get(held if isinstance(held, dict) else dict(held.items()), name)
+        return layer if found is parameter else None
 
     def models_of(self, parameters: Iterable[int]) -> set[Layer]:
         return {self._owners[each][0].root for each in parameters if each in self._owners}
@@ -112,28 +131,28 @@ class Census:
         layer, name = self._owners.get(id(parameter), (None, ""))
         return f"{layer.path}.{name}".lstrip(".") if layer else ""
 
-    def covering(self, parameters: Iterable[Any]) -> list[Layer]:
-        """The largest parts of their models that have no other parameters than these."""
+    def parts(self, parameters: Iterable[Any]) -> dict[Layer, list[Any]]:
+        """These parameters, by the largest parts of their models that have no others."""
         given = list(parameters)
-        chosen, found = set(map(id, given)), []
-        owners = dict.fromkeys(owner for p in given if (owner := self.owner(p)))
-        for owner in owners:
-            around = (layer for layer in owner.root.members if is_within(owner, layer))
-            found.append(next((each for each in around if has_only(each, chosen)), owner))
-        return list(dict.fromkeys(found))
+        is_whole = functools.cache(functools.partial(has_only, chosen=set(map(id, given))))
+        found: dict[Layer, list[Any]] = {}
+        for parameter in given:
+            if owner := self.owner(parameter):
+                part = next(filter(is_whole, owner.lineage()), owner)
+                found.setdefault(part, []).append(parameter)
+        return found
 
     def records(self, parameters: Iterable[Any]) -> list[Record]:
-        return [layer.record() for layer in self.covering(parameters)[:MOST_NAMED]]
+        return [layer.record() for layer in list(self.parts(parameters))[:MOST_NAMED]]
 
 
-def is_within(inner: Layer, outer: Layer) -> bool:
-    inside = not outer.path or f"{inner.path}.".startswith(f"{outer.path}.")
-    return inside and inner.root is outer.root
+def modules_in(layer: Layer) -> Iterator[Any]:
+    tree = () if layer.module is None else _walk(layer.module, "", set())
+    return (module for _, module in tree)
 
 
 def has_only(layer: Layer, chosen: set[int]) -> bool:
-    tree = () if layer.module is None else _walk(layer.module, "", set())
-    return all(id(p) in chosen for _, module in tree for _, p in own_parameters(module))
+    return all(id(p) in chosen for module in modules_in(layer) for _, p in own_parameters(module))
 
 
 def _walk(module: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:

@@ -3,30 +3,39 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from .. import TRIAL, journal, optimizers
+from .. import TRIAL, gauge, journal, models, optimizers
+from ..optimizers import Known
 from ..ownership import Site
 from ..progress import progress
 from ..sheet import Sheet, own_place, site_of
 from .census import Census, Record
-from .graph import Graph
+from .graph import Graph, Node, ancestors
 from .trail import Trail
 
 if TYPE_CHECKING:
     from .inspector import Inspector
 
-MOST_FACTS = 8  # of one check
+MOST_FACTS = 32  # of one check
+MAX_IDENTIFYING = 4  # optimizers that tell one loss from another
 MOST_TRACES = 3  # for one suspicion: an evaluation in between may be too long to follow
 
 
 def is_preflight() -> bool:
     """The job will be ended after a few steps."""
     return bool(os.environ.get(TRIAL))
+
+
+def is_recorded() -> bool:
+    """A tracer or a CUDA graph would record the probe's operations as the job's."""
+    transformed = torch._C._functorch.maybe_current_level() is not None
+    return bool(gauge.is_capturing() or transformed or torch._C._len_torch_dispatch_stack())
 
 
 class Backward:
@@ -46,6 +55,23 @@ class Backward:
         return {id(p): p for each in self.optimizers for p in optimizers.parameters(each)}
 
     @functools.cached_property
+    def holders(self) -> dict[int, Any]:
+        """The newest optimizer of each parameter."""
+        return {id(p): each for each in self.optimizers for p in optimizers.parameters(each)}
+
+    @functools.cached_property
+    def loss(self) -> tuple[object, ...]:
+        """The same for the passes of one loss, and another for a GAN's second or a later trial."""
+        reached = (self.holders[key] for key in self.reached if key in self.holders)
+        first = itertools.islice(dict.fromkeys(map(optimizers.known, reached)), MAX_IDENTIFYING)
+        return self.site, frozenset(first)
+
+    def optimizer_behind(self, node: Node) -> Any:
+        """That of the nearest trained weight from which the node's value was computed."""
+        keys = (id(getattr(earlier, "variable", None)) for earlier in ancestors(node))
+        return next((self.holders[key] for key in keys if key in self.holders), None)
+
+    @functools.cached_property
     def trained(self) -> set[int]:
         return self.reached.keys() & self.held.keys()
 
@@ -56,8 +82,24 @@ class Backward:
         return any(not isinstance(leaf, torch.nn.Parameter) for leaf in loose)
 
 
+class Step(NamedTuple):
+    """One step of one optimizer. No check may keep it either."""
+
+    optimizer: Any
+    known: Known
+    held: list[Any]
+    trained: list[Any]  # those of `held` that a pass has reached since the optimizer's last step
+    since: int  # the number of the last pass before that step
+    follows_pass: bool  # of any loss
+    backward: Site | None  # of the last pass that reached `trained`
+
+
 class Check:
-    """Called during looks only. Each has its own sheet of facts."""
+    """Called during looks only. Each has its own sheet of facts.
+
+    A fact's key names its cause in the code: two causes are two facts, and one cause is one fact
+    however many layers, optimizers or trials it touches.
+    """
 
     SHEET = ""
 
@@ -78,8 +120,8 @@ class Check:
     def after(self, backward: Backward) -> None:
         """The gradients have been added."""
 
-    def stepped(self, optimizer: Any, reached: set[int]) -> None:
-        """`reached`: what got a gradient in this look since the optimizer's last step."""
+    def stepped(self, step: Step) -> None:
+        """The weights have been updated."""
 
     def rest(self) -> None:
         """The look is over."""
@@ -98,16 +140,23 @@ class Check:
         return own_place(site_of(sys._getframe()))
 
     def trace(self, suspicion: object) -> bool:
-        """Ask for the next pass's trail. False once that has been tried often enough."""
+        """Ask for the trail of this loss's next pass. False after enough tries."""
         self._traces[suspicion] = self._traces.get(suspicion, 0) + 1
         wanted = self._traces[suspicion] <= MOST_TRACES
-        self.inspector.wants_trail |= wanted
+        if wanted:
+            self.inspector.want_trail()
         return wanted
+
+    @staticmethod
+    def origin(optimizer: Any, step: int | None = None) -> Record:
+        """Of a fact about the model that this optimizer trains."""
+        model = None if optimizer is None else models.of_optimizer(optimizer)
+        return {"step": progress.steps if step is None else step, "model": model}
 
     def state(self, key: object, fact: Record, *, ring: bool = True) -> None:
         """`ring`: it is final, and the user should hear of it now."""
         if key in self.facts or len(self.facts) < MOST_FACTS:
-            self.facts[key] = {"origin": {"step": progress.steps}, **fact}
+            self.facts[key] = fact
             self._write()
             if ring:
                 journal.ring_bell()

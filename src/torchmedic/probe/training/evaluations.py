@@ -7,8 +7,10 @@ same data, switches only its dropout layers on, or says `training=True`.
 from __future__ import annotations
 
 import ast
+import inspect
 import linecache
 import sys
+from collections import Counter
 from types import CodeType, FrameType
 from typing import Any
 
@@ -20,13 +22,23 @@ from ..progress import progress
 from ..sheet import own_place, site_of
 from ..watchers.training import switches
 from . import attention
-from .census import Layer, Record
+from .census import Layer, Record, definition_of
 from .check import Check
 from .modes import is_dropout
 from .tracing import DROPOUT_CALLS, MODULE_CALL
 
 MOST_WATCHES = 4
-_NEXT_BATCH = torch.utils.data.dataloader._BaseDataLoaderIter.__next__.__code__
+MAX_MODELS = 8  # the newest, which are watched
+_NEXT_BATCH = inspect.unwrap(torch.utils.data.dataloader._BaseDataLoaderIter.__next__).__code__
+
+
+class Watched:
+    """A model that no one has switched to evaluation mode, while it may be being evaluated."""
+
+    def __init__(self, model: Layer) -> None:
+        self.model = model
+        self.calls = 0
+        self.site: Site | None = None
 
 
 class Evaluations(Check):
@@ -34,48 +46,55 @@ class Evaluations(Check):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._switches = self._readings = self._pauses = 0
+        # Models go by their definition here, so that a sweep's trials are not all traced.
+        self._switched: set[object] = set()
+        self._watches: Counter[object] = Counter()
+        self._sampled: set[object] = set()  # the dropout is meant
+        self._pending: dict[object, Record] = {}
+        self._awaited: dict[int, Layer] = {}  # in evaluation mode, until their next forward pass
+        self._running: tuple[Layer, int] | None = None  # one of them, and the frame of its call
+        self._watched: dict[int, Watched] = {}
         self._paused = False
-        self._model: Layer | None = None
-        self._depth = self._calls = self._batches = 0
-        self._pending: Record | None = None
+        self._batches = 0
         self._read_at = -1  # the step at which other data was last read
-        self._sampled = False  # the dropout is meant
         self._loop: Record | None = None
-        self._site: Site | None = None
         self._rates: dict[CodeType, dict[int, ast.expr]] = {}
 
-    def _trained_models(self) -> list[Layer]:
-        models = (model for model in self.census.models if model.module is not None)
-        return [model for model in models if self.inspector.modes.trained.get(model.module)]
+    def _fact(self, how: str, model: Layer, site: Site | None) -> Record:
+        known = self.inspector.modes.trained.get(model.module)
+        origin = self.origin(known and known.reference())
+        return {"origin": origin, "how": how, "model": model.record(), "at": own_place(site)}
 
     def switched(self, module: Any) -> None:
         """After `eval()`, follow one forward pass for a dropout that ignores it."""
-        if (
-            self._switches
-            or self.inspector.compiled
-            or not self.inspector.modes.trained.get(module)
-        ):
+        tracer, trained = self.inspector.tracer, self.inspector.modes.trained.get(module)
+        if not trained or self.inspector.compiled or definition_of(module) in self._switched:
             return
-        if self.inspector.tracer.follows(self._in_training_mode):  # since the epoch's end
-            self.inspector.tracer.stop()
-        self._model, self._depth = self.census.layers.get(id(module)), 0
-        if self._model and self.inspector.tracer.start(self._in_eval_mode):
-            self._switches += 1
+        if tracer.follows(self._in_training_mode):  # since the epoch's end
+            tracer.stop()
+        if not tracer.follows(self._in_eval_mode):
+            self._awaited, self._running = {}, None
+        model = self.census.layers.get(id(module))
+        if model and (tracer.follows(self._in_eval_mode) or tracer.start(self._in_eval_mode)):
+            self._awaited[id(module)] = model
+            self._switched.add(model.definition)
 
     def _in_eval_mode(self, frame: FrameType, event: str) -> bool:
-        model = self._model
-        if model is None or (event == "return" and frame.f_code is MODULE_CALL):
-            self.inspector.tracer.stop()
-        elif frame.f_code is MODULE_CALL and event == "call" and not self._depth:
-            frame.f_trace_lines = False
-            self._depth = int(frame.f_locals.get("self") is model.module)
-            return bool(self._depth)
-        elif self._depth and frame.f_code in DROPOUT_CALLS and not model.training:
+        if self._running is None:
+            called = frame.f_locals.get("self") if frame.f_code is MODULE_CALL else None
+            if awaited := self._awaited.pop(id(called), None):
+                self._running = awaited, id(frame)
+            return awaited is not None
+        model = self._running[0]
+        if event == "return" and id(frame) == self._running[1]:
+            self._running = None
+            if not self._awaited:
+                self.inspector.tracer.stop()
+        elif frame.f_code in DROPOUT_CALLS and not model.training:
             given = frame.f_locals
             if given["training"] and given["p"] and not torch.is_grad_enabled():
                 self._found_in_eval_mode(model, frame)
-        elif self._depth and event == "call" and attention.ignores_mode(frame):
+        elif event == "call" and attention.ignores_mode(frame):
             return is_own(frame) and not (model.training or torch.is_grad_enabled())
         elif event == "line" and frame.f_code is not MODULE_CALL:
             self._check_attention(model, frame)
@@ -85,14 +104,13 @@ class Evaluations(Check):
     def _check_attention(self, model: Layer, frame: FrameType) -> None:
         if frame.f_code not in self._rates:
             self._rates[frame.f_code] = attention.rates_by_line(frame.f_code)
-        if rate := attention.rate_of(self._rates[frame.f_code].get(frame.f_lineno), frame):
-            self.inspector.tracer.stop()
-            fact = {"how": "attention", "model": model.record(), "rate": rate}
-            self.state("attention", {**fact, "at": own_place(site_of(frame))})
+        rate = attention.rate_of(self._rates[frame.f_code].get(frame.f_lineno), frame)
+        if rate and (site := site_of(frame)) not in self.facts:
+            self.state(site, {**self._fact("attention", model, site), "rate": rate})
 
     def _found_in_eval_mode(self, model: Layer, frame: FrameType) -> None:
         caller, site = frame.f_back, site_of(frame)
-        if caller is None or site is None:
+        if caller is None or site is None or site in self.facts:
             return
         how = "functional"
         if is_own(caller):
@@ -102,77 +120,97 @@ class Evaluations(Check):
                 return
         else:
             layer = caller.f_locals.get("self")
-            known = self.inspector.census(fresh=True).layers.get(id(layer))
+            known = self.census.layers.get(id(layer))
+            if known is None or known.module is not layer:
+                known = self.inspector.census(fresh=True).layers.get(id(layer))
             if not is_dropout(layer) or (known and known.root.module is model.module):
                 return
             how = "unregistered"
-        self.inspector.tracer.stop()
-        self.state(how, {"how": how, "model": model.record(), "at": own_place(site)})
+        self.state(site, self._fact(how, model, site))
 
     def other_data_read(self) -> None:
         """A loader starts that was not being trained on."""
         repeated = self._read_at == progress.steps and self._loop is not None
         self._read_at = progress.steps
-        if self._pending and repeated and self._pending["loop"] == self.here():
-            self._pending, self._sampled = None, True
-        if self._readings < MOST_WATCHES and (model := self._never_switched()):
-            self._model, self._calls, self._batches, self._loop = model, 0, 0, self.here()
-            self._readings += self.inspector.tracer.start(self._in_training_mode)
+        for key, fact in list(self._pending.items()) if repeated else ():
+            if fact["loop"] == self.here() and key not in self.facts:
+                del self._pending[key]
+                self._sampled.add(key)
+        if models := self._never_switched("loader"):
+            self._watch(models, self.here())
 
     def training_paused(self) -> None:
         """After an epoch a model may be evaluated on one tensor. A GAN only draws samples then."""
-        alone = self._pauses < MOST_WATCHES and len(optimizers.living()) == 1
-        if alone and (model := self._never_switched()):
-            self._model, self._calls, self._batches, self._loop = model, 0, 0, None
+        models = self._never_switched("pause")
+        if models and len(optimizers.living()) == 1:
             self._read_at, self._paused = progress.steps, True
-            self._pauses += self.inspector.tracer.start(self._in_training_mode)
+            self._watch(models, None)
 
     def pause_over(self) -> None:
         paused, self._paused = self._paused, False
         if paused and self.inspector.tracer.follows(self._in_training_mode):
-            self.inspector.tracer.stop()
-            if self._calls == 1 and self._model and self._model.module is not None:
-                self._conclude(self._model)
+            self._conclude(calls=1)
 
-    def _never_switched(self) -> Layer | None:
+    def _never_switched(self, occasion: str) -> list[Layer]:
         """Whoever has called `eval()` knows of it, and may have called `train()` on purpose."""
-        if self._sampled or self.facts or self.inspector.compiled or not progress.steps:
-            return None
-        for model in self._trained_models():
-            members = model.living() if model.training and not switches.get(model.module) else ()
-            if any(layer.training and is_dropout(layer.module) for layer in members):
-                return model
-        return None
+        if self.inspector.compiled or not progress.steps:
+            return []
+        found = []
+        for module in self.inspector.modes.trained.subjects()[-MAX_MODELS:]:
+            key = definition_of(module)
+            decided = key in self._sampled or key in self.facts or switches.get(module)
+            if decided or self._watches[key, occasion] >= MOST_WATCHES or not module.training:
+                continue
+            self._watches[key, occasion] += 1
+            model = self.census.layers.get(id(module))
+            if model and any(each.training and is_dropout(each.module) for each in model.living()):
+                found.append(model)
+        return found
+
+    def _watch(self, models: list[Layer], loop: Record | None) -> None:
+        self._watched = {id(model.module): Watched(model) for model in models}
+        self._batches, self._loop = 0, loop
+        self.inspector.tracer.start(self._in_training_mode)
 
     def _in_training_mode(self, frame: FrameType, event: str) -> bool:
-        model = self._model
-        if model is None:
-            return False
         if progress.steps != self._read_at:  # the data serves training, as pseudo-labels do
             self.inspector.tracer.stop()
         elif frame.f_code is _NEXT_BATCH:
-            if self._batches and self._calls == self._batches:
-                self._conclude(model)
+            if self._batches and any(w.calls == self._batches for w in self._watched.values()):
+                self._conclude(calls=self._batches)
             self._batches += 1
-        elif frame.f_code is MODULE_CALL and frame.f_locals.get("self") is model.module:
-            self._calls += 1
-            self._site = site_of(frame)
-            self._sampled = self._calls > max(self._batches, 1) and not torch.is_grad_enabled()
-            if torch.is_grad_enabled() or not model.training or self._sampled:
-                self.inspector.tracer.stop()
+        elif frame.f_code is MODULE_CALL:
+            watched = self._watched.get(id(frame.f_locals.get("self")))
+            if watched:
+                self._called(watched, frame)
         return False
 
-    def _conclude(self, model: Layer) -> None:
+    def _called(self, watched: Watched, frame: FrameType) -> None:
+        watched.calls += 1
+        watched.site = site_of(frame)
+        sampled = watched.calls > max(self._batches, 1) and not torch.is_grad_enabled()
+        if sampled:
+            self._sampled.add(watched.model.definition)
+        if sampled or not watched.model.training:
+            del self._watched[id(watched.model.module)]
+        if torch.is_grad_enabled() or not self._watched:
+            self.inspector.tracer.stop()
+
+    def _conclude(self, calls: int) -> None:
         """The first time may be the first of several passes, so it takes a second, or the end."""
         self.inspector.tracer.stop()
-        dropouts = [layer.path for layer in model.living() if is_dropout(layer.module)]
-        fact: Record = {"how": "mode", "model": model.record(), "at": own_place(self._site)}
-        fact |= {"dropouts": dropouts[:64], "loop": self._loop, "origin": {"step": progress.steps}}
-        if self._pending and self._pending["origin"] != fact["origin"]:
-            self.state("mode", self._pending)
-        self._pending = self._pending or fact
+        for watched in self._watched.values():
+            model = watched.model
+            if watched.calls == calls and model.module is not None:
+                dropouts = [layer.path for layer in model.living() if is_dropout(layer.module)]
+                fact = self._fact("mode", model, watched.site)
+                fact |= {"dropouts": dropouts[:64], "loop": self._loop}
+                first = self._pending.setdefault(model.definition, fact)
+                if first["origin"] != fact["origin"]:
+                    self.state(model.definition, first)
 
     def end(self) -> None:
         self.pause_over()
-        if self._pending and not self.facts and not hasattr(sys, "last_value"):
-            self.state("mode", self._pending, ring=False)
+        if not hasattr(sys, "last_value"):
+            for key, fact in self._pending.items():
+                self.state(key, fact, ring=False)

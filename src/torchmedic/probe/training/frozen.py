@@ -6,16 +6,20 @@ for it to run.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from .. import optimizers
 from ..progress import progress
 from ..sheet import own_place
 from . import values
-from .census import Record
-from .check import Backward, Check
+from .census import Layer, Record
+from .check import Backward, Check, Step
 
 STEPS_TO_CONVICT = 3
+
+
+class Case(NamedTuple):
+    fact: Record
+    prints: dict[int, values.Print]
 
 
 class Frozen(Check):
@@ -23,43 +27,51 @@ class Frozen(Check):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._fact: Record | None = None
-        self._prints: dict[int, values.Print] = {}
-        self._acquitted = False  # for this look
+        self._cases: dict[Layer, Case] = {}  # by model
+        self._untrained: set[Layer] = set()  # models that a pass reached which trained nothing
+        self._acquitted: set[Layer] = set()  # for this look
 
     def after(self, backward: Backward) -> None:
-        if self._acquitted or backward.trained or backward.follows_inputs or self.facts:
-            self._acquit()
-        elif self._fact:
-            reached = list(backward.reached.values())
-            self._prints = self._prints or values.fingerprints(values.witnesses(reached))
-            if progress.steps - self._fact["origin"]["step"] >= STEPS_TO_CONVICT:
-                if values.are_unchanged(self._prints, reached):  # else they are updated by hand
-                    details = {"others": self.census.records(reached)}
-                    self.state(
-                        "all", {**self._fact, **details, "backward": own_place(backward.site)}
-                    )
-                self._acquit()
+        models = self.census.models_of(backward.reached)
+        is_meant = backward.trained or backward.follows_inputs
+        (self._acquitted if is_meant else self._untrained).update(models)
+        for model in models & self._cases.keys():
+            if model in self._acquitted or self._decide(self._cases[model], backward):
+                del self._cases[model]
+                self._acquitted.add(model)
+        self.undecided = bool(self._cases)
 
-    def stepped(self, optimizer: Any, reached: set[int]) -> None:
-        if self._acquitted or self._fact or not reached:
+    def _decide(self, case: Case, backward: Backward) -> bool:
+        """False while it is too early to tell."""
+        reached = list(backward.reached.values())
+        if not case.prints:
+            case.prints.update(values.fingerprints(values.witnesses(reached)))
+        if progress.steps - case.fact["origin"]["step"] < STEPS_TO_CONVICT:
+            return False
+        if values.are_unchanged(case.prints, reached):  # else they are updated by hand
+            details = {"others": self.census.records(reached), "backward": own_place(backward.site)}
+            self.state(str(case.fact["optimizer"]), {**case.fact, **details})
+        return True
+
+    def stepped(self, step: Step) -> None:
+        if not self._untrained or any(p.requires_grad or p.grad is not None for p in step.held):
             return
-        held = optimizers.parameters(optimizer)
-        if any(p.requires_grad or p.grad is not None for p in held) or self.census.sharded:
+        optimizer = self.describe(step.optimizer)
+        if self.census.sharded or str(optimizer) in self.facts:
             return
         # Master weights and a placeholder's are part of no model.
-        if self.census.models_of(map(id, held)) & self.census.models_of(reached):
-            self.undecided = True
-            self._fact = {
-                "origin": {"step": progress.steps},
-                "optimizer": self.describe(optimizer),
-                "layers": self.census.records(held),
-                "stepped": self.here(),
-            }
-
-    def _acquit(self) -> None:
-        self._acquitted, self._fact, self.undecided = True, None, False
+        for model in self.census.models_of(map(id, step.held)) & self._untrained:
+            if model not in self._acquitted and model not in self._cases:
+                self.undecided = True
+                fact = {
+                    "origin": self.origin(step.optimizer),
+                    "optimizer": optimizer,
+                    "layers": self.census.records(step.held),
+                    "stepped": self.here(),
+                }
+                self._cases[model] = Case(fact, {})
+                return
 
     def rest(self) -> None:
         super().rest()
-        self._fact, self._prints, self._acquitted = None, {}, False
+        self._cases, self._untrained, self._acquitted = {}, set(), set()

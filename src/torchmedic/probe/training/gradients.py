@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from .. import optimizers
+from ..optimizers import Known
 from ..ownership import Site
 from ..progress import progress
 from ..sheet import own_place
 from . import values
-from .check import Backward, Check
+from .check import Backward, Check, Step
 
 STEPS_TO_CONVICT = 2  # in a row
 
@@ -22,8 +22,7 @@ STEPS_TO_CONVICT = 2  # in a row
 class Leftovers:
     """The gradients of one optimizer's last step that nothing has cleared yet."""
 
-    def __init__(self, optimizer: Any, streak: int) -> None:
-        held = optimizers.parameters(optimizer)
+    def __init__(self, held: list[Any], streak: int) -> None:
         self.versions = {id(p): p.grad._version for p in held if p.grad is not None}
         # `.data.zero_()` leaves the version as it was, so the values have the last word.
         self.filled: dict[int, list[torch.Tensor]] = {}
@@ -36,7 +35,7 @@ class Gradients(Check):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._left: dict[int, Leftovers] = {}
+        self._left: dict[Known, Leftovers] = {}
 
     def before(self, backward: Backward) -> None:
         for left in self._left.values():
@@ -60,29 +59,27 @@ class Gradients(Check):
             gradients = ((key, backward.held[key].grad) for key in left.versions)
             left.versions = {key: grad._version for key, grad in gradients if grad is not None}
 
-    def stepped(self, optimizer: Any, reached: set[int]) -> None:
-        left = self._left.get(id(optimizer))
-        built = optimizers.known(optimizer).built
-        if not reached or built in self.facts:
+    def stepped(self, step: Step) -> None:
+        left = self._left.get(step.known)
+        cause = step.known.built, step.backward
+        if not step.follows_pass or cause in self.facts:
             return
-        held = optimizers.parameters(optimizer)
-        stale = [p for p in held if left and id(p) in left.versions and id(p) in reached]
+        stale = [p for p in step.trained if left and id(p) in left.versions]
         proven = left and any(all(left.filled.get(id(p), [False])) for p in stale)
         streak = left.streak + 1 if left and proven else 0
-        self._left[id(optimizer)] = Leftovers(optimizer, streak)
+        self._left[step.known] = Leftovers(step.held, streak)
         if left and streak >= STEPS_TO_CONVICT:
-            del self._left[id(optimizer)]
-            trained = sum(id(p) in reached for p in held)
+            del self._left[step.known]
             fact = {
-                "origin": {"step": progress.steps - streak + 1},
-                "optimizer": self.describe(optimizer),
+                "origin": self.origin(step.optimizer, progress.steps - streak + 1),
+                "optimizer": self.describe(step.optimizer),
                 "backward": own_place(left.site),
                 "stepped": self.here(),
                 "stale": len(stale),
-                "trained": trained,
-                "layers": self.census.records(stale) if len(stale) < trained else [],
+                "trained": len(step.trained),
+                "layers": self.census.records(stale) if len(stale) < len(step.trained) else [],
             }
-            self.state(built, fact)
+            self.state(cause, fact)
         self.undecided = any(each.streak for each in self._left.values())
 
     def rest(self) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -72,17 +73,15 @@ def source(edge: Edge, through: Iterable[str] = MOVES) -> Edge:
     return edge
 
 
-def behind(node: Node, wanted: Callable[[Node], bool]) -> bool:
-    """Whether the node's value was computed from a wanted one."""
-    seen, waiting = {node}, [node]
+def ancestors(node: Node) -> Iterator[Node]:
+    """What the node's value was computed from, the nearest first."""
+    seen, waiting = {node}, deque([node])
     while waiting:
-        for earlier, _ in inputs(waiting.pop()):
+        for earlier, _ in inputs(waiting.popleft()):
             if earlier not in seen:
-                if wanted(earlier):
-                    return True
+                yield earlier
                 seen.add(earlier)
                 waiting.append(earlier)
-    return False
 
 
 class Graph:
@@ -125,6 +124,15 @@ class Graph:
                 return None
             path.append(node := users.pop())
         return path
+
+    def computed_from(self, nodes: Iterable[Node]) -> set[Node]:
+        found, waiting = set(), list(nodes)
+        while waiting:
+            for user in self.users[waiting.pop()]:
+                if user not in found:
+                    found.add(user)
+                    waiting.append(user)
+        return found
 
     def layer_of(self, leaf: int) -> Node:
         """The operation that applies this weight."""

@@ -12,7 +12,6 @@ from typing import Any
 
 from torch import nn
 
-from .. import optimizers
 from ..optimizers import Known
 from ..progress import progress
 from ..sheet import own_place
@@ -20,7 +19,7 @@ from ..side_table import SideTable
 from ..watchers.layers import Roll
 from ..watchers.training import Switched, switches
 from .census import MOST_NAMED, Layer, Record, own_parameters
-from .check import Backward, Check
+from .check import Backward, Check, Step
 
 STEPS_TO_CONVICT = 2
 EVALUATES = re.compile(r"eval|valid|test|predict|accuracy|infer|score|sample|generate", re.I)
@@ -46,10 +45,9 @@ class Modes(Check):
         super().__init__(*args)
         self.trained: Roll[Known] = Roll()  # models seen to train in training mode, and by what
         self._closed: SideTable[bool] = SideTable()
-        self._awake: dict[int, set[Layer]] = {}  # by optimizer, since its last step
+        self._awake: dict[int, int] = {}  # each model's last pass in training mode
         self._streaks: dict[Layer, int] = {}
         self._affected: dict[Layer, tuple[list[Layer], list[Layer]]] = {}
-        self._backward_at: Any = None
 
     def is_any_asleep(self) -> bool:
         return any(not (m.training or self._closed.get(m)) for m in self.trained.subjects())
@@ -61,17 +59,14 @@ class Modes(Check):
             members = () if model.training else model.living()
             sensitive = [m for m in members if is_dropout(m.module) or is_batch_norm(m.module)]
             if model.training or any(layer.training for layer in sensitive):
-                for optimizer in backward.optimizers:
-                    self._awake.setdefault(id(optimizer), set()).add(model)
+                self._awake[id(model.module)] = self.inspector.pass_number
             elif self._streaks.get(model) and model not in self._affected:
                 self._find_affected(model, sensitive, backward)
 
     def _find_affected(self, model: Layer, sensitive: list[Layer], backward: Backward) -> None:
         """The mode that counts is the one that the forward pass ran in."""
-        self._backward_at = backward.site
         if (trail := backward.trail) and not backward.graph.compiled:
-            ran = {c.module for c in trail.calls if c.with_gradients and not c.training}
-            sensitive = [layer for layer in sensitive if id(layer.module) in ran]
+            sensitive = [layer for layer in sensitive if id(layer.module) in trail.ran_in_eval_mode]
             by_hand = (m for m in model.living() if id(m.module) in trail.idle_dropouts)
             sensitive = list(dict.fromkeys([*sensitive, *by_hand]))
         elif not backward.graph.compiled and self.trace(model):
@@ -79,41 +74,41 @@ class Modes(Check):
         norms = [layer for layer in sensitive if is_batch_norm(layer.module)]
         self._affected[model] = [layer for layer in sensitive if layer not in norms], norms
 
-    def stepped(self, optimizer: Any, reached: set[int]) -> None:
-        awake = self._awake.pop(id(optimizer), set())
-        held = (id(p) for p in optimizers.parameters(optimizer) if id(p) in reached)
-        for model in self.census.models_of(held) if reached else ():
+    def stepped(self, step: Step) -> None:
+        for model in self.census.models_of(map(id, step.trained)) if step.trained else ():
             if model.module is None or self._closed.get(model.module):
                 continue
-            if model in awake:
-                self.trained.put(model.module, optimizers.known(optimizer))
+            if self._awake.get(id(model.module), 0) > step.since:
+                self.trained.put(model.module, step.known)
                 self._streaks.pop(model, None)
                 continue
             self._streaks[model] = self._streaks.get(model, 0) + 1
             if model not in self._affected:
-                self.inspector.wants_trail |= not self.inspector.compiled
+                if not self.inspector.compiled:
+                    self.inspector.want_trail()
             elif self._streaks[model] >= STEPS_TO_CONVICT:
-                self._conclude(model, self._streaks.pop(model), optimizer)
+                self._conclude(model, self._streaks.pop(model), step)
         self.undecided = bool(self._streaks)
 
-    def _conclude(self, model: Layer, steps: int, optimizer: Any) -> None:
+    def _conclude(self, model: Layer, steps: int, step: Step) -> None:
         self._closed.put(model.module, True)
         dropouts, norms = self._affected.pop(model)
         switched = switches.get(model.module)
         history: str | None = "trained"
-        if self.trained.get(model.module) is not optimizers.known(optimizer):  # a new stage
-            history = None if _is_mostly_frozen(model, optimizer) else _history(switched)
-        if history and (dropouts or norms):
+        if self.trained.get(model.module) is not step.known:  # a new stage
+            history = None if _is_mostly_frozen(model, step.held) else _history(switched)
+        cause = model.definition, switched and switched.site
+        if history and (dropouts or norms) and cause not in self.facts:
             fact: Record = {
-                "origin": {"step": progress.steps - steps + 1},
+                "origin": self.origin(step.optimizer, progress.steps - steps + 1),
                 "model": model.record(),
                 "history": history,
                 "dropouts": [layer.path for layer in dropouts][: MOST_NAMED * 8],
                 "norms": [layer.path for layer in norms][: MOST_NAMED * 8],
                 "switched": own_place(switched and switched.site),
-                "backward": own_place(self._backward_at),
+                "backward": own_place(step.backward),
             }
-            self.state(model.kind, fact, ring=history != "loaded")
+            self.state(cause, fact, ring=history != "loaded")
 
     def rest(self) -> None:
         super().rest()
@@ -122,9 +117,9 @@ class Modes(Check):
         self._affected.clear()
 
 
-def _is_mostly_frozen(model: Layer, optimizer: Any) -> bool:
+def _is_mostly_frozen(model: Layer, parameters: list[Any]) -> bool:
     """A linear probe puts the whole model in evaluation mode, for its backbone's sake."""
-    trained = {id(p) for p in optimizers.parameters(optimizer) if p.requires_grad}
+    trained = {id(p) for p in parameters if p.requires_grad}
     held = [id(p) in trained for layer in model.living() for _, p in own_parameters(layer.module)]
     return 2 * sum(held) <= len(held)
 

@@ -15,11 +15,12 @@ from torch import nn
 from .. import optimizers
 from ..progress import progress
 from ..sheet import own_place
+from ..side_table import SideTable
 from ..watchers import layers
 from . import graph as graphs
 from . import values
 from .census import Census, Layer, Record, children, own_parameters
-from .check import Backward, Check
+from .check import MOST_FACTS, Backward, Check, Step
 
 STEPS_TO_CONVICT = 3  # with no change in the values
 INITIALISED = 1  # the version of a stock layer's weight that nothing has loaded or trained
@@ -28,15 +29,17 @@ MOST_UNTOUCHED = 1.5  # times the trained weights; more than that is a frozen ba
 
 class Suspects(NamedTuple):
     how: str
+    cause: object  # what tells it from another fault of this kind
     parameters: list[Any]
+    optimizer: Any
     details: Record
 
 
 class Case(NamedTuple):
     fact: Record
     prints: dict[int, values.Print]
-    step: int
-    unproven: bool  # the optimizer that it names had not been seen to step with these gradients
+    # Where it is unknown which optimizer was meant: the next that steps after a pass.
+    awaits_optimizer: bool
 
 
 class Orphans(Check):
@@ -44,10 +47,10 @@ class Orphans(Check):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._case: Case | None = None
+        self._cases: dict[object, Case] = {}
         self._judged: set[int] = set()
-        self._frozen: set[tuple[int, int]] = set()  # each with its layer's serial number
-        self._noted_frozen = False
+        self._frozen: SideTable[set[int]] = SideTable()  # by layer
+        self._noted: set[Layer] = set()  # the models whose frozen weights this look has noted
         self._newborn: list[tuple[object, float]] = []
         self._serial = layers.latest.serial
         self._masters = False
@@ -59,70 +62,113 @@ class Orphans(Check):
         loose = (p for key, p in backward.reached.items() if key not in backward.held)
         orphans = [p for p in loose if isinstance(p, nn.Parameter) and p.grad is not None]
         born, self._serial = layers.latest.serial > self._serial, layers.latest.serial
-        if self._case:
-            self._decide(self._case, orphans)
-        elif orphans and not self._judged.issuperset(map(id, orphans)):
+        for cause in list(self._cases):
+            self._decide(cause, orphans)
+        # A layer that `forward` builds brings new orphans in every pass.
+        if not self._judged.issuperset(map(id, orphans)) and not (born and self._newborn):
             self._judged.update(map(id, orphans))
             census = self.inspector.census(fresh=born)
-            if suspects := next(self._suspects(backward, census, orphans), None):
+            for suspects in self._suspects(backward, census, orphans):
                 self._open(suspects, backward, census)
-        if orphans and born and "forward" not in self.facts:
+        if orphans and born:
             self._follow_newborn(backward, orphans)
-        self.undecided = bool(self._case or self._newborn)
+        self.undecided = bool(self._cases or self._newborn)
 
-    def stepped(self, optimizer: Any, reached: set[int]) -> None:
+    def stepped(self, step: Step) -> None:
         """Gradients that no backward pass made were copied to master weights."""
-        held = optimizers.parameters(optimizer)
-        unseen = [p for p in held if p.grad is not None and id(p) not in reached]
-        if self._case and self._case.unproven and reached:
-            self._case = self._case._replace(unproven=False)
-            self._case.fact["optimizer"] = self.describe(optimizer)
-        if reached and any(self.census.owner(p) is None for p in unseen):
-            self._masters, self._case, self.undecided = True, None, False
+        if not step.follows_pass:
+            return
+        for cause, case in self._cases.items():
+            if case.awaits_optimizer:
+                self._cases[cause] = case._replace(awaits_optimizer=False)
+                case.fact["optimizer"] = self.describe(step.optimizer)
+                case.fact["origin"] = self.origin(step.optimizer)
+        trained = set(map(id, step.trained))
+        unseen = (p for p in step.held if p.grad is not None and id(p) not in trained)
+        if any(self.census.owner(p) is None for p in unseen):
+            self._masters, self._cases, self.undecided = True, {}, False
 
     def rest(self) -> None:
         super().rest()
-        self._judged.clear()
-        self._case, self._newborn, self._noted_frozen = None, [], False
+        self._judged, self._noted, self._cases, self._newborn = set(), set(), {}, []
 
     def _note_frozen(self, backward: Backward) -> None:
-        if not self._noted_frozen:
-            self._noted_frozen = True
-            models = self.census.models_of(backward.trained)
-            members = (layer for model in models for layer in model.living())
-            held = ((layer, p) for layer in members for _, p in own_parameters(layer.module))
-            self._frozen.update((id(p), _serial(layer)) for layer, p in held if not p.requires_grad)
+        for model in self.census.models_of(backward.trained) - self._noted:
+            self._noted.add(model)
+            for module in (layer.module for layer in model.living()):
+                if frozen := {id(p) for _, p in own_parameters(module) if not p.requires_grad}:
+                    self._frozen.put(module, frozen.union(self._frozen.get(module) or ()))
 
     def _suspects(
         self, backward: Backward, census: Census, orphans: list[Any]
     ) -> Iterator[Suspects]:
-        models = census.models_of(backward.held)
-        owners = {id(p): census.owner(p) for p in orphans}
-        inside = [p for p in orphans if (owner := owners[id(p)]) and owner.root in models]
-        awake = [p for p in inside if (owner := owners[id(p)]) and owner.training]
-        newest = max(optimizers.known(each).modules_before for each in backward.optimizers)
-        if late := [p for p in awake if _serial(owners[id(p)]) > newest]:
-            yield Suspects("late", late, {})
-        idle = [p for key, p in backward.held.items() if key not in backward.reached]
-        discarded = {p.shape for p in idle if p.requires_grad and census.owner(p) is None}
-        if replaced := [p for p in inside if p.shape in discarded]:
-            yield Suspects("replaced", replaced, {})
-        yield from _unregistered(census, models, orphans)
-        if thawed := [p for p in inside if (id(p), _serial(owners[id(p)])) in self._frozen]:
-            yield Suspects("thawed", thawed, {})
-        if backward.trained:
+        """A model is compared with its own optimizers only."""
+        trainers: dict[Layer, list[Any]] = {}
+        for optimizer in backward.optimizers:
+            for model in census.models_of(map(id, optimizers.parameters(optimizer))):
+                trainers.setdefault(model, []).append(optimizer)
+        inside: dict[Layer, list[Any]] = {}
+        outside = set()
+        for p in orphans:
+            if (owner := census.owner(p)) and owner.root in trainers:
+                inside.setdefault(owner.root, []).append(p)
+            else:
+                outside.add(id(p))
+        idle = {key: p for key, p in backward.held.items() if key not in backward.reached}
+        discarded: dict[int, set[torch.Size]] = {}  # by optimizer
+        for key, p in idle.items():
+            if p.requires_grad and census.owner(p) is None:
+                discarded.setdefault(id(backward.holders[key]), set()).add(p.shape)
+        ranks = {id(each): _rank(each, backward) for each in backward.optimizers}
+        found: list[Suspects] = []
+        for model, theirs in trainers.items():
+            optimizer = max(reversed(theirs), key=lambda each: ranks[id(each)])
+            newest = max(optimizers.known(each).modules_before for each in theirs)
+            shapes = discarded.get(id(optimizer), set())
+            found += self._left_behind(census, inside.get(model, []), optimizer, newest, shapes)
+            found += _unregistered(model, outside, optimizer) if outside else ()
+        if found:
+            yield from found
+        elif backward.trained:
             yield from _untouched(backward, census, orphans)
-        elif inside and not any(p.requires_grad for p in idle):
+        elif inside and not any(p.requires_grad for p in idle.values()):
             return  # the right model, of which the optimizer holds only frozen parts
-        elif not backward.follows_inputs and any(p.shape == o.shape for p in idle for o in orphans):
-            yield Suspects("other-model", orphans, {})
+        elif not backward.follows_inputs:
+            unused = {p.shape for p in idle.values()}
+            if any(p.shape in unused for p in orphans):
+                yield Suspects("other-model", backward.site, orphans, None, {})
+
+    def _left_behind(
+        self,
+        census: Census,
+        orphans: list[Any],
+        optimizer: Any,
+        newest: int,
+        discarded: set[torch.Size],
+    ) -> Iterator[Suspects]:
+        """Of one model. `newest`: how many layers had been built before its last optimizer."""
+        owned = [(p, owner) for p in orphans if (owner := census.owner(p))]
+        changed = [p for p, owner in owned if owner.training and _serial(owner) > newest]
+        by_line: dict[object, list[Any]] = {}
+        for part, own in census.parts(changed).items():
+            by_line.setdefault(layers.built.get(part.module), []).extend(own)
+        for line, own in by_line.items():
+            yield Suspects("late", line, own, optimizer, {})
+        built = optimizers.known(optimizer).built
+        if not changed and (changed := [p for p in orphans if p.shape in discarded]):
+            yield Suspects("replaced", built, changed, optimizer, {})
+        explained = set(map(id, changed))
+        thawed = (p for p, owner in owned if id(p) in (self._frozen.get(owner.module) or ()))
+        if others := [p for p in thawed if id(p) not in explained]:
+            yield Suspects("thawed", built, others, optimizer, {})
 
     def _open(self, suspects: Suspects, backward: Backward, census: Census) -> None:
-        if suspects.how in self.facts:
+        cause = suspects.how, suspects.cause
+        if cause in self.facts or cause in self._cases or len(self._cases) >= MOST_FACTS:
             return
-        optimizer = _in_use(backward)
+        optimizer = suspects.optimizer or _in_use(backward)
         fact = {
-            "origin": {"step": progress.steps},
+            "origin": self.origin(optimizer),
             "how": suspects.how,
             "layers": census.records(suspects.parameters),
             "elements": sum(p.numel() for p in suspects.parameters),
@@ -131,20 +177,20 @@ class Orphans(Check):
             **suspects.details,
         }
         prints = values.fingerprints(values.witnesses(suspects.parameters))
-        proven = _reaches(optimizer, backward) and optimizers.known(optimizer).inner is not None
-        self._case = Case(fact, prints, progress.steps, not proven)
+        self._cases[cause] = Case(fact, prints, suspects.optimizer is None)
 
-    def _decide(self, case: Case, orphans: list[Any]) -> None:
+    def _decide(self, cause: object, orphans: list[Any]) -> None:
+        case = self._cases[cause]
         present = any(id(p) in case.prints for p in orphans)
-        if present and progress.steps - case.step >= STEPS_TO_CONVICT:
-            self._case = None
+        if present and progress.steps - case.fact["origin"]["step"] >= STEPS_TO_CONVICT:
+            del self._cases[cause]
             if values.are_unchanged(case.prints, orphans):
-                self.state(case.fact["how"], case.fact)
+                self.state(cause, case.fact)
 
     def _follow_newborn(self, backward: Backward, orphans: list[Any]) -> None:
         """A layer that `forward` builds has new random weights in every pass."""
         site, kind = layers.latest.weighted
-        if site is None or site.function != "forward":
+        if site is None or site.function != "forward" or ("forward", site) in self.facts:
             return
         census = self.inspector.census(fresh=True)
         fresh = [p for p in orphans if p.dim() > 1 and p._version == INITIALISED]
@@ -153,48 +199,48 @@ class Orphans(Check):
         if dense is not None:
             self._newborn.append((site, dense.sum().item()))
         if len({total for where, total in self._newborn if where == site}) >= STEPS_TO_CONVICT:
-            self._newborn, self._case = [], None
+            self._newborn = []
+            for cause, case in list(self._cases.items()):
+                if any(each["built"] == own_place(site) for each in case.fact["layers"]):
+                    del self._cases[cause]
             fact = {
+                "origin": self.origin(_in_use(backward)),
                 "how": "forward",
                 "layers": [{"path": "", "kind": kind, "built": own_place(site)}],
                 "elements": sum(p.numel() for p in fresh),
                 "optimizer": self.describe(_in_use(backward)),
             }
-            self.state("forward", fact)
+            self.state(("forward", site), fact)
 
 
 def _serial(layer: Layer | None) -> int:
     return (layer and layers.serials.get(layer.module)) or 0
 
 
-def _reaches(optimizer: Any, backward: Backward) -> bool:
-    return any(id(p) in backward.reached for p in optimizers.parameters(optimizer))
+def _rank(optimizer: Any, backward: Backward) -> tuple[bool, bool]:
+    """A notebook may still hold the optimizers of earlier cells."""
+    reaches = any(id(p) in backward.reached for p in optimizers.parameters(optimizer))
+    return reaches, optimizers.known(optimizer).inner is not None
 
 
 def _in_use(backward: Backward) -> Any:
-    """A notebook may still hold the optimizers of earlier cells."""
-
-    def claim(optimizer: Any) -> tuple[bool, bool]:
-        return _reaches(optimizer, backward), optimizers.known(optimizer).inner is not None
-
-    return max(reversed(backward.optimizers), key=claim)
+    return max(reversed(backward.optimizers), key=lambda each: _rank(each, backward))
 
 
-def _unregistered(census: Census, models: set[Layer], orphans: list[Any]) -> Iterator[Suspects]:
-    wanted = set(map(id, orphans))
-    for holder in (layer for model in models for layer in model.living()):
+def _unregistered(model: Layer, outside: set[int], optimizer: Any) -> Iterator[Suspects]:
+    """`outside`: the orphans that are part of no model with an optimizer."""
+    for holder in model.living():
         for name, held in vars(holder.module).items():
             if name in ("_parameters", "_modules", "_buffers"):
                 continue
-            found = [p for p in _hidden_in(held) if id(p) in wanted]
-            found = [p for p in found if (o := census.owner(p)) is None or o.root not in models]
-            if found:
+            if found := [p for p in _hidden_in(held) if id(p) in outside]:
+                outside.difference_update(map(id, found))  # another list may hold them too
                 details = {
                     "holder": holder.record(),
                     "attribute": name,
                     "container": type(held).__name__,
                 }
-                yield Suspects("unregistered", found, details)
+                yield Suspects("unregistered", (holder.kind, name), found, optimizer, details)
 
 
 def _hidden_in(held: object, depth: int = 0) -> Iterator[Any]:
@@ -229,5 +275,7 @@ def _untouched(backward: Backward, census: Census, orphans: list[Any]) -> Iterat
         return
     last = max(graph.layer_of(id(node.variable))._sequence_nr() for node in nodes)
     applied = [graph.layer_of(id(weight)) for weight in weights]
-    if all(n._sequence_nr() > last and graphs.behind(n, nodes.__contains__) for n in applied):
-        yield Suspects("untouched", orphans, {})
+    later = graph.computed_from(nodes)
+    if all(node._sequence_nr() > last and node in later for node in applied):
+        optimizer = backward.optimizer_behind(applied[0])
+        yield Suspects("untouched", optimizers.known(optimizer).built, orphans, optimizer, {})

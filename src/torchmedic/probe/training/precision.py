@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from ..ownership import Site
 from ..sheet import own_place
 from ..watchers.training import scalers
 from . import graph as graphs
-from .check import Backward, Check
+from .census import Record
+from .check import Backward, Check, Step
 from .trail import Scaling
 
 PRODUCTS = ("Addmm", "Mm", "Bmm", "Convolution", "Linear")
@@ -27,43 +29,49 @@ class Precision(Check):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._order_known = self._dtype_known = False
+        self._order_known = False
+        self._unscalings = 0  # calls of `unscale_` that were traced; each optimizer has its own
+        self._dtype_known: set[object] = set()  # losses
         self._traces_left = MOST_TRACES
         self._passes = self._passes_in_step = 0
-        self._unscaled: dict[str, Any] | None = None
+        self._unscaled: dict[Site | None, dict[str, Any]] = {}  # until a step uses the gradients
 
     def before(self, backward: Backward) -> None:
         if backward.trail and not self._order_known:
-            self._check_order(backward.trail.scalings)
-        if not self._dtype_known and backward.trained and not backward.follows_inputs:
-            self._dtype_known = True
+            self._check_order(backward.trail.scalings, backward)
+        new = backward.loss not in self._dtype_known
+        if new and backward.trained and not backward.follows_inputs:
+            self._dtype_known.add(backward.loss)
             halves = sum(graphs.dtype(n) == torch.float16 for n in backward.graph.of(*PRODUCTS))
             if halves and not (is_scaling() or _is_scaled_by_hand(backward)):
                 weights = any(backward.held[k].dtype == torch.float16 for k in backward.trained)
                 fact = {"mistake": "unscaled", "operations": halves, "half_weights": weights}
-                self._unscaled = {**fact, "at": own_place(backward.site)}
+                self._unscaled[backward.site] = {**fact, "at": own_place(backward.site)}
 
     def after(self, backward: Backward) -> None:
         self._passes += 1
         last = self._passes >= self._passes_in_step  # with accumulation, only that one clips
         if last and self._traces_left and not self._order_known and is_scaling():
             self._traces_left -= 1
-            self.inspector.wants_trail = True
+            self.inspector.want_trail(passes=1)
 
-    def stepped(self, optimizer: Any, reached: set[int]) -> None:
+    def stepped(self, step: Step) -> None:
         if not self._passes_in_step and self._passes:
             self._passes_in_step, self._traces_left = self._passes, MOST_TRACES
         self._passes = 0
-        if self._unscaled and reached:
-            self.state("unscaled", self._unscaled)
-            self._unscaled = None
+        # One scaler serves all of a job's losses, so this is one fault.
+        if step.trained and step.backward in self._unscaled and "unscaled" not in self.facts:
+            fact = self._unscaled.pop(step.backward)
+            self.state("unscaled", {"origin": self.origin(step.optimizer), **fact})
         self.undecided = bool(not self._order_known and self._traces_left and is_scaling())
 
-    def _check_order(self, calls: list[Scaling]) -> None:
+    def _check_order(self, calls: list[Scaling], backward: Backward) -> None:
         names = [call.name for call in calls]
         if "unscale_" not in names:
             return
-        self._order_known, self.undecided = True, False
+        self._unscalings += names.count("unscale_")
+        if self._unscalings >= len(backward.optimizers):
+            self._order_known, self.undecided = True, False
         early = calls[: names.index("unscale_")]
         clip = next((call for call in early if call.name.startswith("clip")), None)
         if clip is None or any(c.name == "get_scale" and c.site == clip.site for c in early):
@@ -71,8 +79,10 @@ class Precision(Check):
         if isinstance(clip.limit, int | float) and clip.limit < SCALED_LIMIT:
             scale = _scale()
             if scale and scale >= LEAST_SCALE:
-                fact = {"mistake": "clipped", "function": clip.name, "limit": clip.limit}
-                self.state("clipped", {**fact, "scale": scale, "at": own_place(clip.site)})
+                fact: Record = {"mistake": "clipped", "function": clip.name, "limit": clip.limit}
+                only = backward.optimizers[0] if len(backward.optimizers) == 1 else None
+                fact |= {"origin": self.origin(only), "scale": scale, "at": own_place(clip.site)}
+                self.state(clip.site, fact)
 
 
 def _scale() -> float | None:

@@ -7,8 +7,11 @@ from typing import Any
 
 import torch
 
-from .. import optimizers
+from .. import models, optimizers
+from ..optimizers import Known
+from ..ownership import Site
 from ..progress import progress
+from ..side_table import SideTable
 from . import values
 from .census import Record
 from .check import Check, is_preflight
@@ -18,6 +21,8 @@ FEWEST_STEPS = 6
 # A schedule that counts epochs spends its first at 0. Reading a batch at a time makes no epoch.
 EPOCHS_TO_CONVICT, STEPS_TO_CONVICT = 2, 32
 FIRST_GAP, GAP_SHARE = 4, 0.25  # between two readings of a rate that is not 0
+READS_AFTER_ZERO = 64  # other optimizers may step before that one steps again
+MAX_STREAKS = 8
 
 
 def rates_of(optimizer: Any) -> list[float]:
@@ -32,57 +37,132 @@ def _is_number(rate: object) -> bool:
     return isinstance(rate, int | float)
 
 
+class Streak:
+    """The steps that one model has taken at a rate of 0."""
+
+    def __init__(self, fact: Record, cause: object, epochs: int, earlier_steps: int) -> None:
+        self.fact = fact
+        self.cause = cause
+        self.epochs = epochs  # that had begun before
+        self.earlier_steps = earlier_steps  # that may have been this model's
+        self.steps = 0
+        self.prints: dict[int, values.Print] = {}
+        self.sampled: Known | None = None  # the optimizer that `prints` are of
+        self.interrupted = False  # another model has trained since its latest step
+        self.excused = self.reported = False
+
+
 class Rates(Check):
+    """Reads the rates in a look and every so often, and in each step while they are 0."""
+
     SHEET = "zero_rates"
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._fact: Record | None = None
-        self._since = self._epochs = self._steps = 0
-        self._earlier: float | None = None
-        self._prints: dict[int, values.Print] = {}
-        self._guarded = self.inspector.watcher.guard(self._read)
-        progress.after(1, self._guarded)
+        self._streaks: dict[int, Streak] = {}  # by model
+        self._history: SideTable[float] = SideTable()  # each optimizer's last rate above 0
+        self._lines_that_train: set[Site | None] = set()  # that built an optimizer with a rate
+        self._models_that_train: set[int] = set()  # the first of each such line
+        self._reads_left = 0
+        self._guarded = self.inspector.watcher.guard(self._due)
+        progress.after(FIRST_GAP, self._guarded)
 
-    def _read(self) -> None:
-        used = [each for each in optimizers.living() if optimizers.known(each).inner is not None]
-        rates = [rate for optimizer in used for rate in rates_of(optimizer)]
-        if rates and all(abs(rate) < ZERO for rate in rates):
-            if self._follow(used[-1], max(rates)):
-                progress.after(1, self._guarded)
-            return
-        self._fact = None
-        self._earlier = max((rate for rate in rates if rate >= ZERO), default=self._earlier)
-        self.withdraw("zero")
+    @property
+    def reading(self) -> bool:
+        return self._reads_left > 0
+
+    def _due(self) -> None:
+        self._reads_left = max(self._reads_left, 1)
+        self.inspector.listen()
         progress.after(max(FIRST_GAP, int(progress.steps * GAP_SHARE)), self._guarded)
 
-    def _follow(self, optimizer: Any, rate: float) -> bool:
-        """Whether there is more to learn."""
-        if self._fact is None:
-            self._since, self._epochs = progress.steps - 1, self.inspector.epochs
-            self._fact = {
-                "origin": {"step": self._since},
+    def read(self, optimizer: Any) -> None:
+        """It has just stepped."""
+        self._reads_left = max(self._reads_left - 1, 0)
+        rates = rates_of(optimizer)
+        if not (rates and all(abs(rate) < ZERO for rate in rates)):
+            self._interrupt(optimizer, rates)
+        elif streak := self._streak_of(optimizer, max(rates)):
+            self._follow(streak, optimizer)
+
+    def _interrupt(self, optimizer: Any, rates: list[float]) -> None:
+        if positive := [rate for rate in rates if rate >= ZERO]:
+            self._history.put(optimizer, max(positive))
+        if (line := optimizers.known(optimizer).built) not in self._lines_that_train:
+            self._lines_that_train.add(line)
+            self._models_that_train.add(models.of_optimizer(optimizer))
+        if self._streaks and (own := self._streaks.pop(models.of_optimizer(optimizer), None)):
+            self._retract(own)
+        for streak in self._streaks.values():
+            streak.interrupted = True
+
+    def _streak_of(self, optimizer: Any, rate: float) -> Streak | None:
+        known = optimizers.known(optimizer)
+        if own := next((s for s in self._streaks.values() if s.sampled is known), None):
+            return own
+        if len(self._streaks) >= MAX_STREAKS:
+            oldest = next(iter(self._streaks))
+            if not self._streaks[oldest].interrupted:
+                return None
+            del self._streaks[oldest]
+        model = models.of_optimizer(optimizer)
+        if model not in self._streaks:
+            fact = {
+                "origin": self.origin(optimizer),
                 "optimizer": self.describe(optimizer),
                 "stepped": self.here(),
                 "rate": rate,
-                "earlier": self._earlier,
+                "earlier": self._history.get(optimizer),
                 "scheduled": any(group.get("initial_lr") for group in optimizer.param_groups),
             }
-        self._steps = progress.steps - self._since
-        held = optimizers.parameters(optimizer)
-        if self._steps == FEWEST_STEPS // 2:
+            goes_on = model in self._models_that_train or known.built in self._lines_that_train
+            trained = progress.steps if goes_on else 0
+            epochs = self.inspector.epochs + (trained > 0)
+            self._streaks[model] = Streak(fact, known.built, epochs, trained)
+        return self._streaks[model]
+
+    def _follow(self, streak: Streak, optimizer: Any) -> None:
+        if streak.interrupted:  # a rate of 0 may freeze one part while another trains
+            streak.excused = True
+            self._retract(streak)
+        if streak.excused:
+            return
+        self._reads_left = READS_AFTER_ZERO
+        streak.steps += 1
+        known = optimizers.known(optimizer)
+        if streak.steps <= FEWEST_STEPS // 2:
+            streak.sampled = known
+        if streak.steps == FEWEST_STEPS // 2:
+            held = optimizers.parameters(optimizer)
             trained = [p for p in held if p.grad is not None] or held
-            self._prints = values.fingerprints(values.witnesses(trained))
-        elif self._steps == FEWEST_STEPS and not values.are_unchanged(self._prints, held):
-            self._fact = None  # this optimizer does without the rate
-            return False
-        epochs = self.inspector.epochs - self._epochs - (self._since > 0)
-        if epochs >= EPOCHS_TO_CONVICT and self._steps >= STEPS_TO_CONVICT and not self.facts:
-            self.state("zero", {**self._fact, "steps": self._steps})
-        return True
+            streak.prints = values.fingerprints(values.witnesses(trained))
+        elif streak.steps >= FEWEST_STEPS and streak.prints and streak.sampled is known:
+            prints, streak.prints = streak.prints, {}
+            # Some optimizers do without the rate.
+            streak.excused = not values.are_unchanged(prints, optimizers.parameters(optimizer))
+        epochs = self.inspector.epochs - streak.epochs
+        is_sure = epochs >= EPOCHS_TO_CONVICT and streak.steps >= STEPS_TO_CONVICT
+        if is_sure and streak.cause not in self.facts:
+            self._report(streak, ring=True)
+
+    def _report(self, streak: Streak, ring: bool) -> None:
+        streak.reported = True
+        counts = {"steps": streak.steps, "cut_short": is_preflight() and not ring}
+        self.state(streak.cause, {**streak.fact, **counts}, ring=ring)
+
+    def _retract(self, streak: Streak) -> None:
+        if streak.reported:
+            streak.reported = False
+            self.withdraw(streak.cause)
 
     def end(self) -> None:
-        lasted = self._steps >= FEWEST_STEPS and self._steps > self._since
-        if self._fact and (lasted or self.facts):
-            fact = {**self._fact, "steps": self._steps, "cut_short": is_preflight()}
-            self.state("zero", fact, ring=False)
+        for streak in self._streaks.values():
+            span = progress.steps - streak.fact["origin"]["step"]
+            lasted = streak.steps >= FEWEST_STEPS and span > streak.earlier_steps
+            is_new = lasted and streak.cause not in self.facts
+            if streak.reported or (is_new and not (streak.excused or self._is_stale(streak))):
+                self._report(streak, ring=False)
+
+    def _is_stale(self, streak: Streak) -> bool:
+        """In federated learning each round's copies are new models, and the first may warm up."""
+        return streak.interrupted and streak.cause in self._lines_that_train

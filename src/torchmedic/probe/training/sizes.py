@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..sheet import own_place
+from .census import Layer
 from .check import Backward, Check
 
 # A layer with no inputs may stand for a group of features that this dataset lacks.
@@ -14,17 +15,22 @@ class Sizes(Check):
 
     def after(self, backward: Backward) -> None:
         empty = [p for p in backward.reached.values() if p.dim() > 1 and not p.numel()]
-        if self.facts or not empty:
+        if not empty:
             return
         # A sharded weight's stand-in is empty too, but its layer's sizes are not 0.
-        owners = {self.census.owner(parameter) for parameter in empty}
-        found = [
-            layer.record()
-            for layer in self.census.layers.values()
-            if layer in owners and any(_is_zero(vars(layer.module).get(s)) for s in OUTPUT_SIZES)
-        ]
-        if found:
-            self.state("empty", {"layers": found[:16], "backward": own_place(backward.site)})
+        owners = {self.census.owner(p): backward.holders.get(id(p)) for p in empty}
+        by_model: dict[Layer, list[Layer]] = {}
+        for layer in filter(owners.__contains__, self.census.layers.values()):
+            if any(_is_zero(vars(layer.module).get(size)) for size in OUTPUT_SIZES):
+                by_model.setdefault(layer.root, []).append(layer)
+        for found in by_model.values():
+            if found[0].definition not in self.facts:
+                fact = {
+                    "origin": self.origin(owners[found[0]]),
+                    "layers": [layer.record() for layer in found[:16]],
+                    "backward": own_place(backward.site),
+                }
+                self.state(found[0].definition, fact)
 
 
 def _is_zero(size: object) -> bool:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ..sheet import own_place
 from . import graph as graphs
 from .census import Layer, Record
-from .check import Backward, Check
+from .check import MOST_FACTS, Backward, Check
 from .graph import MOVES, Graph, Node, kind
-from .trail import Logits
+from .trail import Logits, Trail
 
 PASSED_ON = MOVES | {"UpsampleBilinear2D", "UpsampleNearest2D"}
 JOINS = ("Cat", "Stack")
@@ -34,48 +35,69 @@ class Misfit(NamedTuple):
 
 class Squashes(Check):
     SHEET = "squashes"
-    _read_values = False
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._settled: set[object] = set()
 
     def before(self, backward: Backward) -> None:
         if not backward.trained and backward.follows_inputs:
             return
-        for misfit in _misfits(backward):
-            key = misfit.given, misfit.loss
-            if key not in self.facts or self.facts[key].get("backward"):
-                self._report(key, misfit, backward)
-        if not (self._read_values or self.facts) and backward.graph.compiled:
-            self._look_past_compiler(backward)
+        misfits = list(itertools.islice(_misfits(backward), MOST_FACTS))
+        suspicion = backward.loss, len(misfits)
+        if suspicion in self._settled:
+            return
+        if not misfits:
+            if backward.graph.compiled:
+                self._look_past_compiler(backward, suspicion)
+        elif not backward.trail and self.trace(suspicion):
+            if suspicion not in self.facts:  # the job may end before the lines are known
+                self.state(suspicion, self._fact(misfits[0], backward), ring=False)
+        else:
+            self._settled.add(suspicion)
+            self.withdraw(suspicion)
+            for misfit in misfits:
+                self._report(misfit, backward)
 
-    def _report(self, key: object, misfit: Misfit, backward: Backward) -> None:
-        fact = {"given": misfit.given, "loss": misfit.loss, "classes": misfit.classes}
-        found: Record = {**self.facts.get(key, {}), **fact, "backward": own_place(backward.site)}
-        if trail := backward.trail:
-            layer = self.census.layers.get(trail.module_of(misfit.made) or 0)
-            found["layer"] = layer and layer.record()
-            found["made"] = own_place(trail.site_of(misfit.made))
-            found["taken"] = own_place(trail.site_of(misfit.taken))
-        if trail or not self.trace(key):
-            found["taken"] = found.get("taken") or found["backward"]
-            found["backward"] = None
-        self.state(key, found, ring=not found["backward"])
+    def _fact(self, misfit: Misfit, backward: Backward) -> Record:
+        return {
+            "origin": self.origin(backward.optimizer_behind(misfit.made)),
+            "given": misfit.given,
+            "loss": misfit.loss,
+            "classes": misfit.classes,
+            "backward": own_place(backward.site),
+        }
 
-    def _look_past_compiler(self, backward: Backward) -> None:
+    def _report(self, misfit: Misfit, backward: Backward) -> None:
+        trail = backward.trail or Trail()
+        layer = self.census.layers.get(trail.module_of(misfit.made) or 0)
+        made, taken = trail.site_of(misfit.made), trail.site_of(misfit.taken) or backward.site
+        cause: object = (misfit.given != "logits" and made) or (taken, misfit.given, misfit.loss)
+        if layer and layer.kind in SQUASHES:
+            cause = layer.definition
+        if cause not in self.facts:
+            places = {"made": own_place(made), "taken": own_place(taken), "backward": None}
+            fact = {**self._fact(misfit, backward), **places, "layer": layer and layer.record()}
+            self.state(cause, fact)
+
+    def _look_past_compiler(self, backward: Backward, suspicion: object) -> None:
         """A compiled model is one node. If it may end in a squash, read what the loss gets."""
         models = self.census.models_of(backward.trained)
         suspects = [layer for model in models if (layer := _may_squash(model))]
         takers = backward.graph.of("LogSoftmax", "BinaryCrossEntropyWithLogits")
         edges = (graphs.source(node.next_functions[0])[0] for node in takers)
         fed = any(node is not None and kind(node) in graphs.COMPILED for node in edges)
-        if suspects and fed and not backward.trail and self.trace("compiled"):
+        if suspects and fed and not backward.trail and self.trace(suspicion):
             self.inspector.wants_logits = True
             return
-        self._read_values, self.inspector.wants_logits = True, False
+        self._settled.add(suspicion)
         for logits in backward.trail.logits if backward.trail and suspects else ():
             if given := _squash_in(logits):
                 classes = logits.rows.shape[1] if logits.loss != "binary" else None
                 fact = {"given": given, "loss": logits.loss, "classes": classes}
                 places = {"layer": suspects[0].record(), "taken": own_place(logits.site)}
-                self.state("compiled", {**fact, **places})
+                origin = self.origin(backward.optimizer_behind(backward.graph.roots[0]))
+                self.state(suspects[0].definition, {"origin": origin, **fact, **places})
 
 
 def _misfits(backward: Backward) -> Iterator[Misfit]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from torch.nn import functional
 from ..ownership import Site, is_own
 from ..sheet import site_of
 from . import values
-from .graph import Node
+from .graph import Node, kind
 from .tracing import DROPOUT_CALLS, MODULE_CALL
 
 next_number = torch._C._autograd._get_sequence_nr
@@ -21,6 +22,7 @@ _WITH_LOGITS = {
     functional.cross_entropy.__code__: "cross-entropy",
     functional.binary_cross_entropy_with_logits.__code__: "binary",
 }
+_OPERATORS = ("Add", "Sub", "Mul")  # a line needs no call to make these nodes
 _SCALING = ("clip_grad_norm_", "clip_grad_value_", "unscale_", "get_scale")
 
 
@@ -62,11 +64,13 @@ class Logits(NamedTuple):
 
 class Trail:
     def __init__(self, reads_logits: bool = False) -> None:
+        self.has_every_line = True  # else only those that call something
         self.lines: list[Line] = []
         self.calls: list[Call] = []
         self.scalings: list[Scaling] = []
         self.logits: list[Logits] = []
-        self.idle_dropouts: list[int] = []  # the modules in which one ran switched off
+        self.ran_in_eval_mode: set[int] = set()  # the modules that did so with gradients
+        self.idle_dropouts: set[int] = set()  # the modules in which one ran switched off
         self._open: list[Call] = []
         self._reads_logits = reads_logits
 
@@ -74,7 +78,6 @@ class Trail:
         code = frame.f_code
         if code is MODULE_CALL:
             if event == "call":
-                frame.f_trace_lines = False
                 self._entered(frame)
             elif event == "return" and self._open:
                 self._open.pop().after = next_number()
@@ -107,13 +110,15 @@ class Trail:
         call = Call(id(module), *mode, line, len(self._open), checkpointed, next_number())
         self.calls.append(call)
         self._open.append(call)
+        if call.with_gradients and not call.training:
+            self.ran_in_eval_mode.add(call.module)
 
     def _called(self, frame: FrameType) -> None:
         code = frame.f_code
         if code in DROPOUT_CALLS:
             given = frame.f_locals
             if self._open and torch.is_grad_enabled() and not given["training"] and given["p"]:
-                self.idle_dropouts.append(self._open[-1].module)
+                self.idle_dropouts.add(self._open[-1].module)
         elif code.co_name in _SCALING and str(frame.f_globals.get("__name__")).startswith("torch."):
             limit = frame.f_locals.get("max_norm", frame.f_locals.get("clip_value"))
             limit = limit if isinstance(limit, int | float) else None
@@ -127,9 +132,16 @@ class Trail:
             self.logits.append(Logits(loss, site_of(frame), dense[:32].clone()))
 
     def site_of(self, node: Node) -> Site | None:
-        numbers = [line.number for line in self.lines]
-        earlier = self.lines[: bisect.bisect_right(numbers, node._sequence_nr())]
-        return next((line.site for line in reversed(earlier) if line.site), None)
+        first, *others = self.possible_sites(node)
+        return first if all(other == first for other in others) else None
+
+    def possible_sites(self, node: Node) -> list[Site | None]:
+        """An operator calls nothing, so it may be on the last line that was seen or on the next."""
+        after = bisect.bisect_right(self.lines, node._sequence_nr(), key=lambda line: line.number)
+        sides: list[Iterable[int]] = [reversed(range(after))]
+        if not self.has_every_line and kind(node) in _OPERATORS:
+            sides.append(range(after, len(self.lines)))
+        return [next(filter(None, (self.lines[at].site for at in side)), None) for side in sides]
 
     def module_of(self, node: Node) -> int | None:
         """The innermost module that was running when the node was made."""

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 import torch
 from torch import nn
 
 from .. import optimizers
-from ..progress import progress
-from ..sheet import own_place
+from ..optimizers import Known
+from ..sheet import own_place, site_of
+from ..side_table import SideTable
 from . import graph as graphs
 from . import values
 from .census import Layer, own_parameters
-from .check import Backward, Check
+from .check import Backward, Check, Step
 from .orphans import INITIALISED
 from .rates import rates_of
 
@@ -31,54 +33,58 @@ class Updates(Check):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._emptied: dict[int, tuple[int, dict[int, values.Print]]] = {}
-        self._samples: dict[int, tuple[list[float], dict[int, torch.Tensor]]] = {}
-        self._losses: dict[int, list[float]] = {}
-        self._precise: set[int] = set()  # optimizers whose updates have been seen to arrive
-        self._got_gradients: set[int] = set()
-        self._backward_at: Any = None
-        self._first = True
+        self._emptied: dict[Known, tuple[int, dict[int, values.Print]]] = {}
+        self._samples: dict[Known, tuple[list[float], dict[int, torch.Tensor]]] = {}
+        self._losses: dict[Known, list[float]] = {}
+        self._decided: SideTable[bool] = SideTable()  # optimizers: reported, or seen to be precise
+        self._got_gradient: dict[int, bool] = {}  # from the latest pass that reached it
+        self._met: SideTable[bool] = SideTable()  # models
 
     def before(self, backward: Backward) -> None:
-        if self._first and backward.trained and not progress.steps:
-            self._first = False
-            for model in self.census.models_of(backward.trained):
-                self._check_head(model, backward)
+        for key in backward.trained:
+            optimizer = backward.holders[key]
+            for model in self.census.models_of([key]):
+                if model.module is not None and not self._met.get(model.module):
+                    self._met.put(model.module, True)
+                    if optimizers.known(optimizer).inner is None:  # it has not stepped yet
+                        self._check_head(model, optimizer, backward)
 
     def after(self, backward: Backward) -> None:
-        self._got_gradients = {k for k in backward.trained if backward.held[k].grad is not None}
-        self._backward_at = backward.site
+        self._got_gradient.update({k: backward.held[k].grad is not None for k in backward.trained})
 
-    def stepped(self, optimizer: Any, reached: set[int]) -> None:
-        trained = [p for p in optimizers.parameters(optimizer) if id(p) in reached]
-        if trained and not self.facts:
-            self._check_emptied(optimizer, trained)
-            self._check_rounding(optimizer, trained)
-        self.undecided = not self.facts and bool(self._emptied or self._samples)
+    def stepped(self, step: Step) -> None:
+        if step.trained:
+            self._check_emptied(step)
+            self._check_rounding(step)
+        self.undecided = bool(self._emptied or self._samples)
 
     def rest(self) -> None:
         super().rest()
         self._emptied.clear()
         self._samples.clear()
         self._losses.clear()
+        self._got_gradient.clear()
 
-    def _check_emptied(self, optimizer: Any, trained: list[Any]) -> None:
+    def _check_emptied(self, step: Step) -> None:
         """The gradients were cleared between the backward pass and the step."""
-        count, prints = self._emptied.pop(id(optimizer), (0, {}))
-        had = any(id(p) in self._got_gradients for p in trained)
+        trained = step.trained
+        count, prints = self._emptied.pop(step.known, (0, {}))
+        had = any(self._got_gradient.get(id(p)) for p in trained)
         if not had or any(p.grad is not None for p in trained):
+            return
+        if ("emptied", site_of(sys._getframe())) in self.facts:
             return
         if count + 1 < STEPS_TO_CONVICT:
             prints = prints or values.fingerprints(values.witnesses(trained))
-            self._emptied[id(optimizer)] = count + 1, prints
+            self._emptied[step.known] = count + 1, prints
         elif values.are_unchanged(prints, trained):  # some optimizers clear them after the update
-            self._report("emptied", optimizer, {})
+            self._report("emptied", step, {})
 
-    def _check_rounding(self, optimizer: Any, trained: list[Any]) -> None:
-        key = id(optimizer)
+    def _check_rounding(self, step: Step) -> None:
+        optimizer, key, trained = step.optimizer, step.known, step.trained
         earlier_rates, earlier = self._samples.pop(key, ([], {}))
         # Others may keep the lost bits, by Kahan summation or stochastic rounding.
-        if key in self._precise or not type(optimizer).__module__.startswith("torch.optim"):
+        if self._decided.get(optimizer) or not type(optimizer).__module__.startswith("torch.optim"):
             return
         weights = [p for p in trained if p.dtype in HALF and p.dim() > 1 and p.grad is not None]
         weights = weights[:: len(weights) // MOST_WITNESSES + 1]
@@ -99,15 +105,15 @@ class Updates(Check):
             return
         losses = self._losses.setdefault(key, [])
         losses.append(unmoved / pushed)
-        if losses[-1] < LOST:
-            self._precise.add(key)
+        if losses[-1] < LOST or len(losses) >= STEPS_TO_CONVICT:
+            self._decided.put(optimizer, True)
             del self._samples[key]
-        elif len(losses) >= STEPS_TO_CONVICT:
+        if losses[-1] >= LOST and len(losses) >= STEPS_TO_CONVICT:
             precision = str(weights[0].dtype).removeprefix("torch.")
             details = {"dtype": precision, "rate": max(rates), "share": min(losses)}
-            self._report("rounded", optimizer, details)
+            self._report("rounded", step, details)
 
-    def _check_head(self, model: Layer, backward: Backward) -> None:
+    def _check_head(self, model: Layer, optimizer: Any, backward: Backward) -> None:
         """Weights were loaded for every layer but the last, and that one is frozen."""
         weighted = [layer for layer in model.living() if own_parameters(layer.module)]
         head = weighted[-1].module if weighted else None
@@ -117,12 +123,25 @@ class Updates(Check):
         loaded = all(p._version > INITIALISED for p in others if p.dim() > 1)
         outputs = (graphs.shape((node, 0))[-1:] for node in backward.graph.of("Addmm", "Mm"))
         if loaded and head.weight._version == INITIALISED and (head.out_features,) in outputs:
-            fact = {"why": "frozen-head", "layers": [weighted[-1].record()]}
-            self.state("head", {**fact, "backward": own_place(backward.site)})
+            fact = {
+                "origin": self.origin(optimizer),
+                "why": "frozen-head",
+                "layers": [weighted[-1].record()],
+                "backward": own_place(backward.site),
+            }
+            self.state(weighted[-1].definition, fact)
 
-    def _report(self, why: str, optimizer: Any, details: dict[str, Any]) -> None:
-        places = {"backward": own_place(self._backward_at), "stepped": self.here()}
-        self.state(why, {"why": why, "optimizer": self.describe(optimizer), **places, **details})
+    def _report(self, why: str, step: Step, details: dict[str, Any]) -> None:
+        stepped = site_of(sys._getframe())
+        if (why, stepped) not in self.facts:
+            fact = {
+                "origin": self.origin(step.optimizer),
+                "why": why,
+                "optimizer": self.describe(step.optimizer),
+                "backward": own_place(step.backward),
+                "stepped": own_place(stepped),
+            }
+            self.state((why, stepped), {**fact, **details})
 
 
 def _is_warming_up(optimizer: Any, rates: list[float], earlier: list[float]) -> bool:

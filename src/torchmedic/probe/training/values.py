@@ -48,9 +48,13 @@ def fingerprints(parameters: Iterable[Any]) -> dict[int, Print]:
 
 
 def are_unchanged(prints: dict[int, Print], parameters: Iterable[Any]) -> bool:
-    now = fingerprints(each for each in parameters if id(each) in prints)
-    pairs = (pair for key in now for pair in zip(prints[key], now[key], strict=True))
-    return bool(now) and all(
+    return are_equal(prints, fingerprints(each for each in parameters if id(each) in prints))
+
+
+def are_equal(earlier: dict[int, Print], now: dict[int, Print]) -> bool:
+    shared = earlier.keys() & now.keys()
+    pairs = (pair for key in shared for pair in zip(earlier[key], now[key], strict=True))
+    return bool(shared) and all(
         (old.device, old.dtype) == (new.device, new.dtype) and torch.equal(old, new)
         for old, new in pairs
     )

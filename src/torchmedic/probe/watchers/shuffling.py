@@ -50,7 +50,7 @@ class Deck:
     """One sampler's epochs. Only those that were trained on count: evaluation needs no shuffle."""
 
     def __init__(self, built: Site | None) -> None:
-        self._built = built
+        self.built = built
         self._open: Epoch | None = None
         self._previous: tuple[object, ...] = ()
         self._dataset: Callable[[], object] | None = None
@@ -62,8 +62,7 @@ class Deck:
         with contextlib.suppress(TypeError):  # a list
             self._dataset = weakref.ref(sampler.dataset)
         # A new optimizer, as in cross-validation, may well start from the same order.
-        trainer = [optimizers.known(each) for each in optimizers.living()[-1:]]
-        order = sampler.epoch, sampler.seed, sampler.rank, sampler.total_size, trainer
+        order = sampler.epoch, sampler.seed, sampler.rank, sampler.total_size, optimizers.newest
         self._open = Epoch(lane, progress.steps, site_of(sys._getframe()), sampler.epoch, order)
 
     def close(self) -> bool:
@@ -75,7 +74,7 @@ class Deck:
         if previous != epoch.order:
             return False
         self.record = self.record or {
-            "built": own_place(self._built),
+            "built": own_place(self.built),
             "loop": own_place(epoch.loop),
             "epoch": epoch.number if type(epoch.number) is int else None,
             "step": epoch.step,
@@ -90,6 +89,7 @@ class Dealer:
         self._watcher = watcher
         self._built: SideTable[Site | None] = SideTable()
         self._decks: dict[tuple[Site | None, int], Deck] = {}
+        self._records: dict[Site | None, dict[str, Any]] = {}  # by the sampler's line
         self._sheet: Sheet | None = None
         self._hooked = False
 
@@ -120,7 +120,8 @@ class Dealer:
     def _close(self, deck: Deck) -> None:
         if deck.close():
             self._sheet = self._sheet or Sheet("shuffles")
-            self._sheet.write([deck.record])
+            self._records[deck.built] = deck.record
+            self._sheet.write(list(self._records.values()))
 
 
 def _shuffler_of(loader: Any) -> Any:

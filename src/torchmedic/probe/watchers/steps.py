@@ -16,6 +16,7 @@ from ..watcher import Watcher
 NESTING_FRAMES = 6  # an optimizer that wraps another calls it through a few decorators
 
 listener: Callable[[Any], object] | None = None  # a guarded hook, for a few steps at a time
+first_step_listeners: list[Callable[[Any], object]] = []  # guarded hooks, for each optimizer
 _hooked = False
 _plain: Callable[[], object] | None = None  # a reference to an optimizer that needs no look-up
 _witness: tuple[torch.Tensor, int] | None = None  # the smallest weight, and its version
@@ -28,16 +29,18 @@ def install(watcher: Watcher) -> None:
 
 
 def _stepped(optimizer: Any, _args: object, _keywords: object) -> None:
-    global _hooked, _plain
+    global _hooked, _plain, _witness
     if listener:
         listener(optimizer)
     if _plain and _plain() is optimizer:
         return progress.step()
     known = optimizers.known(optimizer)
     if known.inner is None:
-        _hooked = True
+        _hooked, _witness = True, None
         known.inner = _is_nested() or _part_of_step() is not None
         _plain = _plain if known.inner else known.reference
+        for first_step in first_step_listeners:
+            first_step(optimizer)
     # A subclass's step may call its parent's, so one optimizer can be both inner and outer.
     if not (known.inner and (_is_nested() or _part_of_step())):
         progress.step()
@@ -76,6 +79,7 @@ def count_unhooked() -> None:
     if _witness and _witness[0]._version != _witness[1]:
         progress.step()
         progress.save()
-    held = (p for optimizer in optimizers.living()[:1] for p in optimizers.parameters(optimizer))
+    oldest = optimizers.oldest()
+    held = () if oldest is None else optimizers.parameters(oldest)
     trained = min((p for p in held if p.grad is not None), key=torch.Tensor.numel, default=None)
     _witness = None if trained is None else (trained.detach(), trained._version)

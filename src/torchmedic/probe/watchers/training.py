@@ -14,8 +14,9 @@ from .. import REPLAY, TRIAL
 from ..ownership import Site
 from ..sheet import site_of
 from ..side_table import SideTable
+from ..training.first_step import FirstStep
 from ..watcher import Watcher
-from . import batches
+from . import batches, steps
 from .layers import Roll
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class Porter:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._inspector: Inspector | None = None
+        self._first_step = FirstStep(watcher)
         self._wrapped: Any = None
         self._wrapper: Any = None
         self._in_place = self._follows_transformers = False
@@ -96,9 +98,13 @@ class Porter:
             if base is not None and "eval" in vars(base):
                 self._watcher.wrap(base, "eval", after=self._watcher.guard(self.switched))
 
-    def optimizer_built(self, *_: object) -> None:
+    def optimizer_built(self, args: Args, _: object) -> None:
+        self._first_step.optimizer_built(args[0])
+        self.optimizer_began(args[0])
+
+    def optimizer_began(self, optimizer: Any) -> None:
         if self._inspector:
-            self._inspector.look_soon()
+            self._inspector.optimizer_began(optimizer)
 
     def switched(self, args: Args, _: object) -> None:
         caller = sys._getframe(3)  # above the guard and the wrapper
@@ -124,6 +130,7 @@ def install(watcher: Watcher) -> None:
     watcher.wrap(torch.amp.GradScaler, "__init__", after=lambda args, _: scalers.put(args[0], None))
     for listeners, hook in (
         (batches.epoch_listeners, watcher.guard(porter.epoch_began)),
+        (steps.first_step_listeners, watcher.guard(porter.optimizer_began)),
         (batches.end_listeners, watcher.guard(porter.epoch_ended)),
     ):
         listeners.append(hook)

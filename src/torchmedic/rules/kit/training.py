@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from torchmedic.model import wording
 from torchmedic.model.facts import Layer
 from torchmedic.model.findings import Place
 from torchmedic.model.training import Optimizer
 from torchmedic.rules.kit import scenes
-from torchmedic.rules.kit.rule import place
+from torchmedic.rules.kit.rule import Claim, place
 
 
 def names(layers: Sequence[Layer], otherwise: str = "some parameters") -> str:
@@ -27,3 +28,23 @@ def path_of(layers: Sequence[Layer]) -> str | None:
 
 def optimizer_place(optimizer: Optimizer) -> Place | None:
     return place(optimizer.built, f"the {optimizer.kind} optimizer is built here")
+
+
+def distinct_places(claims: Iterable[Claim]) -> list[Claim]:
+    """Where two faults of one process meet on a line, each moves to a related line of its own."""
+
+    def key(each: Claim, at: Place | None) -> object:
+        origin = each.cites[0].origin
+        return at and (origin.process, origin.ranks, at.file, at.line)
+
+    found = list(claims)
+    located = Counter(key(each, each.finding.location) for each in found)
+    related = Counter(key(each, at) for each in found for at in each.finding.related)
+    for number, each in enumerate(found):
+        shared, others = each.finding.location, each.finding.related
+        keys = ((at, key(each, at)) for at in others)
+        own = next((at for at, its in keys if related[its] + located[its] == 1), None)
+        if shared and own and located[key(each, shared)] > 1:
+            rest = (shared, *(at for at in others if at is not own))
+            found[number] = each.amended(location=own, related=rest)
+    return found

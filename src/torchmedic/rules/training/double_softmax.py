@@ -18,7 +18,7 @@ from collections.abc import Iterator
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.training import Squash
-from torchmedic.rules.kit import scenes
+from torchmedic.rules.kit import scenes, training
 from torchmedic.rules.kit.rule import Claim, claim, place, rule
 
 LOSSES = {"nll": "NLLLoss", "ctc": "CTCLoss"}
@@ -26,7 +26,11 @@ SQUASHING = ("Softmax", "Softmax2d", "Sigmoid")
 
 
 @rule("double-softmax", outcome="degraded")
-def diagnose(evidence: Evidence) -> Iterator[Claim]:
+def diagnose(evidence: Evidence) -> list[Claim]:
+    return training.distinct_places(_claims(evidence))
+
+
+def _claims(evidence: Evidence) -> Iterator[Claim]:
     for fact in evidence.of(Squash):
         layer = fact.layer
         is_layer = layer is not None and layer.kind in SQUASHING

@@ -48,19 +48,23 @@ SAMPLER = (
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     epochs = sorted(evidence.of(EpochStart), key=lambda each: not each.trained)
     distinct = [epoch for epoch in epochs if not _workers_repeat(epoch)]
-    found = [
-        next(_ranks_in_step(evidence.of(FirstInputs)), None)
-        or next(_ranks_reshuffled(epochs, evidence.of(FirstInputs)), None),
-        next(filter(None, map(_workers_repeat, epochs)), None),
-        next(filter(None, map(seeds.between_workers, distinct)), None)
-        or next(seeds.between_epochs(distinct), None),
-    ]
-    if claims := [each for each in found if each]:
-        yield _as_one(claims)
+    inputs = evidence.of(FirstInputs)
+    kinds = (
+        [*_ranks_in_step(inputs)] or [*_ranks_reshuffled(epochs, inputs)],
+        map(_workers_repeat, epochs),
+        [*map(seeds.between_workers, distinct), *seeds.between_epochs(distinct)],
+    )
+    by_line: dict[object, dict[int, Claim]] = {}
+    for kind, claims in enumerate(kinds):
+        for each in filter(None, claims):
+            at = each.finding.location
+            by_line.setdefault(at and (at.file, at.line), {}).setdefault(kind, each)
+    for found in by_line.values():
+        yield _as_one(list(found.values()))
 
 
 def _as_one(claims: list[Claim]) -> Claim:
-    """Ranking would keep the words of only one, and each has its own fix."""
+    """Of claims about one line, ranking would keep only one, and each has its own fix."""
     lead, *others = (each.finding for each in claims)
     others = [each for each in others if each.severity == lead.severity]
     return claims[0].amended(

@@ -21,6 +21,7 @@ from collections.abc import Iterator
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.training import EvalMode, LiveDropout
+from torchmedic.rules.kit import scenes, training
 from torchmedic.rules.kit.rule import Claim, claim, place, rule
 from torchmedic.rules.kit.sightings import Known, known_errors
 
@@ -43,8 +44,8 @@ RECURRENT = Known(
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from known_errors(evidence, RECURRENT)
-    yield from map(_trained_in_eval_mode, evidence.of(EvalMode))
-    yield from map(_evaluated_with_dropout, evidence.of(LiveDropout))
+    yield from training.distinct_places(map(_trained_in_eval_mode, evidence.of(EvalMode)))
+    yield from training.distinct_places(map(_evaluated_with_dropout, evidence.of(LiveDropout)))
 
 
 def _within(paths: tuple[str, ...]) -> str:
@@ -79,7 +80,10 @@ def _trained_in_eval_mode(fact: EvalMode) -> Claim:
         confidence="likely" if fact.history == "evaluated" else "confirmed",
         at=fact.switched or fact.backward,
         label="stays in force" if fact.switched else "trains in evaluation mode",
-        related=[place(fact.backward, "the training goes on here")],
+        related=[
+            place(fact.backward, "the training goes on here"),
+            scenes.built(fact.model, "is built here"),
+        ],
     )
 
 
@@ -118,5 +122,8 @@ def _evaluated_with_dropout(fact: LiveDropout) -> Claim:
         confidence="likely" if fact.how == "mode" else "confirmed",
         at=fact.at,
         label="runs with dropout on",
-        related=[place(fact.loop, "the evaluation starts here")],
+        related=[
+            place(fact.loop, "the evaluation starts here"),
+            scenes.built(fact.model, "is built here") if fact.how == "mode" else None,
+        ],
     )

@@ -21,7 +21,11 @@ from torchmedic.rules.kit.rule import Claim, claim, place, rule
 
 
 @rule("grads-not-zeroed", outcome="degraded")
-def diagnose(evidence: Evidence) -> Iterator[Claim]:
+def diagnose(evidence: Evidence) -> list[Claim]:
+    return training.distinct_places(_claims(evidence))
+
+
+def _claims(evidence: Evidence) -> Iterator[Claim]:
     for fact in evidence.of(StaleGradients):
         some = fact.stale < fact.trained
         whose = f" of {training.names(fact.layers)}" * some

@@ -13,11 +13,12 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Line
+from torchmedic.model.facts import Frame, Line
 from torchmedic.model.training import Broadcast
 from torchmedic.rules.kit.rule import Claim, claim, rule
 from torchmedic.rules.kit.text import numbers_in
@@ -27,6 +28,8 @@ WARNING = (
     rf"Using a target size {SIZE} that is different to the input size {SIZE}"
     r"(?! is deprecated)"
 )
+CALLER = r"(?<!\S)(\S{1,300}\.py):(\d{1,9}): UserWarning"
+LIBRARY = r"-packages|torch[/\\]nn[/\\]"
 
 
 @rule("loss-broadcast", anchors=("Using a target size",), outcome="degraded")
@@ -36,13 +39,26 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     for line, match in evidence.lines(WARNING):
         target, prediction = map(numbers_in, match.groups())
         pairs = _pairs(prediction, target)
-        # Shapes that cannot broadcast raise next; [1] against [] pairs the same two numbers.
-        if any(fact.built_in for fact in seen):
+        if any(_warned_of(fact, prediction) for fact in seen):
             continue
+        # Shapes that cannot broadcast raise next; [1] against [] pairs the same two numbers.
         if pairs and pairs > max(math.prod(prediction), math.prod(target)):
             yield _crossed(line, prediction, target, pairs)
         elif pairs and math.prod(prediction) != math.prod(target):
             yield _repeated(line, prediction, target)
+
+
+def _warned_of(fact: Broadcast, prediction: Sequence[int]) -> bool:
+    """Whether the warning is about the loss that the probe saw, on a batch of any length."""
+    return fact.built_in and fact.prediction[1:] == tuple(prediction[1:])
+
+
+def _caller(line: Line) -> Frame | None:
+    """A functional loss warns at the line that called it, and a module at a line of torch's."""
+    found = re.search(CALLER, line.text)
+    if found is None or re.search(LIBRARY, found[1]):
+        return None
+    return Frame(file=found[1], line=int(found[2]), own=True)
 
 
 def _pairs(prediction: Sequence[int], target: Sequence[int]) -> int | None:
@@ -74,6 +90,7 @@ def _crossed(line: Line, prediction: Sequence[int], target: Sequence[int], pairs
             "Then train again: what was learnt so far is wrong.",
         ],
         severity="warning",
+        at=_caller(line),
         quotes=(),
     )
 
@@ -90,6 +107,7 @@ def _repeated(line: Line, prediction: Sequence[int], target: Sequence[int]) -> C
         ],
         severity="warning",
         confidence="likely",
+        at=_caller(line),
         quotes=(),
     )
 

@@ -48,7 +48,7 @@ REFUSALS = (
 @rule("params-not-in-optimizer", anchors=("got an empty parameter list",))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from known_errors(evidence, *REFUSALS)
-    yield from map(_orphaned, evidence.of(Orphans))
+    yield from training.distinct_places(map(_orphaned, evidence.of(Orphans)))
 
 
 def _orphaned(fact: Orphans) -> Claim:

@@ -28,21 +28,29 @@ from torchmedic.model.training import (
     ZeroRate,
 )
 from torchmedic.rules.kit import scenes, training
-from torchmedic.rules.kit.rule import Claim, claim, place, rule
+from torchmedic.rules.kit.rule import Claim, Effect, claim, place, rule
 
 BITS = {"bfloat16": 8, "float16": 11}
 
 
 @rule("params-not-updated", outcome="degraded")
-def diagnose(evidence: Evidence) -> Iterator[Claim]:
+def diagnose(evidence: Evidence) -> list[Claim]:
+    return training.distinct_places(_claims(evidence))
+
+
+def _claims(evidence: Evidence) -> Iterator[Claim]:
     yield from map(_cut, evidence.of(CutBranch))
     yield from map(_idle, evidence.of(IdleOptimizer))
     yield from map(_zero_rate, evidence.of(ZeroRate))
-    explained = [fact.optimizer for fact in evidence.of(Orphans)]  # as by a head that came late
-    frozen = (fact for fact in evidence.of(FrozenOptimizer) if fact.optimizer not in explained)
+    explained = set(map(_optimizer_of, evidence.of(Orphans)))  # as by a head that came late
+    frozen = (each for each in evidence.of(FrozenOptimizer) if _optimizer_of(each) not in explained)
     yield from map(_all_frozen, frozen)
     tellers = {"emptied": _emptied, "rounded": _rounded, "frozen-head": _frozen_head}
     yield from (tellers[fact.why](fact) for fact in evidence.of(MissedUpdates))
+
+
+def _optimizer_of(fact: Orphans | FrozenOptimizer) -> object:
+    return fact.origin.process, fact.origin.model, fact.optimizer
 
 
 def _cut(fact: CutBranch) -> Claim:
@@ -55,6 +63,7 @@ def _cut(fact: CutBranch) -> Claim:
             "but no gradient reached them in any step that was looked at.",
             "A reentrant checkpoint records nothing when none of its inputs needs a gradient."
             * fact.checkpointed,
+            f"The same line cuts off {training.names(fact.others)} too." * bool(fact.others),
         ],
         fix=[
             "Pass `use_reentrant=False` to `checkpoint`."
@@ -86,12 +95,14 @@ def _idle(fact: IdleOptimizer) -> Claim:
         ],
         fix=[
             "Call its `step()` after the backward pass, with the brackets. If the call is under a "
-            "condition, as with accumulation, check that this ever holds."
+            "condition, as with accumulation, check that this ever holds: an epoch may have fewer "
+            "batches than are accumulated."
         ],
         severity="warning",
         confidence="confirmed" if fact.sure else "likely",
         at=fact.backward,
         label="no step uses these gradients",
+        follows=(Effect.YIELDS_NAN,),
         related=[training.optimizer_place(fact.optimizer)],
     )
 
@@ -122,7 +133,7 @@ def _zero_rate(fact: ZeroRate) -> Claim:
         fix=[fix],
         severity="note" if may_warm_up else "warning",
         confidence="possible" if may_warm_up else "likely" if fact.cut_short else "confirmed",
-        at=fact.stepped,
+        at=fact.stepped or fact.optimizer.built,
         label=f"steps with a learning rate of {rate}",
         related=[training.optimizer_place(fact.optimizer)],
     )

@@ -17,6 +17,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
+from ...hidden_hook import HiddenHook
 from ...ownership import Site, is_own
 from ...watcher import HOME, Watcher
 from .clock import FORWARD, Clock
@@ -75,8 +76,8 @@ class Tracer:
         self._where: Any = (clock.phase, *self._state)
         self._since = self._counted = 0
         self._on = False
-        self._previous = sys.gettrace()
-        self._global, self._local = watcher.guard(self._called), watcher.guard(self._went_on)
+        self._global = HiddenHook("trace", watcher.guard(self._called))
+        self._local = watcher.guard(self._went_on)
 
     def start(self) -> None:
         frames: list[FrameType] = []
@@ -90,12 +91,12 @@ class Tracer:
             frame.f_trace = self._local
         self._on = True
         self._begin(self._state)
-        sys.settrace(self._global)
+        self._global.install()
 
     def stop(self) -> None:
         if self._on:
             self._on = False
-            sys.settrace(self._previous)
+            self._global.remove()
 
     def at(self, time: int) -> Where:
         number = bisect.bisect_right(self.starts, time)
@@ -109,6 +110,7 @@ class Tracer:
 
     def _called(self, frame: FrameType, _event: str, _: object) -> object:
         self.events += 1
+        self._global.hide_in(frame.f_globals)
         code = frame.f_code
         kind = self._kinds.get(code.co_filename) or self._kind(frame)
         line, module, ours = outer = self._state
