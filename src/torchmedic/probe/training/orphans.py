@@ -38,7 +38,7 @@ class Suspects(NamedTuple):
 class Case(NamedTuple):
     fact: Record
     prints: dict[int, values.Print]
-    # Where it is unknown which optimizer was meant: the next that steps after a pass.
+    # Where it is unknown which optimizer was meant: the next that steps without any gradient.
     awaits_optimizer: bool
 
 
@@ -78,8 +78,9 @@ class Orphans(Check):
         """Gradients that no backward pass made were copied to master weights."""
         if not step.follows_pass:
             return
+        steps_in_vain = not step.trained and any(p.requires_grad for p in step.held)
         for cause, case in self._cases.items():
-            if case.awaits_optimizer:
+            if case.awaits_optimizer and steps_in_vain:
                 self._cases[cause] = case._replace(awaits_optimizer=False)
                 case.fact["optimizer"] = self.describe(step.optimizer)
                 case.fact["origin"] = self.origin(step.optimizer)
@@ -184,7 +185,7 @@ class Orphans(Check):
         present = any(id(p) in case.prints for p in orphans)
         if present and progress.steps - case.fact["origin"]["step"] >= STEPS_TO_CONVICT:
             del self._cases[cause]
-            if values.are_unchanged(case.prints, orphans):
+            if not case.awaits_optimizer and values.are_unchanged(case.prints, orphans):
                 self.state(cause, case.fact)
 
     def _follow_newborn(self, backward: Backward, orphans: list[Any]) -> None:
