@@ -12,11 +12,13 @@ import pytest
 
 import jobs
 from torchmedic import api
+from torchmedic.experiments.consent import trusted_launch
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Frame, Origin
 from torchmedic.model.findings import Diagnosis, Finding, Place
 from torchmedic.model.positions import Position
 from torchmedic.model.record import Secrets
+from torchmedic.model.user import User
 from torchmedic.probe.credentials import fingerprint, secrets_in
 from torchmedic.reports.homes import without_homes
 from torchmedic.reports.html import as_fragment, as_html
@@ -187,6 +189,14 @@ def test_a_run_and_a_later_explain_in_another_shell_show_no_secret():
     stored = "".join(path.read_text() for path in Path("out/record-1").rglob("*") if path.is_file())
     assert "otherWord7" not in stored and fingerprint("otherWord7") not in stored
     assert "argWord55" in json.loads(Path("out/record-1/run.json").read_text())["command"]
+
+
+def test_replay_announces_the_users_own_command_without_its_secrets():
+    jobs.watched("true", "--db-pass", "argWord55")
+    told = []
+    launch = trusted_launch(Path("out/record-1"), User(told.append))
+    assert launch.command == ("true", "--db-pass", "argWord55")
+    assert told[0].startswith("replaying `true --db-pass '[redacted]'`")
 
 
 def test_source_lines_go_into_a_log_as_plain_text_and_every_form_is_read():

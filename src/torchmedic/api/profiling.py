@@ -38,7 +38,7 @@ class Profiled:
     diagnosis: Diagnosis
     report: str | None = None
     traces: tuple[str, ...] = ()  # trace.json.gz, then each rank's if there are several
-    conclusive: bool = True  # the sandbox did not keep the job from running
+    conclusive: bool = True  # the sandbox let the job run, and the report was saved
 
 
 def profile(command: Sequence[str], options: ProfileOptions, user: User) -> Profiled:
@@ -63,7 +63,7 @@ def profile(command: Sequence[str], options: ProfileOptions, user: User) -> Prof
         proofs = prove(trial, place, diagnosis, options.steps, user)
         diagnosis = judge(Evidence.joined([evidence, proofs]), settings)
         report = save_reports(place.path, diagnosis, evidence, place.record, user)
-    return Profiled(diagnosis, report, traces)
+    return Profiled(diagnosis, report, traces, conclusive=bool(report))
 
 
 class _Stages:

@@ -67,10 +67,12 @@ def replay_record(
     from torchmedic.experiments.relaunch import Relauncher
     from torchmedic.experiments.replay import Failure, Replay, Replayed
     from torchmedic.model.evidence import Evidence
+    from torchmedic.reports.redaction import redacted
     from torchmedic.sources.run_folder import read_record
 
     options = read_options(settings)
-    failure = Failure.of(read_record(record, options, with_replay=False))
+    recorded = read_record(record, options, with_replay=False)
+    failure = Failure.of(recorded)
     launch = consent.trusted_launch(record, user, just_recorded)
     sandbox = consent.agreed_sandbox(user, allowed, launch.directory)
     relauncher = Relauncher(launch, record, sandbox, options, user)
@@ -80,7 +82,7 @@ def replay_record(
         replayed = Replayed("unknown", str(obstructed))
     if replayed.verdict == "gone" and replayed.last and (denial := denial_in(replayed.last.record)):
         replayed = Replayed("unknown", f"{replayed.summary}, but {denial}")
-    result = ReplayResult(verdict=replayed.verdict, summary=replayed.summary)
+    result = ReplayResult(verdict=replayed.verdict, summary=redacted(replayed.summary, recorded))
     if replayed.verdict == "reproduced" and replayed.last:
         result = replace(result, repro=_hand_over_repro(replayed.last, target))
         evidence = read_record(record, options)

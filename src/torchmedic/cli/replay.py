@@ -47,4 +47,5 @@ def execute(arguments: argparse.Namespace) -> int:
         user=console_user(agrees=arguments.yes),
     )
     terminal.write(diagnosis, sys.stdout, report)
-    return STATUSES[diagnosis.replay.verdict if diagnosis.replay else "unknown"]
+    verdict = diagnosis.replay.verdict if diagnosis.replay else "unknown"
+    return STATUSES["unknown" if verdict == "reproduced" and not report else verdict]

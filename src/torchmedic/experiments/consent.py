@@ -13,9 +13,12 @@ from torchmedic.experiments import sandbox
 from torchmedic.experiments.relaunch import differences
 from torchmedic.experiments.trial import is_one_task_of_many
 from torchmedic.model.errors import TorchmedicError
+from torchmedic.model.evidence import Evidence
 from torchmedic.model.record import LAUNCH_FILE, Launch
 from torchmedic.model.user import Permissions, User
+from torchmedic.reports.redaction import redacted
 from torchmedic.sources.run_folder.files import content
+from torchmedic.sources.run_folder.secrets import read_secrets
 from torchmedic.supervisor import signature
 
 
@@ -35,7 +38,9 @@ def trusted_launch(record: Path, user: User, just_recorded: bool = False) -> Lau
         if not (user.agrees or user.ask("Run that command?")):
             raise TorchmedicError("the command was not run; answer yes, or pass --yes")
     else:
-        user.tell(f"replaying {command}")
+        # Only here: whoever is asked to agree to a command must see all of it.
+        shown = redacted(launch.command, Evidence([read_secrets(record, launch)]))
+        user.tell(f"replaying `{shlex.join(shown)}` in {launch.directory}")
     for difference in differences(launch):
         user.tell(difference)
     return launch
