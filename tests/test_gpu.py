@@ -1,4 +1,4 @@
-"""Real CUDA faults, behind `make test-gpu`."""
+"""Real CUDA faults, behind `make test-gpu`. test_gpu_is_unharmed.py has the rest."""
 
 import pytest
 import torch
@@ -28,22 +28,20 @@ TRAIN = """
 
     torch.manual_seed(0)
     ids, gain, labels = torch.randint(50, (400, 6)), torch.ones(400), torch.arange(400) % 5
-    half, ballast, forbid_waits, pinned = False, 0, False, True
+    half, ballast = False, 0
     exec(sys.argv[1])
     model = Net().cuda()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    loader = DataLoader(TensorDataset(ids, gain, labels), 8, pin_memory=pinned)
-    for step, batch in enumerate(loader):
+    loader = DataLoader(TensorDataset(ids, gain, labels), 8, pin_memory=True)
+    for batch in loader:
         x, g, y = (each.cuda(non_blocking=True) for each in batch)
-        torch.cuda.set_sync_debug_mode("error" if forbid_waits and step else "default")
         spare = torch.empty(ballast, device="cuda")
         with torch.autocast("cuda", torch.float16, enabled=half):
             loss = nn.functional.cross_entropy(model(x, g), y)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-    torch.cuda.set_sync_debug_mode("default")
-    print(model.head.weight.sum().item().hex())
+    torch.cuda.synchronize()
 """
 
 
@@ -79,17 +77,6 @@ def test_a_float16_overflow_is_traced(flags):
 
 def test_out_of_memory():
     assert train("ballast = 2**38").finding["code"] == "gpu-out-of-memory"
-
-
-def test_a_healthy_job_gets_no_wait_and_the_same_bits():
-    watched = train("forbid_waits = True")
-    assert (watched.status, watched.report["gaps"]) == (0, [])
-    assert watched.stdout == jobs.plain("python", "train.py", "forbid_waits = True").stdout
-
-
-def test_a_device_assert_ends_the_job_as_it_would_alone():
-    setup = "labels[77] = 5; pinned = False"
-    assert train(setup).status == jobs.plain("python", "train.py", setup).status
 
 
 def test_check_finds_a_bad_label_before_the_device_does():
@@ -159,39 +146,3 @@ def test_profile_counts_the_memory_and_the_kernels():
     assert (at_peak["parameters"], at_peak["optimizer"]) == (WEIGHT_BYTES, 2 * WEIGHT_BYTES)
     assert report["time"]["kernels"] and report["time"]["gpu"]["idle"] < 0.5
     assert report["gaps"] == []
-
-
-GRAPHED = """
-    import sys, torch
-
-    torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Dropout()).cuda()
-    optimizer = torch.optim.Adam(model.parameters(), torch.tensor(0.01).cuda(), capturable=True)
-    forward = torch.compile(model, mode="reduce-overhead") if sys.argv[1] == "compiled" else model
-    x = torch.randn(8, 64).cuda()
-
-    def step():
-        optimizer.zero_grad()
-        forward(x).pow(2).mean().backward()
-        optimizer.step()
-
-    if sys.argv[1] == "captured":
-        torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            for _ in range(3):
-                step()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            step()
-        step = graph.replay
-    for _ in range(40):
-        step()
-    print(model[0].weight.sum().item().hex())
-"""
-
-
-@pytest.mark.parametrize("how", ["captured", "compiled"])
-def test_cuda_graphs_are_unharmed(how):
-    watched = jobs.watched("python", jobs.script(GRAPHED), how)
-    assert (watched.status, watched.report["findings"], watched.report["gaps"]) == (0, [], [])
-    assert watched.stdout == jobs.plain("python", "train.py", how).stdout
