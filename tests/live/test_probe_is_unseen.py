@@ -124,7 +124,7 @@ WARNINGS = """
         print(inspect.getfullargspec(function), inspect.signature(function))
         print(inspect.getsourcelines(function)[1], function.__kwdefaults__)
     DataLoader.__init__.__defaults__ = (7, *DataLoader.__init__.__defaults__[1:])
-    print(DataLoader(Data()).batch_size)
+    print(DataLoader(Data()).batch_size, sys.excepthook is sys.__excepthook__)
 """
 
 

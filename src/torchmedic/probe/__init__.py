@@ -65,6 +65,7 @@ def attach() -> None:
         from . import threads
 
         Watcher("threads").keep(threads.hide_from_fork_warning())
+    was_default = sys.excepthook is sys.__excepthook__
     off = disabled(os.environ)
     modules = {name: f".watchers.{name}" for name in WATCHERS if name not in off}
     if os.environ.get(REPLAY):
@@ -77,3 +78,5 @@ def attach() -> None:
             importlib.import_module(module, __name__).install(watcher)
         except Exception as error:
             watcher.fail(error, installing=True)
+    if was_default:  # consoles and libraries compare the two, to see whether a hook is installed
+        sys.__excepthook__ = sys.excepthook

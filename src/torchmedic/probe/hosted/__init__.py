@@ -28,9 +28,9 @@ class Hosted:
     def __init__(self, for_children: Mapping[str, str], heirlooms: Heirlooms | None) -> None:
         self._pid = os.getpid()
         # IPython swaps this hook around each cell, so a wrapper could not be taken off again.
-        excepthook = sys.excepthook
+        hooks = sys.excepthook, sys.__excepthook__
         attach()
-        sys.excepthook = excepthook
+        sys.excepthook, sys.__excepthook__ = hooks
         atexit.unregister(watcher.wind_up)  # the host ends the watch
         self._watcher = Watcher("watch")
         adopting, following = Watcher("adoption"), Watcher("children")
