@@ -35,8 +35,8 @@ elif kind in ("launch-bound", "offload"):
     data = TensorDataset(torch.randn(rows, width), torch.randint(5, (rows,)))
 elif kind == "trainer":
     import transformers
-    shape = {"num_hidden_layers": 4, "hidden_size": 192, "intermediate_size": 768}
-    model = transformers.BertForSequenceClassification(transformers.BertConfig(1000, **shape))
+    shape = dict(vocab_size=1000, num_hidden_layers=4, hidden_size=192, intermediate_size=768)
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**shape))
     data = [{"input_ids": torch.randint(1000, (64,)), "labels": row % 2} for row in range(640)]
     quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
     arguments = transformers.TrainingArguments(
