@@ -191,6 +191,18 @@ def test_a_run_and_a_later_explain_in_another_shell_show_no_secret():
     assert "argWord55" in json.loads(Path("out/record-1/run.json").read_text())["command"]
 
 
+def test_a_run_that_was_killed_still_knows_its_secrets():
+    job = """
+        until ls out/record-1/probe/*.secrets 2>/dev/null; do sleep 0.05; done
+        echo "python: can't open file $DB_PASSWORD"
+        until grep -q open out/record-1/*.log; do sleep 0.05; done
+        kill -9 $PPID
+    """
+    jobs.watched("sh", "-c", job, env={**os.environ, "DB_PASSWORD": "envWord91"})
+    report = as_json(api.explain("out"))
+    assert "can't open file [redacted]" in report and "envWord91" not in report
+
+
 def test_replay_announces_the_users_own_command_without_its_secrets():
     jobs.watched("true", "--db-pass", "argWord55")
     told = []

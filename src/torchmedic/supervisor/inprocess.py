@@ -15,7 +15,7 @@ from typing import Any
 from torchmedic import probe
 from torchmedic.model.record import PROBE_FOLDER, End
 from torchmedic.probe.boot import sitecustomize as boot
-from torchmedic.supervisor import environment, forks
+from torchmedic.supervisor import environment, forks, secret_fingerprints
 from torchmedic.supervisor.folder import RunFolder
 from torchmedic.supervisor.record import begin, finish
 
@@ -47,6 +47,7 @@ class OwnProbe:
     def start(self, heirlooms: object, look: Callable[[], object]) -> None:
         """It attaches now, or once torch is imported: a script may first set its variables."""
         begin(self.record, os.environ)
+        secret_fingerprints.save(self.record, os.environ)
         self._heirlooms = heirlooms
         if not probe.disabled(os.environ) >= set(probe.PARTS):
             self._finder = boot.TorchFinder(lambda: self._attach(look), self.name)

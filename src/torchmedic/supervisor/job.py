@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.output import LostOutput
 from torchmedic.model.record import End
-from torchmedic.supervisor import record
+from torchmedic.supervisor import record, secret_fingerprints
 from torchmedic.supervisor.command import NOT_EXECUTABLE, NOT_FOUND
 from torchmedic.supervisor.folder import RunFolder
 from torchmedic.supervisor.monitors import Monitor, Watch
@@ -36,9 +36,15 @@ class Job:
 
     def run(self, meanwhile: Callable[[], object] = bool) -> End:
         """`meanwhile` is called once the job has started, to hide slow work behind it."""
+
+        def started() -> None:
+            if self.folder:
+                secret_fingerprints.save(self.folder.record, self.variables)
+            meanwhile()
+
         watch = Watch(self.monitors)
         run = self._run_relayed if os.name == "posix" else self._run_plain
-        status, signals, (files, lost) = run(meanwhile, watch)
+        status, signals, (files, lost) = run(started, watch)
         end = End(
             status=status, signals=tuple(sorted(signals)), stopped=watch.stopped, lost_output=lost
         )

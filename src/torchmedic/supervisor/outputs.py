@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import filecmp
-import hashlib
 import os
 import shutil
 from collections.abc import Mapping
@@ -134,4 +133,6 @@ def _content(path: Path) -> bytes:
 
 
 def _digest(script: bytes, data: bytes) -> bytes:
+    import hashlib  # slow to import, and a job's start waits for this file
+
     return hashlib.sha256(script + data).hexdigest()[:16].encode() + b"\n"

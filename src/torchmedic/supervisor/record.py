@@ -47,7 +47,6 @@ def begin(
         gaps=tuple(_encodable(text) for text in gaps if text),
     )
     folder.save(record / LAUNCH_FILE, msgspec.json.format(msgspec.json.encode(launch)))
-    secret_fingerprints.save(record, variables)
 
 
 def finish(run: RunFolder, end: End, files: Mapping[str, bytes], may_move: bool = False) -> None:

@@ -22,7 +22,7 @@ ENDING = f".supervisor.{FINGERPRINTS}"
 
 
 def save(record: Path, variables: Mapping[str, str]) -> None:
-    """Before the job starts, since torchmedic may be killed with it."""
+    """As soon as the job has started, since torchmedic may be killed with it."""
     if secrets := secrets_in(variables, sys.argv):
         path = record / PROBE_FOLDER / f"{os.urandom(4).hex()}{ENDING}"  # one for each task
         folder.save(path, "\n".join(map(fingerprint, secrets)).encode())
