@@ -67,6 +67,7 @@ os.truncate("out/history.csv", 0)
 os.chmod("out/history.csv", 0o400)
 (pathlib.Path.home() / "notes").unlink()
 tempfile.mkstemp()
+subprocess.run(["chmod", "600", "train.log"])
 shell = subprocess.run("echo spoiled > train.log && rm -r out", shell=True).returncode
 pathlib.Path("kept/result").write_text(f"{os.getuid()} {shell == 0}")
 """
@@ -320,6 +321,17 @@ def test_a_project_that_takes_no_overlay_gets_the_next_kind(system_tool, monkeyp
     chosen, only_overlay = subprocess.check_output(command, text=True).splitlines()
     assert "kind='landlock'" in chosen
     assert "cannot write to it" in only_overlay
+
+
+def test_a_download_cache_takes_new_files_and_keeps_its_old_ones(available, tmp_path):
+    hub = tmp_path / "hub"
+    hub.mkdir()
+    (hub / "weights").write_text("precious")
+    script = 'cd "$HF_HUB_CACHE"; echo > weights; echo x > new; cat new; mv new weights; rm -f *'
+    variables = {**os.environ, "HF_HUB_CACHE": str(hub)}
+    with available.enclose(["sh", "-c", script], variables, []) as job:
+        assert subprocess.run(job.command, env=job.variables, capture_output=True).stdout == b"x\n"
+    assert {path.name: path.read_text() for path in hub.iterdir()} == {"weights": "precious"}
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,6 +1,7 @@
 """A sandboxed job reaches its own processes and nothing else. Every server here is the test's."""
 
 import contextlib
+import errno
 import json
 import os
 import secrets
@@ -153,6 +154,23 @@ def test_no_server_is_reached_unless_the_network_is_allowed(box, short):
         assert enclosed(box, *command, **{sandbox.SHARE: str(short)})[0].count("sent") == 4
         assert enclosed(replace(box, network=True), *command)[:2] == (["sent"] * 12, [])
         assert all(map(was_reached, servers))
+
+
+def test_no_other_name_leads_to_a_server(box, short):
+    source = """
+        import os, socket, sys, tempfile
+        link = os.path.join(tempfile.mkdtemp(), "link")
+        os.symlink(sys.argv[1], link)
+        folder = os.open(sys.argv[1], os.O_PATH)
+        for path in (f"{link}/db.sock", f"/proc/self/fd/{folder}/db.sock"):
+            print(socket.socket(socket.AF_UNIX).connect_ex(path))
+        for host in ("0.0.0.0", "localhost"):
+            print(socket.socket().connect_ex((host, int(sys.argv[2]))))
+    """
+    with contextlib.ExitStack() as stack:
+        serve(stack, socket.AF_UNIX, socket.SOCK_STREAM, f"{short}/db.sock")
+        port = serve(stack, socket.AF_INET, socket.SOCK_STREAM, ("127.0.0.1", 0)).getsockname()[1]
+        assert enclosed(box, *python(source, short, port))[0] == [str(errno.ECONNREFUSED)] * 4
 
 
 def test_another_machine_is_not_reached(box, system_tool):

@@ -27,10 +27,7 @@ SHARE = "TORCHMEDIC_SANDBOX_SHARE"
 _KINDS = ("overlay", "landlock", "none")
 _LAUNCHER = Path(__file__).with_name("launcher")
 _TRIAL_SECONDS = 30  # a dead network mount would hold the trial for ever
-_LANDLOCK_LIMITS = (
-    "Writes made outside Python, such as a shell command's, fail with an error, "
-    "and the model and compile caches are not protected."
-)
+_LANDLOCK_LIMITS = "Writes made outside Python, such as a shell command's, fail with an error."
 _READ_ONLY_LIMITS = "The project's file system takes no overlay, so the job cannot write to it."
 
 
@@ -69,7 +66,7 @@ class Sandbox:
                 variables.update(caches.private_temp(variables, own))
                 kept += caches.folders(variables)
                 others, devices = shared_objects.existing(), ["/dev"]
-                objects = shared_objects.SharedObjects(others, kept)
+                objects = shared_objects.SharedObjects(others, kept, caches.downloads(variables))
             (own / "others").write_text(json.dumps(others))  # too many for a variable
             plan = {"kind": self.kind, "guarded": self.kind != "none", "writable": kept}
             paths = {"scratch": str(own), "refusal": os.path.abspath(refusal)}

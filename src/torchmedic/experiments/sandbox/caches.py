@@ -6,7 +6,7 @@ import getpass
 import os
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 
@@ -21,15 +21,23 @@ def private_temp(environment: Mapping[str, str], scratch: Path) -> dict[str, str
 
 
 def folders(environment: Mapping[str, str]) -> list[str]:
+    return [*_usable(_compile_caches(environment).values(), environment), *downloads(environment)]
+
+
+def downloads(environment: Mapping[str, str]) -> list[str]:
+    """The job may add to these, but what they hold may be dear to fetch again."""
     get, cache = environment.get, _user_cache(environment)
     hugging_face = Path(get("HF_HOME") or cache / "huggingface")
     candidates = [
-        *_compile_caches(environment).values(),
         Path(get("TORCH_HOME") or cache / "torch", "hub"),
         Path(get("HF_HUB_CACHE") or get("HUGGINGFACE_HUB_CACHE") or hugging_face / "hub"),
         Path(get("HF_DATASETS_CACHE") or hugging_face / "datasets"),
         Path(get("HF_MODULES_CACHE") or hugging_face / "modules"),
     ]
+    return _usable(candidates, environment)
+
+
+def _usable(candidates: Iterable[Path], environment: Mapping[str, str]) -> list[str]:
     return [os.path.realpath(path) for path in candidates if _is_only_a_cache(path, environment)]
 
 

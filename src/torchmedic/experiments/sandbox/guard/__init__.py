@@ -40,7 +40,7 @@ class Guard:
         objects: SharedObjects | None,
         refuse: Callable[[str], None],
     ) -> None:
-        self._sockets = Sockets(network, shared)
+        self._sockets = Sockets(network, [scratch, *shared])
         self._checks: dict[str, Callable[[Call], None]] = {
             "execve": lambda call: escapes.check_program(call, network),
             **dict.fromkeys(self._sockets.calls, self._sockets.check),

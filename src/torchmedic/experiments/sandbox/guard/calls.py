@@ -24,6 +24,11 @@ _NUMBERS = {  # in the order of _AUDIT_ARCH
     "creat": (85, None),
     "openat": (257, 56),
     "truncate": (76, 45),
+    "chmod": (90, None),
+    "fchmodat": (268, 53),
+    "chown": (92, None),
+    "fchownat": (260, 54),
+    "utimensat": (280, 88),
     "unlink": (87, None),
     "unlinkat": (263, 35),
     "rename": (82, None),
@@ -122,6 +127,18 @@ class Call:
             start = "cwd" if folder == AT_CWD else f"fd/{folder}"
             path = os.path.join(os.readlink(f"/proc/{self.pid}/{start}"), path)
         return os.path.normpath(path)
+
+    def resolved(self, path: str) -> str:
+        """Without links, as the caller has them."""
+        names, found = path.replace("/proc/self/", f"/proc/{self.pid}/", 1).split("/"), "/"
+        for _ in range(_PAGE):  # links may go round in a circle
+            if not names:
+                break
+            found = os.path.normpath(os.path.join(found, names.pop(0)))
+            if os.path.islink(entry := f"/proc/{self.pid}/root{found}"):
+                target = os.path.join(os.path.dirname(found), os.readlink(entry))
+                names, found = [*target.split("/"), *names], "/"
+        return found
 
     def sees(self, path: str) -> bool:
         """Whether it exists among the caller's files, which under an overlay are not ours."""

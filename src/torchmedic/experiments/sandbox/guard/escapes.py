@@ -13,9 +13,9 @@ from torchmedic.probe.redirect import escape_refusal
 
 # mpirun, deepspeed and submitit reach other machines through one of these.
 _LAUNCHERS = """
-    srun sbatch salloc qsub qrsh pbsdsh bsub blaunch jsrun aprun condor_submit flux
+    srun sbatch salloc qsub qrsh pbsdsh bsub blaunch jsrun aprun condor_submit
     ssh rsh pdsh pssh parallel-ssh clush
-    docker docker-compose podman nerdctl kubectl systemd-run tmux screen at batch
+    docker docker-compose podman nerdctl kubectl systemd-run tmux screen at
 """
 _ONLY_ASKS = (["--version"], ["-V"], ["--help"], ["version"])
 _COPY_OVER_SSH = ("git", "git-lfs", "rsync", "scp", "sftp")

@@ -1,4 +1,6 @@
-"""Under Landlock, which has no namespaces: other programs' shared memory, FIFOs and queues."""
+"""Protects what Landlock cannot: other programs' shared memory, FIFOs and queues, what was
+downloaded into a cache before, and the modes and times of files.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +8,7 @@ import contextlib
 import errno
 import os
 import stat
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,8 +16,16 @@ from torchmedic.experiments.sandbox.guard.calls import AT_CWD, Call, Denied, Tar
 
 _FOLDERS = ("/dev/shm", "/dev/mqueue", "/dev/hugepages")
 # Where each call has its paths. In the first kind, a folder's descriptor stands before each.
-_AT_PATHS = {"openat": [1], "unlinkat": [1], "renameat": [1, 3], "renameat2": [1, 3]}
-_PATHS = {**_AT_PATHS, "open": [0], "creat": [0], "truncate": [0], "unlink": [0], "rename": [0, 1]}
+_AT_PATHS = {
+    **dict.fromkeys(("openat", "unlinkat", "fchmodat", "fchownat", "utimensat"), (1,)),
+    **dict.fromkeys(("renameat", "renameat2"), (1, 3)),
+}
+_PATHS = {
+    **_AT_PATHS,
+    **dict.fromkeys(("open", "creat", "truncate", "unlink", "chmod", "chown"), (0,)),
+    "rename": (0, 1),
+}
+_METADATA = ("chmod", "fchmodat", "chown", "fchownat", "utimensat")
 _SYSTEM_V = ("shmget", "semget", "msgget")
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 CALLS = (*_PATHS, *_SYSTEM_V, "mq_open", "mq_unlink")
@@ -26,8 +37,11 @@ def existing() -> list[str]:
 
 
 class SharedObjects:
-    def __init__(self, others: Sequence[str], writable: Sequence[str]) -> None:
-        self._others, self._writable = set(others), writable
+    def __init__(
+        self, others: Sequence[str], writable: Sequence[str], downloads: Sequence[str]
+    ) -> None:
+        self._others, self._writable, self._downloads = set(others), writable, downloads
+        self._launched = time.time()
         self._keys = {name: _keys(name.removesuffix("get")) for name in _SYSTEM_V}
 
     def check(self, call: Call) -> None:
@@ -54,13 +68,18 @@ class SharedObjects:
         follows = not call.name.startswith(("unlink", "rename"))
         parent, name = os.path.split(path)
         path = os.path.realpath(path) if follows else os.path.join(os.path.realpath(parent), name)
+        if is_within(path, self._downloads) and call.name not in _METADATA:
+            status = os.lstat(path)  # an empty file is a lock
+            is_old = status.st_size and status.st_ctime < self._launched
+            if is_old and not stat.S_ISDIR(status.st_mode):
+                raise _denied(f"the cached file {path}")
         if is_within(path, self._writable):
             return
         is_others = "/".join(path.split("/")[:4]) in self._others
         if is_others or (is_fifo and not is_within(path, _FOLDERS)):
             raise _denied(path)
-        if call.name == "truncate" and not is_within(path, _FOLDERS):
-            raise Denied(errno.EACCES)  # before Linux 6.2, Landlock allows it
+        if call.name in (*_METADATA, "truncate") and not is_within(path, _FOLDERS):
+            raise Denied(errno.EACCES)  # Landlock allows these; truncate before Linux 6.2
 
 
 def _denied(name: str) -> Denied:

@@ -81,10 +81,10 @@ class Sockets:
         path = call.absolute(os.fsdecode(name.partition(b"\0")[0]))
         if call.name == "bind":
             if not call.sees(path):  # or else the call fails, and the socket there is another's
-                self._own_paths.add(path)
+                self._own_paths |= {path, call.resolved(path)}
         elif path not in self._own_paths:
-            real = os.path.realpath(path)
-            if not os.path.exists(real):  # if the job sees one, it has made it
+            real = call.resolved(path)
+            if real in self._own_paths or not os.path.exists(real):  # or only the job has it
                 return
             escapes.check_socket(real)
             if not (self._network or is_within(real, self._open_folders)):
