@@ -1,1 +1,1 @@
-"""Launches the recorded command again, in a write sandbox, to answer a deep question."""
+"""Launches the recorded command again, in a sandbox, to answer a deep question."""
