@@ -17,9 +17,9 @@ BAR = " 25%|██▌       | 18/72 [00:36<01:48, 2.01s/it]"
     ("prefix", "rank", "host"),
     [
         ("[rank3]: ", 3, None),
-        ("[default1]:", 1, None),
+        ("[default1]:", None, None),
         ("[default1]:[rank9]: ", 9, None),
-        ("[gpu-a:2]:", 2, "gpu-a"),
+        ("[gpu-a:2]:", None, "gpu-a"),
         ("[1,8]<stdout>:", 8, None),
         ("[1,mpirank:5,algo-2]<stderr>:", 5, "algo-2"),
         (" 7: ", 7, None),

@@ -45,7 +45,7 @@ def test_who_wrote_a_line(text, rank, host):
         ),
         ("  Process name: [[4120,1],8]\n  Exit code:    1", 1, (8,), None),
         ("[ERROR] ['python', '--local_rank=3'] exits with return code = -9", -9, (), None),
-        ("[ERROR] ['python', '--local_rank=0'] exits with return code = -7", -7, (0,), None),
+        ("[ERROR] ['python', '--local_rank=0'] exits with return code = -7", -7, (), None),
         ("ProcessExitedException: process 2 terminated with signal SIGSEGV", -11, (2,), None),
         ("[rank: 1] Child process with PID 77 terminated with code -9. Forcefully", -9, (1,), None),
         ("Process finished with exit code -1073741819 (0xC0000005)", -11, (), None),
@@ -59,7 +59,7 @@ def test_who_wrote_a_line(text, rank, host):
         ("Bus error (core dumped)", -7, (), None),
         ("terminate called after throwing an instance of 'X'", -6, (), None),
         ("zsh: killed     python train.py", -9, (), None),
-        ("failed (exitcode: -9) local_rank: 4 (pid: 5) of binary: python", -9, (4,), None),
+        ("failed (exitcode: -9) local_rank: 4 (pid: 5) of binary: python", -9, (), None),
     ],
 )
 def test_exit(text, status, ranks, host):

@@ -22,6 +22,7 @@ class Origin(Struct, frozen=True, kw_only=True):
     model: int | None = None  # among the models that its process trained, from 0
     host: str | None = None
     ranks: tuple[Rank, ...] = ()  # every global rank that showed this same fact, in rising order
+    local_ranks: tuple[int, ...] = ()  # in their place, where a log does not show the global ones
     step: int | None = None
     count: int = 1  # how often it was repeated, over all ranks
     live: bool = False  # seen inside the job, not read from text
@@ -79,10 +80,11 @@ def deepest_own(frames: tuple[Frame, ...]) -> Frame | None:
 
 
 class Line(Fact, frozen=True, kw_only=True):
-    """A line of text that holds a rule's anchor, without its launcher prefixes."""
+    """A line that holds a rule's anchor or follows a log's last steps, without its prefixes."""
 
     text: str
     outlived: bool = False  # training steps follow its last appearance
+    anchored: bool = True
 
 
 class Layer(Fact, frozen=True, kw_only=True):
@@ -125,6 +127,10 @@ class Attempt(Fact, frozen=True, kw_only=True):
 
     restarts: int = 0  # torchrun's count; 0 for a new command
     script: str = ""
+
+
+class RunStart(Fact, frozen=True, kw_only=True):
+    """One of the runs of a log begins, even if it goes on to show nothing but steps."""
 
 
 class Trained(Fact, frozen=True, kw_only=True):

@@ -40,6 +40,11 @@ class Raised(Fact, frozen=True, kw_only=True):
     def own_frame(self) -> Frame | None:
         return deepest_own(self.frames)
 
+    @property
+    def is_launchers(self) -> bool:
+        """Whether it only reports that a child process failed."""
+        return self.name in ("ChildFailedError", "CalledProcessError", "ProcessExitedException")
+
     def passes(self, *fragments: str) -> bool:
         """Whether any frame's path holds one of the fragments."""
         return any(frame.within(*fragments) for frame in self.frames)

@@ -8,38 +8,68 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
+from torchmedic.sources.data_files import lines_of_json, without_strings
 from torchmedic.sources.refusals import read_whole
-from torchmedic.sources.text.blocks import CHUNK_BYTES, whole_lines
+from torchmedic.sources.text.blocks import CHUNK_BYTES
+from torchmedic.sources.text.generated import is_data_key, is_data_record
 
 LARGEST_DOCUMENT = 16 << 20  # bytes of JSON that is not one record to a line
 DEEPEST_RECORD = 3
 
-TEXT_KEYS = ("log", "message", "MESSAGE", "msg", "textPayload", "text", "line", "body", "data")
-TRACE_KEYS = ("exc_info", "exception", "stack_trace", "traceback", "exc_text")
-NESTING_KEYS = ("jsonPayload", "_source", "record", "fields")
+LOG_KEYS = ("log", "message", "MESSAGE", "msg", "textPayload", "py_callstack")
+TEXT_KEYS = (*LOG_KEYS, "text", "line", "body", "data", "event")  # datasets have these too
+TRACE_KEYS = ("exc_info", "exception", "stack_trace", "traceback", "exc_text", "stack")
+NESTING_KEYS = ("jsonPayload", "_source", "record", "fields", "message")
+# What a logger or a collector adds to each record.
+_ENVELOPE = re.compile(
+    r"(?i)(?:log[._]?)?level(?:name|no)?|severity\w*|logger\w*|stream(?:_name)?|kubernetes"
+    r"|[@_]*(?:asc|realtime_)?time(?:stamp)?|ts"
+)
 RANK_KEYS = ("rank", "global_rank", "rank_id")
 WRITER_KEYS = ("pod", "pod_name", "logStreamName", "container_name", "hostname", "host", "node")
 
+LEVEL_KEYS = ("level", "levelname", "severity", "log.level", "lvl")
+STATED_LEVELS = ("WARNING", "WARN", "ERROR", "CRITICAL", "FATAL")
+
+_OF_A_TRACEBACK = re.compile(
+    r"\s|$|Traceback|During handling|The above|[\w.]+(?:Error|Exception)\b"
+)
+_LEVEL = re.compile(r"(?i)trace|debug|info|notice|warn(?:ing)?|error|critical|fatal")
+_LOG_START = re.compile(rf'\s*\{{.{{0,500}}?"(?:{"|".join(LOG_KEYS)})"\s*:\s*"'.encode())
+_LOG_FIELD = re.compile(rf'\s*"(?:{"|".join(LOG_KEYS)}|stack)"\s*:\s*"'.encode())
 _WHO_KEYS = {"kubernetes", *RANK_KEYS, *WRITER_KEYS}
-_KEYED = rf'"(?:{"|".join(TEXT_KEYS)})"\s*:\s*"'.encode()
-_RECORD_A_LINE = re.compile(rb"\s*\[?\s*\{[^\n]*\},?[ \t\r]*(?:\n|$)")
 _LIST_OF_RECORDS = re.compile(rb'\s*(?:\{\s*"(?:events|entries|logs)"\s*:\s*)?\[\s*\{')
 
 
-def is_export(head: bytes) -> bool:
-    sample = head[:65536]
-    starts_so = _RECORD_A_LINE.match(sample) or _LIST_OF_RECORDS.match(sample)
-    return bool(starts_so and re.search(_KEYED, sample))
-
-
 def exported_text(head: bytes, chunks: Iterable[bytes], source: str) -> Iterator[bytes]:
-    """One line for each record, so that line numbers stay those of the file."""
+    """One line for each record, so that line numbers stay those of the file.
+
+    Of a record that is no log's, only the keys and the numbers are kept.
+    """
     first = _record(head.lstrip().partition(b"\n")[0])
-    if _LIST_OF_RECORDS.match(head) and not (first and _text(first) is not None):
+    if not (first and _text(first) is not None) and _is_a_list_of_log_records(head):
         yield from _from_document(chunks, source)
         return
-    for block in whole_lines(chunks):
-        yield b"".join(map(_from_line, block.splitlines(keepends=True)))
+    # The fields of one record, each on a line of its own.
+    fields = _LOG_FIELD if not _is_data(head[:65536]) else None
+    for lines in lines_of_json(chunks):
+        yield b"".join(
+            line if fields and fields.match(line) else _from_line(line) for line in lines
+        )
+
+
+def _is_a_list_of_log_records(head: bytes) -> bool:
+    if not (opening := _LIST_OF_RECORDS.match(head)):
+        return False
+    text = head[opening.end() - 1 :].decode(errors="replace")
+    try:
+        return _text(json.JSONDecoder(strict=False).raw_decode(text)[0]) is not None
+    except (ValueError, RecursionError):
+        return False
+
+
+def _is_data(text: bytes) -> bool:
+    return is_data_record(text.decode(errors="replace"))
 
 
 def _from_document(chunks: Iterable[bytes], source: str) -> Iterator[bytes]:
@@ -67,7 +97,25 @@ def _from_document(chunks: Iterable[bytes], source: str) -> Iterator[bytes]:
 
 def _from_line(line: bytes) -> bytes:
     record = _record(line)
-    return (record and _line_of(record)) or line
+    if record is None:  # a collector may have cut it short
+        return line if _LOG_START.match(line) and not _is_data(line) else without_strings(line)
+    return _line_of(record) or (line if _has_a_level(record) else without_strings(line))
+
+
+def _has_a_level(record: dict[str, object]) -> bool:
+    return any(
+        isinstance(record.get(key), str) and _LEVEL.fullmatch(str(record[key]))
+        for key in LEVEL_KEYS
+    )
+
+
+def _is_logged(record: dict[str, object], key: str) -> bool:
+    """Whether the text under this key is a log's, and not a dataset's or a result's."""
+    if _has_a_level(record) or record.get("stream") in ("stdout", "stderr"):
+        return True
+    if any(map(is_data_key, record)):
+        return False
+    return key in LOG_KEYS or any(map(_ENVELOPE.fullmatch, record))
 
 
 def _record(line: bytes) -> dict[str, object] | None:
@@ -79,14 +127,16 @@ def _record(line: bytes) -> dict[str, object] | None:
 
 
 def _text(record: dict[str, object], depth: int = 1) -> str | None:
+    if isinstance(info := record.get("extraInfo"), dict):  # torchrun's error.json
+        record = info
     for key in TEXT_KEYS:
-        if isinstance(text := record.get(key), str):
+        if isinstance(text := record.get(key), str) and (depth > 1 or _is_logged(record, key)):
             if record.keys().isdisjoint(TRACE_KEYS):
                 return text
             traces = [trace for name in TRACE_KEYS if isinstance(trace := record.get(name), str)]
             return "\n".join([text, *traces])
     for key in NESTING_KEYS if depth < DEEPEST_RECORD else ():
-        if isinstance(inner := record.get(key), dict):
+        if isinstance(inner := record.get(key), dict) and not any(map(is_data_key, record)):
             return _text(inner, depth + 1)
     return None
 
@@ -98,6 +148,10 @@ def _line_of(record: dict[str, object]) -> bytes | None:
     prefix = "" if _WHO_KEYS.isdisjoint(record) else _prefix(record)
     text = text.removesuffix("\n")
     if "\n" not in text:
+        # Not `severity`: collectors give all of standard error the severity ERROR.
+        level = str(record.get("level") or record.get("levelname")).upper()
+        if level in STATED_LEVELS and not _OF_A_TRACEBACK.match(text):
+            prefix += f"{level}: "
         return f"{prefix}{text}\n".encode(errors="replace")
     # A carriage return parts the lines without counting them; the space keeps the blank ones.
     lines = (f"{prefix}{line or ' '}" for line in text.split("\n"))

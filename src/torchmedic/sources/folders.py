@@ -18,18 +18,32 @@ NOT_OUTPUT = (
 )
 NOT_OUTPUT_FOLDERS = {"__pycache__", "site-packages", "node_modules"}
 
-_RANK_IN_PATH = (
-    re.compile(r"(?i)(?<!local)(?<!local[_-])(?<!node[_-])(?<!lora[_-])(?<![a-z])rank[_.-]?(\d{1,7})"
-               r"(?!\d)[^/]*(?:/std(?:out|err)[^/]*)?$"),
-    re.compile(r"attempt_\d+/(\d{1,7})/(?:std(?:out|err)\.log|error\.json)$"),  # torchrun
-    re.compile(r"workerlog\.(\d{1,7})$"),
-)  # fmt: skip
+_RANK = re.compile(
+    r"(?i)(?<!local)(?<!local[_-])(?<!node[_-])(?<!lora[_-])(?<![a-z])rank[_.-]?(\d{1,7})"
+    r"(?!\d)[^/]*(?:/std(?:out|err)[^/]*)?$"
+)
+_LOCAL_RANK = re.compile(
+    r"attempt_\d+/(\d{1,7})/(?:std(?:out|err)\.log|error\.json)$"  # torchrun
+    r"|(?:workerlog\.|local[_-]?rank[_.-]?)(\d{1,7})[^/]*$"
+)
+_ATTEMPT = re.compile(r"(?:^|/)attempt_(\d{1,4})/(?:\d+/)?[^/]+$")
 
 
 def rank_in(path: str) -> int | None:
-    path = path.replace(os.sep, "/")
-    found = next(filter(None, (pattern.search(path) for pattern in _RANK_IN_PATH)), None)
-    return int(found[1]) if found else None
+    return _number_in(path, _RANK)
+
+
+def local_rank_in(path: str) -> int | None:
+    return _number_in(path, _LOCAL_RANK)
+
+
+def attempt_in(path: str) -> int:
+    return _number_in(path, _ATTEMPT) or 0
+
+
+def _number_in(path: str, pattern: re.Pattern[str]) -> int | None:
+    found = pattern.search(path.replace(os.sep, "/"))
+    return int(found[found.lastindex or 0]) if found else None
 
 
 def contents(folder: str, is_whole: Callable[[str], bool], gaps: list[str]) -> list[str]:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 class ReadOptions:
     anchors: tuple[str, ...] = ()  # case-sensitive literals; a line that holds one becomes a fact
     own_packages: tuple[str, ...] = ()
-    may_be_pasted: bool = False  # one text given by itself, not a job's record or a folder
+    one_node: bool = (
+        False  # the text is known to be of the first node, where local ranks are global
+    )
     # Called with the bytes read so far and the total, where that is known.
     progress: Callable[[int, int | None], None] | None = None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import re
 import stat
@@ -15,7 +14,8 @@ from torchmedic.model import wording
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
 from torchmedic.sources import folders, isolation
-from torchmedic.sources.exports import exported_text, is_export
+from torchmedic.sources.data_files import TracebackWatch, is_json, is_table, rows_without_text
+from torchmedic.sources.exports import exported_text
 from torchmedic.sources.flight_recorder import is_dump, read_dump
 from torchmedic.sources.jobs import Kind, Source, as_jobs
 from torchmedic.sources.notebook import is_notebook, notebook_outputs
@@ -49,8 +49,6 @@ def read_jobs(paths: Sequence[str], options: ReadOptions) -> list[Evidence]:
     gaps: list[str] = []
     named = list(dict.fromkeys(paths))
     files = list(dict.fromkeys(file for path in named for file in _files(path, gaps)))
-    if len(files) == 1 and files == named and not os.path.isdir(files[0]):
-        options = dataclasses.replace(options, may_be_pasted=True)
     progress = _Progress(files, options)
     parts: list[Source] = []
     refused: list[NotALog] = []
@@ -150,11 +148,14 @@ def _read_unpacked(
     refuse_binary(head, source)
     if is_trace(head):
         return read_trace(chunks, source, options)
+    chunks, rank = _unless_blank(chunks, source), folders.rank_in(source)
     if is_notebook(head):
-        chunks = notebook_outputs(chunks, source)
-    elif is_export(head):
-        chunks = exported_text(head, chunks, source)
-    return read_text(_unless_blank(chunks, source), source, options, folders.rank_in(source))
+        return read_text(notebook_outputs(chunks, source), source, options, rank)
+    if not (is_json(head) or is_table(head, source)):
+        return read_text(chunks, source, options, rank)
+    watched = TracebackWatch(chunks)
+    text = exported_text(head, watched, source) if is_json(head) else rows_without_text(watched)
+    return watched.with_gap(read_text(text, source, options, rank), source)
 
 
 def _without_preamble(chunks: Iterator[bytes]) -> Iterator[bytes]:
@@ -162,7 +163,7 @@ def _without_preamble(chunks: Iterator[bytes]) -> Iterator[bytes]:
     head, chunks = peeked(chunks)
     if preamble := _PREAMBLE.match(head):
         rest = head[preamble.end() :]
-        if any(is_it(rest) for is_it in (is_trace, is_dump, is_notebook, is_export)):
+        if any(is_it(rest) for is_it in (is_trace, is_dump, is_notebook, is_json)):
             next(chunks)
             yield rest
     yield from chunks

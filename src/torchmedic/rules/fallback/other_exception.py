@@ -6,18 +6,23 @@ were raised while handling it.
 
 A command that could not start, such as one with an unknown option, is reported here too, and so is
 a job that ends with a failing status and no error at all.
+
+So is a log's line that states an error, such as `ERROR ...`, `fatal: ...` or a shell's "command not
+found", unless training steps follow it or it says that the job goes on. It is only a warning where
+the log goes on without showing whether the job did.
 """
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Value
+from torchmedic.model.facts import Exit, Line, Value
 from torchmedic.model.raised import Raised
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Known, line_sightings, quoted, told
+from torchmedic.rules.kit.sightings import OTHER_FRAMEWORK, Known, line_sightings, quoted, told
 from torchmedic.rules.kit.signals import comes_after, interrupted
 
 # Raised because a child process or another rank failed, or because someone stopped the job.
@@ -66,6 +71,38 @@ REFUSALS = (
         ("Activate the environment in the job's own script, before this command.",),
     ),
 )
+NOT_A_FIGURE = r"(?![-+]?[\d.]+(?:[\s,%e]|$)|tensor\(|nan\b|inf\b|None\b|null\b|False\b)"
+# Lines that state an error, whatever it is.
+ERROR_LINES = (
+    r"(?:^|[\s\[|:<\"'-])(?<![Ll]evel[:=] )(?<!LEVEL[:=] )(?<! to )(?:ERROR|FATAL|CRITICAL)"
+    rf"(?:\b[\]:|>\"' -]+){NOT_A_FIGURE}(?!RATE\b|[Rr]ate\b)[^\s\]:|>-].{{2}}",
+    r"^\[?[EF]\d{3,4} [\d:.]{8}",
+    rf"(?:^|: |\] )(?:[Ee]rror|[Ff]atal(?: error)?|FATAL|panic): +{NOT_A_FIGURE}\S",
+    rf"\b[A-Z]\w{{1,60}}(?:Error|Exception): +{NOT_A_FIGURE}\S|(?:^|\S)AssertionError$",
+    r"(?:^|: |\] )(?:Error (?:while|during|occurred|in|[a-z]+ing)"
+    r"|An (?:\w+ )?(?:error|exception) occurred)\b",
+    r"(?:sh|script|\.sbatch|\.slurm): (?:(?:line )?\d+: )?.{0,300}(?:not found"
+    r"|No such file or directory"
+    r"|Permission denied|syntax error|unbound variable|cannot execute|bad interpreter)",
+    r": command not found|execve\(\): ",
+    r"(?i:\b(?:job|training|run|process|command|script|pod|container) (?:has )?"
+    r"(?:failed|crashed|aborted)\b)"
+    r"(?!\W*(?:0|[Ff]alse)\b)|\.py FAILED$|ChildFailedError|non-zero (?:exit|return)",
+    r"(?i:\bexit(?:ed|ing)?(?: with)?(?: exit)? (?:code|status):? +)[1-9]",
+    r"core dumped|Segmentation fault|OOMKilled(?!\W*false)|^make(?:\[\d+\])?: \*\*\*",
+)
+# Many a healthy job prints these.
+HARMLESS = (
+    rf"{OTHER_FRAMEWORK}|Unable to register cu|computation placer|pip's dependency|couldn't chdir"
+    r"|ld\.so: object|ModuleCmd|is_a_lwp|task_p_post_term"
+    r"|(?i:could ?n.{1,2}t import|failed to import|optional|\bdisabl)"
+    r"|(?i:\b(?:instead|handled|recovered)\b)"
+)
+# Where an exit is known, these only tell of it once more.
+LAUNCHERS = (
+    r"distributed[./]|api\.py|launch\.py|srun: |slurmstepd|ChildFailed|FAILED$|non-zero|[Ee]xit"
+)
+LAST_LINES = 10  # kinds of line after an error that still only close the log
 
 
 @rule(
@@ -89,7 +126,11 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         told(known, seen) for known in REFUSALS for seen in line_sightings(evidence, known.pattern)
     ]
     yield from refused
-    if not (fatal or stopped or refused):
+    if stopped or refused or any(not raised.is_launchers for raised in fatal):
+        return
+    if stated := _error_lines(evidence):
+        yield _stated(evidence, stated)
+    elif not fatal:
         caught = [raised for raised in evidence.of(Raised) if raised.own_frame]
         for ended in evidence.of(Exit):
             if ended.status > 0 and not ended.requested:
@@ -148,6 +189,43 @@ def _unknown(last: Raised) -> Claim:
 
 def _values(raised: Raised) -> tuple[Value, ...]:
     return raised.own_frame.values if raised.own_frame else ()
+
+
+def _error_lines(evidence: Evidence) -> list[Line]:
+    lines = (seen.fact for seen in line_sightings(evidence, *ERROR_LINES))
+    exits = {(ended.origin.source, ended.origin.line) for ended in evidence.of(Exit)}
+    return [
+        line
+        for line in lines
+        if isinstance(line, Line) and not line.outlived and not re.search(HARMLESS, line.text)
+        if (line.origin.source, line.origin.line) not in exits
+        if not (exits and re.search(LAUNCHERS, line.text))
+    ]
+
+
+def _stated(evidence: Evidence, errors: list[Line]) -> Claim:
+    """The first of the errors with which the log ends or, if it goes on, the last."""
+    source = errors[-1].origin.source
+    lines = [line for line in evidence.of(Line) if line.origin.source == source]
+    ending = set(map(id, lines[-LAST_LINES:]))
+    closing = [line for line in errors if id(line) in ending]
+    failed = [ended for ended in evidence.of(Exit) if ended.status > 0 and not ended.requested]
+    line = closing[0] if closing else errors[-1]
+    return claim(
+        line,
+        title=f"the log shows an error: {wording.shortened(line.text, 150)}",
+        explanation=[
+            "torchmedic has no rule for it, and the log has no traceback.",
+            f"A process of the job then exited with status {failed[0].status}."
+            if failed
+            else "No training step follows it, and nothing shows whether it ended the job.",
+        ],
+        fix=["Start at that line, and at the code or the command that printed it."],
+        severity="error" if closing or failed else "warning",
+        confidence="likely" if closing else "possible",
+        quotes=quoted(*(closing or [line])[:3]),
+        follows=(Effect.ENDS_RANK, Effect.STALLS_RANK, Effect.YIELDS_NAN),
+    )
 
 
 def _silent(ended: Exit, caught: Raised | None) -> Claim:

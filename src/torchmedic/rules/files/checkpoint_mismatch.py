@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
+from torchmedic.model.facts import Line
 from torchmedic.rules.kit.rule import Claim, claim, rule
 from torchmedic.rules.kit.sightings import (
     Known,
@@ -37,7 +38,6 @@ FAILED = (
     r"Error\(s\) in loading state_dict|(?:Missing|Unexpected) key\(s\) in state_dict: \""
     r"|Error: While copying the parameter named"
 )
-OPENING_LINES = 2  # no log starts with it, so there it was copied out of an error
 DIMS = r"(?:torch\.Size\()?[\[(]([\d, ]{0,100})[\])]\)?"
 RESIZED = (
     rf"size mismatch for (\S{{1,200}}): copying a param with shape {DIMS} from checkpoint, "
@@ -147,7 +147,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     failed = sightings(evidence, FAILED) or [
         seen
         for seen in sightings(evidence, f"^{RESIZED}")
-        if (seen.fact.origin.line or 0) <= OPENING_LINES
+        if not (isinstance(seen.fact, Line) and seen.fact.outlived)
         and not all_lines(evidence, "do not match exactly")
     ]
     for seen in failed:

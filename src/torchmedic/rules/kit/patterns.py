@@ -20,13 +20,16 @@ def first_match(
     patterns: Sequence[str], texts: Sequence[str], flags: int = 0
 ) -> tuple[int, re.Match[str]] | None:
     """The first pattern that fits any text, with the index of the first text that it fits."""
-    folded = "\n".join(texts).casefold()
-    for pattern in patterns:
-        if any(map(folded.__contains__, _words(pattern))):
-            for index, text in enumerate(texts):
-                if match := re.search(pattern, text, flags):
-                    return index, match
+    for pattern in possible(patterns, "\n".join(texts).casefold()):
+        for index, text in enumerate(texts):
+            if match := re.search(pattern, text, flags):
+                return index, match
     return None
+
+
+def possible(patterns: Sequence[str], folded: str) -> list[str]:
+    """The patterns that may match somewhere in a text, which is given in folded case."""
+    return [pattern for pattern in patterns if any(map(folded.__contains__, _words(pattern)))]
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Fact, Line
 from torchmedic.model.findings import Confidence, Quote
 from torchmedic.model.raised import Raised
-from torchmedic.rules.kit.patterns import first_match
+from torchmedic.rules.kit.patterns import first_match, possible
 from torchmedic.rules.kit.rule import Claim, claim, quote
 
 # How a program says that it has caught an error and goes on. NCCL calls its fatal errors "WARN".
@@ -108,7 +109,9 @@ def raised_sightings(evidence: Evidence, *patterns: str) -> list[Sighting]:
 def line_sightings(evidence: Evidence, *patterns: str) -> list[Sighting]:
     if ended_well(evidence):
         return []
-    hits = filter(None, (_first_match(patterns, [line]) for line in evidence.of(Line)))
+    lines, folded = _lines_to_search(evidence)
+    present = possible(patterns, folded)
+    hits = filter(None, (_first_match(present, [line]) for line in lines if present))
     seen = [Sighting(line, match) for line, match in hits if _is_meant(line, match)]
     if not seen or any(evidence.failures()) or any(ended.status for ended in evidence.of(Exit)):
         return seen
@@ -163,6 +166,14 @@ def quoted(*facts: Fact) -> list[Quote]:
 
 def all_lines(evidence: Evidence, pattern: str) -> list[Line]:
     return [line for line, _ in evidence.lines(pattern)]
+
+
+@functools.lru_cache(maxsize=1)  # every rule asks
+def _lines_to_search(evidence: Evidence) -> tuple[list[Line], str]:
+    """Beside an exception, a line that no rule asked for is not taken for a second error."""
+    raised = any(each.fatal and not each.is_launchers for each in evidence.of(Raised))
+    lines = [line for line in evidence.of(Line) if line.anchored or not raised]
+    return lines, "\n".join(line.text for line in lines).casefold()
 
 
 def _outlived(line: Raised | Line) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 
 from torchmedic.model import wording
@@ -59,8 +60,16 @@ def scheduler_stops(evidence: Evidence) -> list[Line]:
 
 def is_lone(evidence: Evidence, ended: Exit) -> bool:
     """Whether this is the end of the whole job, not of one rank among others."""
-    ranked = any(end.origin.ranks and end.status and not end.requested for end in evidence.of(Exit))
-    return not ended.origin.ranks and not ranked
+    return not is_a_ranks(ended) and not _has_a_failed_rank(evidence)
+
+
+def is_a_ranks(ended: Exit) -> bool:
+    return bool(ended.origin.ranks or ended.origin.local_ranks)
+
+
+@functools.lru_cache(maxsize=1)  # asked for each of thousands of exits
+def _has_a_failed_rank(evidence: Evidence) -> bool:
+    return any(is_a_ranks(end) and end.status and not end.requested for end in evidence.of(Exit))
 
 
 def launcher_errors(evidence: Evidence) -> list[Raised]:

@@ -17,11 +17,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
 from torchmedic.rules.kit import signals
-from torchmedic.rules.kit.ranks import ranks_of
+from torchmedic.rules.kit.ranks import ranks_of, who
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
 from torchmedic.rules.kit.sightings import Sighting, all_lines
 from torchmedic.rules.kit.sizes import size_of
@@ -74,7 +73,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
                 explanation=["The disk is not full: multiprocessing keeps its locks in /dev/shm."],
                 fix=["Look in /dev/shm for files that dead jobs left behind.", ENLARGE],
             )
-    if ranked := [end for end in signals.exits_by(evidence, "SIGBUS") if end.origin.ranks]:
+    if ranked := [end for end in signals.exits_by(evidence, "SIGBUS") if signals.is_a_ranks(end)]:
         yield _ranks_died(evidence, ranked)
 
 
@@ -123,7 +122,7 @@ def _ranks_died(evidence: Evidence, ends: list[Exit]) -> Claim:
     return claim(
         *ends,
         *signals.launcher_errors(evidence),
-        title=f"{wording.ranks(ranks)} died of SIGBUS, most likely because shared memory is full",
+        title=f"{who(ranks)} died of SIGBUS, most likely because shared memory is full",
         explanation=[f"NCCL and loader workers keep their buffers in /dev/shm. {SMALL_BY_DEFAULT}"],
         fix=[ENLARGE, OR_A_MAPPED_FILE],
         confidence="likely",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from pathlib import Path
 
@@ -85,6 +86,7 @@ def read_record(
     end = end or decoded(record / END_FILE, End)
     attempts = Attempts(record)
     seen = ProbeFiles(record / PROBE_FOLDER, options)
+    options = dataclasses.replace(options, one_node=seen.is_first_node)
     output = read_output(record, options, end is None or end.status != 0, attempts.starts)
     output = Evidence.joined([output, read_tasks(record, options, seen.unread)])
     variables = launch.environment if launch else {}

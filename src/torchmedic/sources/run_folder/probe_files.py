@@ -47,6 +47,12 @@ class ProbeFiles:
         notes = (content(path).decode(errors="replace") for path in sorted(folder.glob("*.gaps")))
         self.gaps = list(dict.fromkeys("".join(notes).splitlines()))[:MOST_GAPS]
 
+    @property
+    def is_first_node(self) -> bool:
+        """Whether all its processes were on the node of rank 0, where local ranks are global."""
+        hosts = {process.rpartition("-")[0] for process in self._progress}
+        return len(hosts) == 1 and any(each.rank == 0 for each in self._progress.values())
+
     def errors(self, failed: bool) -> list[Raised]:
         """In the order in which they were raised. `failed`: the job's status was not 0."""
         found = []

@@ -2,64 +2,132 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Fact
+from torchmedic.model.facts import Exit, Fact, Origin, RunStart, with_origin
+from torchmedic.model.raised import Raised
+from torchmedic.sources import folders
 from torchmedic.sources.options import ReadOptions
-from torchmedic.sources.text.anchored import AnchoredLines
+from torchmedic.sources.text import local_ranks
+from torchmedic.sources.text.attempts import Part, runs_of
 from torchmedic.sources.text.attribution import attributed
 from torchmedic.sources.text.blocks import as_utf8, blocks_of, chunks_of
 from torchmedic.sources.text.floods import scan
-from torchmedic.sources.text.pastes import Paste
-from torchmedic.sources.text.readers import other_readers
+from torchmedic.sources.text.local_ranks import LocalRanks
+from torchmedic.sources.text.part_reader import PartReader
 from torchmedic.sources.text.repair import respelled
-from torchmedic.sources.text.scanner import Scanner
+from torchmedic.sources.text.restarts import Restarts
+from torchmedic.sources.text.search import search_for
 from torchmedic.sources.text.splitting import Splitter
-from torchmedic.sources.text.tracebacks.reader import Tracebacks
 
 # A text this short may be a paste, whose damage can hide a cue; mending it whole costs little.
 LARGEST_PASTE = 200_000
+MAX_RUNS = 1000  # in one file; the later ones count as one
 
 
 def read_log(stream: BinaryIO, source: str, options: ReadOptions) -> Evidence:
-    return read_text(as_utf8(chunks_of(stream)), source, options)
+    """The output of one attempt, whose end is known from elsewhere."""
+    log = _Log(source, options, None, is_a_file=False)
+    return log.read(as_utf8(chunks_of(stream)))
 
 
 def read_text(
     chunks: Iterable[bytes], source: str, options: ReadOptions, rank: int | None = None
 ) -> Evidence:
     """`chunks` are UTF-8. `rank` is the writer of every line that does not name another."""
-    tracebacks = Tracebacks(options.own_packages)
-    anchored = AnchoredLines(options.anchors, tracebacks.took)
-    others = other_readers(options.own_packages)
-    # In this order, a line that a traceback takes is not kept a second time.
-    scanner = Scanner([tracebacks, anchored, *others], Splitter(source, rank))
-    paste = Paste(Splitter(source, rank))
-    skipped = scan(paste.watched(_mended(blocks_of(chunks))), scanner)
-    tracebacks.end(scanner.last_lines())
-    anchored.trained_at = tracebacks.ledger.last_steps.printed
-    # Within one line, as after a progress bar, an anchored line came before the exception.
-    facts: list[Fact] = [*anchored.facts(), *tracebacks.facts()]
-    facts += [fact for reader in others for fact in reader.facts()]
-    facts += paste.facts(facts) if options.may_be_pasted else []
-    facts.sort(key=lambda fact: fact.origin.line or float("inf"))
-    gaps = []
-    if dropped := tracebacks.ledger.dropped:
-        errors = wording.count(dropped, "exception")
-        gaps.append(f"{source}: {errors} between its first and its last ones were not kept")
-    if cut_at := tracebacks.ledger.cut_at:
-        gaps.append(
-            f"{source}: the traceback at line {cut_at} is cut short; its end names the error"
-        )
-    if skipped:
-        gaps.append(
-            f"{source}: {max(1, skipped // 10**6):,} MB of lines that repeat others with changed"
-            " numbers were passed over, so counts are too low"
-        )
-    return Evidence(attributed(facts), gaps)
+    if rank is None and (local := folders.local_rank_in(source)) is not None:
+        rank = local_ranks.placeholder(local_ranks.UNNAMED, local)
+    return _Log(source, options, rank, is_a_file=True).read(chunks)
+
+
+class _Log:
+    """Gives each run in the text to readers of its own."""
+
+    def __init__(
+        self, source: str, options: ReadOptions, rank: int | None, is_a_file: bool
+    ) -> None:
+        self._source = source
+        self._options = options
+        self._is_a_file = is_a_file
+        self._ranks = LocalRanks(options.one_node)
+        self._splitter = Splitter(source, self._ranks, rank)
+        self._restarts = Restarts(self._splitter)
+        self._parts: list[Part] = []
+        self._gaps: list[str] = []
+        self._reader = PartReader(self._splitter, options, 1, is_a_file)
+        self._search = search_for((*self._reader.scanner.cues, Restarts.cues))
+
+    def read(self, chunks: Iterable[bytes]) -> Evidence:
+        if skipped := scan(_mended(blocks_of(chunks)), self):
+            self._gaps.append(
+                f"{max(1, skipped // 10**6):,} MB of lines that repeat others with changed"
+                " numbers were passed over, so counts are too low"
+            )
+        self._finish_part()
+        parts = [part._replace(facts=self._with_global_ranks(part.facts)) for part in self._parts]
+        runs = runs_of(parts)
+        first = folders.attempt_in(self._source) if self._is_a_file else 0
+        facts: list[Fact] = []
+        for number, (line, run) in enumerate(runs, first):
+            if first or runs[1:]:
+                facts.append(
+                    RunStart(origin=Origin(source=self._source, line=line, attempt=number))
+                )
+            facts += (_numbered(each, number) if number else each for each in attributed(run))
+        return Evidence(facts, (f"{self._source}: {gap}" for gap in dict.fromkeys(self._gaps)))
+
+    def skip(self, block: bytes) -> None:
+        self._reader.skip(block)
+
+    def feed(self, block: bytes) -> int:
+        """Returns how many of its lines were read."""
+        found, readers = self._search.hits(block), len(self._reader.scanner.cues)
+        hits = [hit for hit in found if hit[1] < readers]
+        starts = []
+        if self._is_a_file and len(self._parts) < MAX_RUNS:
+            ends = [at for at, reader in found if reader == readers]
+            starts = self._restarts.starts_in(block, ends, self._reader.scanner.number)
+        if not starts:
+            return self._reader.feed(block, hits)
+        shown = 0
+        bounds = itertools.pairwise([0, *starts[: MAX_RUNS - len(self._parts)], len(block)])
+        for piece, (low, high) in enumerate(bounds):
+            if piece:
+                self._finish_part()
+                line = self._reader.scanner.number
+                self._reader = PartReader(self._splitter, self._options, line, self._is_a_file)
+            within = hits[bisect.bisect(hits, (low, -1)) : bisect.bisect(hits, (high, -1))]
+            shown += self._reader.feed(block[low:high], [(at - low, who) for at, who in within])
+        return shown
+
+    def _finish_part(self) -> None:
+        self._parts.append(self._reader.finish(self._restarts.crashes, self._gaps))
+
+    def _with_global_ranks(self, facts: list[Fact]) -> list[Fact]:
+        facts = list(map(self._ranks.resolved, facts))
+        if local := {
+            rank for fact in filter(_is_a_failure, facts) for rank in fact.origin.local_ranks
+        }:
+            self._gaps.append(
+                f"local {wording.ranks(local, 3)} failed, and the log does not show the global rank"
+            )
+        return facts
+
+
+def _numbered(fact: Fact, attempt: int) -> Fact:
+    fact = with_origin(fact, attempt=attempt)
+    return fact.settled(fact.origin, fact.fatal) if isinstance(fact, Raised) else fact
+
+
+def _is_a_failure(fact: Fact) -> bool:
+    if isinstance(fact, Exit):
+        return bool(fact.status) and not fact.requested
+    return isinstance(fact, Raised) and fact.fatal
 
 
 def _mended(blocks: Iterable[bytes]) -> Iterator[bytes]:

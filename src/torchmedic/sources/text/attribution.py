@@ -8,7 +8,6 @@ from torchmedic.model.facts import Exit, Fact
 from torchmedic.model.raised import Raised
 
 _LAUNCHERS = ("distributed/launcher/", "distributed/elastic/", "distributed/launch.py")
-_LAUNCHERS_ERRORS = {"ChildFailedError", "CalledProcessError", "ProcessExitedException"}
 
 
 def attributed(facts: list[Fact]) -> list[Fact]:
@@ -16,7 +15,8 @@ def attributed(facts: list[Fact]) -> list[Fact]:
     failed = [
         fact
         for fact in facts
-        if isinstance(fact, Exit) and fact.status and fact.origin.ranks and not fact.requested
+        if isinstance(fact, Exit) and fact.status and not fact.requested
+        if fact.origin.ranks or fact.origin.local_ranks
     ]
     errors = [fact for fact in facts if isinstance(fact, Raised) and _is_a_ranks(fact)]
     if len(failed) != 1 or len(errors) != 1:
@@ -32,6 +32,6 @@ def attributed(facts: list[Fact]) -> list[Fact]:
 
 
 def _is_a_ranks(raised: Raised) -> bool:
-    if not raised.fatal or raised.name in _LAUNCHERS_ERRORS:
+    if not raised.fatal or raised.is_launchers:
         return False
     return raised.own_frame is not None or not raised.passes(*_LAUNCHERS)

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from torchmedic.model.facts import Exit, Origin
+from torchmedic.sources.text import local_ranks
 from torchmedic.sources.text.prefixes import TORCHRUN_MARKS
 from torchmedic.sources.text.reader import Cue, LogLine, LookBack
 from torchmedic.sources.text.repeats import Repeats
@@ -74,7 +75,7 @@ _FORMS = [
         rf"(?:exit code {_STATUS}|signal SIG(?P<name>\w{{3,4}}))",
         rf"Child process with PID \d+ (?P<first>terminated) with code {_STATUS}",
         # DeepSpeed prints the command of its last rank, whichever one failed.
-        r"(?:'--local_rank=(?P<rank>0)'.{0,8000})?\] (?P<first>exits) with return code = "
+        r"(?:'--local_rank=(?P<local>0)'.{0,8000})?\] (?P<first>exits) with return code = "
         + _STATUS,
         # Composer and Horovod.
         r"(?:[Rr]ank|Process) (?P<rank>\d{1,7}) (?:\(PID \d+\) )?"
@@ -117,6 +118,7 @@ class Exits:
         Cue(("exit with status code", "MPI_ABORT was", "KILLED BY SIGNAL", "WITH THE EXIT STRING")),
         Cue((_TERMINATE, "zsh: ", "segmentation fault  ", " killed  ", "bus error  ", " abort  ")),
         Cue((*_CLEANING_UP, *TORCHRUN_MARKS[:2], *TorchrunReport.LITERALS)),
+        Cue(local_ranks.CUES),  # the prefixes learn from each line that is read
     )
 
     def __init__(self) -> None:
@@ -159,6 +161,8 @@ class Exits:
         ranks = line.origin.ranks
         if "rank" in parts or "tasks" in parts:
             ranks = _numbers(parts.get("rank") or parts["tasks"])
+        elif "local" in parts:
+            ranks = (local_ranks.placeholder(line.node, int(parts["local"])),)
         host = parts.get("host", line.host)
         ended = Exit(
             status=status,

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from typing import Protocol
 
 from torchmedic.model.positions import MOST_RANKS
-from torchmedic.sources.text.scanner import Scanner
 from torchmedic.sources.text.search import DIGITS
 
 DENSE_LINES = 1500  # read in one block; parsing them takes far longer than comparing shapes
@@ -17,6 +17,13 @@ _RANKS = [
     re.compile(pattern)
     for pattern in (rb"ank[ :=]{0,2}(\d+)", rb"\[1,(\d+)\]<", rb"\n *(\d+): ", rb"\[default(\d+)")
 ]
+
+
+class Scanner(Protocol):
+    def skip(self, block: bytes) -> None: ...
+
+    def feed(self, block: bytes) -> int:
+        """Returns how many of its lines were read."""
 
 
 def scan(blocks: Iterable[bytes], scanner: Scanner) -> int:

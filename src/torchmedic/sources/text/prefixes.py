@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.sources.text.local_ranks import SLURM_STEP, LocalRanks, is_global, placeholder
 from torchmedic.sources.text.reader import LogLine
 
 DEEPEST_NESTING = 8
@@ -57,29 +58,35 @@ TORCHRUN_MARKS = ("torch/distributed/run.py:", "torch.distributed.run:", "distri
 class Prefixes:
     """One for each log, since it learns that log's labels."""
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: LocalRanks) -> None:
         self._labels: set[str] = set()
-        self._tasks_are_nodes = False
+        self._ranks = ranks
 
     def strip(self, line: LogLine) -> None:
         """Moves the prefixes of `line.text` into its rank, host and writer."""
         found = dict(self._peeled(line))
-        text = line.text
+        text, ranks = line.text, self._ranks
         if found:
             line.host = found.get("host", line.host)
             line.writer += "".join(f"{name}={value} " for name, value in found.items())
-        if "task" in found and not self._tasks_are_nodes:
+            if node := found.get("host") or found.get("task") or found.get("who"):
+                line.node = ranks.node(node)
+        ranks.read(line.node, text)
+        if "task" in found and not ranks.tasks_are_nodes:
             other = found.get("rank", found["task"]) != found["task"] or "local" in found
-            self._tasks_are_nodes = other or any(mark in text for mark in TORCHRUN_MARKS)
+            ranks.tasks_are_nodes = other or any(mark in text for mark in TORCHRUN_MARKS)
         if "rank" in found:
             line.rank = int(found["rank"])
+            ranks.highest_rank = max(ranks.highest_rank, line.rank)
+            if "local" in found:
+                ranks.pair(line.node, line.rank, int(found["local"]))
         elif ("ank" in text or "ANK" in text) and (tag := _RANK_TAG.search(text, 0, 300)):
             # Within a subgroup the tag counts from that group's start, so a prefix is surer.
-            line.rank = int(tag[1]) if line.rank is None else line.rank
-        elif line.rank is None and "local" in found:
-            line.rank = int(found["local"])
-        elif "task" in found and not self._tasks_are_nodes and not text.startswith(_FROM_SLURM):
-            line.rank = int(found["task"])
+            line.rank = line.rank if is_global(line.rank) else int(tag[1])
+        elif "local" in found and not is_global(line.rank):
+            line.rank = placeholder(line.node, int(found["local"]))
+        elif "task" in found and not ranks.tasks_are_nodes and not text.startswith(_FROM_SLURM):
+            line.rank = placeholder(SLURM_STEP, int(found["task"]))
         if " NCCL " in text and (nccl := _NCCL_HOST.match(text)):
             line.host = nccl[1]
 

@@ -26,9 +26,10 @@ class LogLine:
     text: str  # without prefixes, terminal codes and trailing space
     source: str = ""
     number: int = 0  # from 1; the redraws of a progress bar share one
-    rank: int | None = None
+    rank: int | None = None  # negative for a local one: see local_ranks.py
     host: str | None = None
     writer: str = ""  # equal for lines of one process, as far as their prefixes tell
+    node: int = 0  # likewise for lines of one node
 
     @property
     def origin(self) -> Origin:

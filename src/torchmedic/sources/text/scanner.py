@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from torchmedic.sources.text.reader import LogLine, Reader
-from torchmedic.sources.text.search import search_for
+from torchmedic.sources.text.search import Hit
 from torchmedic.sources.text.splitting import Splitter
 
 LONGEST_LINE = 16_384  # bytes; of a longer one, its start and the parts around cues are read
@@ -17,22 +17,22 @@ _LINE_END = re.compile(rb"\r*\n|\r+")
 
 
 class Scanner:
-    def __init__(self, readers: Sequence[Reader], splitter: Splitter) -> None:
+    def __init__(self, readers: Sequence[Reader], splitter: Splitter, number: int) -> None:
+        self.cues = tuple(reader.cues for reader in readers)
         self._readers = readers
         self._splitter = splitter
-        self._search = search_for(tuple(reader.cues for reader in readers))
         self._following: set[int] = set()  # the readers that asked for the next line
-        self._number = 1  # of the line in which the next block starts
+        self.number = number  # of the line in which the next block starts
         self._previous = b""
 
     def skip(self, block: bytes) -> None:
         if block:
-            self._number += _line_feeds(block, 0, len(block))
+            self.number += _line_feeds(block, 0, len(block))
             self._previous = block
 
-    def feed(self, block: bytes) -> int:
-        """Returns how many of its lines were read."""
-        hits = [hit for hit in self._search.hits(block) if self._readers[hit[1]].cues]
+    def feed(self, block: bytes, hits: list[Hit]) -> int:
+        """`hits` are those of `cues`. Returns how many of the lines were read."""
+        hits = [hit for hit in hits if self._readers[hit[1]].cues]
         hits.append((len(block), -1))
         position = counted = next_hit = shown = 0
         while position < len(block):
@@ -49,24 +49,24 @@ class Scanner:
             while hits[next_hit][0] < position:
                 cued.add(hits[next_hit][1])
                 next_hit += 1
-            self._number += _line_feeds(block, counted, start)
+            self.number += _line_feeds(block, counted, start)
             counted = start
             if end > start or block[position - 1] != ord("\r"):
                 self._show(block, start, end, cued)
                 shown += 1
-        self._number += _line_feeds(block, counted, len(block))
+        self.number += _line_feeds(block, counted, len(block))
         self._previous = block
         return shown
 
     def last_lines(self) -> Iterator[LogLine]:
         """From the end of what was fed, backwards."""
-        return self._before([], 0, (self._previous, len(self._previous)), b"", self._number)
+        return self._before([], 0, (self._previous, len(self._previous)), b"", self.number)
 
     def _show(self, block: bytes, start: int, end: int, cued: set[int]) -> None:
-        lines = self._splitter.split(block[start:end], self._number)
+        lines = self._splitter.split(block[start:end], self.number)
         for at, line in enumerate(lines):
             before = functools.partial(
-                self._before, lines, at, (block, start), self._previous, self._number
+                self._before, lines, at, (block, start), self._previous, self.number
             )
             for index in sorted(cued | self._following):
                 reader = self._readers[index]

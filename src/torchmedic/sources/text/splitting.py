@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.sources.text.generated import without_generated
+from torchmedic.sources.text.local_ranks import LocalRanks
 from torchmedic.sources.text.prefixes import MPI, Prefixes
 from torchmedic.sources.text.reader import LogLine
 from torchmedic.sources.text.repair import respelled, unfenced
@@ -20,10 +22,10 @@ _SPELLED_BREAK = re.compile(r'\\n +File \\?"')
 
 
 class Splitter:
-    def __init__(self, source: str, rank: int | None = None) -> None:
+    def __init__(self, source: str, ranks: LocalRanks, rank: int | None = None) -> None:
         self._source = source
         self._rank = rank
-        self._prefixes = Prefixes()
+        self._prefixes = Prefixes(ranks)
 
     def split(self, raw: bytes, number: int) -> list[LogLine]:
         text = respelled(raw.decode(errors="replace")).rstrip()
@@ -33,10 +35,11 @@ class Splitter:
         for written in _by_mpi_tag(text) if ">:" in text else (text,):
             whole = LogLine(unfenced(written), self._source, number, self._rank)
             self._prefixes.strip(whole)
-            first, *others = _parts(whole.text)
+            first, *others = _parts(without_generated(whole.text))
             lines.append(whole)
             for part in others:
                 line = LogLine(part.rstrip(), self._source, number, whole.rank, whole.host)
+                line.node = whole.node
                 self._prefixes.strip(line)
                 line.writer = _writer_within(whole.writer, line.writer)
                 lines.append(line)

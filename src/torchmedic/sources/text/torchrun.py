@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from torchmedic.model.facts import Exit, Origin, as_ranks
+from torchmedic.sources.text.local_ranks import placeholder
 from torchmedic.sources.text.prefixes import TORCHRUN_MARKS
 from torchmedic.sources.text.reader import LogLine
 
@@ -48,7 +49,8 @@ class TorchrunReport:
         if found := _SIGNALLED.search(text):
             self._signalled.add(int(found[1]))
         elif found := _FAILED.search(text):
-            ended = _exit(line, int(found[1]), int(found[2]), line.host, first=True)
+            rank = placeholder(line.node, int(found[2]))
+            ended = _exit(line, int(found[1]), rank, line.host, first=True)
             self._exits.setdefault((int(found[3] or 0), ended.status, None), ended)
         elif "Root Cause (first" in text or text.strip() == "Root Cause:":
             self._rows[line.writer] = {"first": "yes"}

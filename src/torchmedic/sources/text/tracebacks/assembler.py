@@ -251,11 +251,8 @@ class Assembler:
             origin=draft.origin,
         )
         headed = draft.headers > 0 and not draft.frames.interactive
-        self._accept(
-            _Done(
-                raised, fate_of(raised, headed, draft.lead, draft.intro), headed=draft.headers > 0
-            )
-        )
+        fate = fate_of(raised, headed, draft.lead, draft.intro)
+        self._accept(_Done(raised, fate, Aftermath(draft.intro), headed=draft.headers > 0))
 
     def _accept(self, new: _Done) -> None:
         done, explicit = self._done, self._explicit_link

@@ -13,11 +13,19 @@ from torchmedic.sources.text.tracebacks.survival import Fate, LastSteps, left_th
 
 FIRST_FATAL, LAST_FATAL = 1100, 100  # ranks may each word one error with their own figures
 FIRST_OTHERS, LAST_OTHERS = 100, 100
+MAX_RUNS = 100
+_SHARED = re.compile(
+    r"(?i)nccl|gloo|\brank|peer|connection|pipe|timed? ?out|cu(?:da|blas|dnn)[ _](?:error|status)"
+    r"|Interrupt|CalledProcess"
+)
 CUT_SHORT = "a traceback that is cut short before its error"
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, may_hold_runs: bool) -> None:
+        self.crash_pairs: list[tuple[int, int]] = []  # the lines of two that are of different runs
+        self._may_hold_runs = may_hold_runs
+        self._crashes: dict[tuple[int, ...], Raised] = {}  # each rank's, in the latest run
         self.cut_at: int | None = None  # the line of a traceback whose end is missing
         self.last_steps = LastSteps()  # the job survived what it had caught before them
         self._last_caught: tuple[int, Hashable] | None = None
@@ -37,7 +45,9 @@ class Ledger:
 
     def add(self, raised: Raised, fate: Fate) -> None:
         identity = _identity(raised)
-        self._kept[fate].add(identity, raised)
+        if fate is Fate.FATAL and self._may_hold_runs and _ends_a_script(raised):
+            self._note_crash(raised)
+        self._kept[fate].add((len(self.crash_pairs) * (fate is Fate.FATAL), identity), raised)
         if fate is Fate.CAUGHT:
             self._last_caught = raised.origin.line or 0, identity
 
@@ -61,11 +71,43 @@ class Ledger:
             *(raised.settled(raised.origin, fatal=False) for raised in survived),
         ]
 
+    def _note_crash(self, raised: Raised) -> None:
+        """A process dies only once."""
+        earlier = self._crashes.get(raised.origin.ranks)
+        if earlier and _are_of_two_runs(earlier, raised) and len(self.crash_pairs) < MAX_RUNS:
+            latest = max(crash.origin.line or 0 for crash in self._crashes.values())
+            if latest < (raised.origin.line or 0):
+                self.crash_pairs.append((latest, raised.origin.line or 0))
+                self._crashes.clear()
+        if len(self._crashes) < FIRST_FATAL:
+            self._crashes[raised.origin.ranks] = raised
+
     def _came_before_steps(self, raised: Raised) -> bool:
         line = raised.origin.line or 0
         if self._last_caught and self._last_caught[1] == _identity(raised):
             line = self._last_caught[0]  # its origin is where it was first seen
         return line < (self.last_steps.taken if left_the_loop(raised) else self.last_steps.printed)
+
+
+def _ends_a_script(raised: Raised) -> bool:
+    outermost = raised.frames[0] if raised.frames else None
+    return bool(outermost and outermost.own and outermost.function == "<module>" and raised.text)
+
+
+def _are_of_two_runs(first: Raised, second: Raised) -> bool:
+    if first.frames[0].file != second.frames[0].file or _kind(first) == _kind(second):
+        return False
+    if first.origin.host != second.origin.host or first.origin.count > 1:
+        return False
+    if first.origin.ranks:
+        return first.name != second.name or first.own_frame != second.own_frame
+    # Ranks without a prefix may each have printed one of them.
+    shared = (
+        _SHARED.search(each.text) or each.passes("distributed", "parallel", "multiprocessing")
+        for raised in (first, second)
+        for each in raised.chain()
+    )
+    return first.own_frame != second.own_frame and not any(shared)
 
 
 def _kind(raised: Raised) -> Hashable:

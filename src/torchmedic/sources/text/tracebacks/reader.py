@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from torchmedic.sources.text.tracebacks.messages import GLUED_ERROR
 from torchmedic.sources.text.tracebacks.survival import last_steps
 
 MOST_WRITERS = 4096  # with a traceback under way at once
+MAX_TAKEN_LINES = 200_000  # more than a log's tail has
 
 _HEADER = re.compile(
     r"(?:Original T|T)?raceback (?:of TorchScript.{0,30})?\(most recent call last\):?"
@@ -51,8 +53,9 @@ class Tracebacks:
         Cue((".py:",), r"\.py:\d+,? in "),
     )
 
-    def __init__(self, own_packages: tuple[str, ...]) -> None:
-        self.ledger = Ledger()
+    def __init__(self, own_packages: tuple[str, ...], may_hold_runs: bool) -> None:
+        self.ledger = Ledger(may_hold_runs)
+        self.taken_lines: deque[int] = deque(maxlen=MAX_TAKEN_LINES)
         self._own_packages = own_packages
         self._writers: dict[str, _Writer] = {}
         self._waiting: set[str] = set()
@@ -72,6 +75,7 @@ class Tracebacks:
             self._quiet += 1
         elif self._read(writer, line, logger, before):
             self._taken, self._quiet = line, 0
+            self.taken_lines.append(line.number)
             writer.led = bool(lead or (writer.lead and writer.lead.match(line.text)))
         else:
             self._quiet += 1

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from torchmedic.model.raised import Raised
+from torchmedic.sources.text.generated import label_end
 from torchmedic.sources.text.reader import LogLine
 
 STEPS_AS_PROOF = 3  # a dying job may still redraw its progress bar once or twice
@@ -39,9 +40,9 @@ _STEP = re.compile(
     r"(?i)\b(?:epoch|step|iter(?:ation)?|batch)\W{1,4}\d|loss\W{1,4}\d|\d/\d+ \[[\d:]+<"
 )
 # Progress bars and loggers flush each line; `print` does not.
-_FLUSHED = re.compile(r"\d/\d+ \[[\d:]+<|^.{0,30}(?:(?<!eta: )\d\d:\d\d:\d\d|\bINFO\b)")
+FLUSHED = re.compile(r"\d/\d+ \[[\d:]+<|^.{0,30}(?:(?<!eta: )\d\d:\d\d:\d\d|\bINFO\b)")
 _LOOP = re.compile(r"_?(?:do_|run_|inner_)?(?:train(?:ing)?|fit)(?:_loop|_model|(?:_one)?_epoch)?$")
-_FINISHED = re.compile(r"(?i)\btraining (?:is )?(?:complete|finished)|'train_runtime'")
+FINISHED = re.compile(r"(?i)\btraining (?:is )?(?:complete|finished)|'train_runtime'")
 # Python prints an exception that nothing caught from one of these down.
 _OUTERMOST = {"<module>", "", "_run_module_as_main", "_bootstrap", "_wrap", "_main", "spawn_main"}
 # What a helper thread raises when the process around it is going down.
@@ -56,9 +57,9 @@ class Fate(enum.Enum):
 
 def fate_of(raised: Raised, headed: bool, lead: str, intro: str) -> Fate:
     """`lead` stands before the traceback's header on its line, `intro` on the line above."""
-    if _IGNORED.search(f"{intro}\n{lead}"):
+    if _IGNORED.search(f"{intro}\n{lead}") or label_end(lead):
         return Fate.SURVIVED
-    if not raised.frames:
+    if not raised.frames or label_end(intro):  # a model's text, or a crash while it wrote that
         return Fate.CAUGHT
     if not headed or raised.via or _GIVES_UP.search(intro):
         return Fate.FATAL
@@ -105,9 +106,9 @@ def last_steps(last_lines: Iterable[LogLine], far: bool) -> LastSteps:
     printed_at = characters = 0
     for line in itertools.islice(last_lines, TAIL_LINES if far else SHORT_TAIL_LINES):
         characters += len(line.text) + 1
-        if step := _step_in(line.text):
+        if step := step_in(line.text):
             printed.add(step)
-            if _FLUSHED.search(line.text, 0, 300):
+            if FLUSHED.search(line.text, 0, 300):
                 taken.add(step)
         if not printed_at and len(printed) >= STEPS_AS_PROOF:
             printed_at = line.number
@@ -116,7 +117,7 @@ def last_steps(last_lines: Iterable[LogLine], far: bool) -> LastSteps:
     return LastSteps(printed_at)
 
 
-def _step_in(text: str) -> str:
+def step_in(text: str) -> str:
     """The same for each redraw of a progress bar that stands still."""
     return re.sub(r"\[[\d:]+<.*", "", text[:300]) if _STEP.search(text, 0, 300) else ""
 
@@ -124,7 +125,8 @@ def _step_in(text: str) -> str:
 class Aftermath:
     """Watches what a process prints after an exception that it caught."""
 
-    def __init__(self) -> None:
+    def __init__(self, intro: str = "") -> None:
+        self._is_quoted = bool(label_end(intro))
         self._steps: set[str] = set()
         self._lines = 0
         self._said_so = False
@@ -136,7 +138,9 @@ class Aftermath:
     def see(self, text: str, raised: Raised) -> None:
         self._lines += 1
         text = text[:300]
-        if (self._lines <= 2 and _GOES_ON.search(text)) or _FINISHED.search(text):
+        if (self._lines <= 2 and _GOES_ON.search(text)) or FINISHED.search(text):
             self._said_so = not _GIVES_UP.search(text)
-        elif (step := _step_in(text)) and (_FLUSHED.search(text) or not left_the_loop(raised)):
+        elif self._is_quoted and label_end(text):
+            self._said_so = True
+        elif (step := step_in(text)) and (FLUSHED.search(text) or not left_the_loop(raised)):
             self._steps.add(step)

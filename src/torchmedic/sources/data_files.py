@@ -1,0 +1,96 @@
+"""Tables and JSON that hold data. Their numbers are read, but their text only quotes errors."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+from torchmedic.model.evidence import Evidence
+from torchmedic.model.raised import Raised
+from torchmedic.sources.text.blocks import CHUNK_BYTES, whole_lines
+
+_PACKED = r"(?:\.(?:gz|bz2|xz))*$"
+_TABLE_NAME = re.compile(rf"(?i)\.[ct]sv{_PACKED}")
+_TEXT_NAME = re.compile(
+    r"(?i)^(?:(?:generated|train|val|eval|test)[_-])?(?:predictions|preds|generations|samples"
+    rf"|completions|prompts|hypotheses|corpus|dataset|vocab|merges)(?:[_.-]?\d+)*\.txt{_PACKED}"
+)
+_HEADING = re.compile(rb'"?[\w /.@-]{0,60}"?(?:[,;\t]"?[\w /.@-]{1,60}"?)+\r?\n')
+_DATA_COLUMN = re.compile(
+    rb'(?i)(?:^|[,;\t])"?(?:text|label|prompt|prediction|completion|question|answer)s?"?[,;\t\r\n]'
+)
+_LOG_COLUMN = re.compile(rb'(?i)(?:^|[,;\t])"?@?(?:message|msg|log|line|textPayload)"?[,;\t\r\n]')
+_TIME_COLUMN = re.compile(rb"(?i)time|date|level|severity")
+_WORDS = re.compile(rb"(?m)^[^\n]*?[A-Za-z]{4}[^\n]*")
+
+_JSON_START = re.compile(rb'\s*(?:\[\s*)*(?:\{\s*"[^"\n]{0,200}"\s*:|(?<=[\[\s])"[^\n]*"\s*[,\]])')
+_JSON_LINE = re.compile(rb'[\s,]*(?:[\[{]\s*)*"')
+_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*(?:"(\s*:)?|\\?$)')
+MAX_KEY = 80
+
+
+class TracebackWatch:
+    """Passes chunks on, so that the report can say that a traceback in them was taken for data."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks = chunks
+        self._seen = False
+
+    def __iter__(self) -> Iterator[bytes]:
+        for chunk in self._chunks:
+            self._seen = self._seen or b"Traceback (most recent call last)" in chunk
+            yield chunk
+
+    def with_gap(self, evidence: Evidence, source: str) -> Evidence:
+        if not self._seen or evidence.of(Raised):
+            return evidence
+        gap = f"{source}: data, not a log, so a traceback in it was taken for a quotation"
+        return Evidence(evidence.facts, (*evidence.gaps, gap))
+
+
+def is_table(head: bytes, source: str) -> bool:
+    """A table of a time and a message is an exported log."""
+    heading = head[:4096].partition(b"\n")[0] + b"\n"
+    if _LOG_COLUMN.search(heading) and _TIME_COLUMN.search(heading):
+        return bool(_DATA_COLUMN.search(heading))
+    if _TABLE_NAME.search(source) or _TEXT_NAME.search(os.path.basename(source)):
+        return True
+    return bool(_HEADING.match(heading) and _DATA_COLUMN.search(heading))
+
+
+def is_json(head: bytes) -> bool:
+    return bool(_JSON_START.match(head[:65536])) and head.lstrip()[:1] in b"[{"
+
+
+def rows_without_text(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """The heading, and the rows that are only numbers."""
+    for number, block in enumerate(whole_lines(chunks)):
+        heading = b"" if number else block[: block.find(b"\n") + 1]
+        heading = heading if _HEADING.match(heading) else b""
+        yield heading + _WORDS.sub(b"", block[len(heading) :])
+
+
+def lines_of_json(chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
+    """Of a line of JSON that is longer than a block, only the start: the rest cannot be parsed."""
+    within = False
+    for block in whole_lines(chunks):
+        lines = block.splitlines(keepends=True)
+        goes_on = len(lines[-1]) >= CHUNK_BYTES and not block.endswith((b"\n", b"\r"))
+        if within:
+            lines[0] = b"\n" * lines[0].endswith(b"\n")
+        within = goes_on and (not lines[-1] or bool(_JSON_LINE.match(lines[-1])))
+        yield lines
+
+
+def without_strings(line: bytes) -> bytes:
+    """Keeps the keys and the numbers of a line of JSON, and all of any other line."""
+    if not _JSON_LINE.match(line):
+        return line
+    text = line.rstrip(b"\r\n")
+    return _STRING.sub(_key_or_nothing, text) + line[len(text) :]
+
+
+def _key_or_nothing(string: re.Match[bytes]) -> bytes:
+    is_key = string[1] and len(string[0]) <= MAX_KEY and b": " not in string[0]
+    return string[0] if is_key or string[0].lower() in (b'"nan"', b'"inf"') else b'""'

@@ -1,0 +1,85 @@
+"""Numbers the runs of one log, once the facts of each part of it are known."""
+
+from __future__ import annotations
+
+import bisect
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torchmedic.model.facts import Exit, Fact, Line
+from torchmedic.model.raised import Raised
+from torchmedic.model.series import Series
+
+_TROUBLE = re.compile(r"(?i)error|fatal|not found|can't open")
+
+
+class Part(NamedTuple):
+    """The log from one possible start of a run to the next."""
+
+    line: int
+    facts: list[Fact]  # in the order of their lines
+    has_steps: bool
+    # The lines of two uncaught exceptions that one run cannot both have raised.
+    crash_pairs: list[tuple[int, int]]
+
+
+def runs_of(parts: list[Part]) -> list[tuple[int, list[Fact]]]:
+    """Each run's first line and facts."""
+    runs: list[tuple[int, list[Fact]]] = []
+    for part in parts:
+        for line, facts in _split(part):
+            if runs and line == part.line and _goes_on(runs[-1][1], part):
+                runs[-1][1].extend(facts)
+            else:
+                runs.append((line, facts))
+    return runs
+
+
+def _goes_on(earlier: list[Fact], part: Part) -> bool:
+    """Whether what looked like a start was only a rank that printed late, or a next command."""
+    before, after = _exits(earlier), _exits(part.facts)
+    crashed = any(isinstance(fact, Raised) and fact.fatal for fact in earlier)
+    if crashed and not before and any(map(_is_a_report, after)):
+        return True  # this launcher would have reported the earlier crash too
+    ended, ending = _slurm_tasks(before), _slurm_tasks(after)
+    if ended and ending and ended.isdisjoint(ending):
+        return True
+    return not (part.has_steps or after or any(map(_is_trouble, part.facts)))
+
+
+def _exits(facts: list[Fact]) -> list[Exit]:
+    return [fact for fact in facts if isinstance(fact, Exit) and fact.status]
+
+
+def _slurm_tasks(exits: list[Exit]) -> set[str]:
+    return {task for end in exits for task in re.findall(r"srun: .*tasks? ([\d,-]+):", end.text)}
+
+
+def _is_trouble(fact: Fact) -> bool:
+    if isinstance(fact, Line):
+        return bool(_TROUBLE.search(fact.text))
+    return isinstance(fact, Series) or (isinstance(fact, Raised) and fact.fatal)
+
+
+def _split(part: Part) -> Iterator[tuple[int, list[Fact]]]:
+    """Runs that printed nothing but their tracebacks."""
+    reports = [fact.origin.line or 0 for fact in part.facts if _is_a_report(fact)]
+    starts = [part.line]
+    for first, second in part.crash_pairs:
+        between = reports[bisect.bisect(reports, first) : bisect.bisect(reports, second)]
+        if between or not reports:  # else both are of ranks that one launcher started
+            starts.append(max([first, *between]) + 1)
+    runs: list[list[Fact]] = [[] for _ in starts]
+    for fact in part.facts:
+        runs[max(0, bisect.bisect(starts, fact.origin.line or starts[-1]) - 1)].append(fact)
+    return zip(starts, runs, strict=True)
+
+
+def _is_a_report(fact: Fact) -> bool:
+    """A launcher's, that a process has ended."""
+    if isinstance(fact, Raised):
+        return fact.is_launchers
+    return isinstance(fact, Exit) and bool(
+        fact.first or fact.origin.ranks or fact.origin.local_ranks
+    )

@@ -1,0 +1,98 @@
+"""Turns the ranks that count within one node into global ones, where the log shows how.
+
+What shows it may come last, as torchrun's closing table does. So while a log is read, a local
+rank is a negative number that also holds its node, and `resolved` replaces it at the end.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from torchmedic.model.facts import Fact
+from torchmedic.model.raised import Raised
+
+MAX_NODES = 100_000
+PER_NODE = 10**7
+UNNAMED = 0  # the node of lines whose prefixes name none
+SLURM_STEP = 1  # srun's labels count through a whole step, as if it were one node
+
+CUES = ("nnodes", "max_nodes", "num_machines", "--standalone", "partition count [1]")
+_ONE_NODE = re.compile(
+    r"(?:nnodes|max_nodes|num_machines)['\"]?[ =:,']+1(?![\d:])|--standalone"
+    r"|partition count \[1\]"  # ZeRO's, which has one for each rank
+)
+_FAILED = re.compile(r"local_rank: (\d{1,7}) \(pid: (\d+)")
+_TABLE_ROW = re.compile(r"rank *: (\d{1,7}) \(local_rank: (\d{1,7})\)")
+
+
+def placeholder(node: int, local: int) -> int:
+    return -1 - node * PER_NODE - local
+
+
+def is_global(rank: int | None) -> bool:
+    return rank is not None and rank >= 0
+
+
+class LocalRanks:
+    def __init__(self, one_node: bool = False) -> None:
+        self.tasks_are_nodes = False
+        self.highest_rank = -1  # of the global ones in prefixes
+        self._one_node = one_node
+        self._failed: dict[str, int] = {}  # the local rank of each process that torchrun reports
+        self._signalled: set[str] = set()
+        self._nodes = {"": UNNAMED}
+        self._first_ranks: dict[int, set[int]] = defaultdict(set)
+
+    def node(self, name: str) -> int:
+        if name not in self._nodes and len(self._nodes) < MAX_NODES:
+            self._nodes[name] = len(self._nodes) + 1
+        return self._nodes.get(name, UNNAMED)
+
+    def pair(self, node: int, rank: int, local: int) -> None:
+        if len(self._first_ranks[node]) < 2:
+            self._first_ranks[node].add(rank - local)
+
+    def read(self, node: int, text: str) -> None:
+        if "(local_rank: " in text and (row := _TABLE_ROW.search(text)):
+            self.pair(node, int(row[1]), int(row[2]))
+        elif "(exitcode" in text and len(self._failed) < 2 and (failed := _FAILED.search(text)):
+            self._failed[failed[2]] = int(failed[1])
+        elif "closing signal" in text and len(self._signalled) < MAX_NODES:
+            self._signalled.update(re.findall(r"process (\d+)", text))
+        elif any(map(text.__contains__, CUES)) and _ONE_NODE.search(text):
+            self._one_node = True
+
+    def resolved(self, fact: Fact) -> Fact:
+        """Without any rank, if one of its ranks stays unknown."""
+        if all(map(is_global, fact.origin.ranks)):
+            return fact
+        ranks = {self._global(rank) for rank in fact.origin.ranks}
+        known = () if None in ranks else tuple(sorted(rank or 0 for rank in ranks))
+        places = (divmod(-1 - rank, PER_NODE) for rank in fact.origin.ranks if rank < 0)
+        local = () if known else sorted({local for node, local in places if node != SLURM_STEP})
+        origin = replace(fact.origin, ranks=known, local_ranks=tuple(local))
+        if isinstance(fact, Raised):
+            return fact.settled(origin, fact.fatal)
+        return replace(fact, origin=origin)
+
+    def _is_first_node(self) -> bool:
+        """One launcher reports, and each global rank in the log is below its count of processes."""
+        if len(self._failed) != 1 or self.highest_rank < 0:
+            return False
+        return self.highest_rank <= max(*self._failed.values(), len(self._signalled))
+
+    def _global(self, rank: int) -> int | None:
+        if rank >= 0:
+            return rank
+        node, local = divmod(-1 - rank, PER_NODE)
+        if node == SLURM_STEP:
+            return None if self.tasks_are_nodes else local
+        firsts = self._first_ranks.get(node)
+        if not firsts and len(self._nodes) <= 2:  # the launcher's own lines may lack the prefix
+            firsts = set().union(*self._first_ranks.values())
+            if not firsts and (self._one_node or self._is_first_node()):
+                return local
+        return min(firsts) + local if firsts and len(firsts) == 1 else None

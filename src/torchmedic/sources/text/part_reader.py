@@ -1,0 +1,114 @@
+"""All the readers of one run's part of a log."""
+
+from __future__ import annotations
+
+import bisect
+
+from torchmedic.model import wording
+from torchmedic.model.facts import Exit, Fact, Line
+from torchmedic.model.raised import Raised
+from torchmedic.sources.options import ReadOptions
+from torchmedic.sources.text.anchored import AnchoredLines
+from torchmedic.sources.text.attempts import Part
+from torchmedic.sources.text.readers import other_readers
+from torchmedic.sources.text.restarts import Crash
+from torchmedic.sources.text.scanner import Scanner
+from torchmedic.sources.text.search import DIGITS, Hit
+from torchmedic.sources.text.splitting import Splitter
+from torchmedic.sources.text.tail import Tail
+from torchmedic.sources.text.tracebacks.reader import Tracebacks
+
+
+class PartReader:
+    def __init__(
+        self, splitter: Splitter, options: ReadOptions, first_line: int, is_a_file: bool
+    ) -> None:
+        self._first_line = first_line
+        self._tracebacks = Tracebacks(options.own_packages, may_hold_runs=is_a_file)
+        self._anchored = AnchoredLines(options.anchors, self._tracebacks.took)
+        self._others = other_readers(options.own_packages)
+        self._tail = Tail(splitter) if is_a_file else None
+        # In this order, a line that a traceback takes is not kept a second time.
+        readers = [self._tracebacks, self._anchored, *self._others]
+        self.scanner = Scanner(readers, splitter, first_line)
+
+    def skip(self, block: bytes) -> None:
+        self.scanner.skip(block)
+        if self._tail and block:
+            self._tail.add(block)
+
+    def feed(self, block: bytes, hits: list[Hit]) -> int:
+        if not block:
+            return 0
+        if self._tail:
+            self._tail.add(block)
+        return self.scanner.feed(block, hits)
+
+    def finish(self, crashes: list[Crash], gaps: list[str]) -> Part:
+        ledger = self._tracebacks.ledger
+        self._tracebacks.end(self.scanner.last_lines())
+        others = [fact for reader in self._others for fact in reader.facts()]
+        errors = list(self._tracebacks.facts())
+        pairs = ledger.crash_pairs
+        if not any(isinstance(fact, Exit) and fact.status for fact in others):
+            own = crashes[bisect.bisect(crashes, (self._first_line,)) :]
+            own = own[: bisect.bisect(own, (self.scanner.number,))]
+            pairs = [pair for pair in pairs if not _crash_at(pair[0], own).survived]
+            errors = [_settled(raised, own) for raised in errors]
+        trailing: list[Line | Raised] = []
+        self._anchored.trained_at = ledger.last_steps.printed
+        if self._tail:
+            trailing = self._tail.facts(self.scanner.number, set(self._tracebacks.taken_lines))
+            self._anchored.trained_at = max(self._anchored.trained_at, self._tail.trained_at)
+            if not any(raised.fatal for raised in errors):
+                others = _without_helpers(others, ledger.last_steps.printed, gaps)
+        if any(raised.fatal and not raised.is_launchers for raised in errors):
+            trailing = []
+        lines = list(self._anchored.facts())
+        kept = {_shape(line) for line in lines}
+        trailing = [
+            fact for fact in trailing if isinstance(fact, Raised) or _shape(fact) not in kept
+        ]
+        # Within one line, as after a progress bar, an anchored line came before the exception.
+        facts: list[Fact] = [*lines, *errors, *others, *trailing]
+        facts.sort(key=lambda fact: fact.origin.line or float("inf"))
+        if ledger.dropped:
+            count = wording.count(ledger.dropped, "exception")
+            gaps.append(f"{count} between its first and its last ones were not kept")
+        if ledger.cut_at:
+            gaps.append(
+                f"the traceback at line {ledger.cut_at} is cut short; its end names the error"
+            )
+        return Part(self._first_line, facts, bool(self._tail and self._tail.has_steps), pairs)
+
+
+def _without_helpers(facts: list[Fact], trained_at: int, gaps: list[str]) -> list[Fact]:
+    """A shell's word that a process was killed is not about the job, if its steps go on."""
+    exits = [fact for fact in facts if isinstance(fact, Exit)]
+    if not exits or not all(
+        ended.status < 0
+        and (ended.origin.line or 0) < trained_at
+        and ended.origin.count == 1
+        and not (ended.first or ended.origin.ranks or ended.origin.host)
+        for ended in exits
+    ):
+        return facts
+    gaps.append(f"a process died at line {exits[0].origin.line}, but training steps follow")
+    return [fact for fact in facts if not isinstance(fact, Exit)]
+
+
+def _settled(raised: Raised, crashes: list[Crash]) -> Raised:
+    """A traceback that was printed more than once counts as survived only if the last one was."""
+    first = _crash_at(raised.origin.line or 0, crashes)
+    survived = first.survived and (raised.origin.count == 1 or crashes[-1].survived)
+    from_the_top = bool(raised.frames) and raised.frames[0].function == "<module>"
+    return raised.settled(raised.origin, fatal=False) if survived and from_the_top else raised
+
+
+def _crash_at(line: int, crashes: list[Crash]) -> Crash:
+    at = bisect.bisect(crashes, (line + 1,))
+    return crashes[at - 1] if at else Crash(0)
+
+
+def _shape(line: Line) -> bytes:
+    return line.text.encode().translate(None, DIGITS)

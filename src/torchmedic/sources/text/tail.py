@@ -1,0 +1,131 @@
+"""The lines after a log's last training steps. Nothing shows that the job survived what they say,
+so the rules see them all, with or without an anchor.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, deque
+from collections.abc import Container, Iterable, Iterator
+
+from torchmedic.model.facts import Line
+from torchmedic.model.raised import Raised
+from torchmedic.sources.text.generated import label_end
+from torchmedic.sources.text.reader import LogLine
+from torchmedic.sources.text.repeats import Repeats
+from torchmedic.sources.text.search import DIGITS
+from torchmedic.sources.text.splitting import Splitter
+from torchmedic.sources.text.tracebacks.messages import GLUED_ERROR, is_logged, stands_alone
+from torchmedic.sources.text.tracebacks.survival import FINISHED, says_it_goes_on, step_in
+
+MAX_BLOCKS = 4  # of about 1 MiB
+MAX_KINDS = 1000  # of lines, numbers aside; further back only those with a word of trouble count
+MAX_REPEATS = 256  # of one kind, read for their ranks
+MAX_LINE = 4000
+STEPS_AS_PROOF = 2
+
+_TROUBLE = re.compile(rb"(?i)error|fatal|fail|not found")
+_ERROR_LINE = re.compile(r"\bERROR\b|[a-z]Error: \D|\bFATAL\b")
+# What may stand before a quoted error: only punctuation, or words that report it.
+_REPORTED = re.compile(
+    r"^[\W\d]*$|\b(?:ERROR|FATAL|CRITICAL)\b|(?i:\b(?:I(?= [a-z])|we|got|gets?|getting"
+    r"|(?:this|following|same) (?:error|problem|issue)"
+    r"|error (?:is|message)|(?:fail|crash|die)(?:e?s|e?d) with|throws|bug)\b)|报错|错误"
+)
+_NOT_REPORTED = re.compile(
+    r"(?i)\b(?:if|unless|avoids?|prevents?|may|might|fixe[sd]|no longer|used to)\b"
+)
+_CODE = re.compile(r"\s*(?:#|//|(?:raise|except|assert|if|elif|print|with)\b.*[(:])")
+_QUOTES = "\"'`"
+
+Numbered = tuple[int, bytes]
+
+
+class Tail:
+    def __init__(self, splitter: Splitter) -> None:
+        self.trained_at = 0  # the line after which steps were still shown
+        self.has_steps = False
+        self._splitter = splitter
+        self._blocks: deque[bytes] = deque(maxlen=MAX_BLOCKS)
+
+    def add(self, block: bytes) -> None:
+        self._blocks.append(block)
+
+    def facts(self, end: int, taken: Container[int]) -> list[Line | Raised]:
+        """`end` is the number of the line after the last; `taken` are lines of tracebacks."""
+        raw = [each for each in self._after_steps(end) if each[0] not in taken][::-1]
+        kept: Repeats[Line] = Repeats(2 * MAX_KINDS * MAX_REPEATS, 0)
+        for line in self._without_generated(raw):
+            text = line.text.strip()
+            if text and not _is_talk(text):
+                fact = Line(text=text, anchored=False, origin=line.origin)
+                kept.add(text.encode().translate(None, DIGITS), fact)
+        lines = list(kept)
+        errors = list(filter(None, map(_quoted_error, lines)))
+        return [errors[0]] if errors else [*lines]
+
+    def _after_steps(self, end: int) -> Iterator[Numbered]:
+        """From the last line backwards, without most repeats."""
+        seen: Counter[bytes] = Counter()
+        step_shapes: set[bytes] = set()
+        steps: set[str] = set()
+        for number, raw in self._backwards(end):
+            shape = raw.translate(None, DIGITS)
+            if shape in step_shapes or shape not in seen:
+                text = raw.decode(errors="replace")
+                if (step := step_in(text)) and not _ERROR_LINE.search(text):
+                    self.has_steps = True
+                    step_shapes.add(shape)
+                    steps.add(step)
+                if len(steps) >= STEPS_AS_PROOF or FINISHED.search(text):
+                    self.trained_at, self.has_steps = number, True
+                    return
+            seen[shape] += 1
+            wanted = len(seen) <= MAX_KINDS or _TROUBLE.search(raw)
+            if seen[shape] <= MAX_REPEATS and wanted:
+                yield number, raw
+
+    def _backwards(self, number: int) -> Iterator[Numbered]:
+        for block in reversed(self._blocks):
+            number += 1
+            for line in reversed(block.split(b"\n")):
+                number -= 1
+                for part in reversed(line.split(b"\r")) if b"\r" in line else (line,):
+                    if part:
+                        yield number, part[:MAX_LINE]
+
+    def _without_generated(self, lines: Iterable[Numbered]) -> Iterator[LogLine]:
+        """Below a label that stands alone, generated text goes on up to a blank line."""
+        quoted = -2  # the latest line of such text
+        for number, raw in lines:
+            for line in self._splitter.split(raw, number):
+                if number == quoted + 1 and not is_logged(line.text):
+                    quoted = number
+                elif label_end(line.text):
+                    is_alone = raw.rstrip().endswith(line.text[-12:].encode())
+                    quoted = number if is_alone else -2
+                else:
+                    yield line
+
+
+def _is_talk(text: str) -> bool:
+    """Source code, or a remark about an error that did not happen here."""
+    error = GLUED_ERROR.search(text)
+    return bool(_CODE.match(text) or (error and _NOT_REPORTED.search(text, 0, error.start())))
+
+
+def _quoted_error(line: Line) -> Raised | None:
+    """An exception behind a logger's prefix, or within the sentence of someone who reports it."""
+    # Some scripts put no space between words.
+    found = GLUED_ERROR.search(line.text.encode("ascii", "replace").decode())
+    if found is None:
+        return None
+    lead, message = line.text[: found.start()].rstrip(), line.text[found.end() :].strip()
+    if not _REPORTED.search(lead) or says_it_goes_on(line.text):
+        return None
+    if lead and lead[-1] in _QUOTES and lead[-1] in message:
+        message = message.rpartition(lead[-1])[0]
+    kind = found[0].removesuffix(": ")
+    if not stands_alone(kind, message):
+        return None
+    return Raised(type=kind, message=message, origin=line.origin)
