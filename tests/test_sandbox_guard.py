@@ -184,7 +184,7 @@ def test_another_machine_is_not_reached(box, system_tool):
         command = ["bash", "-c", "echo x > /dev/tcp/198.51.100.1/5432"]
         with sandbox.best_available().enclose(command, os.environ, []) as job:
             subprocess.run(job.command, env=job.variables)
-        print(job.denied()[0].name)
+        print(*(target.name for target in job.denied()))
     """
     assert subprocess.check_output([*unshare, *python(driver)]) == b"198.51.100.1:5432\n"
 

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 import jobs
-from torchmedic.experiments import relaunch, sandbox
+from torchmedic.api.checking import CheckOptions, check
+from torchmedic.experiments import launching, relaunch, sandbox
 from torchmedic.model.record import Launch
+from torchmedic.model.user import User
 
 # It tells a server of its start, and meets a bad label.
 REPORTS_TO_A_SERVER = """
@@ -88,6 +90,16 @@ def test_a_job_that_needs_a_server_is_told_so_and_not_blamed(visits, monkeypatch
     assert len(visits) == 2
 
 
+def test_a_job_that_waits_for_a_server_is_ended(visits, monkeypatch):
+    monkeypatch.setattr(launching, "RETRY_SECONDS", 1.0)
+    monkeypatch.setattr(launching, "MAX_IDLE_SHARE", 0.5)
+    waits = ["bash", "-c", "until echo > /dev/tcp/127.0.0.1/$PORT; do sleep 0.2; done"]
+    checked = check(waits, CheckOptions(steps=1, budget=1, time_limit=60, hang_after=60), User())
+    (gap,) = checked.diagnosis.gaps
+    assert "could not go on, as the sandbox kept the job from reaching 127.0.0.1:" in gap
+    assert not visits
+
+
 def test_a_file_that_is_not_in_the_hubs_cache_needs_the_network(monkeypatch, tmp_path):
     monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
     monkeypatch.setenv("HF_HOME", str(tmp_path))
@@ -97,7 +109,7 @@ def test_a_file_that_is_not_in_the_hubs_cache_needs_the_network(monkeypatch, tmp
     assert "Pass --network to allow the download" in said(result)
     assert "download-failed" not in result.stdout
     offline = "import os, sys; sys.exit('HF_HUB_OFFLINE' in os.environ)"
-    assert "never" in said(launched("check", "--network", "python", "-c", offline))
+    assert "nothing was checked" in said(launched("check", "--network", "python", "-c", offline))
 
 
 @pytest.mark.parametrize("name", ["check", "profile"])
@@ -117,6 +129,7 @@ def test_a_script_that_calls_srun_is_stopped(tmp_path):
     result = launched("profile", "sh", "-c", "./srun python train.py; sleep 200")
     assert result.status == 2
     assert "starts tasks through `srun`" in said(result)
+    assert "no fault found" not in said(result)
 
 
 def test_one_task_of_several_needs_the_network(monkeypatch):
@@ -128,9 +141,11 @@ def test_a_write_that_landlock_denies_is_not_the_jobs_fault(monkeypatch):
     monkeypatch.setenv(sandbox.CHOICE, "landlock")
     if (found := sandbox.best_available()).kind == "none":
         pytest.skip(found.limits)
-    result = launched("check", "python", "-c", "import sqlite3; sqlite3.connect('results.db')")
-    assert result.status == 2
-    assert "can only deny one of its writes" in said(result)
+    database = ["python", "-c", "import sqlite3; sqlite3.connect('results.db')"]
+    for command in (database, ["sh", "-c", "mkdir logs"]):
+        result = launched("check", *command)
+        assert result.status == 2
+        assert "can only deny one of its writes" in said(result)
 
 
 def test_an_old_allocation_is_not_imposed(monkeypatch):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+import psutil
 
 from torchmedic.experiments import obstruction
 from torchmedic.experiments.sandbox import Enclosed, Sandbox, fifos
@@ -26,8 +29,9 @@ from torchmedic.supervisor.monitors import Monitor
 # Compiled code hides its operations, and compiling takes longer than a few steps.
 EAGER = {"TORCHDYNAMO_DISABLE": "1", "TORCH_COMPILE_DISABLE": "1"}
 DENIED_FILE = f"{PROBE_FOLDER}/sandbox.gaps"
-CHECK_SECONDS = 3.0  # between two searches for a process that waits at a FIFO
-TELL_AFTER_SECONDS = 10.0  # a job that fails at once is explained by its report
+SEARCH_SECONDS = 3.0  # between two searches for a process that waits at a FIFO
+# A job that tries again and hardly uses the CPU for this long is waiting for that server.
+RETRY_SECONDS, MAX_IDLE_SHARE = 20.0, 0.05
 
 
 def run_enclosed(
@@ -47,11 +51,11 @@ def run_enclosed(
         end = Job(job.command, job.variables, place, monitors, directory, True, command).run()
     if signal.SIGINT in end.signals or signal.SIGTERM in end.signals:
         raise KeyboardInterrupt
-    if denied := job.denied():
+    if denied := list(job.denied()):
         folder.save(record / DENIED_FILE, os.fsencode(f"{obstruction.denial(denied)}\n"))
     elif any((record / PROBE_FOLDER).glob(f"*.{PROFILE}")):  # it trained, and is slow to read
         return end
-    evidence = read_record(record, ReadOptions(), end)
+    evidence = read_record(record, ReadOptions(anchors=obstruction.ANCHORS), end)
     if cause := obstruction.cause(evidence, sandbox, denied, directory or "."):
         record_refusal(str(refusal), cause)
     return end
@@ -68,26 +72,51 @@ def denial_in(record: Path) -> str:
 
 
 class _SandboxMonitor:
-    """Ends a job that was refused, and tells why one that keeps trying gets nowhere."""
+    """Ends a job that was refused, or that only waits for something outside the sandbox."""
 
     def __init__(self, job: Enclosed, sandbox: Sandbox, refusal: Path, user: User) -> None:
         self._job, self._sandbox, self._refusal, self._user = job, sandbox, refusal, user
-        self._next_check = time.monotonic() + CHECK_SECONDS
-        self._tell_at: float | None = None
+        self._next_search = time.monotonic() + SEARCH_SECONDS
+        self._window: tuple[float, float] | None = None  # its start, and the CPU time by then
+        self._told = False
 
     def __call__(self, pid: int) -> str:
-        now = time.monotonic()
-        if self._sandbox.kind == "overlay" and now > self._next_check:
-            self._next_check = now + CHECK_SECONDS
-            if fifo := fifos.awaited(pid):
-                denial = obstruction.denial([Target(f"the FIFO {fifo}", is_server=False)])
-                record_refusal(str(self._refusal), f"the job could not go on, as {denial}")
-        if self._refusal.exists():
-            kill_job(pid)
-            return "the sandbox"
-        if denied := self._job.denied():
-            self._tell_at = self._tell_at or now + TELL_AFTER_SECONDS
-            if now > self._tell_at:
-                self._tell_at = float("inf")
-                self._user.tell(obstruction.denial(denied))
-        return ""
+        if awaited := self._awaited_fifo(pid) or self._retried(pid):
+            record_refusal(str(self._refusal), obstruction.could_not_go_on(awaited))
+        if not self._refusal.exists():
+            return ""
+        kill_job(pid)
+        return "the sandbox"
+
+    def _awaited_fifo(self, pid: int) -> list[Target]:
+        if self._sandbox.kind != "overlay" or time.monotonic() < self._next_search:
+            return []
+        self._next_search = time.monotonic() + SEARCH_SECONDS
+        fifo = fifos.awaited(pid)
+        return [Target(f"the FIFO {fifo}", is_server=False)] if fifo else []
+
+    def _retried(self, pid: int) -> list[Target]:
+        denied, now = self._job.denied(), time.monotonic()
+        if not denied or (self._window and now < self._window[0] + RETRY_SECONDS):
+            return []
+        previous, self._window = self._window, (now, _cpu_seconds(pid))
+        if not previous:
+            return []
+        retried = [target for target, when in denied.items() if when > previous[0]]
+        if retried and 0 <= self._window[1] - previous[1] < MAX_IDLE_SHARE * RETRY_SECONDS:
+            return retried
+        if not self._told:
+            self._told = True
+            self._user.tell(obstruction.denial(list(denied)))
+        return []
+
+
+def _cpu_seconds(pid: int) -> float:
+    total = 0.0
+    with contextlib.suppress(psutil.Error):
+        first = psutil.Process(pid)
+        for process in (first, *first.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                times = process.cpu_times()
+                total += times.user + times.system + times.children_user + times.children_system
+    return total

@@ -12,11 +12,13 @@ from torchmedic.experiments.sandbox.guard.calls import Target
 from torchmedic.model import wording
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
+from torchmedic.model.facts import Exit, Line
 from torchmedic.model.numerics import NonFinite, Trace
 from torchmedic.model.preflight import Scanned
 from torchmedic.model.raised import Raised
 
 MAX_NAMED = 3
+ANCHORS = ("Permission denied", "Read-only file system")
 # Not "connection reset by peer", which is how a rank takes the death of another.
 _NO_CONNECTION = (
     r"(?i)connection refused|unreachable|ConnectError|\bConnectionError|EndpointConnectionError"
@@ -45,12 +47,16 @@ def denial(targets: Sequence[Target]) -> str:
     return f"the sandbox kept the job from reaching {wording.listed(names)}. {how}"
 
 
+def could_not_go_on(targets: Sequence[Target]) -> str:
+    return f"the job could not go on, as {denial(targets)}"
+
+
 def cause(evidence: Evidence, sandbox: Sandbox, denied: Sequence[Target], directory: str) -> str:
     """Why this launch says nothing about the job, or "" if it does."""
-    errors = list(_errors(evidence))
+    errors = _errors(evidence)
     text = "\n".join(error.text for error in errors)
     if denied and (re.search(_NO_CONNECTION, text) or any(each.name in text for each in denied)):
-        return f"the job could not go on, as {denial(denied)}"
+        return could_not_go_on(denied)
     if not (sandbox.network or trackers.hub_is_offline()) and re.search(_HUB_OFFLINE, text):
         return (
             "the job needs the network: it asked the Hugging Face hub for something that is not in"
@@ -58,11 +64,14 @@ def cause(evidence: Evidence, sandbox: Sandbox, denied: Sequence[Target], direct
         )
     if denied and not _got_to_train(evidence, errors):
         return f"the job never got to train, perhaps because {denial(denied)}"
-    for error in errors:
-        if _is_a_denied_write(error, sandbox, directory):
+    messages = [error.text for error in errors if not error.calls("_execute_child")]
+    if not (errors or evidence.steps) and any(end.status in (1, 2) for end in evidence.of(Exit)):
+        messages = [line.text for line in evidence.of(Line)]  # a launch script's own commands
+    for message in messages:
+        if _is_a_denied_write(message, sandbox, directory):
             return (
                 f"the job could not go on, as the {sandbox.kind} sandbox can only deny one of its"
-                f" writes ({wording.shortened(error.text, 200)}). Name a folder that it may really"
+                f" writes ({wording.shortened(message, 200)}). Name a folder that it may really"
                 f" change in {SHARE}, or pass --no-sandbox"
             )
     return ""
@@ -76,17 +85,17 @@ def _errors(evidence: Evidence) -> list[Raised]:
 
 
 def _got_to_train(evidence: Evidence, errors: Sequence[Raised]) -> bool:
-    if evidence.steps or evidence.of(Trace) or evidence.of(NonFinite):
+    if evidence.steps or any(isinstance(fact, Trace | NonFinite) for fact in evidence.facts):
         return True
     return any(error.passes("/torch/nn/", "/torch/autograd/") for error in errors)
 
 
-def _is_a_denied_write(error: Raised, sandbox: Sandbox, directory: str) -> bool:
+def _is_a_denied_write(message: str, sandbox: Sandbox, directory: str) -> bool:
     """Outside the sandbox, the path that it names would have taken the write."""
     patterns = {"overlay": _NO_WRITE, "landlock": f"{_NO_WRITE}|{_NO_WRITE_UNDER_LANDLOCK}"}
-    if sandbox.kind == "none" or not re.search(patterns[sandbox.kind], error.message):
+    if sandbox.kind == "none" or not re.search(patterns[sandbox.kind], message):
         return False
-    named = re.search(r"'([^'\0]{1,4000})'", error.message)
+    named = re.search(r"'([^'\0]{1,4000})'", message)
     path = Path(directory, named[1] if named else "")
     nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
     return os.access(nearest, os.R_OK | os.W_OK)

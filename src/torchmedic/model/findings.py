@@ -18,6 +18,7 @@ Outcome = Literal["failed", "hung", "degraded", "healthy", "unknown"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 CONFIDENCES: tuple[Confidence, ...] = ("confirmed", "likely", "possible")
 OUTCOMES: tuple[Outcome, ...] = ("failed", "hung", "degraded", "unknown", "healthy")
+NO_RESULT = "no result: "  # begins the gap of a relaunch that the sandbox kept from running
 
 
 def worst(outcomes: Iterable[Outcome]) -> Outcome:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from torchmedic.model import wording
 from torchmedic.model.findings import (
+    NO_RESULT,
     Diagnosis,
     Finding,
     Outcome,
@@ -57,6 +58,8 @@ def brief_where(site: Place | Site) -> str:
 
 def nothing_found(diagnosis: Diagnosis) -> str:
     steps = "" if diagnosis.steps is None else wording.count(diagnosis.steps, "step")
+    if any(gap.startswith(NO_RESULT) for gap in diagnosis.gaps):
+        return "the job could not run in the sandbox"
     if diagnosis.outcome in ("failed", "hung"):
         took = steps and f" (it took {steps})"
         return f"the job did not finish{took}, and there is no finding to show"

@@ -35,7 +35,7 @@ _READ_ONLY_LIMITS = "The project's file system takes no overlay, so the job cann
 class Enclosed:
     command: list[str]
     variables: dict[str, str]
-    denied: Callable[[], list[Target]] = list  # what the job has so far tried to reach outside
+    denied: Callable[[], dict[Target, float]] = dict  # as `Guard.denied`
 
 
 @dataclass(frozen=True)

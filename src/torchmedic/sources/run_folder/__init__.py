@@ -14,6 +14,7 @@ from torchmedic.model import wording
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Fact, Line, Origin, Setting, Trained, Unread, with_origin
+from torchmedic.model.findings import NO_RESULT
 from torchmedic.model.numerics import Capsule, NonFinite
 from torchmedic.model.raised import Raised
 from torchmedic.model.record import (
@@ -81,7 +82,7 @@ def read_record(
             f" this version reads up to format {FORMAT}: upgrade torchmedic"
         )
     if obstructed := content(record / OBSTRUCTED_FILE):  # its errors are ours, not the job's
-        return Evidence(gaps=[obstructed.decode(errors="replace")])
+        return Evidence(gaps=[NO_RESULT + obstructed.decode(errors="replace")])
     launch = decoded(record / LAUNCH_FILE, Launch)
     end = end or decoded(record / END_FILE, End)
     attempts = Attempts(record)

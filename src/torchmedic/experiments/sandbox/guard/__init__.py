@@ -40,6 +40,7 @@ class Guard:
         objects: SharedObjects | None,
         refuse: Callable[[str], None],
     ) -> None:
+        self._job = 0  # the process id of the launcher, which becomes the job
         self._sockets = Sockets(network, [scratch, *shared])
         self._checks: dict[str, Callable[[Call], None]] = {
             "execve": lambda call: escapes.check_program(call, network),
@@ -49,13 +50,15 @@ class Guard:
         }
         self._names = {number: name for name, number in calls.numbers().items()}
         self._scratch, self._refuse = scratch, refuse
-        self._denied: dict[Target, None] = {}
-        self._job = 0  # the process id of the launcher, which becomes the job
+        self._denied: dict[Target, float] = {}
         self._deadline = float("inf")
 
-    def denied(self) -> list[Target]:
-        """What the job has tried to reach outside the sandbox."""
-        return [target for target in list(self._denied) if target not in self._sockets.reached]
+    def denied(self) -> dict[Target, float]:
+        """What the job has tried to reach outside the sandbox, and when it last did."""
+        reached = self._sockets.reached
+        return {
+            target: when for target, when in self._denied.copy().items() if target not in reached
+        }
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[str]:
@@ -111,7 +114,7 @@ class Guard:
         except Denied as denied:
             error = denied.error
             if denied.target:
-                self._denied[denied.target] = None
+                self._denied[denied.target] = time.monotonic()
             if denied.refusal:
                 self._refuse(denied.refusal)
         except Exception:  # what cannot be examined is not allowed
