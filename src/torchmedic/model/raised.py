@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Literal
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from torchmedic.model.facts import Fact, Frame, Origin, deepest_own
-from torchmedic.model.scene import Scene
+from torchmedic.model.scene import Batch, Scene
 
 
 class Raised(Fact, frozen=True, kw_only=True):
@@ -64,3 +65,52 @@ class Raised(Fact, frozen=True, kw_only=True):
         cause = self.cause and self.cause.settled(origin, fatal)
         own_line = replace(origin, line=self.origin.line)
         return replace(self, origin=own_line, fatal=fatal, cause=cause)
+
+
+class Handling(Struct, frozen=True, kw_only=True):
+    """How the job dealt with the errors of one type that one line raised."""
+
+    # future: kept in a `concurrent.futures.Future`. thread: it ended one. test: a test runner.
+    by: Literal["handler", "thread", "future", "test"]
+    at: Frame | None = None  # the `except` or `with` line, if it is the user's
+    shown: Literal["traceback", "text", "nothing"] = "traceback"  # when it was noticed
+    exits: bool = False  # the handler ends the process
+    meant: bool = False  # a test's expectation, a way to stop early or a search for the batch size
+    left_loop: bool = False
+    left_training: bool = False  # that loop takes optimizer steps
+    before_step: bool = False  # code that trains was skipped
+    retries: bool = False
+    trial: bool = False  # the same code had trained another optimizer to the end
+    has_optimizer: bool = False
+    loop: Frame | None = None  # the outermost training loop that it left, if over a `range`
+    round: int = 0
+    rounds: int = 0
+    count: int = 1  # a lower bound where nothing was shown
+    in_a_row: int = 1  # the latest ones, with no step between them
+    first_step: int = 0
+    last_step: int = 0
+
+
+class Swallowed(Fact, frozen=True, kw_only=True):
+    """What an error cost that did not end the process."""
+
+    error: str  # "Type: message"
+    raised_at: Frame | None
+    handling: Handling
+    # survived: training went on, or another trial finished. loop: one that does not train.
+    cost: Literal["training", "all steps", "batches", "loop", "survived"]
+    severity: Literal["error", "warning", "note"]
+    steps: int  # of its process, in the end
+    lost: int = 0  # batches
+    batch: Batch | None = None
+    unasked: bool = False  # nothing asked for the future's result
+
+
+class Died(Fact, frozen=True, kw_only=True):
+    """A process ended badly in a job whose command exited with 0."""
+
+    status: int | None = None  # negative for a signal; None if nothing saw which
+    call: str = ""  # "os._exit"
+    at: Frame | None = None
+    error: str = ""
+    replaced: bool = False  # a later process did its work

@@ -21,6 +21,8 @@ DONE = "done"  # a process of a trial has all that it was launched for
 PROCESSES = "processes"  # a line for each process, in the order in which they began to write
 BELL = "bell"  # a file that grows when there is news for the supervisor
 
+RUNNING, ENDED = "running.json", "ended.json"  # a process renames the first as it exits
+
 # How the supervisor notices a stall, and looks at it.
 WATCH_STALLS = "TORCHMEDIC_WATCH_STALLS"
 TICK_SECONDS = 0.5  # how often each process writes its pulse and looks for a question
@@ -33,6 +35,7 @@ CONNECTING = "communicator init"  # stands for a group's first collective, until
 # The files in watchers/.
 WATCHERS: tuple[str, ...]
 WATCHERS = ("steps", "layers", "batches", "samples", "errors", "crashes", "numerics")
+WATCHERS += ("swallowed", "exits")
 WATCHERS += ("replicas", "shuffling", "pace", "hangs")
 WATCHERS += ("waste", "memory", "curves", "training", "duplicates")
 PARTS = (*WATCHERS, "reload")  # "reload": loading samples again after a failure

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from . import Record, source
-from .models import Models
+from .models import Models, own_parameters
 from .stack import Stack
 from .tensors import is_readable, plain, value
 
@@ -212,7 +212,7 @@ def position_table(models: Models, size: int) -> nn.Module | None:
         for name, child in module._modules.items():
             if re.search(POSITIONAL, name) and getattr(child, "num_embeddings", None) == size:
                 return child
-        for name, table in {**module._parameters, **module._buffers}.items():
+        for name, table in {**own_parameters(module), **module._buffers}.items():
             if re.search(POSITIONAL, name) and table is not None and size in table.shape[:-1]:
                 return module
     return None

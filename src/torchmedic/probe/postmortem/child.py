@@ -1,14 +1,14 @@
-"""Runs the dataset's code again where it cannot hurt: in a forked child, under limits."""
+"""Runs the dataset's code again where it cannot hurt: in a forked child that can only read."""
 
 from __future__ import annotations
 
 import contextlib
 import faulthandler
+import gc
 import json
 import os
 import select
 import signal
-import stat
 import sys
 import threading
 import time
@@ -19,32 +19,39 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from .. import disabled
-from . import Record
+from . import Record, confinement, seccomp
 from .stack import dumped_frames
 
 MOST_GROWTH = 2 << 30  # bytes; a sample that got a worker killed must not get the machine killed
 POLL_SECONDS = 0.02
 DUMP_SECONDS = 0.3
 _ANSWER = "\x1e"  # sets our lines apart from faulthandler's
-_END = b"\x04"
+_CONFINED, _ALL_COPIED, _END = b"\x02", b"\x03", b"\x04"
 
 
 class Outcome(NamedTuple):
     answers: list[Any]
-    ending: str  # "finishes", "dies", "hangs" or "grows"
+    # "finishes", "dies", "hangs", "grows" or "blocked". The last says nothing about the work:
+    # the child could not be confined, or its confinement stopped it.
+    ending: str
     frames: list[Record]  # where it stood, unless it finished
 
 
 def available() -> bool:
-    return hasattr(os, "fork") and "reload" not in disabled(os.environ)
+    return seccomp.is_supported() and "reload" not in disabled(os.environ)
 
 
 def in_child(work: Callable[[], Iterator[Any]], seconds: float) -> Outcome:
     """Collects what `work` yields, up to where it ends or is stopped."""
     reader, writer = os.pipe()
-    with warnings.catch_warnings(), no_child_signals():
+    with warnings.catch_warnings(), no_child_signals(), no_collection():
         warnings.simplefilter("ignore")  # about forking with threads
-        pid = os.fork()
+        try:
+            pid = os.fork()
+        except (OSError, RuntimeError):  # no memory, or the interpreter is shutting down
+            os.close(reader)
+            os.close(writer)
+            return Outcome([], "blocked", [])
         if pid == 0:
             _serve(work, writer)
         os.close(writer)
@@ -52,14 +59,36 @@ def in_child(work: Callable[[], Iterator[Any]], seconds: float) -> Outcome:
             text, ending = _collect(pid, reader, seconds)
         finally:
             os.close(reader)
-            os.kill(pid, signal.SIGKILL)
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(pid, 0)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+            status = _reap(pid)
     lines = text.decode(errors="replace").split("\n")[:-1]
     answers = [json.loads(line[1:]) for line in lines if line.startswith(_ANSWER)]
     if ending == "finishes" and not text.endswith(_END):
-        ending = "dies"
+        own_fault = status != -signal.SIGSEGV or text.startswith(_CONFINED + _ALL_COPIED)
+        ending = "dies" if own_fault and status not in (None, -signal.SIGSYS) else "blocked"
+    if ending == "blocked" or not text.startswith(_CONFINED):
+        return Outcome(answers, "blocked", [])
     return Outcome(answers, ending, dumped_frames("\n".join(lines)))
+
+
+def _reap(pid: int) -> int | None:
+    try:
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    except ChildProcessError:
+        return None
+
+
+@contextlib.contextmanager
+def no_collection() -> Iterator[None]:
+    """A collection runs the job's finalizers, and frees memory that a failed device may own."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager
@@ -109,35 +138,19 @@ def _serve(work: Callable[[], Iterator[Any]], writer: int) -> NoReturn:
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         signal.set_wakeup_fd(-1)
-        for number in (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, signal.SIG_DFL)
-        _detach_descriptors(writer)
+        for number in signal.valid_signals():
+            if number == signal.SIGUSR2 or callable(signal.getsignal(number)):
+                signal.signal(number, signal.SIG_DFL)
+        sys.settrace(None)
+        torch.set_num_threads(1)  # the parent's thread pool did not come along
         faulthandler.enable(writer, all_threads=False)
         faulthandler.register(signal.SIGUSR2, writer, all_threads=False, chain=True)
-        torch.set_num_threads(1)  # the parent's thread pool did not come along
-        sys.settrace(None)
+        os.write(writer, _CONFINED + (_ALL_COPIED if confinement.confine(writer) else b"") + b"\n")
+        gc.freeze()  # the job's garbage is the job's to finalize
+        gc.enable()
         for answer in work():
             os.write(writer, f"{_ANSWER}{json.dumps(answer)}\n".encode())
     finally:
         with contextlib.suppress(OSError):
             os.write(writer, _END)
         os._exit(0)
-
-
-def _detach_descriptors(keep: int) -> None:
-    """The child shares the parent's open files and sockets. Nothing that it does may move them."""
-    import fcntl
-
-    for descriptor in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError):
-            if descriptor == keep:
-                continue
-            regular = stat.S_ISREG(os.fstat(descriptor).st_mode)
-            is_output = descriptor in (1, 2) or fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND
-            if regular and not is_output and sys.platform == "linux":
-                own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
-                os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-            else:
-                own = os.open(os.devnull, os.O_RDWR)
-            os.dup2(own, descriptor)
-            os.close(own)

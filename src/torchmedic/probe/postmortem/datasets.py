@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import bisect
 import inspect
 import random
@@ -22,6 +23,8 @@ from .wrappers import wrapped
 SampleId = Any  # an index or a key
 MOST_LISTED = 64
 FEWEST_FOR_USUAL = 2  # earlier batches
+MAX_WRAPPERS = 8
+_PURE_CALLS = {"len", "__len__", "super", "size", "keys", "int", "min", "max", "sum", "ceil"}
 
 
 def underlying(dataset: Any, index: Any) -> tuple[Any, Any, str]:
@@ -80,6 +83,33 @@ def indices_of(feed: Feed, ordered: Any) -> list[Any]:
 
 
 def length(feed: Feed) -> int | None:
+    """None where asking for it might change something."""
+    held = feed.source()
+    return _length(feed) if held and _has_plain_length(held[0]) else None
+
+
+def _has_plain_length(thing: Any, depth: int = 0) -> bool:
+    """Whether each `__len__` of the job's that is involved only reads attributes and computes."""
+    method = inspect.getattr_static(type(thing), "__len__", None)
+    if not source.defined_at(method):
+        return True
+    if (defined := source.definition(method)) is None or depth > MAX_WRAPPERS:
+        return False
+    for node in (node for statement in defined[1].body for node in ast.walk(statement)):
+        if isinstance(node, ast.Attribute):
+            found = inspect.getattr_static(type(thing), node.attr, None)
+            if source.defined_at(found.fget if isinstance(found, property) else None):
+                return False
+            if not _has_plain_length(source.attribute(thing, node.attr), depth + 1):
+                return False
+        stores = isinstance(node, (ast.Attribute, ast.Subscript)) and type(node.ctx) is not ast.Load
+        calls = isinstance(node, ast.Call) and source.called(node) not in _PURE_CALLS
+        if stores or calls or isinstance(node, (ast.Global, ast.Nonlocal)):
+            return False
+    return True
+
+
+def _length(feed: Feed) -> int | None:
     held = None if feed.iterable else feed.source()
     try:
         return len(held[0]) if held else None
@@ -88,8 +118,8 @@ def length(feed: Feed) -> int | None:
 
 
 def spread(feed: Feed, most: int) -> list[int]:
-    """Indices from all over the dataset."""
-    size = length(feed) or 0
+    """Indices from all over the dataset. This runs the job's code, so it is for a child process."""
+    size = _length(feed) or 0
     indices = list(range(size)) if size <= most else [n * size // most for n in range(most)]
     # Datasets are often sorted by class, and time may run out before the end.
     random.Random(0).shuffle(indices)

@@ -118,11 +118,16 @@ def _classes(stack: Stack, models: Models) -> tuple[nn.Module | None, int | None
         classes = node.next_functions[0][0]._input_metadata[0].shape[1]
         ignored = node._saved_ignore_index
         ignored -= 2**64 * (ignored >= 2**63)  # it is handed out unsigned
-        head = next((m for m in reversed(outputs) if m.weight.shape[0] == classes), None)
+        head = next((m for m in reversed(outputs) if _width(m) == classes), None)
         return head, classes, ignored
-    if outputs and outputs[-1].weight.shape[0] > 1:
-        return outputs[-1], outputs[-1].weight.shape[0], losses[0].ignore_index if losses else -100
+    if outputs and _width(outputs[-1]) > 1:
+        return outputs[-1], _width(outputs[-1]), losses[0].ignore_index if losses else -100
     return None, None, -100
+
+
+def _width(layer: Any) -> int:
+    """As declared: its weight may be sharded, and reading that may be a collective."""
+    return int(layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels)
 
 
 def _loss_node(stack: Stack) -> Any:

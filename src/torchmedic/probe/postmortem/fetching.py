@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import os
+import traceback
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -25,9 +26,10 @@ def observe(error: BaseException, stack: Stack) -> Record | None:
     fetcher, data = level.locals["self"], level.locals.get("data")
     cursor, worker = cursors.get(fetcher), get_worker_info()
     seen: Record = {"worker": worker and worker.id, "batch": cursor and cursor.batches}
+    seen["error"] = signature(error)
     if "collate_fn" in level.record(False)["code"]:
         samples = data if fetcher.auto_collation else []
-        return {**seen, "stage": "collate", **difference(samples, repr(error.args))}
+        return {**seen, "stage": "collate", **difference(samples, source.text_of(error))}
     inner = stack.levels[stack.levels.index(level) + 1 :]
     row = len(data) if type(data) is list else cursor and cursor.row
     if row is None and fetcher.auto_collation:
@@ -39,6 +41,12 @@ def observe(error: BaseException, stack: Stack) -> Record | None:
         "key": _key(inner),
         **file_read(error, inner),
     }
+
+
+def signature(error: BaseException) -> list[str]:
+    """Its type, the line that raised it and its message."""
+    places = [f"{f.f_code.co_filename}:{n}" for f, n in traceback.walk_tb(error.__traceback__)]
+    return [type(error).__name__, "".join(places[-1:]), source.text_of(error)[:LONGEST_PATH]]
 
 
 def _row(indices: Any, inner: list[Level]) -> int | None:

@@ -15,7 +15,7 @@ from ..feed import Feed
 from ..fields import field_name
 from ..watchers import batches, crashes, samples
 from . import Record, child, datasets, source
-from .fetching import ABSENT, form_at
+from .fetching import ABSENT, form_at, signature
 from .stack import Stack, dumped_frames
 
 RETRIAL_SECONDS = 4.0
@@ -30,7 +30,7 @@ def feed_on(stack: Stack) -> Feed | None:
     return batches.feed_of(levels[0].locals.get("self")) if levels else None
 
 
-def of_fetch(seen: Record, feed: Feed | None, error_name: str, may_reload: bool) -> Record:
+def of_fetch(seen: Record, feed: Feed | None, may_reload: bool) -> Record:
     """The scene of an error that `fetching.observe` saw."""
     loading: Record = {
         key: seen[key] for key in ("stage", "worker", "file", "file_bytes") if key in seen
@@ -40,8 +40,8 @@ def of_fetch(seen: Record, feed: Feed | None, error_name: str, may_reload: bool)
     indices = datasets.indices_of(feed, feed.ordered.get(None))
     may_reload = may_reload and bool(indices) and child.available() and feed.source() is not None
     if seen["stage"] == "sample":
-        rows, loading["retrial"] = _raising_rows(seen, feed, indices, error_name, may_reload)
-    elif may_reload and (alone := _failing_alone(seen, feed, indices, error_name)):
+        rows, loading["retrial"] = _raising_rows(seen, feed, indices, may_reload)
+    elif may_reload and (alone := _failing_alone(seen, feed, indices)):
         (rows, loading["retrial"]), loading["stage"] = alone, "sample"
     else:
         rows, loading["oddity"] = _odd_rows(seen, feed, indices, may_reload)
@@ -98,39 +98,45 @@ def _odd_rows(
 
 
 def _failing_alone(
-    seen: Record, feed: Feed, indices: list[Any], error_name: str
+    seen: Record, feed: Feed, indices: list[Any]
 ) -> tuple[list[int], Record | None] | None:
     """A collate function that tokenizes or decodes may fail on one sample, whatever the others."""
     if feed.keeps_order or not feed.batched or {"None", ABSENT} & set(seen.get("forms", ())):
         return None
-    rows, retrial = _raising_rows(seen, feed, indices, error_name, may_reload=True)
+    rows, retrial = _raising_rows(seen, feed, indices, may_reload=True)
     return (rows, retrial) if rows else None
 
 
 def _raising_rows(
-    seen: Record, feed: Feed, indices: list[Any], error_name: str, may_reload: bool
+    seen: Record, feed: Feed, indices: list[Any], may_reload: bool
 ) -> tuple[list[int], Record | None]:
     observed = [] if seen.get("row") is None else [seen["row"]]
     suspects = observed or list(range(len(indices)))
     if not may_reload:
         return observed, None
-    others = [index for index in datasets.spread(feed, OTHERS_TRIED) if index not in indices]
 
-    def work() -> Iterator[str | None]:
+    def work() -> Iterator[list[str] | None]:
+        others = [index for index in datasets.spread(feed, OTHERS_TRIED) if index not in indices]
         for index in [*(indices[row] for row in suspects), *others]:
             yield _raised_by(feed, index, collated=seen["stage"] == "collate")
 
     answers = child.in_child(work, RETRIAL_SECONDS).answers
     ours, theirs = answers[: len(suspects)], answers[len(suspects) :]
-    if len(ours) < len(suspects) or set(ours) - {None, error_name}:
+    error = seen["error"]
+    if len(ours) < len(suspects) or not all(_is_same(each, error) for each in ours if each):
         return observed, None  # the child lacks something that the loader had
     rows = [row for row, raised in zip(suspects, ours, strict=True) if raised]
     retrial = {
         "result": "raises" if rows else "loads",
         "others_tried": len(theirs),
-        "others_failed": theirs.count(error_name),
+        "others_failed": sum(_is_same(each, error) for each in theirs if each),
     }
     return [] if theirs and all(theirs) else rows, retrial
+
+
+def _is_same(one: list[str], other: list[str]) -> bool:
+    """Of one type, and with the same line or the same message."""
+    return one[0] == other[0] and (one[1] == other[1] or one[2] == other[2] != "")
 
 
 def dead_worker(message: str, stack: Stack) -> int | None:
@@ -182,32 +188,36 @@ def _exit_status(pid: int) -> int | None:
 
 def _retry_fatal(feed: Feed, suspect: Any) -> tuple[Record | None, list[Record]]:
     """Others go first: if they do not load in the child either, the suspect proves nothing."""
-    others = [index for index in datasets.spread(feed, 3) if index != suspect][:2]
 
-    def work() -> Iterator[tuple[str | None, float]]:
+    def work() -> Iterator[Any]:
+        others = [index for index in datasets.spread(feed, 3) if index != suspect][:2]
+        yield len(others)
         for index in (*others, suspect):
             start = time.monotonic()
             yield _raised_by(feed, index), time.monotonic() - start
 
     answers, ending, frames = child.in_child(work, RETRIAL_SECONDS)
-    if len(answers) < len(others) or any(raised for raised, _ in answers):
+    if ending == "blocked" or not answers:
         return None, []
-    slowest = max((seconds for _, seconds in answers[: len(others)]), default=0.0)
+    others, *answers = answers
+    if len(answers) < others or any(raised for raised, _ in answers):
+        return None, []
+    slowest = max((seconds for _, seconds in answers[:others]), default=0.0)
     if ending == "hangs" and slowest * SLOWER_THAN_OTHERS > RETRIAL_SECONDS:
         return None, []
-    result = "loads" if len(answers) > len(others) else ending
-    return {"result": result, "seconds": RETRIAL_SECONDS, "others_tried": len(others)}, frames
+    result = "loads" if len(answers) > others else ending
+    return {"result": result, "seconds": RETRIAL_SECONDS, "others_tried": others}, frames
 
 
 def _load(feed: Feed, index: Any) -> Any:
     return datasets.load((feed.source() or [None])[0], index)
 
 
-def _raised_by(feed: Feed, index: Any, collated: bool = False) -> str | None:
+def _raised_by(feed: Feed, index: Any, collated: bool = False) -> list[str] | None:
     try:
         sample = _load(feed, index)
         if collated and (origin := feed.source()):
             origin[1]([sample])
     except Exception as error:
-        return type(error).__name__
+        return signature(error)
     return None

@@ -38,13 +38,12 @@ class Models:
                     self.modules.append(module)
 
     def layer(self, module: nn.Module, call: Level | None = None) -> Record:
-        stock = type(module).__module__.startswith("torch.nn.")  # others' `extra_repr` is code
         return {
             "path": self.paths.get(id(module), ""),
             "kind": type(module).__name__,
-            "arguments": module.extra_repr() if stock else "",
+            "arguments": _arguments(module),
             "built": own_place(built.get(module)),
-            "parameters": values(module._parameters.items()),
+            "parameters": values(own_parameters(module).items()),
             "inputs": values(_inputs(module, call)) if call else [],
         }
 
@@ -58,13 +57,13 @@ class Models:
         return [self.layer(module) for module in empty][:MOST_EMPTY]
 
     def parameters(self) -> list[torch.Tensor]:
-        held = (p for module in self.modules for p in module._parameters.values())
+        held = (p for module in self.modules for p in own_parameters(module).values())
         return list({id(p): p for p in held if p is not None}.values())
 
     def owner(self, parameter: object) -> nn.Module | None:
         """Of tied weights' owners, the one that is being called."""
         candidates = (*reversed(self.called), *reversed(self.modules))
-        return next((m for m in candidates if m._parameters.get("weight") is parameter), None)
+        return next((m for m in candidates if source.attribute(m, "weight") is parameter), None)
 
     def output_layer(self, logits: torch.Tensor, classes: int) -> nn.Module | None:
         """The nearest layer in the graph behind `logits` that has this many outputs."""
@@ -82,6 +81,19 @@ class Models:
         # Evaluation leaves no graph.
         fitting = [m for m in self.modules if classes in _output_sizes(m)]
         return fitting[0] if len(fitting) == 1 else None
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """As a plain dict: under ZeRO-3, a look-up in the module's own is a collective."""
+    return dict(dict.items(module._parameters))
+
+
+def _arguments(module: nn.Module) -> str:
+    if not type(module).__module__.startswith("torch.nn.modules."):  # another's may do anything
+        return ""
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module), _parameters=own_parameters(module))
+    return copy.extra_repr()
 
 
 def _output_sizes(module: nn.Module) -> list[int]:

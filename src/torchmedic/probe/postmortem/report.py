@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import threading
@@ -14,12 +15,13 @@ from torch._utils import ExceptionWrapper
 from .. import journal
 from ..progress import progress
 from . import Record, fetching, source
+from .child import no_collection
 from .scene import examine
 from .stack import Stack
 
-# A job may handle an error in every step. Only its first few are examined, and only the first
-# few and the latest are kept.
-HANDLED_EXAMINED, HANDLED_RELOADED = 6, 2
+# A job may handle an error in every step. Only so many are examined, and only so many kinds kept.
+MAX_EXAMINED, MAX_KINDS = 16, 12
+WAIT_SECONDS = 5.0
 LONGEST_CHAIN = 6
 LONGEST_MESSAGE = 20_000
 _CARRIED = "_torchmedic_record"
@@ -33,45 +35,75 @@ _RELAYED = {
 
 Identity = tuple[int, str, str]
 _busy = threading.Lock()
-_handled: dict[Identity, int] = {}  # each one's file number
-_scenes: dict[Identity, Record] = {}  # those examined in full: their files may be gone by now
+_scenes: dict[Identity, Record] = {}  # examined ahead of time: their files may be gone by now
 _fatal: set[tuple[int, Identity]] = set()
+_kinds: dict[str, tuple[int, Identity, Record]] = {}  # each one's file number, error and record
+_examined = itertools.count()
 
 
-def record(error: Exception, fatal: bool) -> None:
-    if type(error).__name__ in _RELAYED or not _busy.acquire(blocking=False):
+def record(error: Exception, fatal: bool, ends_job: bool, handling: Record | None = None) -> None:
+    """Samples are loaded again only if it `ends_job`, which may be known before it is `fatal`."""
+    if type(error).__name__ in _RELAYED or not _busy.acquire(timeout=_patience()):
         return
     try:
-        identity = _identity(error)
-        if (os.getpid(), identity) in _fatal or (not fatal and identity in _handled):
-            return
-        number = _handled.get(identity, len(_handled))
-        if fatal:
-            _fatal.add((os.getpid(), identity))
-        elif number < HANDLED_EXAMINED:
-            _handled[identity] = number
-        if fatal and identity in _handled:
-            journal.remove(f"error-{number}.json")
-        _write(error, "error.json" if fatal else f"error-{number}.json", fatal, number)
+        if progress.events:
+            progress.save()
+        with warnings.catch_warnings(), no_collection():
+            warnings.simplefilter("ignore")
+            if fatal:
+                _record_fatal(error, ends_job)
+            elif handling:
+                _record_handled(error, ends_job, handling)
+            else:
+                _keep_scenes(error, _chain(error, fatal=False, deep=True, may_reload=ends_job))
     finally:
         _busy.release()
 
 
-def _write(error: Exception, kind: str, fatal: bool, number: int) -> None:
-    if progress.events:
-        progress.save()
-    head = {"time": time.time(), "rank": progress.rank(), "events": progress.events}
-    head["step"] = progress.steps if progress.events else None
-    journal.save(kind, {**head, "raised": _chain(error, fatal, deep=False, may_reload=False)})
-    if fatal or number < HANDLED_EXAMINED:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            raised = _chain(error, fatal, deep=True, may_reload=fatal or number < HANDLED_RELOADED)
-        journal.save(kind, {**head, "raised": raised})
-        if fatal:
-            from ..capsule.crash import save_for
+def _keep_scenes(error: BaseException | None, described: Record | None) -> None:
+    while error and described:
+        _scenes[_identity(error)] = described.get("scene", {})
+        error, described = _cause(error), described.get("cause")
 
-            save_for(raised)
+
+def _patience() -> float:
+    """Two threads may fail together. A fork inherits the lock without its holder."""
+    return WAIT_SECONDS if threading.active_count() > 1 else 0
+
+
+def _record_fatal(error: Exception, ends_job: bool) -> None:
+    identity = _identity(error)
+    if (os.getpid(), identity) in _fatal:
+        return
+    _fatal.add((os.getpid(), identity))
+    for number, known, _ in _kinds.values():
+        if known == identity:
+            journal.remove(f"error-{number}.json")
+    head = _head()
+    journal.save("error.json", {**head, "raised": _chain(error, True, False, may_reload=False)})
+    raised = _chain(error, fatal=True, deep=True, may_reload=ends_job)
+    journal.save("error.json", {**head, "raised": raised})
+    from ..capsule.crash import save_for
+
+    save_for(raised)
+
+
+def _record_handled(error: Exception, ends_job: bool, handling: Record) -> None:
+    """Of skipped batches the first one is kept, and of other errors the latest."""
+    kind = handling["kind"]
+    number, _, saved = _kinds.get(kind, (min(len(_kinds), MAX_KINDS), None, {}))
+    if not saved or handling["left_loop"] or ends_job:
+        deep = ends_job or next(_examined) < MAX_EXAMINED
+        raised = _chain(error, fatal=False, deep=deep, may_reload=ends_job)
+        saved = {"step": _head()["step"], "raised": raised}
+    if number < MAX_KINDS:
+        _kinds[kind] = number, _identity(error), saved
+    journal.save(f"error-{number}.json", {**_head(), **saved, "handling": handling})
+
+
+def _head() -> Record:
+    head = {"time": time.time(), "rank": progress.rank(), "events": progress.events}
+    return {**head, "step": progress.steps if progress.events else None}
 
 
 def describe(error: BaseException) -> Record:
@@ -85,7 +117,7 @@ def attach_to(wrapper: ExceptionWrapper, error: Exception) -> None:
     fetch = fetching.observe(error, stack)
     described = outline(error, stack, with_values=True)
     if not fetch:
-        described["scene"] = examine(type(error).__name__, _message(error), stack, None, False)
+        described["scene"] = examine(_message(error), stack, None, False)
     if cause := _cause(error):
         described["cause"] = _chain(cause, True, deep=False, may_reload=False)
     setattr(wrapper, _CARRIED, json.dumps([described, fetch]))
@@ -108,13 +140,8 @@ def _chain(
     elif (cause := _cause(error)) and depth < LONGEST_CHAIN:
         described["cause"] = _chain(cause, fatal, deep, may_reload, depth + 1)
     if deep and "scene" not in described:
-        identity, name = _identity(error), described["type"].rpartition(".")[2]
-        scene = _scenes.get(identity) or examine(
-            name, described["message"], stack, fetch, may_reload
-        )
-        if may_reload:
-            _scenes[identity] = scene
-        described["scene"] = scene
+        kept = _scenes.get(_identity(error))
+        described["scene"] = kept or examine(described["message"], stack, fetch, may_reload)
     return {**described, "fatal": fatal}
 
 

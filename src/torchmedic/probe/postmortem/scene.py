@@ -15,9 +15,7 @@ from .stack import Stack
 DDP_REFUSED = r"finished reduction|ready only once|graph has changed|Module has parameters that"
 
 
-def examine(
-    error_name: str, message: str, stack: Stack, fetch: Record | None, may_reload: bool
-) -> Record:
+def examine(message: str, stack: Stack, fetch: Record | None, may_reload: bool) -> Record:
     """`fetch` is what the fetcher was doing, if the error is a loader's."""
     scene: Record = {}
     if pid := loading.dead_worker(message, stack):
@@ -30,7 +28,7 @@ def examine(
         _attempt(lambda: scene.update(reduction=reduction.examine(message, stack)))
     elif fetch:
         feed = loading.feed_on(stack)
-        _attempt(lambda: scene.update(loading.of_fetch(fetch, feed, error_name, may_reload)))
+        _attempt(lambda: scene.update(loading.of_fetch(fetch, feed, may_reload)))
     else:
         _attempt(lambda: _examine_model(scene, message, stack, may_reload))
     return scene

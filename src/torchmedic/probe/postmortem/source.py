@@ -136,6 +136,11 @@ def look_up(node: ast.AST, names: Mapping[str, Any]) -> Any:
     return MISSING
 
 
+def text_of(error: BaseException) -> str:
+    """Its message, without a call to any `__str__` or `__repr__` of the job's."""
+    return " ".join(part for part in error.args if type(part) is str)
+
+
 def stored(holder: object) -> Mapping[str, Any]:
     """An object's `__dict__`, fetched past any `__getattr__` of its own."""
     try:
@@ -148,6 +153,6 @@ def stored(holder: object) -> Mapping[str, Any]:
 def attribute(holder: object, name: str) -> Any:
     held = stored(holder)
     for table in (held, *(held.get(key) for key in ("_parameters", "_buffers", "_modules"))):
-        if isinstance(table, dict) and name in table:
-            return table[name]
+        if isinstance(table, dict) and dict.__contains__(table, name):
+            return dict.__getitem__(table, name)  # ZeRO-3's own look-up would gather the weight
     return MISSING

@@ -36,7 +36,7 @@ class Level:
     @property
     def locals(self) -> dict[str, Any]:
         if self._locals is None:
-            self._locals = _locals_of(self.frame)
+            self._locals = locals_of(self.frame)
         return self._locals
 
     @property
@@ -72,7 +72,7 @@ class Level:
         return [len(line.encode()[:column].decode(errors="ignore")) - indent for column in at[2:]]
 
 
-def _locals_of(frame: FrameType) -> dict[str, Any]:
+def locals_of(frame: FrameType) -> dict[str, Any]:
     copy = dict(frame.f_locals)
     if not sys.gettrace():  # a debugger may be formatting the error from its trace function
         drop_snapshot(frame)

@@ -41,20 +41,27 @@ def value(name: str, thing: Any) -> Record | None:
         return {"name": name, "shape": list(thing.shape), "dtype": thing.dtype.name}
     if not is_tensor(thing):
         return None
-    try:
-        node = thing.grad_fn
-        before = getattr(node, "_saved_self_sym_sizes", ()) if "View" in type(node).__name__ else ()
-        return {
-            "name": name,
-            "shape": [int(size) for size in thing.shape],
-            "dtype": dtype_name(thing.dtype),
-            "device": str(thing.device),
-            "requires_grad": thing.requires_grad,
-            "made_by": type(node).__name__ if node else None,
-            "reshaped_from": [int(size) for size in before],
-        }
-    except (RuntimeError, ValueError, TypeError):  # lazy, nested or symbolic: it has no shape
+    if torch.nn.parameter.is_lazy(thing):
         return None
+    try:
+        with torch._C.DisableTorchFunctionSubclass():  # a subclass may answer with a collective
+            return _described(name, thing)
+    except (RuntimeError, ValueError, TypeError):  # nested or symbolic: it has no shape
+        return None
+
+
+def _described(name: str, tensor: torch.Tensor) -> Record:
+    node = tensor.grad_fn
+    before = getattr(node, "_saved_self_sym_sizes", ()) if "View" in type(node).__name__ else ()
+    return {
+        "name": name,
+        "shape": [int(size) for size in tensor.shape],
+        "dtype": dtype_name(tensor.dtype),
+        "device": str(tensor.device),
+        "requires_grad": tensor.requires_grad,
+        "made_by": type(node).__name__ if node else None,
+        "reshaped_from": [int(size) for size in before],
+    }
 
 
 def values(named: Any) -> list[Record]:

@@ -39,6 +39,12 @@ def _arm(*_: object) -> None:
         _enable(_descriptor, all_threads=False)
 
 
+def arm_in_fork() -> None:
+    """For a forked child that trains, if its parent's crashes are recorded."""
+    if _descriptor >= 0 and not faulthandler.is_enabled():
+        _arm()
+
+
 def cover_all_threads() -> None:
     """For a rank: gloo aborts in a thread of its own, which has no Python stack."""
     if _ours and _descriptor >= 0 and faulthandler.is_enabled():

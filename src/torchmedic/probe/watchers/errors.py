@@ -1,13 +1,18 @@
 """Notices exceptions while their frames are still alive, and has them examined.
 
-It never keeps an exception: that would keep its tensors, and the job may need their memory.
+It keeps an exception only while the process is ending. Otherwise that would keep its tensors, and
+the job may need their memory.
 """
 
 from __future__ import annotations
 
 import contextlib
+import io
+import os
+import re
 import sys
 import tempfile
+import threading
 import traceback
 from collections.abc import Callable
 from types import FrameType, TracebackType
@@ -15,11 +20,13 @@ from typing import Any
 
 from torch._utils import ExceptionWrapper
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.data import get_worker_info
 
+from ..loops import loops
 from ..ownership import is_own
 from ..passes import passes
 from ..progress import progress
-from ..watcher import Watcher, is_ours
+from ..watcher import DEVICE_FAILED, Watcher, is_ours
 
 # These format an exception because it has ended a child process.
 _LAST_RITES = {("multiprocessing.process", "_bootstrap"), ("torch.multiprocessing.spawn", "_wrap")}
@@ -28,15 +35,29 @@ FORMATTING_FRAMES = 6  # from TracebackException up to whoever asked for the tex
 Args = tuple[Any, ...]
 on_fatal: list[Callable[[Exception], None]] = []
 on_any: list[Callable[[Exception, bool], None]] = []  # also told whether it is fatal
+_watcher: Watcher | None = None
+# Errors to examine once their traceback is out: the pid, and the arguments of `_record`.
+_deferred: list[tuple[int, Exception, bool, Any]] = []
+_noticing = threading.local()
 
 
 def install(watcher: Watcher) -> None:
+    global _watcher
+    _watcher = watcher
     watcher.wrap(sys, "excepthook", before=_about_to_print, after=_printed)
     watcher.at_end(_exiting)
+    watcher.wrap(os, "_exit", before=_record_deferred)
+    os._exit.__module__ = "os"  # where pickle finds the wrapper
     # mp.spawn, loader workers, Hydra and `logging.exception` never reach sys.excepthook.
     watcher.wrap(traceback.TracebackException, "__init__", before=_formatting)
     # The samples' files are about to be deleted, and may be needed to confirm one.
     watcher.wrap(tempfile.TemporaryDirectory, "__exit__", before=_cleaning_up)
+
+
+def has_device_failed(error: BaseException | None) -> bool:
+    """NCCL's watchdog then aborts the process within about 0.1 s."""
+    text = next((part for part in getattr(error, "args", ()) if type(part) is str), "")
+    return bool(re.search(DEVICE_FAILED, text)) and "out of memory" not in text
 
 
 def _about_to_print(args: Args, _: object) -> None:
@@ -44,12 +65,19 @@ def _about_to_print(args: Args, _: object) -> None:
 
 
 def _printed(args: Args, _: None) -> None:
-    _record(args[1], fatal=args[1] is getattr(sys, "last_value", None))
+    error, at_prompt = args[1], hasattr(sys, "ps1") or bool(sys.flags.inspect)
+    if error is not getattr(sys, "last_value", None):
+        handled(error, "traceback")
+    elif isinstance(sys.stderr, io.StringIO) and not at_prompt:  # torch.distributed holds it back
+        _defer(error, fatal=True)
+    else:
+        _record(error, fatal=True, ends_job=not at_prompt)
 
 
 def _exiting() -> None:
     """The job may have replaced sys.excepthook."""
-    _record(getattr(sys, "last_value", None), fatal=True)
+    _record_deferred()
+    _record(getattr(sys, "last_value", None), fatal=True, ends_job=True)
     if progress.events:
         progress.save()
 
@@ -61,8 +89,6 @@ def _formatting(args: Args, keywords: dict[str, Any]) -> None:
     if not isinstance(error, Exception):
         return
     _unlink_probe_frames(error)
-    if error is getattr(sys, "last_value", None):
-        return  # it is recorded once it has been printed
     frame: FrameType | None = sys._getframe(3)  # above the guard and the wrapper
     for _depth in range(FORMATTING_FRAMES):
         if frame is None:
@@ -72,35 +98,91 @@ def _formatting(args: Args, keywords: dict[str, Any]) -> None:
 
             attach_to(frame.f_locals["self"], error)
             return
-        if (frame.f_globals.get("__name__"), frame.f_code.co_name) in _LAST_RITES:
-            _record(error, fatal=True)
-            return
         frame = frame.f_back
-    _record_if_own(error)
+    top = error.__traceback__ and error.__traceback__.tb_frame
+    if top and (top.f_globals.get("__name__"), top.f_code.co_name) in _LAST_RITES:
+        _defer(error, fatal=True)
+    else:
+        handled(error, "traceback")
 
 
 def _cleaning_up(args: Args, _: object) -> None:
-    _record_if_own(args[2])
+    """A rank does not wait for samples to load: its traceback is still to come."""
+    error, may_wait = args[2], progress.world() == 1
+    if isinstance(error, SystemExit) and may_wait:
+        _record_deferred()
+    elif _is_users(error) and not has_device_failed(error):
+        from ..postmortem import handlers
+
+        if handlers.catch_of(error).exits and _in_main_thread():
+            _record(error, fatal=False, ends_job=may_wait)
+        else:
+            handled(error, "nothing")
 
 
-def _record_if_own(error: object) -> None:
+def handled(error: Any, shown: str) -> bool:
+    """Record an error that is in the job's hands, if it is going to be caught. Returns whether.
+
+    `shown` is what the job is printing: "traceback", other "text" or "nothing".
+    """
+    if not (_watcher and _watcher.on and _is_users(error)) or hasattr(_noticing, "busy"):
+        return False
+    _noticing.busy = True
+    try:
+        from ..postmortem import caught
+
+        if (handling := caught.notice(error, shown)) is None:
+            return caught.is_noticed(error)
+        if handling["left_training"] and not handling["meant"]:
+            loops.cut_short()
+        if has_device_failed(error) or (handling["exits"] and _in_main_thread()):
+            _defer(error, fatal=False, handling=handling)
+        else:
+            _record(error, fatal=False, handling=handling)
+        return True
+    finally:
+        del _noticing.busy
+
+
+def _is_users(error: object) -> bool:
     """Libraries format and handle many exceptions that are none of the user's business."""
-    if isinstance(error, Exception) and any(
-        is_own(frame) for frame, _ in traceback.walk_tb(error.__traceback__)
-    ):
-        _record(error, fatal=False)
+    if not isinstance(error, Exception) or error is getattr(sys, "last_value", None):
+        return False
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return get_worker_info() is None and any(map(is_own, frames))
 
 
-def _record(error: object, fatal: bool) -> None:
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _defer(error: Any, fatal: bool, handling: Any = None) -> None:
+    """Until the main thread ends, which comes before `atexit` and before threads are joined."""
+    if _watcher is None or (_deferred and not fatal):
+        return
+    _deferred.append((os.getpid(), error, fatal, handling))
+    progress.after(1, _watcher.guard(lambda: _record_deferred(went_on=True)))
+    with contextlib.suppress(RuntimeError):  # it has ended already
+        threading._register_atexit(_watcher.guard(_record_deferred))  # type: ignore[attr-defined]
+
+
+def _record_deferred(*_: object, went_on: bool = False) -> None:
+    while _deferred:
+        pid, error, fatal, handling = _deferred.pop()
+        if pid == os.getpid():
+            _record(error, fatal, not went_on and (fatal or handling["exits"]), handling)
+
+
+def _record(error: object, fatal: bool, ends_job: bool = False, handling: Any = None) -> None:
     if isinstance(error, Exception):
-        from ..postmortem.report import record
-
         passes.stop_coasting(mid_pass=True)
         for listener in on_fatal if fatal else ():
             listener(error)
+        from ..postmortem.report import record
+
         # Where the job has used up its memory, the outline that is saved first must do.
         with _disable_current_modes(), contextlib.suppress(MemoryError):
-            record(error, fatal)
+            record(error, fatal, ends_job, handling)
         for observer in on_any:
             observer(error, fatal)
 

@@ -38,7 +38,8 @@ def install(watcher: Watcher) -> None:
 
     def default_group_changes(args: Args, _: object) -> None:
         if args[0] is None:
-            sentry.leave(sys.exc_info()[1])
+            if not errors.has_device_failed(error := sys.exc_info()[1]):  # its traceback goes first
+                sentry.leave(error)
         else:
             membership.join(args[0])
             crashes.cover_all_threads()
@@ -47,9 +48,10 @@ def install(watcher: Watcher) -> None:
             sentry.joined()
 
     def about_to_print(args: Args, _: object) -> None:
-        """Before the traceback, since the launcher is about to end this rank."""
-        if args[1] is getattr(sys, "last_value", None) and not hasattr(sys, "ps1"):
-            sentry.leave(args[1])
+        """The launcher may be about to end this rank. All that is slow follows the traceback."""
+        is_fatal = args[1] is getattr(sys, "last_value", None) and not hasattr(sys, "ps1")
+        if is_fatal and membership.size > 1:
+            termination.keep_stack_of(args[1])
 
     _dump_stacks_on_request()
     start()

@@ -79,7 +79,7 @@ DELIBERATE_ABORT = r"[Ww]atchdog|taking the entire process down|[Hh]eartbeat mon
     refines=("rank-killed",),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    if ended_well(evidence) or signals.interrupted(evidence) or signals.worker_deaths(evidence):
+    if signals.interrupted(evidence) or signals.worker_deaths(evidence):
         return
     stacks = [stack for stack in evidence.of(Stack) if _named_in(stack.reason)]
     ends = [ended for ended in evidence.of(Exit) if _crash_of(ended) and not ended.requested]
@@ -89,6 +89,8 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         *((ended, _crash_of(ended)) for ended in ends),
         *((line, _named_in(line.text) or "SIGABRT") for line in lines),
     ]
+    if ended_well(evidence):  # a shell or a pipe hides a status, but text may quote any crash
+        signs = [(fact, name) for fact, name in signs if fact.origin.live]
     if _aborted_on_purpose(evidence):
         signs = [(fact, name) for fact, name in signs if name != "SIGABRT"]
     if signs:

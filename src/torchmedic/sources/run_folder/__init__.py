@@ -86,7 +86,7 @@ def read_record(
     launch = decoded(record / LAUNCH_FILE, Launch)
     end = end or decoded(record / END_FILE, End)
     attempts = Attempts(record)
-    seen = ProbeFiles(record / PROBE_FOLDER, options)
+    seen = ProbeFiles(record / PROBE_FOLDER, options, launch.command if launch else ())
     options = dataclasses.replace(options, one_node=seen.is_first_node)
     output = read_output(record, options, end is None or end.status != 0, attempts.starts)
     output = Evidence.joined([output, read_tasks(record, options, seen.unread)])
@@ -97,10 +97,10 @@ def read_record(
     ]
     went_on = bool(seen.versions) and end is not None and end.status == 0
     notes = list(read_notes(record, seen.unread))
-    errors = seen.errors(failed=bool(end and end.status))
+    errors, losses = seen.failures(end.status if end else None)
     facts += notes
     facts += merged(output.facts, errors, went_on)
-    facts += seen.crashes()
+    facts += losses
     facts += read_sheets(record, seen.unread)
     facts += read_profiled(record, options, seen.gaps, seen.unread)
     facts += seen.reached()

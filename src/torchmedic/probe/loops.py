@@ -1,0 +1,32 @@
+"""The lines that lead to an optimizer step. They tell a training loop from any other loop."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+
+Line = tuple[str, int]
+
+
+class Loops:
+    def __init__(self) -> None:
+        self.lines: set[Line] = set()
+        self.finished: set[Line] = set()  # those of a training that ended without an error
+        self.has_optimizer = False
+        self._current: set[Line] = set()
+
+    def stepped(self) -> None:
+        walked = traceback.walk_stack(sys._getframe())
+        self._current.update((frame.f_code.co_filename, line) for frame, line in walked)
+        self.lines |= self._current
+
+    def optimizer_built(self) -> None:
+        self.has_optimizer = True
+        self.finished |= self._current
+        self._current.clear()
+
+    def cut_short(self) -> None:
+        self._current.clear()
+
+
+loops = Loops()

@@ -1,0 +1,233 @@
+"""Notices the errors that the job catches.
+
+Python has no hook for that which costs nothing. So this asks for the current exception when the
+job prints or logs. Where it may say nothing, its calls are followed for a moment: after a loop
+over a loader has ended early, and after batches that led to no backward pass.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import io
+import linecache
+import logging
+import os
+import re
+import sys
+import threading
+import traceback
+import weakref
+from concurrent.futures import Future
+from time import perf_counter
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils.data import dataloader, get_worker_info
+
+from .. import REPLAY, TRIAL, journal
+from ..allowance import Allowance
+from ..feed import Feed
+from ..loops import loops
+from ..ownership import is_own
+from ..passes import passes
+from ..progress import progress
+from ..training.tracing import Tracer
+from ..watcher import Watcher, is_ours
+from . import batches, errors
+
+IDLE_BATCHES = (2, 8, 32, 128)  # a loader may read one ahead
+CLEAN_BATCHES, MAX_CLEAN_BATCHES = 4, 32  # each error has this many more batches followed
+MAX_ASKED = 64
+_CATCHES = re.compile(
+    r"^\s*except\b(?! (KeyboardInterrupt|ImportError|ModuleNotFoundError|StopIteration)\b)"
+    r"|\bsuppress\(",
+    re.MULTILINE,
+)
+
+Args = tuple[Any, ...]
+_asked: dict[str, None] = {}
+
+
+def install(watcher: Watcher) -> None:
+    if os.environ.get(REPLAY) or os.environ.get(TRIAL):
+        return
+    _note_training_lines(watcher)
+    for stream in {sys.__stdout__, sys.__stderr__}:
+        if type(stream) is io.TextIOWrapper:
+            watcher.at_end(watcher.wrap(stream, "write", after=_said))
+    watcher.wrap(logging.Logger, "callHandlers", after=_said)
+    watcher.wrap(threading, "excepthook", after=_thread_died)
+    watcher.wrap(Future, "set_exception", before=_task_failed)
+    watcher.wrap(Future, "result", failed=_result_raised)
+    watcher.wrap(Future, "exception", after=_result_raised)
+    listener = watcher.guard(Follower(watcher).epoch_began)
+    batches.epoch_listeners.append(listener)
+    watcher.keep(lambda: batches.epoch_listeners.remove(listener))
+
+
+def _note_training_lines(watcher: Watcher) -> None:
+    def now_and_later() -> None:
+        loops.stepped()
+        progress.after(progress.steps, repeating)
+
+    def built(*_: object) -> None:
+        loops.optimizer_built()
+        if not due:
+            due.append(True)
+            progress.after(1, once)
+
+    def stepped() -> None:
+        due.clear()
+        loops.stepped()
+
+    due: list[bool] = []
+    once, repeating = watcher.guard(stepped), watcher.guard(now_and_later)
+    progress.after(1, repeating)
+    watcher.wrap(torch.optim.Optimizer, "__init__", after=built)
+
+
+def _said(*_: object) -> None:
+    error = sys.exc_info()[1]
+    if isinstance(error, Exception) and _has_handlers(sys._getframe()):
+        errors.handled(error, "text")
+
+
+def _thread_died(args: Args, _: object) -> None:
+    errors.handled(args[0].exc_value, "traceback")
+
+
+def _task_failed(args: Args, _: object) -> None:
+    if args[1:] and args[1] is sys.exc_info()[1]:
+        errors.handled(args[1], "nothing")
+
+
+def _result_raised(args: Args, error: object) -> None:
+    """By its text, since the task may have run in another process."""
+    if isinstance(error, Exception) and error is args[0]._exception and len(_asked) < MAX_ASKED:
+        from ..postmortem.source import text_of
+
+        if (text := f"{type(error).__name__}: {text_of(error)[:200]}") not in _asked:
+            _asked[text] = None
+            journal.save("asked.json", list(_asked))
+
+
+def _has_handlers(frame: FrameType) -> bool:
+    """A quick test, which spares most jobs the reading of their source."""
+    files = {each.f_code.co_filename for each, _ in traceback.walk_stack(frame) if is_own(each)}
+    return any(map(_file_has_handlers, files))
+
+
+@functools.cache
+def _file_has_handlers(file: str) -> bool:
+    return bool(_CATCHES.search("".join(linecache.getlines(file))))
+
+
+class Follower:
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._tracer = Tracer(watcher)
+        self._allowance = Allowance(free_seconds=0.05, share=0.0005)
+        self._iterators: set[weakref.ref[Any]] = set()
+        self._counts_batches = False
+        self._thread: int | None = None  # the one that is being followed
+        self._began = 0.0
+        self._brief = self._done = False
+        self._progress: object = None
+        self._idle = self._clean_left = 0
+
+    def epoch_began(self, feed: Feed) -> None:
+        iterator = feed.iterator and feed.iterator()
+        if iterator is None or get_worker_info() or not _has_handlers(sys._getframe()):
+            return
+        self._idle = 0
+        gone = self._watcher.guard(functools.partial(self._iterator_gone, feed))
+        self._iterators.add(weakref.ref(iterator, gone))
+        if not self._counts_batches:
+            self._counts_batches = True
+            kind = dataloader._BaseDataLoaderIter
+            self._watcher.wrap(kind, "__next__", before=self._fetching, failed=self._not_fetched)
+
+    def _fetching(self, *_: object) -> None:
+        self._stop()
+        latest = passes.recent[-1] if passes.recent else None
+        now = progress.steps, id(latest)
+        self._idle, self._progress = self._idle + 1 if now == self._progress else 0, now
+        if not (loops.has_optimizer and torch.is_grad_enabled()):
+            return
+        if self._clean_left:
+            self._clean_left -= 1
+            self._follow(brief=False)
+        elif self._idle in IDLE_BATCHES and self._may_follow():
+            self._follow(brief=False)
+
+    def _may_follow(self) -> bool:
+        return perf_counter() >= self._allowance.due_at and _is_own_loop(sys._getframe())
+
+    def _not_fetched(self, _: Args, error: BaseException) -> None:
+        if isinstance(error, StopIteration):
+            self._stop()
+        elif isinstance(error, Exception):
+            self._follow_if_caught()
+
+    def _iterator_gone(self, feed: Feed, reference: weakref.ref[Any]) -> None:
+        """An error on its way up is out of a callback's reach, so `break` looks the same."""
+        self._iterators.discard(reference)
+        if not (feed.ended or sys.is_finalizing()):
+            self._follow_if_caught()
+
+    def _follow_if_caught(self) -> None:
+        from ..postmortem.handlers import may_be_caught
+
+        if not self._is_following() and may_be_caught(sys._getframe()):
+            self._follow(brief=True)
+        self._brief = True
+
+    def _follow(self, brief: bool) -> None:
+        """`brief`: only up to the job's next line. Else up to the next batch."""
+        code = getattr(sys.gettrace(), "__code__", None)
+        if code and is_ours(code):  # another watcher awaits a step that is not coming
+            sys.settrace(None)
+        if self._tracer.start(self._see, is_own):
+            self._thread, self._began = threading.get_ident(), perf_counter()
+            self._brief, self._done = brief, False
+
+    def _see(self, frame: FrameType, event: str) -> bool:
+        if event == "call" and self._done:  # not in the job's frame: see `drop_snapshot`
+            self._stop()
+            return False
+        error = sys.exc_info()[1]
+        settled = event == "line" or (event == "call" and frame.f_code.co_name == "__exit__")
+        if settled and isinstance(error, Exception) and not self._done:
+            if errors.handled(error, "nothing"):
+                self._done = True
+                self._clean_left = min(self._clean_left + CLEAN_BATCHES, MAX_CLEAN_BATCHES)
+                self._began = perf_counter()  # a job that fails is not held to the allowance
+        elif event == "line" and self._brief and error is None and is_own(frame):
+            self._done = self._done or not _is_leaving(frame)
+            if self._done and sys.version_info >= (3, 11) and not self._clean_left:
+                self._stop()
+                return False
+        return is_own(frame)
+
+    def _is_following(self) -> bool:
+        return self._thread == threading.get_ident() and self._tracer.follows(self._see)
+
+    def _stop(self) -> None:
+        if self._thread is not None and self._is_following():
+            self._thread = None
+            self._tracer.stop()
+            self._allowance.spend(self._began)
+
+
+def _is_leaving(frame: FrameType) -> bool:
+    """A generator that wraps the loader runs its last lines before the error is caught."""
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
+
+
+def _is_own_loop(frame: FrameType) -> bool:
+    """Trainer fetches a whole step's batches in a row."""
+    own = ((each, line) for each, line in traceback.walk_stack(frame) if is_own(each))
+    lines = (linecache.getline(each.f_code.co_filename, line) for each, line in own)
+    return bool(re.search(r"\bfor\b|\bnext\(", next(lines, "")))

@@ -1,0 +1,99 @@
+"""Which of the job's processes ended well, for a command whose own status does not tell."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec import Struct
+
+from torchmedic import probe
+from torchmedic.model.facts import Frame
+from torchmedic.sources.run_folder.files import content, decoded, process_of
+
+
+class Process(Struct, frozen=True, kw_only=True):
+    born: float
+    argv: tuple[str, ...] = ()
+    forked: bool = False
+    restarted: bool = False  # by torchrun
+
+
+class Called(Struct, frozen=True, kw_only=True):
+    """A call that exits."""
+
+    status: int
+    events: int
+    call: str = ""
+    at: Frame | None = None
+
+
+class Processes:
+    def __init__(self, folder: Path, command: tuple[str, ...]) -> None:
+        self._folder, self._command = folder, command
+        self.running = self._read(probe.RUNNING)
+        self.ended = self._read(probe.ENDED)
+        self.calls = {
+            process_of(path): called
+            for path in folder.glob("*.exit.json")
+            if (called := decoded(path, Called))
+        }
+        self.statuses = {
+            process_of(path): status[0]
+            for path in folder.glob("*.status")
+            if (status := content(path))
+        }
+        self.signals = {
+            f"{process_of(path).rpartition('-')[0]}-{path.stem.rpartition('-')[2]}": number
+            for path in folder.glob("*.child-*.json")
+            if (number := decoded(path, int))
+        }
+
+    def _read(self, kind: str) -> dict[str, Process]:
+        paths = self._folder.glob(f"*.{kind}")
+        return {process_of(path): told for path in paths if (told := decoded(path, Process))}
+
+    def get(self, name: str) -> Process | None:
+        return self.running.get(name) or self.ended.get(name)
+
+    @property
+    def are_tests(self) -> bool:
+        """A test that passes has checked how its processes and threads ended."""
+        return any(re.search(r"\b(pytest|unittest)\b(?![-/.])", word) for word in self._command)
+
+    @property
+    def has_fallback(self) -> bool:
+        return any("||" in word for word in self._command)
+
+    @property
+    def were_restarted(self) -> bool:
+        return any(each.restarted for each in (*self.running.values(), *self.ended.values()))
+
+    def killed(self) -> Iterator[str]:
+        for name, process in self.running.items():
+            if name in self.signals or not (self._is_the_command(process) or _is_alive(name)):
+                yield name
+
+    def last_sign_of(self, name: str) -> float:
+        """When it last wrote down a step."""
+        try:
+            return (self._folder / f"{name}.progress").stat().st_mtime
+        except OSError:
+            return process.born if (process := self.get(name)) else 0.0
+
+    def _is_the_command(self, process: Process) -> bool:
+        """Then its status is known."""
+        program, *words = self._command or ("",)
+        is_python = os.path.basename(program).startswith("python")
+        return is_python and not process.forked and tuple(words[:1]) == process.argv
+
+
+def _is_alive(name: str) -> bool:
+    """The command may have left it running in the background."""
+    host, _, pid = name.rpartition("-")
+    if host != probe.host_name() or not pid.isdecimal():
+        return False
+    state = content(Path("/proc", pid, "stat")).rpartition(b")")[2].split()[:1]
+    return state not in ([], [b"Z"])

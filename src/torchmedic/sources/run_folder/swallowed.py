@@ -1,0 +1,60 @@
+"""Works out what a caught error cost, from how far its process came afterwards."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchmedic.model.raised import Handling, Raised, Swallowed
+
+MIN_SKIPPED = 5
+ERROR_SHARE, WARNING_SHARE = 0.5, 0.2  # of the batches
+
+
+def cost_of(
+    raised: Raised, handling: Handling, steps: int, batches: int, went_on: bool, others: bool
+) -> Swallowed | None:
+    """None if it cost no training.
+
+    steps, batches: of its process, in the end; the batches roughly.
+    went_on: it loaded or stepped after the error.
+    others: another process of the job took steps.
+    """
+    scenes = [link.scene for link in raised.chain() if link.scene]
+    batch = next((scene.batch for scene in scenes if scene.batch), None)
+    loading = any(scene.loading for scene in scenes)
+
+    def swallowed(**fields: Any) -> Swallowed:
+        return Swallowed(
+            origin=raised.origin,
+            error=raised.text,
+            raised_at=raised.own_frame,
+            handling=handling,
+            steps=steps,
+            batch=batch,
+            **fields,
+        )
+
+    if handling.meant:
+        return None
+    skipped = handling.count
+    # A batch that failed to load was never delivered. Without a loader, none was.
+    tried = batches + skipped * loading if batches else steps + skipped
+    lost = min(skipped, tried - steps)
+    every_batch = handling.has_optimizer and MIN_SKIPPED <= skipped >= ERROR_SHARE * tried
+    if not steps and (handling.before_step or handling.left_training or every_batch):
+        if others and not handling.left_training and not every_batch:
+            return swallowed(cost="survived", severity="note")
+        return swallowed(cost="all steps", severity="error", lost=lost)
+    if handling.left_training:
+        if steps > handling.last_step or handling.trial:
+            return swallowed(cost="survived", severity="note")
+        return swallowed(cost="training", severity="error")
+    if handling.before_step and (handling.last_step or "out of memory" not in raised.message):
+        if handling.retries:  # only a failure that no step followed is known to have cost one
+            lost = min(lost, handling.in_a_row) if steps == handling.last_step else 0
+        if lost >= MIN_SKIPPED and lost >= WARNING_SHARE * tried:
+            severity = "error" if lost >= ERROR_SHARE * tried else "warning"
+            return swallowed(cost="batches", severity=severity, lost=lost)
+    elif batch and handling.left_loop and not went_on and (loading or batches):
+        return swallowed(cost="loop", severity="warning" if steps else "error")
+    return None
