@@ -52,12 +52,16 @@ class Idleness(Check):
         self._idle: dict[Known, Idle] = {}
 
     def _waiting(self, backward: Backward) -> list[tuple[Any, Known, list[Any]]]:
-        found = []
+        reached = (optimizers.known(backward.holders[key]) for key in backward.trained)
+        unused = [known for known in dict.fromkeys([*self._idle, *reached]) if known.inner is None]
+        if not unused:
+            return []
         used = (each for each in backward.optimizers if optimizers.known(each).inner is not None)
         served = {id(p) for optimizer in used for p in optimizers.parameters(optimizer)}
-        for optimizer in backward.optimizers:
-            known = optimizers.known(optimizer)
-            if known.inner is None and not (known in self._idle and self._idle[known].acquitted):
+        found = []
+        for known in unused:
+            optimizer = known.reference()
+            if optimizer is not None and not (known in self._idle and self._idle[known].acquitted):
                 held = optimizers.parameters(optimizer)
                 if any(id(p) in served for p in held):  # it waits for a later stage
                     self._forget(known)

@@ -44,6 +44,7 @@ from .updates import Updates
 LOOK_STEPS = 2  # for each optimizer: gradients left by one step show in the next
 MOST_STEPS, MOST_PASSES = 16, 72  # of a look, however undecided a check is
 STEPS_EACH, MAX_SHARED_STEPS = 5, 64  # the limit where many optimizers take turns
+MANY_OPTIMIZERS, MIN_PASSES = 16, 4
 MAX_TRACED_PASSES = 4  # until the loss that was asked for comes round again
 FIRST_OPTIMIZERS = 8  # each gets a look; later ones only if a new line built them
 FIRST_GAP, GROWTH = 24, 4  # steps between looks
@@ -100,6 +101,11 @@ class Inspector:
     def wants_trail(self) -> bool:
         return bool(self._awaited)
 
+    @property
+    def _weight(self) -> int:
+        """Each pass of a look goes through all optimizers, so with many of them fewer are shown."""
+        return 1 + self._living // MANY_OPTIMIZERS
+
     def want_trail(self, passes: int = MAX_TRACED_PASSES) -> None:
         """Trace up to the latest loss's next pass: another loss may come in between."""
         self._awaited[self._loss] = max(passes, self._awaited.get(self._loss, 0))
@@ -154,7 +160,7 @@ class Inspector:
         self._glancing = False
         doubtful = self.modes.is_any_asleep() or any(check.facts for check in self._tentative)
         if doubtful and not self._looking:
-            self._forced += 1
+            self._forced += self._weight
             self._look()
 
     def _due(self) -> None:
@@ -270,7 +276,8 @@ class Inspector:
     def _is_over(self, step: int) -> bool:
         taken = step - self._began
         limit = max(MOST_STEPS, min(STEPS_EACH * len(self._stepped_after), MAX_SHARED_STEPS))
-        if taken >= limit or self._passes >= MOST_PASSES:
+        passes_limit = max(MIN_PASSES, MOST_PASSES // self._weight)
+        if taken >= limit or self._passes >= passes_limit:
             return True
         if self.wants_trail or any(check.undecided for check in self._checks):
             return False
