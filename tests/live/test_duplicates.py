@@ -31,7 +31,11 @@ def by_dataset(scenarios):
 
 def test_workers_that_repeat_each_other():
     result, found = by_dataset("faults")
-    assert (result.finding["code"], result.finding["severity"]) == ("duplicate-samples", "warning")
+    findings = result.report["findings"]
+    assert {each["code"] for each in findings} == {"duplicate-samples"}
+    assert {each.location.line for each in found.values()} == {
+        each["location"]["line"] for each in findings
+    }
     for name, said, line in [
         ("Whole", "same samples of Whole", "def __iter__"),
         ("Reshuffled", "same samples of Reshuffled", "def __iter__"),

@@ -167,7 +167,6 @@ class EmptyLoader(Fact, frozen=True, kw_only=True):
     loader: Loader
     loop: Frame | None = None
     sampled: int | None = None  # the indices that its sampler gives in an epoch
-    epochs: int = 1
     resumed: bool = False  # the optimizer's state was loaded, or batches are skipped on purpose
     others_train: bool = False  # optimizers that the same line built, as in a sweep
     final: bool = False  # the process has ended, or reads this loader without end

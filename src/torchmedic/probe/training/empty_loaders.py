@@ -31,13 +31,13 @@ class EmptyLoaders:
         self._lines_that_step = lines_that_step
         self._found: dict[object, Empty] = {}
         self._sheet = Sheet("empty_loaders")
-        self._passes = progress.passes
+        self._passes, self._repeats = progress.passes, 0
 
     def add(self, optimizer: Any, feed: Feed, iterator: Any, resumed: bool) -> None:
         loop = site_of(sys._getframe())
-        if earlier := self._found.get((feed.built, loop)):
-            earlier.fact["epochs"] += 1
-            if earlier.fact["epochs"] == ENDLESS_EPOCHS and not progress.steps:
+        if (feed.built, loop) in self._found:
+            self._repeats += 1
+            if self._repeats == ENDLESS_EPOCHS and not progress.steps:
                 self._write(final=True)
                 journal.ring_bell()
             return
@@ -51,7 +51,6 @@ class EmptyLoaders:
             "loop": own_place(loop),
             "sampled": _length(getattr(batch_sampler, "sampler", None)),
             "resumed": resumed or bool(getattr(batch_sampler, "skip_batches", 0)),
-            "epochs": 1,
         }
         self._found[feed.built, loop] = Empty(optimizers.known(optimizer), fact)
         self._passes = progress.passes

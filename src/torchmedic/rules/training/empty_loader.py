@@ -58,16 +58,15 @@ def _follows(error: Raised, fact: EmptyLoader) -> bool:
 
 def _claim(fact: EmptyLoader, errors: list[Raised]) -> Claim:
     why, cause, fix = _cause(fact)
-    epochs = f" in each of {fact.epochs:,} tries" * (fact.epochs > 1)
     return claim(
         fact,
         *errors,
         title=f"the loader gave no batch, so {fact.optimizer.kind} took no step: {why}",
         explanation=[
             cause,
-            f"The loop over it ended at once{epochs}, and the model was not trained.",
+            "The loop over it ends at once, so this optimizer never updated the model.",
             "Other optimizers from the same line did take steps." * fact.others_train,
-            *(f"The job then ended with {error.text.strip()}" for error in errors[:1]),
+            "The code after the loop counts on it having run, and failed." * bool(errors),
         ],
         fix=[fix],
         severity="error" if errors else "note" if fact.others_train else "warning",
