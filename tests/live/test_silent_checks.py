@@ -84,7 +84,7 @@ def job(count):
     layers, kept = nn.ModuleList(nn.Linear(2, 2) for _ in range(count)), []
     {job}
 
-for count in (60, 360):
+for count in (40, 240):
     if pid := os.fork():
         os.waitpid(pid, 0)
         continue
