@@ -68,7 +68,7 @@ class FirstStep:
     def _measured(self, args: Args, length: int) -> None:
         """Lightning makes an iterator, finds that the length is 0, and never asks for a batch."""
         for feed in () if length else list(batches.recent_feeds):
-            iterator = feed.iterator and feed.iterator()
+            iterator = feed.iterator() if feed.iterator else None
             if iterator is not None and iterator._dataset is args[0].dataset:
                 self._check(feed, iterator)
 

@@ -92,14 +92,15 @@ class Tracer:
         wanted = self._watcher.on and self._events <= MOST_EVENTS and not compiling
         self._frame = frame
         try:
-            if not (self._handler and wanted):
+            handler = self._handler
+            if handler is None or not wanted:
                 self.stop()
                 return None
             if event == "call":
                 self._slot.hide_in(frame.f_globals)
             if self._slot is self._profile:
-                self._on_profile_event(self._handler, frame, event)
-            elif self._handler(frame, event) and self._handler:
+                self._on_profile_event(handler, frame, event)
+            elif handler(frame, event) and self.follows(handler):
                 frame.f_trace_lines = frame.f_code is not MODULE_CALL
                 return self._hook
         except BaseException as error:
