@@ -130,7 +130,7 @@ def test_the_probe_keeps_nothing_alive():
         print(handle_an_error())
     """)
     assert result.stdout == "[True, True] [True, True]\nTrue\n"
-    assert result.report["outcome"] == "healthy"
+    assert result.report["findings"] == []
 
 
 def test_odd_tensors_batches_and_tracers_are_left_alone():

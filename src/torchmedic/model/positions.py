@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from torchmedic.model.facts import Fact, Frame, Origin, deepest_own
 
 MOST_RANKS = 200_000  # a larger number in a file is not a count of ranks
+CONNECTING = "communicator init"  # the probe names a first collective so, until torch records it
 Run = tuple[int, int, int]  # the arguments of a `range`
 Activity = Literal[
     "unknown",  # a dump does not say

@@ -30,7 +30,6 @@ PULSE, ANSWER, FAREWELL = "pulse", "answer", "farewell.json"  # one of each for 
 TERMINATED = "terminated"  # a rank's number, and its stack if SIGTERM ended it
 QUESTION = "question"  # a file that grows when every process is to say where it stands
 STACKS = "stacks"  # where a process that cannot answer has faulthandler write
-CONNECTING = "communicator init"  # stands for a group's first collective, until torch records it
 
 # The files in watchers/.
 WATCHERS: tuple[str, ...]

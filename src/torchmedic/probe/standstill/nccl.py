@@ -13,8 +13,6 @@ from typing import Any
 
 import torch
 
-from .. import CONNECTING
-
 Plain = dict[str, Any]
 MAX_WAIT_SECONDS, POLL_SECONDS = 0.3, 0.01  # torch's watchdog retires finished calls every 0.1 s
 _DISTRIBUTED = os.path.join(os.path.dirname(torch.__file__), "distributed", "")
@@ -34,7 +32,8 @@ def ready_for_dump(may_wait: bool) -> Iterator[None]:
     while time.monotonic() < until and _has_unretired_calls():
         time.sleep(POLL_SECONDS)
     devices = (torch.cuda.current_device(), *range(torch.cuda.device_count()))
-    with torch.cuda.device(next(filter(torch._C._cuda_hasPrimaryContext, devices), -1)):
+    native: Any = torch._C
+    with torch.cuda.device(next(filter(native._cuda_hasPrimaryContext, devices), -1)):
         yield
 
 
@@ -59,7 +58,7 @@ def unrecorded_first_calls(entries: list[Plain], innermost: FrameType) -> list[P
     return [
         {
             "process_group": (name, ""),
-            "profiling_name": f"nccl:{CONNECTING}",
+            "profiling_name": "nccl:communicator init",
             "collective_seq_id": 1,
             "is_p2p": False,
             "state": "scheduled",

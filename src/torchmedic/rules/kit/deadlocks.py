@@ -11,8 +11,7 @@ from msgspec import Struct
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Frame, deepest_own
-from torchmedic.model.positions import Block, Call, Position
-from torchmedic.probe import CONNECTING
+from torchmedic.model.positions import CONNECTING, Block, Call, Position
 from torchmedic.rules.kit.lineup import GONE, Lineup, Side, Slot, lineup, signature
 from torchmedic.rules.kit.sightings import ended_well
 
