@@ -52,7 +52,7 @@ worker = multiprocessing.get_context("fork").Process(target=append)
 worker.start()
 worker.join()
 with multiprocessing.get_context("fork").Manager() as manager:
-    assert manager.list([1])[0] == 1
+    assert manager.list([1])[0] == multiprocessing.Value("i", 1).value
 subprocess.run([sys.executable, "-c", "open('out/history.csv', 'a').write('?')"], check=True)
 assert open("out/history.csv").read() == "precious!?"
 pathlib.Path("out/last.pt").write_text("last")
