@@ -38,6 +38,23 @@ for _ in range(8):
     assert [finding["module"] for finding in result.report["findings"]] == ["2"]
 
 
+def test_an_error_that_costs_every_step_is_one_finding():
+    result = watch("""
+import traceback
+model = nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for batch in DataLoader(x, 2):
+    try:
+        model(batch).sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), None)
+        optimizer.step()
+    except TypeError:
+        traceback.print_exc()
+""")
+    (finding,) = result.report["findings"]
+    assert "TypeError" in finding["title"]
+
+
 def test_dropped_models_are_freed_at_once():
     result = watch("""
 def trial(rate):

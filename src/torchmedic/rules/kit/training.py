@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from torchmedic.model import wording
-from torchmedic.model.facts import Layer
+from torchmedic.model.evidence import Evidence
+from torchmedic.model.facts import Fact, Layer
 from torchmedic.model.findings import Place
+from torchmedic.model.raised import Swallowed
 from torchmedic.model.training import Optimizer
 from torchmedic.rules.kit import scenes
 from torchmedic.rules.kit.rule import Claim, place
@@ -48,3 +50,9 @@ def distinct_places(claims: Iterable[Claim]) -> list[Claim]:
             rest = (shared, *(at for at in others if at is not own))
             found[number] = each.amended(location=own, related=rest)
     return found
+
+
+def errors_cost_every_step(evidence: Evidence, fact: Fact) -> bool:
+    """Then the error that this fact's process caught is the fault, and not the lack of steps."""
+    caught = (each for each in evidence.of(Swallowed) if each.cost == "all steps")
+    return any(each.origin.process == fact.origin.process for each in caught)

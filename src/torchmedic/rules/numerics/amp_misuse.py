@@ -92,11 +92,11 @@ MISUSES = (
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from known_errors(evidence, *MISUSES)
     # Weights that round their updates away have the same cure, and are the larger fault.
-    rounded = any(fact.why == "rounded" for fact in evidence.of(MissedUpdates))
+    rounded = {fact.origin.model for fact in evidence.of(MissedUpdates) if fact.why == "rounded"}
     for fact in evidence.of(Scaling):
         if fact.mistake == "clipped":
             yield _clipped(fact)
-        elif not rounded:
+        elif fact.origin.model not in rounded:
             yield _unscaled(fact)
 
 

@@ -38,7 +38,9 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     for fact in evidence.of(EmptyLoader):
         # A resumed run skips what it has done, and that may be everything.
         finished = fact.resumed and (fact.loader.dataset == "Subset" or not _is_too_small(fact))
-        if (fact.final or ended) and not finished:
+        # A stream that catches the error of each sample is empty too.
+        skipped = fact.loader.iterable and training.errors_cost_every_step(evidence, fact)
+        if (fact.final or ended) and not (finished or skipped):
             yield _claim(fact, [error for error in evidence.failures() if _follows(error, fact)])
 
 

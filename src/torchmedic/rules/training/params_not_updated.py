@@ -40,7 +40,9 @@ def diagnose(evidence: Evidence) -> list[Claim]:
 
 def _claims(evidence: Evidence) -> Iterator[Claim]:
     yield from map(_cut, evidence.of(CutBranch))
-    yield from map(_idle, evidence.of(IdleOptimizer))
+    for idle in evidence.of(IdleOptimizer):
+        if not training.errors_cost_every_step(evidence, idle):
+            yield _idle(idle)
     yield from map(_zero_rate, evidence.of(ZeroRate))
     explained = set(map(_optimizer_of, evidence.of(Orphans)))  # as by a head that came late
     frozen = (each for each in evidence.of(FrozenOptimizer) if _optimizer_of(each) not in explained)
