@@ -253,3 +253,44 @@ def test_late_in_a_run_of_very_quick_steps(fault):
     result = record(source, flags=["--replay"])
     assert (result.report["replay"]["verdict"], result.report["gaps"]) == ("reproduced", [])
     assert (result.finding["step"], result.finding["samples"]) == (20_101 // 8, [20_101])
+
+
+def test_lazy_layers_get_the_saved_weights():
+    result = record(LOOP.replace("nn.Linear(6, 8)", "nn.LazyLinear(8)"))
+    assert "in one step, with the saved batch on the saved weights" in jobs.replayed().stdout
+    assert [(each["title"][:12], each["samples"]) for each in result.report["findings"]] == [
+        ("`sqrt` got 0", [101])
+    ]
+
+
+def test_weights_that_fit_only_in_part_are_not_used(failed):
+    jobs.script(LOOP.replace("nn.Linear(8, 2)", "nn.Linear(8, 3)"))
+    assert "on fresh weights" in jobs.replayed().stdout
+
+
+def test_an_error_under_the_tracer_is_not_laid_to_the_job(failed):
+    refusal = "    assert not torch._C._len_torch_dispatch_stack(), 'no modes'\n    out ="
+    jobs.script(LOOP.replace("    out =", refusal))
+    replay = jobs.replayed("--out", "again")
+    said = " ".join(replay.stdout.split())
+    assert (replay.status, "no modes. The replay may have caused that" in said) == (2, True)
+    assert "error[" not in said
+
+    jobs.script(LOOP.replace("torch.manual_seed(0)", "torch.manual_sead(0)"))
+    assert "error[other-exception]" in jobs.replayed("--out", "again").stdout
+
+
+def test_a_batch_that_cannot_come_first_is_reached_by_training():
+    source = LOOP.replace("    out =", "    assert step or scale.all()\n    out =")
+    assert "by training up to" in record(source, ["--replay"]).report["replay"]["summary"]
+
+
+def test_ignored_labels_stay_the_cause_whatever_operation_divides():
+    source = LOOP.replace("torch.ones(160)", "torch.ones(160).long()")
+    source = source.replace("scales[101] = 0", "scales[96:104] = -100").replace(
+        "(out.pow(2).sum(1) * scale).sqrt().mean()",
+        "nn.functional.cross_entropy(out, scale, reduction='sum') / (scale >= 0).sum()",
+    )
+    result = record(source, ["--replay"])
+    assert result.report["replay"]["verdict"] == "reproduced"
+    assert "every label of the batch is ignored" in result.finding["title"]

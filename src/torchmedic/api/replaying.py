@@ -12,7 +12,6 @@ from torchmedic.api.reporting import save_reports
 from torchmedic.diagnosis.configuration import load_settings
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.findings import Diagnosis, Outcome, ReplayResult
-from torchmedic.model.raised import Raised
 from torchmedic.model.settings import Settings
 from torchmedic.model.user import Permissions, User
 
@@ -89,8 +88,7 @@ def replay_record(
         return replace(judge(evidence, settings), replay=result), evidence
     if replayed.verdict == "unknown" and replayed.last and not replayed.last.end.stopped:
         other = judge(replayed.last.evidence, settings)
-        # Where the tracer broke off, the exit is its own and says nothing about the job.
-        findings = other.findings if replayed.last.evidence.of(Raised) or not other.gaps else ()
+        findings = other.findings if replayed.own_error else ()
         outcome: Outcome = "failed" if findings else "unknown"
         diagnosis = Diagnosis(outcome=outcome, findings=findings, gaps=other.gaps, replay=result)
         return diagnosis, Evidence()

@@ -106,6 +106,7 @@ def _variables(place: RunFolder | None, options: RunOptions, settings: Settings)
     variables[probe.WATCH_STALLS] = "1"
     variables[probe.STOP] = "1" * options.stop
     variables[probe.CAPSULE_BYTES] = str((settings.capsule_limit_mib << 20) * options.capsule)
+    variables[probe.RUNS_BYTES] = str(settings.runs_limit_mib << 20)
     return variables
 
 

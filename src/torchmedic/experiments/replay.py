@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from msgspec.structs import replace
+
 from torchmedic.experiments.relaunch import Relaunched, Relauncher
 from torchmedic.model import wording
 from torchmedic.model.errors import TorchmedicError
@@ -16,6 +18,7 @@ from torchmedic.model.raised import Raised
 from torchmedic.model.record import CAPSULE_FOLDER, REPLAY_PREFIX, REPRODUCED_FILE
 from torchmedic.model.user import User
 from torchmedic.sources.run_folder.files import content
+from torchmedic.sources.run_folder.replays import failure_of, same_errors
 from torchmedic.supervisor import folder
 
 Verdict = Literal["reproduced", "gone", "unknown"]
@@ -38,20 +41,19 @@ class Failure:
 
     @classmethod
     def of(cls, evidence: Evidence) -> Failure:
-        alerts = sorted(
-            evidence.of(NonFinite), key=lambda a: (a.what == "loss", a.origin.step or 0)
-        )
-        errors = [raised for raised in evidence.of(Raised) if raised.fatal and raised.origin.live]
-        capsules = sorted(evidence.of(Capsule), key=lambda c: (not c.feedable, c.origin.step or 0))
-        capsule = next(iter(capsules), None)
-        crash_saved = capsule is not None and capsule.reason != "non-finite"
-        alert = alerts[0] if alerts and not crash_saved else None
-        error = errors[0] if errors and not alert else None
-        fact = alert or error
+        fact = failure_of(evidence.facts)
         if fact is None:
             raise TorchmedicError(
                 "the probe recorded no exception and no non-finite value to replay"
             )
+        alert, error = (fact, None) if isinstance(fact, NonFinite) else (None, fact)
+        capsules = sorted(evidence.of(Capsule), key=lambda c: (not c.feedable, c.origin.step or 0))
+        capsule = next(iter(capsules), None)
+        if capsule and capsule.reason == "non-finite":
+            alike = [a for a in evidence.of(NonFinite) if alert and a.what == alert.what]
+            steps = {a.origin.step for a in alike if a.origin.model == fact.origin.model}
+            if capsule.origin.step not in steps:  # it is of an earlier fault
+                capsule = replace(capsule, feedable=False, weights=None)
         sources = capsule.sources if capsule else {}
         edited = any(_digest(file) != digest for file, digest in sources.items())
         return cls(fact.origin.step or 0, alert, error, capsule, edited)
@@ -70,6 +72,7 @@ class Replayed:
     verdict: Verdict
     summary: str
     last: Relaunched | None = None
+    own_error: bool = False  # the edited job failed in a new way, and the replay had no part in it
 
 
 @dataclass(frozen=True)
@@ -96,13 +99,18 @@ class Replay:
         given = f"the saved batch on {'the saved' if loaded else 'fresh'} weights"
         fed = {trace.fed for trace in traces}
         if self._is_reproduced(attempt):
-            if self.failure.edited and "random" in fed and self._batch_is_at_fault(attempt):
+            stale = self.failure.edited and fed & {"random", "saved"}
+            if stale and self._batch_is_at_fault():
                 self.user.tell("the saved batch still fails, but the edit may be in the loader")
                 return None
             return self._reproduced(attempt, f"in one step, with {given}", DIRECT)
+        if _was_steered(attempt):
+            self.user.tell(f"the job cannot begin with {given}")
+            return None
         if not _passed(attempt):
             return None if "unfed" in {t.result for t in traces} else self._unsettled(attempt)
-        if was_direct or (self.failure.edited and "changed" in fed):
+        same_weights = loaded or not capsule.weights
+        if (was_direct and same_weights) or (self.failure.edited and "changed" in fed):
             now = "the batch as it now loads" if fed & {"changed", "reloaded"} else given
             return Replayed("gone", f"the step that failed now passes, with {now}", attempt)
         self.user.tell(f"the step passes with {given}")
@@ -146,6 +154,8 @@ class Replay:
             "weights": weights,
             "numeric": failure.alert is not None,
             "bad_input": bool(failure.alert and failure.alert.bad_input),
+            "skipped": bool(failure.alert and failure.alert.before_backward),
+            "since": failure.alert.since if failure.alert else 0,
             "passes": capsule.passes if capsule else 1,
             "opening": capsule.opening if capsule else 0,
         }
@@ -158,18 +168,13 @@ class Replay:
         traces, first = attempt.evidence.of(Trace), self.failure.error
         if first is None:
             bad = any(trace.result in ("loss", "gradients") or trace.birth for trace in traces)
-            return bad or bool(attempt.evidence.of(NonFinite))
-        errors = [raised for raised in attempt.evidence.of(Raised) if raised.fatal]
-        # The bounds checks raise what the CPU would, where the device only broke.
-        checked = self.failure.on_device and any(r.scene and r.scene.breach for r in errors)
-        return checked or any(_gist(raised) == _gist(first) for raised in errors)
+            # A loss with finite gradients, on the way there, is not the fault that is sought.
+            return bad or any(alert.what != "loss" for alert in attempt.evidence.of(NonFinite))
+        return bool(same_errors(first, attempt.evidence.of(Raised), self.failure.on_device))
 
-    def _batch_is_at_fault(self, attempt: Relaunched) -> bool:
+    def _batch_is_at_fault(self) -> bool:
         alert = self.failure.alert
-        refused = any(
-            raised.scene and raised.scene.breach for raised in attempt.evidence.of(Raised)
-        )
-        return refused or bool(alert and (alert.bad_input or alert.all_ignored))
+        return alert is None or bool(alert.bad_input or alert.all_ignored)
 
     def _reproduced(self, attempt: Relaunched, how: str, marker: bytes) -> Replayed:
         folder.save(attempt.record / REPRODUCED_FILE, marker)
@@ -187,6 +192,15 @@ class Replay:
             why = "the relaunch reached its time limit; --time-limit sets another"
         elif any("replay watcher" in gap for gap in attempt.evidence.gaps):
             why = "the capsule is damaged, or torchmedic failed to trace this job"
+        elif errors := _errors(attempt):
+            why = f"the relaunch failed in another way: {wording.shortened(errors[0].text, 160)}"
+            if _was_steered(attempt):
+                why += (
+                    ". The replay may have caused that: it traces each operation, and without"
+                    " torch.compile a step can take far more memory"
+                )
+            own = self.failure.edited and not _was_steered(attempt)
+            return Replayed("unknown", why, attempt, own)
         elif attempt.end.status:
             why = "the relaunch failed in another way"
         else:
@@ -199,7 +213,12 @@ def _passed(attempt: Relaunched) -> bool:
     return bool(results) and results <= {"passed", "ended"} and not attempt.end.stopped
 
 
-def _gist(raised: Raised) -> tuple[str, str]:
-    """Two errors are the same if they differ only in figures and paths."""
-    words = raised.message.partition("\n")[0].split()
-    return raised.name, " ".join(word for word in words if word.isalpha())[:60]
+def _errors(attempt: Relaunched) -> list[Raised]:
+    """The job's own come before a launcher's."""
+    errors = (raised for raised in attempt.evidence.of(Raised) if raised.fatal)
+    return sorted(errors, key=lambda raised: not raised.origin.live)
+
+
+def _was_steered(attempt: Relaunched) -> bool:
+    """Whether the replay had begun to feed or to trace the job when that failed."""
+    return any(trace.result == "raised" and trace.traced for trace in attempt.evidence.of(Trace))

@@ -25,8 +25,8 @@ class BadInput(Struct, frozen=True, kw_only=True):
 
 class NonFinite(Fact, frozen=True, kw_only=True):
     # loss: with finite gradients. gradients: at an optimizer step. weights: found so at a NaN
-    # loss. scale: a GradScaler's has collapsed.
-    what: Literal["loss", "gradients", "weights", "scale"]
+    # loss. skipped: no step was taken with it. scale: a GradScaler's has collapsed.
+    what: Literal["loss", "gradients", "weights", "skipped", "scale"]
     loss: str | None = None  # its value, if it was not finite
     spoiled: bool = False  # the weights already were when this was noticed
     stopped: bool = False
@@ -37,6 +37,25 @@ class NonFinite(Fact, frozen=True, kw_only=True):
     batch: Batch | None = None
     bad_input: BadInput | None = None
     all_ignored: str | None = None  # the field in which every label is -100
+    since: int = 0  # the step at which its optimizer began, or its weights were last restored
+    recovered: bool = False  # the weights were finite again later
+    dropped: bool = False  # the job went on with another model
+    times: int = 1  # how often the weights turned non-finite; this fact is about the last time
+    relapsed: bool = False  # restored, they were spoiled again by a step with finite gradients
+    lost_steps: int = 0  # taken on such weights before they were restored
+    # Batches that were skipped and trained on. The fact is about the first of the last streak.
+    skipped: int = 0
+    trained: int = 0
+    streak: int = 0  # the last batches, if they were all skipped
+    before_backward: bool = False
+    estimated: bool = False  # from the size of the graphs; only the last loss was seen
+    scale: float | None = None  # that of the GradScaler that skipped them
+
+    @property
+    def precedence(self) -> tuple[bool, int, int]:
+        """Sorts first the fault that matters most: one that stands, harms, and came early."""
+        harm = {"skipped": 1, "loss": 2}.get(self.what, 0)
+        return self.recovered or self.dropped, harm, self.origin.step or 0
 
     @property
     def climb(self) -> tuple[tuple[int, float, float | None], ...]:
@@ -121,6 +140,7 @@ class Trace(Fact, frozen=True, kw_only=True):
     # failing batch could not be handed to it.
     result: Literal["loss", "gradients", "raised", "passed", "ended", "unfed"]
     traced: bool = True
+    of_error: bool = False  # the failure that was replayed is an exception, not an alert
     fed: Literal["saved", "same", "changed", "random", "reloaded"] | None = None
     weights_loaded: int = 0
     weights_unplaced: int = 0

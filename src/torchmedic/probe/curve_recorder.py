@@ -1,4 +1,4 @@
-"""Copies the numerics watcher's recent readings into a curve before they are overwritten."""
+"""Copies the recent readings into one curve for each model, before they are overwritten."""
 
 from __future__ import annotations
 
@@ -8,14 +8,15 @@ from time import perf_counter
 
 from .allowance import Allowance
 from .curve import Curve
+from .history import LENGTH, history
 from .progress import progress
 from .sheet import Sheet
-from .watchers.numerics import HISTORY, sentry
 
 MOST_POINTS = 800  # about one to a pixel
 # Further ranks get coarser curves or none, so that a healthy run's folder stays under 1 MB.
 POINTS_OF_FURTHER_RANKS, MOST_RANKS = 160, 32
-ROOM = HISTORY * 3 // 4  # readings between two copies; the rest is slack for uneven steps
+MAX_MODELS, MODELS_OF_FURTHER_RANKS = 6, 2  # those that were trained last
+ROOM = LENGTH * 3 // 4  # readings between two copies; the rest is slack for uneven steps
 LONGEST_SECONDS = 2.0  # between two copies: what a kill can lose of a slow job
 
 
@@ -26,7 +27,9 @@ class Recorder:
         self.pid = os.getpid()
         # In a pipeline only the last stage has a loss.
         self.wanted = rank < MOST_RANKS or rank == progress.world() - 1
-        self._curve = Curve(POINTS_OF_FURTHER_RANKS if rank else MOST_POINTS)
+        self._points = POINTS_OF_FURTHER_RANKS if rank else MOST_POINTS
+        self._models = MODELS_OF_FURTHER_RANKS if rank else MAX_MODELS
+        self._curves: dict[int | None, Curve] = {}
         self._sheet = Sheet("curves")
         self._latest = latest
         self._unsaved = False
@@ -35,12 +38,16 @@ class Recorder:
 
     def copy(self) -> int:
         """Returns the number of steps that may pass before the next call."""
-        losses = list(sentry.losses)
+        losses = list(history.losses)
         with contextlib.suppress(ValueError):  # there is none, or it has been overwritten
             del losses[: list(map(id, losses)).index(id(self._latest)) + 1]
         if losses:
             self._latest, self._unsaved = losses[-1], True
-            self._curve.extend(losses, list(sentry.rates))
+            rates = history.by_model(list(history.rates))
+            for model, own in history.by_model(losses).items():
+                self._curves[model] = self._curves.pop(model, None) or Curve(self._points)
+                self._curves[model].extend(own, rates.get(model, []))
+            self._curves = dict(list(self._curves.items())[-self._models :])
         now, step = perf_counter(), progress.steps
         if now >= self._writing.due_at:
             self.save()
@@ -53,5 +60,6 @@ class Recorder:
     def save(self) -> None:
         if self._unsaved:
             started, self._unsaved = perf_counter(), False
-            self._sheet.write([self._curve.as_fact()])
+            curves = self._curves.items()
+            self._sheet.write([{**c.as_fact(), "origin": {"model": model}} for model, c in curves])
             self._writing.spend(started)

@@ -28,7 +28,8 @@ class _Entry:
 
 _entries: weakref.WeakValueDictionary[int, _Entry] = weakref.WeakValueDictionary()  # by `id`
 _of_optimizers: SideTable[tuple[int, list[_Entry]]] = SideTable()
-_of_modules: SideTable[dict[int, _Entry]] = SideTable()
+_of_modules: SideTable[list[_Entry]] = SideTable()
+_owners: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
@@ -64,10 +65,13 @@ def _register(optimizer: Any) -> tuple[int, list[_Entry]]:
 
 
 def _attach_to_modules(entries: dict[int, _Entry]) -> None:
-    modules = [*layers.copies.subjects(), *layers.built.subjects()] if entries else []
-    while entries and modules:
-        module = modules.pop()  # the newest are the likeliest
-        keys = list(map(id, vars(module).get("_parameters", {}).values()))
-        if not entries.keys().isdisjoint(keys):
-            found = {key: entries.pop(key, None) or _entries.get(key) for key in keys}
-            _of_modules.put(module, {key: entry for key, entry in found.items() if entry})
+    if any((owner := _owners.get(key)) is None or key not in _keys(owner) for key in entries):
+        modules = [*layers.copies.subjects(), *layers.built.subjects()]
+        _owners.clear()
+        _owners.update({key: module for module in modules for key in _keys(module)})
+    for module in {id(m): m for key in entries if (m := _owners.get(key)) is not None}.values():
+        _of_modules.put(module, [entry for key in _keys(module) if (entry := _entries.get(key))])
+
+
+def _keys(module: torch.nn.Module) -> list[int]:
+    return [id(each) for each in vars(module).get("_parameters", {}).values() if each is not None]

@@ -2,40 +2,62 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .ownership import Site, builder_of
+from .ownership import Site, builder_of, own_lines
+from .progress import progress
 from .side_table import SideTable
 from .watchers.layers import latest
 
 SENTINELS_AMONG = 4
+_SEARCH_LIBRARIES = ("optuna.", "hyperopt.", "ray.tune.", "skopt.", "sklearn.model_selection.")
+
+end_listeners: list[Callable[[], object]] = []  # guarded hooks, for when an optimizer is freed
 
 
 class Known:
     """What the probe remembers of one optimizer."""
 
-    __slots__ = ("built", "inner", "modules_before", "passes", "reference", "sentinels")
-
     def __init__(self, optimizer: Any, built: Site | None) -> None:
-        self.reference = weakref.ref(optimizer)
+        self.reference = weakref.ref(optimizer, _freed)
         self.built = built
         self.inner: bool | None = None  # it is stepped by another optimizer
         self.modules_before = latest.serial  # how many had been built
-        self.passes = 0  # backward passes before its previous step
+        self.passes = 0  # backward passes before its last step that had only finite losses
         self.sentinels: list[tuple[int, int]] = []
+        self.offloaded = False  # its gradients are on the CPU, wherever the loss is
+        self.model: int | None = None  # from its first step on
+        self.first_step = self.last_step = -1  # the last is not kept up while it steps alone
+        self.passes_before = -1  # of any model, before its own first
+        self.shared_step = -1  # that of the last passes which it shared with another optimizer
+        self.stack: list[tuple[str, int]] = []  # the user's lines that were running as it was built
+        self.in_search = False  # a library for hyperparameter search was running too
+
+
+def _freed(_reference: object, listeners: list[Callable[[], object]] = end_listeners) -> None:
+    for listener in listeners:
+        listener()
 
 
 _known: SideTable[Known] = SideTable()
 newest: Known | None = None
 _oldest: Known | None = None
+_first: list[Known] = []  # the first to step
 
 
 def constructed(args: tuple[Any, ...], _: None) -> None:
     global newest
     _known.put(args[0], newest := Known(args[0], builder_of(args[0])))
+    newest.stack = own_lines(sys._getframe(1))
+    frames = traceback.walk_stack(sys._getframe(1))
+    modules = (frame.f_globals.get("__name__") for frame, _ in frames)
+    newest.in_search = any(str(module).startswith(_SEARCH_LIBRARIES) for module in modules)
 
 
 def known(optimizer: Any) -> Known:
@@ -43,6 +65,27 @@ def known(optimizer: Any) -> Known:
     if found is None:  # unpickled
         _known.put(optimizer, found := Known(optimizer, None))
     return found
+
+
+def started(known: Known, step: int | None = None) -> Known:
+    """Notes the optimizer's model and its first step, unless they are known."""
+    if known.first_step < 0 and (optimizer := known.reference()) is not None:
+        from .models import of_optimizer
+
+        known.model = of_optimizer(optimizer)
+        known.first_step = progress.steps if step is None else step
+        _first[:] = _first or [known]
+    return known
+
+
+def awaited() -> Known | None:
+    """The newest optimizer, if it has yet to take a step."""
+    return newest if newest and newest.last_step < 0 and newest.reference() is not None else None
+
+
+def follows_another(known: Known) -> bool:
+    """Whether the process had finished training another model before this optimizer began."""
+    return any(k.model != known.model and k.last_step < known.first_step for k in _first)
 
 
 def living() -> list[Any]:

@@ -46,6 +46,16 @@ def is_own(frame: FrameType) -> bool:
     return is_own_file(frame.f_code.co_filename, frame.f_globals.get("__name__"))
 
 
+def own_lines(frame: FrameType | None) -> list[tuple[str, int]]:
+    """The file and line of each of the user's frames, from this one outwards."""
+    lines = []
+    while frame:
+        if is_own(frame):
+            lines.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return lines
+
+
 def is_own_file(file: str, module: object = None) -> bool:
     if file.startswith("<"):
         return module == "__main__"

@@ -41,6 +41,8 @@ class Lane:
 
     def deliver(self, indices: Any, data: Any, keys: list[str] | None = None) -> None:
         passes.stop_coasting()
+        if passes.fresh and passes.on_unused:
+            passes.on_unused(passes.fresh[-1])
         self.admit(indices, data, keys)
         passes.mark()
 
@@ -105,6 +107,8 @@ class Passes:
         self.lanes: list[Lane] = []  # those that the last pass drew from
         self.openings: dict[str, int] = {}  # each kind of loader's first epoch that was trained on
         self.rng: Any = None
+        # A guarded hook for a lane whose last batch has had no backward pass when the next comes.
+        self.on_unused: Callable[[Lane], object] | None = None
         # While coasting, this fetcher's batches are only counted, and the latest one is held.
         self.coasting: object = None
         self.latest: tuple[Any, Any] | None = None

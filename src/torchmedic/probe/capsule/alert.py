@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import sys
+from time import perf_counter
 from typing import Any
 
 import torch
 
 from .. import gauge, journal, optimizers
+from ..allowance import Allowance
 from ..fields import field_name
+from ..history import history
+from ..optimizers import Known
+from ..ownership import Site
 from ..passes import Pass, passes
 from ..postmortem import Record, datasets
 from ..postmortem.tensors import plain, true_rows
@@ -18,46 +23,88 @@ from ..sheet import own_place, site_of
 from . import saving, weights
 
 IGNORED_LABEL = -100
-SPOILED = "they were already spoiled when the news arrived"
+MAX_FILES = 64  # of one kind; the last is used again for all later models
+_FILES = {"loss": "nan-loss.json", "skipped": "nan-skips.json"}
 
-_raised: set[str] = set()
+_files: dict[str, dict[int | None, str]] = {}
+_standing: set[Alert] = set()  # the harmful ones that the job has not got over
+# A job that rolls back, or a sweep, may meet any number of them.
+_costly = Allowance(free_seconds=5.0, share=0.02)
 
 
-def raise_alert(
-    what: str, guilty: list[Pass], loss: float | None, optimizer: Any, sentry: Any, late: bool
-) -> None:
-    """`late`: the job has gone on since. `what` is "loss" if the gradients were finite."""
-    if what in _raised:
-        return
-    _raised.add(what)
-    harmless, step = what == "loss", guilty[0].step
-    spoiled = what == "weights" or (late and what == "gradients")
-    optimizer = optimizer or next(iter(optimizers.living()), None)
-    rates = {at: float(rate) for at, rate in sentry.rates if isinstance(rate, (int, float))}
-    alert = {
-        "what": what,
-        "loss": None if loss is None else str(loss),
-        "spoiled": spoiled,
-        "stopped": sentry.stops and not harmless,
-        "frame": own_place(site_of(sys._getframe())),
-        "optimizer": own_place(optimizers.known(optimizer).built) if optimizer else None,
-        "parameters": [] if harmless or late else _spoiled_names(what),
-        "history": [(at, value, rates.get(at)) for at, value in sentry.losses if at <= step],
-        **_suspect_batch([batch for made in guilty for batch in made.batches if batch]),
-    }
-    progress.save()
-    head = {"rank": progress.rank(), "step": step}
-    journal.save("nan-loss.json" if harmless else "nan.json", {**head, "alert": alert})
-    no_weights = SPOILED if spoiled else "training had moved on" if late and harmless else ""
-    saving.save("non-finite", _with_same_batch(guilty), step, no_weights)
-    journal.ring_bell()
-    if alert["stopped"]:
-        saving.wait_for_peers()
+class Alert:
+    """One model's non-finite value. `what` is "loss" if the gradients were finite."""
+
+    def __init__(
+        self,
+        what: str,
+        guilty: list[Pass],
+        loss: float | None,
+        known: Known | None,
+        since: int = 0,
+        site: Site | None = None,
+    ) -> None:
+        """`since`: the step from which on the model's history counts."""
+        self.what, self.step, self._known = what, guilty[0].step, known
+        self.model = known.model if known else None
+        since = max(since, known.first_step if known else 0)
+        self._guilty = guilty
+        self._site = site or site_of(sys._getframe())
+        self.record: Record = {
+            "what": what,
+            "loss": None if loss is None else str(loss),
+            "since": since,
+            "history": history.rows(self.model, since, self.step),
+        }
+
+    def name_parameters(self, late: bool) -> None:
+        started = perf_counter()
+        if (self.what == "weights" or not late) and started >= _costly.due_at:
+            self.record["parameters"] = _spoiled_names(self.what, self._known)
+            _costly.spend(started)
+
+    def save(self, **changes: Any) -> None:
+        record = self.record
+        if self._guilty:
+            batches = [batch for made in self._guilty for batch in made.batches if batch]
+            record.update(_suspect_batch(batches), frame=own_place(self._site))
+            record["optimizer"] = own_place(self._known.built) if self._known else None
+            self._guilty = []
+        record.update(changes)
+        over = record.get("recovered") or record.get("dropped") or record.get("streak") == 0
+        self.withdraw() if over or self.what == "loss" else _standing.add(self)
+        progress.save()
+        head = {"rank": progress.rank(), "step": self.step, "model": self.model}
+        journal.save(self._file(), {**head, "alert": record})
+
+    def _file(self) -> str:
+        kind = _FILES.get(self.what, "nan.json")
+        names = _files.setdefault(kind, {})
+        name = f"{min(len(names), MAX_FILES - 1)}.{kind}" if names else kind
+        return names.setdefault(self.model, name)
+
+    def withdraw(self) -> None:
+        _standing.discard(self)
+
+    def save_capsule(self, guilty: list[Pass], no_weights: str) -> None:
+        """A process has one capsule: that of the first fault that still stands."""
+        started = perf_counter()
+        due = started >= _costly.due_at or self.record.get("stopped")
+        if not due or any(other.model != self.model for other in _standing):
+            return
+        if self.what in _FILES and _standing - {self}:
+            return
+        if self._known and optimizers.follows_another(self._known):
+            # A relaunch would hand the batch and the weights to the model that comes first.
+            saving.save("non-finite", [], self.step, "the job trains several models in turn")
+        else:
+            saving.save("non-finite", _with_same_batch(guilty), self.step, no_weights)
+        _costly.spend(started)
 
 
 def was_raised() -> bool:
     """Whether a capsule of a harmful value exists, which a later crash must not replace."""
-    return bool(_raised - {"loss"})
+    return bool(_standing)
 
 
 def _with_same_batch(guilty: list[Pass]) -> list[Pass]:
@@ -70,9 +117,13 @@ def _with_same_batch(guilty: list[Pass]) -> list[Pass]:
     return [*recent[start:at], *guilty]
 
 
-def _spoiled_names(what: str) -> list[str]:
+def _spoiled_names(what: str, known: Known | None) -> list[str]:
+    optimizer = known and known.reference()
+    own = set(map(id, optimizers.parameters(optimizer))) if optimizer else None
     names = []
     for name, tensor in weights.named_tensors().items():
+        if own is not None and id(tensor) not in own:
+            continue
         held = tensor.detach() if what == "weights" else tensor.grad if tensor.is_leaf else None
         if tensor.requires_grad and held is not None and not gauge.are_finite([held]):
             names.append(weights.short_name(name))

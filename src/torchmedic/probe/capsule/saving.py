@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import glob
 import hashlib
 import os
 import shutil
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 
-from .. import CAPSULE_BYTES, journal, rng
+from .. import CAPSULE_BYTES, RUNS_BYTES, journal, rng
 from ..ownership import is_own_file
 from ..passes import Pass, passes, signature
 from ..postmortem import datasets
@@ -27,6 +28,7 @@ FOLDER = os.path.join(os.path.dirname(journal.folder), "capsule")
 SPARE_DISK = 4  # times the capsule's size: the job's own checkpoints come first
 PEER_SECONDS, WEIGHT_SECONDS = 2.0, 120.0
 MOST_SOURCES = 500
+RUNS_FOLDER = ".torchmedic"
 
 
 def limit() -> int:
@@ -114,11 +116,31 @@ def _save_weights(rank_name: str) -> tuple[str | None, str]:
         return None, f"their {size / 2**20:,.0f} MiB exceed the limit of {limit() / 2**20:,.0f} MiB"
     if size * SPARE_DISK > shutil.disk_usage(FOLDER).free:
         return None, "disk space is short"
+    if why_not := _runs_are_full(size):
+        return None, why_not
     file = "weights.pt" if weights.are_replicated(named) else f"weights-{rank_name}.pt"
     if file == "weights.pt" and not _claim(f"claim-{progress.steps}"):
         return file, ""
     _write({name: on_host(tensor) for name, tensor in named.items()}, file)
     return file, ""
+
+
+def _runs_are_full(size: int) -> str:
+    """Why weights of this size do not fit beside the earlier runs, if they do not."""
+    record = os.path.dirname(FOLDER)
+    run = os.path.dirname(record)
+    in_home = os.path.basename(os.path.dirname(run)) == RUNS_FOLDER
+    top = os.path.dirname(run) if in_home else run  # `--out` may hold the user's files too
+    patterns = ("*/*", "*/record-*/*", "*/record-*/capsule/*")
+    used, total = 0, int(os.environ.get(RUNS_BYTES) or sys.maxsize)
+    for pattern in patterns if in_home else [each[2:] for each in patterns[1:]]:
+        for path in glob.iglob(os.path.join(glob.escape(top), pattern)):
+            with contextlib.suppress(OSError):
+                used += 0 if path.startswith(record + os.sep) else os.lstat(path).st_size
+    return (
+        f"with them the runs in {os.path.basename(top)}/ would exceed {total / 2**20:,.0f} MiB."
+        " To make room, delete old runs there or raise `runs-limit-mib`"
+    ) * (used + size > total)
 
 
 def _claim(name: str) -> bool:

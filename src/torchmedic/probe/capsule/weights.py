@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from .. import optimizers
 from ..heap import instances
 from ..postmortem.tensors import on_host
 from ..watchers.layers import serials
+
+LAZY_VALUE = 0.01  # stands for the initial weights of a lazy layer, which has none yet
 
 
 def _roots() -> list[nn.Module]:
@@ -24,7 +27,7 @@ def _roots() -> list[nn.Module]:
     return sorted(roots, key=lambda root: serials.get(root) or float("inf"))
 
 
-def named_tensors() -> dict[str, torch.Tensor]:
+def named_tensors(with_lazy: bool = False) -> dict[str, torch.Tensor]:
     """Parameters, buffers, and tensors that only an optimizer holds: "Net#0/fc.weight"."""
     named: dict[str, torch.Tensor] = {}
     seen: Counter[str] = Counter()
@@ -39,12 +42,7 @@ def named_tensors() -> dict[str, torch.Tensor]:
         for at, tensor in enumerate(optimizers.parameters(optimizer)):
             if id(tensor) not in held:
                 named[f"optimizer#{number}/parameter {at}"] = tensor
-    return {name: t for name, t in named.items() if not (nn.parameter.is_lazy(t) or t.is_meta)}
-
-
-def trained_tensors() -> list[torch.Tensor]:
-    held = [p for optimizer in optimizers.living() for p in optimizers.parameters(optimizer)]
-    return [t for t in held or named_tensors().values() if t.requires_grad and not t.is_meta]
+    return {name: t for name, t in named.items() if (with_lazy if is_lazy(t) else not t.is_meta)}
 
 
 def short_name(name: str) -> str:
@@ -62,8 +60,15 @@ def are_replicated(named: dict[str, torch.Tensor]) -> bool:
 
 def load(saved: dict[str, Any]) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], int]:
     """Returns each overwritten tensor with its earlier value, and how many found no place."""
-    named = named_tensors()
-    fitting = [name for name in saved if name in named and named[name].shape == saved[name].shape]
+    named = named_tensors(with_lazy=True)
+    fits = {n: n in saved and (is_lazy(t) or t.shape == saved[n].shape) for n, t in named.items()}
+    # Trained layers beside fresh ones would make a model that never existed.
+    changed = {n.partition("/")[0] for n, t in named.items() if not (fits[n] or _may_differ(t))}
+    fitting = [name for name in named if fits[name] and name.partition("/")[0] not in changed]
+    for name in fitting:
+        if is_lazy(lazy := cast(Any, named[name])):
+            lazy.materialize(saved[name].shape)
+            nn.init.constant_(lazy, LAZY_VALUE)
     earlier = [(named[name], on_host(named[name])) for name in fitting]
     with torch.no_grad():
         for name in fitting:
@@ -72,6 +77,11 @@ def load(saved: dict[str, Any]) -> tuple[list[tuple[torch.Tensor, torch.Tensor]]
             if named[name].requires_grad or not value.isnan().any():
                 named[name].copy_(value)
     return earlier, len(saved) - len(fitting)
+
+
+def _may_differ(tensor: torch.Tensor) -> bool:
+    """A buffer may be a cache that grows, and a lazy layer may never have been called."""
+    return is_lazy(tensor) or not isinstance(tensor, nn.Parameter)
 
 
 def module_path(module: nn.Module | None) -> str | None:

@@ -44,6 +44,8 @@ def birth(tracer: Tracer, event: Event, upstream: dict[int, Any]) -> tuple[Recor
             operands, gradients = tracer.tape.run(event.entry, wanted=wanted)[1]
             operation = tracer.tape.entries[forward].operation
             case = Case(operation, operands, "backward", gradient=(gradients or [None])[0])
+    if not hasattr(operation, "_schema"):  # its operands include functions
+        operands = case = None
     described = {
         **made,
         "phase": phase,

@@ -79,6 +79,8 @@ class Session:
             self.step = verdict.Step(
                 Tracer(not self.plan["bad_input"]), self._batches, self._initial
             )
+            if self.plan["skipped"]:
+                self.step.tracer.on_read = lambda loss: self._judge([loss], "loss")
             state = rng.portable(rng.snapshot())
             self.step.reseed = lambda: rng.restore(state)
             self.step.tracer.__enter__()  # type: ignore[no-untyped-call]
@@ -240,6 +242,7 @@ class Session:
         with _disable_current_modes():
             if not (may_skip or "found_inf" in optimizer.__dict__):
                 self._judge(optimizers.gradients(optimizer), "gradients")
+        self._passes = self._passes or int(self.direct)  # the job calls the autograd engine itself
         if (
             self._passes >= len(self.capsule["rng"])
             if self.direct
@@ -292,7 +295,10 @@ def install(watcher: Watcher) -> None:
     session.restore_start()
     # Before the traced step, a bad value shows that the failure began earlier than was known.
     sentry.stops = not session.direct and session.plan["numeric"]
-    sentry.yields_to = lambda: session.step is not None
+    sentry.gives_grace = False
+    # An earlier trial's NaN is no part of it, and neither is one that the job rolled back.
+    since = session.plan["since"] if session.plan["numeric"] else float("inf")
+    sentry.yields_to = lambda: session.step is not None or progress.steps < since
 
     def feed_through(kind: Any) -> None:
         kind._next_data = _delivering(kind._next_data, session)

@@ -46,6 +46,8 @@ class Entry(NamedTuple):
 def is_dense(thing: object) -> bool:
     if not isinstance(thing, torch.Tensor) or hasattr(thing, "_local_tensor"):
         return False
+    if torch.nn.parameter.is_lazy(thing):  # it refuses every operation until its first call
+        return False
     return thing.layout == torch.strided and not (thing.is_nested or thing.is_meta)
 
 

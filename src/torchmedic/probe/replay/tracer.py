@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
 import torch
+from torch._ops import HigherOrderOperator
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -69,10 +71,14 @@ def badness(tensor: Any) -> int:
 
 
 def name_of(operation: Any) -> str:
+    if isinstance(operation, HigherOrderOperator):
+        return str(operation.name())
     return str(operation._schema.name.partition("::")[2])
 
 
 class Tracer(TorchDispatchMode):
+    supports_higher_order_operators = True  # such as flex attention; each counts as one operation
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # a replay compiles nothing, and importing dynamo takes a second
@@ -86,17 +92,25 @@ class Tracer(TorchDispatchMode):
         self.forward: dict[int, int] = {}  # the entry that made each autograd node
         self.taint: dict[int, Event] = {}  # by storage
         self.refused: tuple[Any, Any] | None = None  # the operation that raised, with its operands
+        # Called with the last non-finite scalar when the job reads a number, as to skip the batch.
+        self.on_read: Callable[[torch.Tensor], object] | None = None
+        self._bad_scalar: torch.Tensor | None = None
         self._kept = 0
         self._records: dict[tuple[Any, int], Record] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not hasattr(func, "_schema") or func.namespace in ("c10d", "profiler", "prim"):
+        plain = not isinstance(func, HigherOrderOperator)
+        if plain and (
+            not hasattr(func, "_schema") or func.namespace in ("c10d", "profiler", "prim")
+        ):
             return func(*args, **kwargs)
         name = name_of(func)
+        if name == "_local_scalar_dense" and self.on_read and self._bad_scalar is not None:
+            self.on_read(self._bad_scalar)
         if name == "set_":  # it only points a tensor at a storage, and the tape goes by storages
             return func(*args, **kwargs)
-        written = _written(func, args, kwargs)
+        written = _written(func, args, kwargs) if plain else []
         arguments = self.tape.slots((args, kwargs), written)
         before = {id(t): t.clone() for t in written if t.is_floating_point()}
         try:
@@ -105,14 +119,14 @@ class Tracer(TorchDispatchMode):
                 bounds.check(name, args)
             result = func(*args, **kwargs)
         except Exception as error:
-            self.refused = func, (args, kwargs)
+            self.refused = (func, (args, kwargs)) if plain else None
             raise error.with_traceback(None) from None
         node = torch._C._current_autograd_node()
         entry = self.tape.add(func, arguments, result, written)
         self.spots.append(self._spot())
         if node is None:
             self.forward.setdefault(torch.autograd._get_sequence_nr() - 1, entry)
-        if not (func.is_view or name.startswith(_UNINITIALISED)):
+        if not ((plain and func.is_view) or name.startswith(_UNINITIALISED)):
             operands = tree_map(lambda x: before.get(id(x), x), (args, kwargs)) if before else None
             made = written or [leaf for leaf in tree_leaves(result) if is_dense(leaf)]
             self._follow(entry, name, node, (args, kwargs), operands or (args, kwargs), made)
@@ -145,6 +159,8 @@ class Tracer(TorchDispatchMode):
             self._kept += 1
             event.operands = tree_map(on_host, operands)
             event.result = on_host(result)
+        if result.numel() == 1 and not event.meant:
+            self._bad_scalar = result
         for _, tensor in bad:
             self.taint[storage_of(tensor)] = event
 

@@ -31,13 +31,27 @@ Mark = tuple[int, str]
 
 
 def section(diagnosis: Diagnosis, evidence: Evidence, charts: Plots) -> Markup:
+    """One chart for each model."""
     blamed = {rank for finding in diagnosis.findings[:1] for rank in finding.ranks}
-    curve = max(
-        evidence.of(Curve),
-        key=lambda each: (each.origin.rank in blamed, len(each.points)),
-        default=None,
+    curves = sorted(
+        evidence.of(Curve), key=lambda each: (each.origin.rank in blamed, len(each.points))
     )
-    alerts = evidence.of(NonFinite)
+    fullest = {curve.origin.model: curve for curve in curves}
+    alerts = sorted(evidence.of(NonFinite), key=lambda alert: alert.precedence)
+    models = list(dict.fromkeys([*(alert.origin.model for alert in alerts[:1]), *fullest]))
+    parts = []
+    for model in sorted(models, key=lambda number: number or 0):
+        own = [alert for alert in alerts if alert.origin.model == model]
+        name = f"model {model}" if len(models) > 1 and model is not None else ""
+        parts.append(_chart(diagnosis, fullest.get(model), own, name, charts))
+    if any(parts) or not diagnosis.findings:
+        return Markup().join(parts)
+    return _printed(evidence.of(Series))
+
+
+def _chart(
+    diagnosis: Diagnosis, curve: Curve | None, alerts: list[NonFinite], name: str, charts: Plots
+) -> Markup:
     rank = curve.origin.rank if curve else alerts[0].origin.rank if alerts else None
     last_steps = _points(next((each for each in alerts if each.origin.rank == rank), None))
     points = list(curve.points) if curve else []
@@ -45,8 +59,10 @@ def section(diagnosis: Diagnosis, evidence: Evidence, charts: Plots) -> Markup:
     # The job may have been killed before its curve was written again.
     points += [each for each in last_steps if not points or each.step >= points[-1].step + width]
     if len(points) < (LEAST_BEFORE_NAN if alerts else LEAST_POINTS):
-        return _printed(evidence.of(Series)) if diagnosis.findings else Markup()
+        return Markup()
     mark = _mark(diagnosis)
+    if name:  # the steps are counted over all models, so another's failure may lie among them
+        mark = (alerts[0].origin.step or 0, "non-finite") if alerts else None
     rates = {point.rate for point in points} - {None}
     ceiling = _ceiling(points) if last_steps and last_steps[-1].step >= points[-1].step else None
     whole = charts.add("the loss at each step", *_figure(points, mark, ceiling))
@@ -55,6 +71,7 @@ def section(diagnosis: Diagnosis, evidence: Evidence, charts: Plots) -> Markup:
     top = max(points, key=lambda point: point.high)
     return render(
         "curves.html",
+        model=name,
         chart=whole,
         close_up=len(close_up) > 1 and charts.add("the last steps", *_figure(close_up, mark)),
         last_step=close_up[-1].step if close_up else None,

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torchmedic.model import wording
 from torchmedic.model.facts import Fact, Frame
-from torchmedic.model.findings import Place
+from torchmedic.model.findings import SEVERITIES, Place
 from torchmedic.model.numerics import Birth, NonFinite, Trace
+from torchmedic.model.raised import Raised
 from torchmedic.model.scene import Batch, SampleId, Scene
+from torchmedic.rules.kit import non_finite_fates as fates
 from torchmedic.rules.kit import operations, scenes
 from torchmedic.rules.kit.operations import shown
 from torchmedic.rules.kit.rule import Claim, claim, place
@@ -19,6 +22,8 @@ MASKED = (
     " gradient is not: the masked input must be made safe before this operation."
 )
 TO_TRACE = "`torchmedic replay` names the operation that made it, and its line."
+SPREAD_STEPS = 10  # a GAN's other network, or one model's other optimizer, follows within these
+MAX_NOTES = 3
 # How well each phase explains the value: another rank may know better than "outside".
 PHASES = ("dataset", "forward", "backward", "optimizer", "batch", "weights", "outside")
 
@@ -33,11 +38,56 @@ class Story(NamedTuple):
     samples: tuple[SampleId, ...] = ()
 
 
-def live_claim(alerts: list[NonFinite], traces: list[Trace], also: list[Fact]) -> Claim:
-    """One claim for the job. With DDP the gradients of every rank go bad with those of one."""
-    alerts = sorted(
-        alerts, key=lambda a: (a.what == "loss", a.origin.step or 0, not a.bad_input, not a.loss)
-    )
+def live_claims(
+    alerts: list[NonFinite], traces: list[Trace], series: Sequence[Fact], printed: Sequence[Fact]
+) -> Iterator[Claim]:
+    """One claim for each model. `series` and `printed` are what the job's output says of it."""
+    groups = _by_model([alert for alert in alerts if fates.is_reported(alert)])
+    traced = [trace for trace in traces if trace.birth]
+    # A NaN that the job itself refused has a trace, and no alert.
+    if traced and not any(_is_about(trace, group) for trace in traced for group in groups):
+        groups.insert(0, [])
+    notes = [group for group in groups if group and fates.severity(group[0]) == "note"]
+    for group in groups:
+        if group in notes[MAX_NOTES:]:
+            continue
+        own = [t for t in traces if _is_about(t, group)] if group else traces
+        is_note, also = group in notes, [*series, *printed] if group is groups[0] else []
+        more = len(notes) - MAX_NOTES if notes[MAX_NOTES:] and group is notes[MAX_NOTES - 1] else 0
+        yield _claim(group, own, [f for f in also if not (is_note and _is_fatal(f))], more)
+
+
+def _is_fatal(fact: Fact) -> bool:
+    return isinstance(fact, Raised) and fact.fatal
+
+
+def _is_about(trace: Trace, group: list[NonFinite]) -> bool:
+    return any(trace.origin.model == alert.origin.model for alert in group) and not trace.of_error
+
+
+def _by_model(alerts: list[NonFinite]) -> list[list[NonFinite]]:
+    """The worst first. With DDP the gradients of every rank go bad with those of one."""
+    groups: dict[object, list[NonFinite]] = {}
+    spoiled: dict[str, NonFinite] = {}
+    for alert in sorted(alerts, key=_order):
+        origin, about = alert.origin, alert.origin.model
+        if alert.what in ("gradients", "weights") and not (alert.dropped or alert.recovered):
+            first = spoiled.setdefault(origin.process, alert)
+            if (origin.step or 0) - (first.origin.step or 0) <= SPREAD_STEPS:
+                about = first.origin.model
+        groups.setdefault((about, "" if origin.ranks else origin.process), []).append(alert)
+    for group in groups.values():
+        if any(alert.dropped for alert in group):  # its lesser faults went with it
+            group[:] = [alert for alert in group if alert.dropped]
+    return sorted(groups.values(), key=lambda group: _order(group[0]))
+
+
+def _order(alert: NonFinite) -> tuple[object, ...]:
+    severity = SEVERITIES.index(fates.severity(alert))
+    return severity, alert.precedence, not alert.bad_input, not alert.loss
+
+
+def _claim(alerts: list[NonFinite], traces: list[Trace], also: list[Fact], more: int) -> Claim:
     births = sorted(
         ((trace, trace.birth) for trace in traces if trace.birth),
         key=lambda pair: PHASES.index(pair[1].phase),
@@ -45,6 +95,8 @@ def live_claim(alerts: list[NonFinite], traces: list[Trace], also: list[Fact]) -
     trace, birth = births[0] if births else (None, None)
     same_rank = (a for a in alerts if trace and a.origin.ranks == trace.origin.ranks)
     alert = next(same_rank, alerts[0] if alerts else None)
+    if alert and birth and not _says_more(birth, alert):
+        trace = birth = None
     story = _traced(birth, alert) if birth else _untraced(alerts[0], bool(traces))
     if trace and birth:
         ranks = [r for t, b in births if b.phase == birth.phase for r in t.origin.ranks]
@@ -53,14 +105,21 @@ def live_claim(alerts: list[NonFinite], traces: list[Trace], also: list[Fact]) -
     step = alert.origin.step if alert else trace.origin.step if trace else None
     if trace and birth and birth.step is not None and not trace.fed:
         step = birth.step  # it may have been noticed only in the next loss
-    harmless = alert is not None and alert.what == "loss"
+    others = len({each.origin.model for each in alerts}) - 1
     return claim(
         *[*alerts, *(each for each, _ in births)],
         *also,
-        title=story.title,
-        explanation=[*story.explanation, _aftermath(alert) if alert else ""],
+        title=fates.title(alert, story.title) if alert else story.title,
+        explanation=[
+            *story.explanation,
+            *(fates.aftermath(alert) if alert else ()),
+            f"Within {SPREAD_STEPS} steps, it was also in the weights of"
+            f" {wording.count(others, 'other optimizer')}." * (others > 0),
+            f"{wording.count(more, 'later model')} turned non-finite too." * (more > 0),
+        ],
         fix=story.fix,
-        severity="warning" if harmless else "error",
+        severity=fates.severity(alert) if alert else "error",
+        confidence="likely" if alert and alert.estimated and not birth else "confirmed",
         at=story.at,
         located=False,
         label=story.label,
@@ -70,18 +129,21 @@ def live_claim(alerts: list[NonFinite], traces: list[Trace], also: list[Fact]) -
         step=step,
         ranks=ranks,
         quotes=(),
-        outcome="failed" if alert and alert.stopped else None,
+        outcome="failed" if any(each.stopped for each in alerts) else None,
     )
 
 
-def _aftermath(alert: NonFinite) -> str:
-    if alert.what == "loss":
-        return "The gradients were finite, so the weights are unharmed; a running average is not."
-    if alert.what == "scale":
-        return "The GradScaler has skipped every step since, so nothing is being learnt."
-    if alert.stopped and not alert.spoiled:
-        return "The job was stopped before it reached the weights."
-    return "It has reached the weights, so every later step and checkpoint is worthless."
+def _says_more(birth: Birth, alert: NonFinite) -> bool:
+    """A replay that only found the value's first reader must not hide a cause that was seen."""
+    if birth.phase == "batch":
+        return bool(birth.guilty or not (alert.bad_input and alert.bad_input.samples))
+    has_cause = alert.bad_input or alert.all_ignored is not None or alert.climb
+    return birth.phase not in ("weights", "outside") or not has_cause
+
+
+def _had_finite_loss(alert: NonFinite) -> bool:
+    """No loss at all is seen where the job calls the autograd engine itself."""
+    return not alert.loss and bool(alert.history) and alert.history[-1][0] == alert.origin.step
 
 
 def _word(value: str | None) -> str:
@@ -119,6 +181,7 @@ def _untraced(alert: NonFinite, replayed: bool) -> Story:
         return _all_ignored(alert, alert.frame)
     if alert.climb:
         return _diverged(alert, alert.frame, "")
+    finite = _had_finite_loss(alert)
     if alert.what == "scale":
         title = "the gradients are not finite at any loss scale"
     elif alert.what == "weights":
@@ -126,9 +189,9 @@ def _untraced(alert: NonFinite, replayed: bool) -> Story:
     elif alert.loss:
         title = f"the loss turned {'NaN' if alert.loss == 'nan' else 'infinite'}"
     else:
-        title = "the gradients turned NaN or infinite, though the loss is finite"
+        title = "the gradients turned NaN or infinite" + ", though the loss is finite" * finite
     before = f"The loss before it was {shown(alert.history[-1][1])}." if alert.history else ""
-    backward = "So it was made in backward, as by `sqrt` or a norm at 0." * (not alert.loss)
+    backward = "So it was made in backward, as by `sqrt` or a norm at 0." * finite
     held = (
         f"The batch held {_names(alert.batch, alert.batch.samples)}."
         if alert.batch and alert.batch.samples
@@ -179,7 +242,8 @@ def _traced(birth: Birth, alert: NonFinite | None) -> Story:
     if birth.phase in ("batch", "weights", "outside"):
         return _handed(birth, name, value)
     reading = operations.read(birth)
-    if alert and alert.all_ignored is not None and "nll_loss" in operation.name:
+    # The labels were seen in the real run, and say more than the operation that meets them.
+    if alert and alert.all_ignored is not None and alert.loss and _averages(birth):
         return _all_ignored(alert, operation.frame)
     if alert and alert.climb and birth.phase != "dataset" and not birth.guilty:
         return _diverged(
@@ -198,9 +262,7 @@ def _traced(birth: Birth, alert: NonFinite | None) -> Story:
             f" `{wording.shortened(library.code[slice(*library.span or (None,))], 70)}`."
             if library
             else "",
-            MASKED
-            if birth.phase == "forward" and alert and not alert.loss and alert.what == "gradients"
-            else "",
+            MASKED if birth.phase == "forward" and alert and _had_finite_loss(alert) else "",
             _blame(birth),
         ],
         [reading.fix, "If the sample itself is wrong, mend or drop it." if birth.guilty else ""],
@@ -209,6 +271,13 @@ def _traced(birth: Birth, alert: NonFinite | None) -> Story:
         (),
         birth.guilty,
     )
+
+
+def _averages(birth: Birth) -> bool:
+    """Whether it is the mean over the labels, which a library may write as a sum and a division."""
+    points = [operand.at for operand in birth.operands]
+    name = birth.operation.name
+    return "nll_loss" in name or "mean" in name or (name.startswith("div") and 0 in points)
 
 
 def _blame(birth: Birth) -> str:

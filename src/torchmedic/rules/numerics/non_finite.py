@@ -15,7 +15,11 @@ How it began says where to look:
 `torchmedic run` notices the first one and saves its batch; `torchmedic replay` names the operation.
 
 `nan_to_num` and skipping such steps hide the cause. An occasional non-finite gradient under a
-GradScaler is normal, since it skips that step, and is not reported.
+GradScaler is normal, since it skips that step, and is not reported. A job that skips nearly every
+batch, or all from some step on, learns nothing, and that is an error.
+
+Each model is judged by itself. A trial that a sweep drops, or weights that the job rolls back,
+get a note.
 """
 
 from __future__ import annotations
@@ -28,9 +32,10 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Fact, Stack
 from torchmedic.model.findings import Quote
 from torchmedic.model.numerics import NonFinite, Trace
+from torchmedic.model.raised import Raised
 from torchmedic.model.series import Reading, Series
 from torchmedic.rules.kit.cuda import echo_of
-from torchmedic.rules.kit.non_finite_live import live_claim
+from torchmedic.rules.kit.non_finite_live import live_claims
 from torchmedic.rules.kit.non_finite_samples import non_finite_samples
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
 from torchmedic.rules.kit.sightings import Sighting, line_sightings, raised_sightings
@@ -99,9 +104,14 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     stated = errors or line_sightings(evidence, BACKWARD, SAMPLED) or _last_words(evidence)
     broken = sorted(filter(_is_broken, evidence.of(Series)), key=_weight)
     alerts, traces = evidence.of(NonFinite), evidence.of(Trace)
-    if alerts or any(trace.birth for trace in traces):
-        yield live_claim(alerts, traces, [*broken, *(f for seen in stated for f in seen.cites)])
-    elif stated:
+    printed = [fact for seen in stated for fact in seen.cites]
+    ended = any(isinstance(fact, Raised) and fact.fatal for fact in printed)
+    live = list(live_claims(alerts, traces, broken, printed))
+    yield from live
+    # What the job printed is about the same values, unless it died of one that it had got over.
+    if any(each.finding.severity != "note" for each in live) or (live and not ended):
+        return
+    if stated:
         yield _stated(evidence, stated, broken)
     elif broken:
         yield _turned(evidence, broken)

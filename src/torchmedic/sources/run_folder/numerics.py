@@ -18,13 +18,14 @@ from torchmedic.sources.run_folder.files import decoded, process_of
 class _Note(Struct, frozen=True, kw_only=True):
     rank: Rank | None = None
     step: int | None = None
+    model: int | None = None
     alert: NonFinite | None = None
     capsule: Capsule | None = None
     trace: Trace | None = None
 
 
 def read_notes(record: Path, unread: list[Path]) -> Iterator[Fact]:
-    for kind in ("nan", "nan-loss", "capsule", "trace"):
+    for kind in ("nan", "nan-loss", "nan-skips", "capsule", "trace"):
         for path in sorted((record / PROBE_FOLDER).glob(f"*.{kind}.json")):
             note = decoded(path, _Note, unread)
             fact = (note.alert or note.capsule or note.trace) if note else None
@@ -33,7 +34,11 @@ def read_notes(record: Path, unread: list[Path]) -> Iterator[Fact]:
             if isinstance(fact, Capsule):
                 fact = _measured(fact, record / CAPSULE_FOLDER)
             origin = Origin(
-                ranks=as_ranks(note.rank), step=note.step, live=True, process=process_of(path)
+                ranks=as_ranks(note.rank),
+                step=note.step,
+                model=note.model,
+                live=True,
+                process=process_of(path),
             )
             yield replace(fact, origin=origin)
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Fact
+from torchmedic.model.facts import Fact, with_origin
 from torchmedic.model.numerics import Capsule, NonFinite, Trace
 from torchmedic.model.raised import Raised
 from torchmedic.model.record import REPLAY_PREFIX, REPRODUCED_FILE, numbered
+from torchmedic.model.scene import Scene
 
 
 def latest_reproduction(record: Path) -> Path | None:
@@ -19,11 +21,63 @@ def latest_reproduction(record: Path) -> Path | None:
 
 
 def replayed_facts(replay: Evidence, first: list[Fact]) -> list[Fact]:
-    """What the replay found, at the first run's step."""
-    errors = [raised for raised in replay.of(Raised) if raised.fatal and raised.origin.live]
-    if any(isinstance(fact, NonFinite) for fact in first):
-        errors = []  # such as a peer's, when the traced rank left
+    """What the replay found of the recorded failure, under that failure's process and model.
+
+    Any other error of the relaunch may be the replay's own doing, or a peer's reaction to it.
+    """
+    failure = failure_of(first)
+    if failure is None:
+        return []
+    facts: list[Fact] = [replace(t, of_error=isinstance(failure, Raised)) for t in replay.of(Trace)]
+    if isinstance(failure, Raised):
+        on_device = any(isinstance(f, Capsule) and f.reason == "device" for f in first)
+        errors = same_errors(failure, replay.of(Raised), on_device)
+        facts[:0] = [e for e in errors if e.origin.live and _knows_more(e, failure)]
     fed = any(trace.fed for trace in replay.of(Trace))
-    step = next((fact.origin.step for fact in first if not isinstance(fact, Capsule)), None)
-    facts: list[Fact] = [*errors, *replay.of(Trace)]
-    return [replace(f, origin=replace(f.origin, step=step)) for f in facts] if fed else facts
+    at = failure.origin
+    facts = [with_origin(fact, model=at.model, process=at.process) for fact in facts]
+    return [with_origin(fact, step=at.step) for fact in facts] if fed else facts
+
+
+def failure_of(facts: Iterable[Fact]) -> NonFinite | Raised | None:
+    """The one of a run's failures that a replay is about."""
+    facts = list(facts)
+    alerts = [fact for fact in facts if isinstance(fact, NonFinite)]
+    alert = min(alerts, key=lambda each: each.precedence, default=None)
+    error = next((f for f in facts if isinstance(f, Raised) and f.fatal and f.origin.live), None)
+    crash_saved = any(isinstance(fact, Capsule) and fact.reason != "non-finite" for fact in facts)
+    got_over = alert is not None and (alert.dropped or alert.recovered)
+    return error if error and (crash_saved or got_over) else alert or error
+
+
+def same_errors(first: Raised, errors: Iterable[Raised], on_device: bool) -> list[Raised]:
+    """The bounds checks raise what the CPU would, where the device only broke."""
+    return [
+        raised
+        for raised in errors
+        if raised.fatal
+        and (_is_same(raised, first) or (on_device and raised.scene and raised.scene.breach))
+    ]
+
+
+def _is_same(again: Raised, first: Raised) -> bool:
+    """They may differ in figures, paths and line numbers."""
+    here, there = again.own_frame, first.own_frame
+    # A device reports late, compiled code has no frames, and a fed batch is loaded elsewhere.
+    may_move = "CUDA" in first.message or first.passes("_dynamo/", "data/_utils/", "dataloader.py")
+    moved = here and there and here.function != there.function and not may_move
+    return _gist(again) == _gist(first) and not moved
+
+
+def _gist(raised: Raised) -> tuple[str, str]:
+    words = (word.strip("'\"`.,:") for word in raised.message.partition("\n")[0].split())
+    return raised.name, " ".join(word for word in words if word.replace("_", "").isalpha())[:60]
+
+
+def _knows_more(again: Raised, first: Raised) -> bool:
+    return _knowledge(again) > _knowledge(first)
+
+
+def _knowledge(raised: Raised) -> tuple[bool, ...]:
+    scene = raised.scene or Scene()
+    return bool(scene.breach and not scene.breach.inferred), bool(scene.guilty), bool(raised.scene)

@@ -1,0 +1,1 @@
+"""Follows what a job does about a non-finite value. Loaded only once there may be one."""
