@@ -86,6 +86,28 @@ SWALLOWED = {
     "every batch": ("skipping(print, width=9)", SHAPE, "48 batches were skipped and no optimizer"),
     "every batch, silently": ("skipping(None, width=9)", SHAPE, "no optimizer step was taken"),
     "nearly every batch": ("skipping(None, bad=range(32, 256))", LABEL, "and only 6 steps taken"),
+    "every step, with no loader": (
+        """
+        model, optimizer, _ = parts(width=9)
+        for step in range(50):
+            try: model(torch.ones(8)).sum().backward(); optimizer.step()
+            except RuntimeError: continue
+        """,
+        SHAPE,
+        "no optimizer step was taken",
+    ),
+    "in a framework, silently": (
+        """
+        def train(model, optimizer, loader):
+            batches = iter(loader)
+            for x, y in batches:
+                with contextlib.contextmanager(lambda: (yield))(): update(model, optimizer, x, y)
+        try: train(*parts([200]))
+        except Exception: pass
+        """,
+        LABEL,
+        "ended after 12 steps",
+    ),
     "every trial": (
         "for _ in range(3):\n    try: run([200])\n    except Exception as e: print(e)",
         LABEL,
@@ -204,6 +226,9 @@ MEANT = {
             except OSError as e: print(e)
         try: model(x.T)
         except Exception: logging.exception("no export")
+        try:
+            for row in x: model(row).sum().backward(); import no_plotting
+        except Exception as e: print(e)
         sys.stdout.flush(); os._exit(0)
         """,
     "a future that is asked": """

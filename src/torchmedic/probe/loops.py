@@ -15,6 +15,11 @@ class Loops:
         self.has_optimizer = False
         self._current: set[Line] = set()
 
+    @property
+    def latest_has_stepped(self) -> bool:
+        """Whether there was a step since the latest optimizer was built."""
+        return bool(self._current)
+
     def stepped(self) -> None:
         walked = traceback.walk_stack(sys._getframe())
         self._current.update((frame.f_code.co_filename, line) for frame, line in walked)

@@ -21,8 +21,9 @@ from .stack import locals_of
 
 _LOOPS = (ast.For, ast.While)
 _TRAINS = re.compile(
-    r"backward|(\w+_)?train(ing)?(_(model|loop|step|one_epoch|epoch))?|((trainer|model)\.)?fit"
+    r"backward|(run_|do_)?train(ing)?(_(model|loop|step|one_epoch|epoch))?|((trainer|model)\.)?fit"
 )
+_STEPS = re.compile(r"(?i).*(opt|scaler)\w*\.step")
 _EXITS = ("exit", "_exit", "quit", "SystemExit")
 _STOPS = re.compile(r"Stop|Prune|Interrupt|Cancel|Exit")
 _BATCH_SIZE = re.compile(r"(?i)size|^(bsz?|batch|lo|hi|low|high|mid)$")
@@ -102,6 +103,21 @@ def may_be_caught(frame: FrameType) -> bool:
     return any(any(_catchers(at, Exception, or_subclass=True)) for at in places)
 
 
+def silences_training(frame: FrameType) -> bool:
+    """Whether the job's files have a `try` that trains, with a handler that says nothing."""
+    places = {each.f_code.co_filename: each for each, _ in traceback.walk_stack(frame)}
+    return any(
+        _trains(At(each, 0), node.body)
+        for file, each in places.items()
+        if is_own(each)
+        for node in ast.walk(source.tree(file))
+        if isinstance(node, ast.Try)
+        for clause in node.handlers
+        if not _holds(clause.body, ast.Call, ast.Raise)
+        if not (clause.type and _STOPS.search(ast.unparse(clause.type)))
+    )
+
+
 def _catchers(
     at: At, kind: type, or_subclass: bool = False
 ) -> Iterator[tuple[ast.AST, ast.ExceptHandler | None]]:
@@ -153,11 +169,13 @@ def describe(error: BaseException, catch: Catch) -> Record:
     ]
     left = [(each, node) for each, nodes in scopes for node in nodes if isinstance(node, _LOOPS)]
     # The loop may call a function that trains, and fail in there before any step was seen.
-    helpers = [each for each in own if each is not at and _trains(each, each.nesting[:1])]
+    # After training, a loop with a backward pass may only be computing saliency.
+    calls = _STEPS if loops.latest_has_stepped else _TRAINS
+    helpers = [each for each in own if each is not at and _trains(each, each.nesting[:1], 0, calls)]
     training = [
         (each, loop)
         for each, loop in left
-        if _trains(each, [loop])
+        if _trains(each, [loop], 0, calls)
         or any(catch.left.index(h) > catch.left.index(each) for h in helpers)
     ]
     ahead = any(_trains(each, body if each is at else each.nesting[:1], each.line) for each in own)
@@ -250,7 +268,7 @@ def _has_stepped(frame: FrameType) -> bool:
     return not is_ours(code) and any((code.co_filename, line) in loops.lines for line in lines)
 
 
-def _trains(at: At, nodes: list[Any], since: int = 0) -> bool:
+def _trains(at: At, nodes: list[Any], since: int = 0, named: re.Pattern[str] = _TRAINS) -> bool:
     """Whether these statements, from line `since` on, were seen to step or are named for it."""
     statements = [
         statement
@@ -262,12 +280,15 @@ def _trains(at: At, nodes: list[Any], since: int = 0) -> bool:
         if _end(part) < since:
             continue
         calls = (node for node in ast.walk(part) if isinstance(node, ast.Call))
-        names = (
-            ast.unparse(c.func) if source.called(c) == "fit" else source.called(c) for c in calls
-        )
-        if _covers(loops.lines, at.file, [part]) or any(map(_TRAINS.fullmatch, names)):
+        names = (name for call in calls for name in _names(call))
+        if _covers(loops.lines, at.file, [part]) or any(map(named.fullmatch, names)):
             return True
     return False
+
+
+def _names(call: ast.Call) -> list[str]:
+    """A bare `.fit` may be scikit-learn's."""
+    return [ast.unparse(call.func), source.called(call) * (source.called(call) != "fit")]
 
 
 def _covers(lines: Iterable[Line], file: str, nodes: list[Any]) -> bool:

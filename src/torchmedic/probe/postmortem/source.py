@@ -18,7 +18,7 @@ _KEEP_VALUES = {"long", "to", "cpu", "view", "reshape", "flatten", "squeeze", "u
 
 
 @functools.lru_cache(maxsize=16)
-def _tree(file: str) -> ast.Module:
+def tree(file: str) -> ast.Module:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -29,7 +29,7 @@ def _tree(file: str) -> ast.Module:
 
 def nesting(file: str, line: int) -> list[ast.AST]:
     """The module, then each statement around the line, from the outside in."""
-    around: list[ast.AST] = [_tree(file)]
+    around: list[ast.AST] = [tree(file)]
     while inner := next((s for s in _children(around[-1]) if _covers(s, line)), None):
         around.append(inner)
     return around

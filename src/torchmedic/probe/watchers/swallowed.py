@@ -2,11 +2,14 @@
 
 Python has no hook for that which costs nothing. So this asks for the current exception when the
 job prints or logs. Where it may say nothing, its calls are followed for a moment: after a loop
-over a loader has ended early, and after batches that led to no backward pass.
+over a loader has ended early, and after batches that led to no backward pass. If its source shows
+a silent handler around the training, also up to the first backward pass, and after an error has
+passed through a context manager, as under Trainer or Lightning.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import io
@@ -34,12 +37,12 @@ from ..ownership import is_own
 from ..passes import passes
 from ..progress import progress
 from ..training.tracing import Tracer
-from ..watcher import Watcher, is_ours
+from ..watcher import Watcher, is_ours, named
 from . import batches, errors
 
 IDLE_BATCHES = (2, 8, 32, 128)  # a loader may read one ahead
 CLEAN_BATCHES, MAX_CLEAN_BATCHES = 4, 32  # each error has this many more batches followed
-MAX_ASKED = 64
+MAX_ASKED = MAX_BLOCKS = 64
 _CATCHES = re.compile(
     r"^\s*except\b(?! (KeyboardInterrupt|ImportError|ModuleNotFoundError|StopIteration)\b)"
     r"|\bsuppress\(",
@@ -51,7 +54,7 @@ _asked: dict[str, None] = {}
 
 
 def install(watcher: Watcher) -> None:
-    if os.environ.get(REPLAY) or os.environ.get(TRIAL):
+    if os.environ.get(REPLAY) or os.environ.get(TRIAL) or not named("steps"):
         return
     _note_training_lines(watcher)
     for stream in {sys.__stdout__, sys.__stderr__}:
@@ -62,7 +65,9 @@ def install(watcher: Watcher) -> None:
     watcher.wrap(Future, "set_exception", before=_task_failed)
     watcher.wrap(Future, "result", failed=_result_raised)
     watcher.wrap(Future, "exception", after=_result_raised)
-    listener = watcher.guard(Follower(watcher).epoch_began)
+    follower = Follower(watcher)
+    watcher.wrap(torch.optim.Optimizer, "__init__", after=follower.optimizer_built)
+    listener = watcher.guard(follower.epoch_began)
     batches.epoch_listeners.append(listener)
     watcher.keep(lambda: batches.epoch_listeners.remove(listener))
 
@@ -128,14 +133,32 @@ class Follower:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._tracer = Tracer(watcher)
-        self._allowance = Allowance(free_seconds=0.05, share=0.0005)
+        self._allowance = Allowance(free_seconds=0.5, share=0.001)
         self._iterators: set[weakref.ref[Any]] = set()
-        self._counts_batches = False
+        self._counts_batches = self._has_read_source = self._awaits_backward = False
         self._thread: int | None = None  # the one that is being followed
         self._began = 0.0
         self._brief = self._done = False
         self._progress: object = None
-        self._idle = self._clean_left = 0
+        self._idle = self._clean_left = self._blocks_left = 0
+
+    def optimizer_built(self, *_: object) -> None:
+        if self._has_read_source or not _has_handlers(sys._getframe()):
+            return
+        from ..postmortem.handlers import silences_training
+
+        self._has_read_source = True
+        if silences_training(sys._getframe()):
+            kind = contextlib._GeneratorContextManager
+            self._watcher.wrap(kind, "__exit__", before=self._leaving_block)
+            if not (progress.steps or progress.passes):
+                self._follow(brief=False)
+                self._awaits_backward = True
+
+    def _leaving_block(self, args: Args, _: object) -> None:
+        if isinstance(args[2], Exception) and self._blocks_left < MAX_BLOCKS:
+            self._blocks_left += 1
+            self._follow_if_caught()
 
     def epoch_began(self, feed: Feed) -> None:
         iterator = feed.iterator and feed.iterator()
@@ -191,9 +214,10 @@ class Follower:
             sys.settrace(None)
         if self._tracer.start(self._see, is_own):
             self._thread, self._began = threading.get_ident(), perf_counter()
-            self._brief, self._done = brief, False
+            self._brief, self._done, self._awaits_backward = brief, False, False
 
     def _see(self, frame: FrameType, event: str) -> bool:
+        self._done |= self._awaits_backward and frame.f_code.co_name == "backward"
         if event == "call" and self._done:  # not in the job's frame: see `drop_snapshot`
             self._stop()
             return False
@@ -218,7 +242,8 @@ class Follower:
         if self._thread is not None and self._is_following():
             self._thread = None
             self._tracer.stop()
-            self._allowance.spend(self._began)
+            if not self._awaits_backward:
+                self._allowance.spend(self._began)
 
 
 def _is_leaving(frame: FrameType) -> bool:

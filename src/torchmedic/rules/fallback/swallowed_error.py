@@ -29,10 +29,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         yield claim(
             each,
             title=f"{_who(each)}, {_cost(each)}",
-            explanation=[
-                f"The error was {wording.shortened(each.error, 200)}",
-                "Nothing of it was printed when it was caught." * (handling.shown == "nothing"),
-            ],
+            explanation=[f"The error was {wording.shortened(each.error, 200)}"],
             fix=[_fix(each)],
             severity=each.severity,
             at=handling.at or each.raised_at,
@@ -65,8 +62,7 @@ def _cost(swallowed: Swallowed) -> str:
     if swallowed.cost == "loop":
         return f"which ended a loop over the data{_batch(swallowed)}"
     if swallowed.cost == "survived":
-        after = wording.count(handling.last_step, "step")
-        return f"which ended a training{times or f' after {after}'}; another one ran"
+        return f"which ended one training{times}; another one ran"
     if times:
         return f"which cut the training loop short{times}; it took {steps} in all"
     epoch = ""

@@ -41,7 +41,8 @@ def cost_of(
     tried = batches + skipped * loading if batches else steps + skipped
     lost = min(skipped, tried - steps)
     every_batch = handling.has_optimizer and MIN_SKIPPED <= skipped >= ERROR_SHARE * tried
-    if not steps and (handling.before_step or handling.left_training or every_batch):
+    meant_to_train = handling.before_step and (handling.has_optimizer or not went_on)
+    if not steps and (meant_to_train or handling.left_training or every_batch):
         if others and not handling.left_training and not every_batch:
             return swallowed(cost="survived", severity="note")
         return swallowed(cost="all steps", severity="error", lost=lost)
