@@ -15,6 +15,11 @@ from typing import Any, Literal
 _GETTERS = {"gettrace": sys.gettrace, "getprofile": sys.getprofile}
 
 
+def is_any_set() -> bool:
+    """Whether this thread has a trace or profile function, hidden or not."""
+    return any(get() is not None for get in _GETTERS.values())
+
+
 class HiddenHook:
     """While it is installed, a stand-in for the getter returns what was there before."""
 

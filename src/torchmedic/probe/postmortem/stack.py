@@ -6,11 +6,11 @@ import ast
 import itertools
 import linecache
 import re
-import sys
 from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
+from .. import hidden_hook
 from ..frames import drop_snapshot
 from ..ownership import Site, is_own, is_own_file
 from ..sheet import own_place
@@ -74,7 +74,7 @@ class Level:
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
     copy = dict(frame.f_locals)
-    if not sys.gettrace():  # a debugger may be formatting the error from its trace function
+    if not hidden_hook.is_any_set():  # this may be running inside that frame's trace function
         drop_snapshot(frame)
     return copy
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -24,6 +25,16 @@ _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
 DROPOUT_CALLS = {getattr(torch.nn.functional, name).__code__ for name in _DROPOUTS}
 
 Handler = Callable[[FrameType, str], object]
+
+
+_tracers: weakref.WeakSet[Tracer] = weakref.WeakSet()
+
+
+def stop_all() -> None:
+    """Frees this thread's trace function, if one of the probe's has it."""
+    for tracer in list(_tracers):
+        if tracer._trace.is_installed:
+            tracer.stop()
 
 
 class Tracer:
@@ -44,6 +55,7 @@ class Tracer:
         self._trace = HiddenHook("trace", self._hook)
         self._profile = HiddenHook("profile", self._hook)
         self._slot = self._trace
+        _tracers.add(self)
         watcher.keep(self.stop)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self.stop)

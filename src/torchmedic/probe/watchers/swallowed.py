@@ -36,8 +36,8 @@ from ..loops import loops
 from ..ownership import is_own
 from ..passes import passes
 from ..progress import progress
-from ..training.tracing import Tracer
-from ..watcher import Watcher, is_ours, named
+from ..training import tracing
+from ..watcher import Watcher, named
 from . import batches, errors
 
 IDLE_BATCHES = (2, 8, 32, 128)  # a loader may read one ahead
@@ -132,7 +132,7 @@ def _file_has_handlers(file: str) -> bool:
 class Follower:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
-        self._tracer = Tracer(watcher)
+        self._tracer = tracing.Tracer(watcher)
         self._allowance = Allowance(free_seconds=0.5, share=0.001)
         self._iterators: set[weakref.ref[Any]] = set()
         self._counts_batches = self._has_read_source = self._awaits_backward = False
@@ -209,9 +209,7 @@ class Follower:
 
     def _follow(self, brief: bool) -> None:
         """`brief`: only up to the job's next line. Else up to the next batch."""
-        code = getattr(sys.gettrace(), "__code__", None)
-        if code and is_ours(code):  # another watcher awaits a step that is not coming
-            sys.settrace(None)
+        tracing.stop_all()  # another watcher may await a step that is not coming
         if self._tracer.start(self._see, is_own):
             self._thread, self._began = threading.get_ident(), perf_counter()
             self._brief, self._done, self._awaits_backward = brief, False, False
