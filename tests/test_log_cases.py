@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -12,4 +13,10 @@ from torchmedic.reports.json_report import as_json
 def test_log_is_diagnosed(case):
     path = Path(case.get("file", "job.log"))
     path.write_bytes(known_cases.content(case))
-    known_cases.check(case, json.loads(as_json(api.explain(path))))
+    report = json.loads(as_json(api.explain(path)))
+    known_cases.check(case, report)
+    for finding in report["findings"]:
+        is_a_guess = re.search(
+            r"\b(?:likely|probably|usually|most often|seems?)\b", finding["title"]
+        )
+        assert not (is_a_guess and finding["confidence"] == "confirmed")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -111,11 +112,16 @@ def _has_a_level(record: dict[str, object]) -> bool:
 
 def _is_logged(record: dict[str, object], key: str) -> bool:
     """Whether the text under this key is a log's, and not a dataset's or a result's."""
-    if _has_a_level(record) or record.get("stream") in ("stdout", "stderr"):
+    if record.get("stream") in ("stdout", "stderr") or _are_a_logs(key, *record):
         return True
-    if any(map(is_data_key, record)):
+    return _has_a_level(record)
+
+
+@functools.lru_cache(maxsize=256)
+def _are_a_logs(text_key: str, *keys: str) -> bool:
+    if any(map(is_data_key, keys)):
         return False
-    return key in LOG_KEYS or any(map(_ENVELOPE.fullmatch, record))
+    return text_key in LOG_KEYS or any(map(_ENVELOPE.fullmatch, keys))
 
 
 def _record(line: bytes) -> dict[str, object] | None:
@@ -149,9 +155,9 @@ def _line_of(record: dict[str, object]) -> bytes | None:
     text = text.removesuffix("\n")
     if "\n" not in text:
         # Not `severity`: collectors give all of standard error the severity ERROR.
-        level = str(record.get("level") or record.get("levelname")).upper()
-        if level in STATED_LEVELS and not _OF_A_TRACEBACK.match(text):
-            prefix += f"{level}: "
+        level = record.get("level") or record.get("levelname")
+        if level and str(level).upper() in STATED_LEVELS and not _OF_A_TRACEBACK.match(text):
+            prefix += f"{str(level).upper()}: "
         return f"{prefix}{text}\n".encode(errors="replace")
     # A carriage return parts the lines without counting them; the space keeps the blank ones.
     lines = (f"{prefix}{line or ' '}" for line in text.split("\n"))

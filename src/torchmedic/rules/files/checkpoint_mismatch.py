@@ -16,6 +16,7 @@ names it loads nothing and says nothing, so the job trains from random weights.
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -108,6 +109,7 @@ OTHERS = (
         "the checkpoint was saved by a newer torch than this one",
         ("The file is sound, but its format is newer than this torch knows.",),
         ("Upgrade torch, or save it again with `_use_new_zipfile_serialization=False`.",),
+        "likely",
     ),
     Known(
         r"You set `ignore_mismatched_sizes` to `False`",
@@ -144,15 +146,16 @@ class Verdict(NamedTuple):
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     details = "\n".join(line.text for line in all_lines(evidence, f"{FAILED}|size mismatch for"))
+    tolerated = all_lines(evidence, "do not match exactly")
+    compare = functools.cache(_compare)
     failed = sightings(evidence, FAILED) or [
         seen
         for seen in sightings(evidence, f"^{RESIZED}")
-        if not (isinstance(seen.fact, Line) and seen.fact.outlived)
-        and not all_lines(evidence, "do not match exactly")
+        if not (isinstance(seen.fact, Line) and seen.fact.outlived) and not tolerated
     ]
     for seen in failed:
         whole = seen.last and re.search(r"key\(s\)|mismatch for|While copying", seen.fact.text)
-        title, explanation, fix = _compare(seen.fact.text if whole else details)
+        title, explanation, fix = compare(seen.fact.text if whole else details)
         yield claim(*seen.cites, title=title, explanation=explanation, fix=fix, quotes=())
     yield from known_errors(evidence, *OTHERS)
     for seen in sightings(evidence, r"No module named '([\w.]+)'|Can't get attribute '([\w.]+)'"):
@@ -190,7 +193,7 @@ def _nested(unexpected: list[str]) -> Verdict | None:
     if not entries or any("." in key for key in unexpected):
         return None
     return Verdict(
-        f'the file is a whole training state; the weights seem to be under "{entries[0]}"',
+        f'the file is a whole training state, with an entry "{entries[0]}"',
         [f"Its keys are {_some(unexpected, 5)}, which are not names of layers."],
         [
             f'Load `checkpoint["{entries[0]}"]`.',

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 from torchmedic.model.evidence import Evidence
@@ -19,14 +20,26 @@ LATE = "CUDA reports errors late, so the line that raised may not be the one at 
 
 def echo_of(evidence: Evidence, fault: Fact) -> Raised | None:
     """The exception in which a failed kernel surfaced, on the same rank if that shows."""
-    echoes = [raised for raised, _ in evidence.errors(ECHO) if "out of memory" not in raised.text]
+    best = _best_echoes(evidence)
     ranks = set(fault.origin.ranks)
+    echoes = [best[rank] for rank in (*fault.origin.ranks, None) if rank in best]
 
     def fit(raised: Raised) -> tuple[bool, bool, bool]:
         same_rank = bool(ranks.intersection(raised.origin.ranks))
         return raised.own_frame is not None, same_rank, raised.cause is None
 
     return max(echoes, key=fit, default=None)
+
+
+@functools.lru_cache(maxsize=1)  # asked for each rank
+def _best_echoes(evidence: Evidence) -> dict[int | None, Raised]:
+    """For each rank, and under None for all."""
+    echoes = [raised for raised, _ in evidence.errors(ECHO) if "out of memory" not in raised.text]
+    best: dict[int | None, Raised] = {}
+    for raised in sorted(echoes, key=lambda each: (not each.own_frame, each.cause is not None)):
+        for rank in (*raised.origin.ranks, None):
+            best.setdefault(rank, raised)
+    return best
 
 
 def echo_note(echo: Raised | None) -> str:

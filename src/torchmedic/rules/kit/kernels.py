@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -57,9 +58,10 @@ def assertions(evidence: Evidence, checks: str) -> Iterator[Assertion]:
     # Markdown swallows the backticks.
     pattern = rf"(?:(?:\] |^)A|Device-side a)ssertion `?(?P<check>{condition})(?<!')[`']? failed"
     seen = set()
+    is_measured = functools.cache(functools.partial(_is_measured, evidence))
     for sighting in line_sightings(evidence, pattern):
         line = sighting.fact
-        if _is_measured(evidence, sighting.match["check"]):
+        if is_measured(sighting.match["check"]):
             continue
         if isinstance(line, Line) and line.origin.ranks not in seen:
             seen.add(line.origin.ranks)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Fact, Line
+from torchmedic.model.facts import Exit, F, Fact, Line
 from torchmedic.model.findings import Confidence, Quote
 from torchmedic.model.raised import Raised
 from torchmedic.rules.kit.patterns import first_match, possible
@@ -158,6 +159,13 @@ def told(known: Known, seen: Sighting, *also: Fact, located: bool = True) -> Cla
         located=located,
         quotes=seen.quotes,
     )
+
+
+def cited_once(facts: Sequence[F]) -> Iterator[Sequence[F]]:
+    """What each of many claims cites: all for the first, and then only enough for a location."""
+    yield facts
+    placed = [fact for fact in facts if isinstance(fact, Raised) and fact.own_frame]
+    yield from itertools.repeat([*placed[:1], *facts[:1]][:1])
 
 
 def quoted(*facts: Fact) -> list[Quote]:

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Known, Sighting, known_errors, sightings
+from torchmedic.rules.kit.sightings import Known, Sighting, cited_once, known_errors, sightings
 from torchmedic.rules.kit.text import found
 from torchmedic.rules.kit.workers import loader_echoes
 
@@ -39,6 +39,7 @@ REFUSED = Known(
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from known_errors(evidence, REFUSED)
     echoes = loader_echoes(evidence)
+    cites = cited_once(echoes)
     for seen in sightings(evidence, STATED, INHERITED):
         stated = seen.match.re.pattern == STATED
         in_loader = bool(echoes) or _in_worker(seen)
@@ -48,7 +49,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         own_process = not in_loader and seen.calls("_bootstrap", "_wrap", "starmap", "map")
         yield claim(
             *seen.cites,
-            *echoes,
+            *next(cites),
             title=f"a forked {'loader worker' if in_loader else 'process'} used {api}, which does "
             "not survive a fork",
             explanation=[

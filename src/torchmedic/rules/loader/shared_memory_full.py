@@ -15,14 +15,14 @@ Use `docker run --shm-size=8g` or `--ipc=host`. In Kubernetes, mount an `emptyDi
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit
+from torchmedic.model.facts import Exit, Fact
 from torchmedic.rules.kit import signals
 from torchmedic.rules.kit.ranks import ranks_of, who
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, all_lines
+from torchmedic.rules.kit.sightings import Sighting, all_lines, cited_once
 from torchmedic.rules.kit.sizes import size_of
 from torchmedic.rules.kit.text import found
 from torchmedic.rules.kit.workers import background_sightings, loader_echoes
@@ -57,10 +57,13 @@ OR_A_MAPPED_FILE = "If `df -h /dev/shm` shows room during the run, suspect a mem
     leads_to=(Effect.ENDS_WORKER,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
+    passed_on = (raised for raised, _ in evidence.errors("ncclSystemError|unhandled system error"))
+    in_nccl = cited_once([*all_lines(evidence, IN_NCCL), *passed_on])
+    echoes = cited_once(loader_echoes(evidence))
     stated = [
-        *(_in_nccl(evidence, seen) for seen in background_sightings(evidence, IN_NCCL)),
+        *(_in_nccl(seen, next(in_nccl)) for seen in background_sightings(evidence, IN_NCCL)),
         *(
-            _in_loader(evidence, seen)
+            _in_loader(seen, next(echoes))
             for seen in background_sightings(evidence, REFUSED, BUS_ERROR)
         ),
     ]
@@ -77,13 +80,12 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         yield _ranks_died(evidence, ranked)
 
 
-def _in_nccl(evidence: Evidence, seen: Sighting) -> Claim:
+def _in_nccl(seen: Sighting, echoes: Sequence[Fact]) -> Claim:
     wanted = found(r"to (\d{1,20}) bytes|\(size (\d{1,20})\)", seen.fact.text)
     size = f" of {size_of(int(wanted))}" if wanted else ""
     return claim(
         *seen.cites,
-        *all_lines(evidence, IN_NCCL),
-        *(raised for raised, _ in evidence.errors(r"ncclSystemError|unhandled system error")),
+        *echoes,
         title=f"shared memory (/dev/shm) had no room for an NCCL buffer{size}",
         explanation=[f"This is not your code, the disk or the network. {SMALL_BY_DEFAULT}"],
         fix=[ENLARGE, "`NCCL_SHM_DISABLE=1` avoids the error, but can slow every collective."],
@@ -93,11 +95,11 @@ def _in_nccl(evidence: Evidence, seen: Sighting) -> Claim:
     )
 
 
-def _in_loader(evidence: Evidence, seen: Sighting) -> Claim:
+def _in_loader(seen: Sighting, echoes: Sequence[Fact]) -> Claim:
     inferred = seen.match.re.pattern == BUS_ERROR
     return claim(
         *seen.cites,
-        *loader_echoes(evidence),
+        *echoes,
         title="a loader worker died of a bus error, most likely because shared memory is full"
         if inferred
         else "shared memory (/dev/shm) is full",

@@ -13,11 +13,12 @@ files in /dev/shm when a job is killed.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torchmedic.model.evidence import Evidence
+from torchmedic.model.facts import Fact
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting
+from torchmedic.rules.kit.sightings import Sighting, cited_once
 from torchmedic.rules.kit.text import found
 from torchmedic.rules.kit.workers import background_sightings, loader_echoes
 
@@ -38,15 +39,16 @@ RAISE_THE_LIMIT = (
     leads_to=(Effect.ENDS_WORKER,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
+    echoes = cited_once(loader_echoes(evidence))
     for seen in background_sightings(evidence, STATED, UNEXPLAINED):
         shared = found(HANDING_OVER, seen.text) or seen.passes("multiprocessing/reduction")
-        yield (_by_tensors if shared else _by_files)(evidence, seen)
+        yield (_by_tensors if shared else _by_files)(seen, next(echoes))
 
 
-def _by_tensors(evidence: Evidence, seen: Sighting) -> Claim:
+def _by_tensors(seen: Sighting, echoes: Sequence[Fact]) -> Claim:
     return claim(
         *seen.cites,
-        *loader_echoes(evidence),
+        *echoes,
         title="the process ran out of file descriptors while workers handed over tensors",
         explanation=[
             "Each tensor from a worker holds one descriptor for as long as it lives, and the "
@@ -63,10 +65,10 @@ def _by_tensors(evidence: Evidence, seen: Sighting) -> Claim:
     )
 
 
-def _by_files(evidence: Evidence, seen: Sighting) -> Claim:
+def _by_files(seen: Sighting, echoes: Sequence[Fact]) -> Claim:
     return claim(
         *seen.cites,
-        *loader_echoes(evidence),
+        *echoes,
         title="the process has too many files open",
         explanation=["The file that failed was only one too many: nothing is wrong with it."],
         fix=[

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting
+from torchmedic.rules.kit.sightings import Sighting, cited_once
 from torchmedic.rules.kit.text import found
 from torchmedic.rules.kit.workers import background_sightings, loader_echoes
 
@@ -42,6 +42,7 @@ NOT_ZERO = "`num_workers=0` only hides it, and starves the GPU."
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     echoes = loader_echoes(evidence)
+    cites = cited_once(echoes)
     for seen in background_sightings(evidence, FUNCTION, OBJECT, NOT_IMPORTABLE):
         sending = seen.passes(*SENDING) and not seen.passes("torch/serialization.py")
         # A fragment has no frames to say who was pickling, and `torch.save` fails the same way.
@@ -53,7 +54,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             title, explanation, fix = _wording(seen)
             yield claim(
                 *seen.cites,
-                *echoes,
+                *next(cites),
                 title=title,
                 explanation=[
                     explanation,

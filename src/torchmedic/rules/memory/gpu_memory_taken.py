@@ -78,6 +78,8 @@ def _by_processes(shortage: Shortage, figures: Figures) -> Claim:
             f"The same process is on {len(gpus)} of the job's GPUs." if len(gpus) > 1 else "",
         ],
         [FIND_THE_HOLDER, ONE_GPU_EACH],
+        # In a container the message lists this process too, under the host's number for it.
+        "confirmed" if figures.own else "likely",
     )
 
 

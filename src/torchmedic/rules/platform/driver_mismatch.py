@@ -15,13 +15,19 @@ to its cause.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.raised import Raised
 from torchmedic.rules.kit.cuda_errors import NO_GPU
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, raised_sightings, sightings, survived
+from torchmedic.rules.kit.sightings import (
+    Sighting,
+    cited_once,
+    raised_sightings,
+    sightings,
+    survived,
+)
 from torchmedic.rules.kit.text import found
 
 TOO_OLD = (
@@ -54,7 +60,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     echoes = [raised for raised, _ in evidence.errors(f"{NO_GPU}|nvmlInit|ncclSystemError")]
     # A machine without a driver is no fault until the job asks for a GPU.
     if every := raised_sightings(evidence, *broken, ABSENT):
-        yield from (_claim(seen, echoes) for seen in every)
+        yield from map(_claim, every, cited_once(echoes))
     elif every := sightings(evidence, *broken):
         # `nvidia-smi` in a job script can fail while CUDA itself works.
         only_nvml = every[0].fact.text.startswith("Failed to initialize NVML") and not echoes
@@ -67,9 +73,9 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
                     return
 
 
-def _claim(seen: Sighting, echoes: list[Raised], fatal: bool = True) -> Claim:
+def _claim(seen: Sighting, echoes: Sequence[Raised], fatal: bool = True) -> Claim:
     title, explanation, fix = _wording(seen)
-    inferred = seen.match.re.pattern == WEDGED or "Triton" in seen.match[0]
+    inferred = seen.match.re.pattern == WEDGED or re.search("Triton|PTX|API call", seen.match[0])
     on_cpu = not fatal and "CUDA initialization" in seen.fact.text
     return claim(
         *seen.cites,

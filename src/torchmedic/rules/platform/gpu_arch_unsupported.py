@@ -93,9 +93,11 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     failures = sightings(evidence, NO_KERNEL, NO_ROCBLAS_KERNEL)
     if warned and not failures:
         failures = [s for s in raised_sightings(evidence, ECHO) if "out of memory" not in s.text]
+    card = warned or next(evidence.lines(OUT_OF_RANGE), None)
+    figures = _figures(evidence, card[1]) if card and failures else None
     for seen in failures:
         on_amd = re.search(r"\bHIP\b|hipError|rocBLAS", seen.text)
-        yield _on_amd(seen) if on_amd else _on_nvidia(evidence, seen)
+        yield _on_amd(seen) if on_amd else _on_nvidia(seen, figures)
     if warned and not failures and not ended_well(evidence):
         title, explanation, fix = _figures(evidence, warned[1])
         yield claim(
@@ -108,10 +110,9 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         )
 
 
-def _on_nvidia(evidence: Evidence, seen: Sighting) -> Claim:
-    warned = next(evidence.lines(INCOMPATIBLE), None) or next(evidence.lines(OUT_OF_RANGE), None)
-    if warned:
-        title, explanation, fix = _figures(evidence, warned[1])
+def _on_nvidia(seen: Sighting, figures: tuple[str, str, list[str]] | None) -> Claim:
+    if figures:
+        title, explanation, fix = figures
     else:
         title = "torch or one of its extensions has no kernels for this GPU"
         explanation = "It was compiled for other GPU architectures."
@@ -125,7 +126,7 @@ def _on_nvidia(evidence: Evidence, seen: Sighting) -> Claim:
         title=title,
         explanation=[f"This is not your code. {explanation}".strip()],
         fix=fix,
-        confidence="confirmed" if seen.match.re.pattern == NO_KERNEL else "likely",
+        confidence="confirmed" if re.search("(?i)no ?kernel|ARCH_", seen.match[0]) else "likely",
         quotes=quoted(seen.fact),
     )
 

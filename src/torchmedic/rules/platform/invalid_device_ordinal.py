@@ -67,18 +67,18 @@ OTHERS = (
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     every = sightings(evidence, WRONG_NUMBER)
     ranks = ranks_of(seen.fact for seen in every)
+    subject, first = who(ranks, "the job"), min(ranks, default=None)
     for seen in every:
-        yield _wrong_number(seen, ranks)
+        yield _wrong_number(seen, subject, first)
     for known, seen in recognised(evidence, OTHERS):
         if seen.last:  # as a bare line, it is a probe for GPUs that went on without one
             yield told(known, seen)
 
 
-def _wrong_number(seen: Sighting, ranks: set[int]) -> Claim:
-    first = min(ranks, default=0)
+def _wrong_number(seen: Sighting, subject: str, first: int | None) -> Claim:
     return claim(
         *seen.cites,
-        title=f"{who(ranks, 'the job')} asked for a GPU number that does not exist",
+        title=f"{subject} asked for a GPU number that does not exist",
         explanation=[
             f"No rank below {first} failed, which fits a node with {wording.count(first, 'GPU')}: "
             "it has too many processes, or the global rank is used as the GPU's number."
@@ -89,7 +89,7 @@ def _wrong_number(seen: Sighting, ranks: set[int]) -> Claim:
         fix=[
             "Choose the device with `LOCAL_RANK`, and start no more processes on a node than "
             "`torch.cuda.device_count()`."
-            if ranks
+            if first is not None
             else "Compare the number in the code or its settings with `torch.cuda.device_count()`. "
             "With several ranks, use `LOCAL_RANK`, and one process for each GPU."
         ],

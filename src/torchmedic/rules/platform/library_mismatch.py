@@ -46,6 +46,7 @@ CUDNN_PART = Known(
     "{library} could not be loaded: cuDNN is incomplete, or two copies of it are mixed",
     (f"{INSTALLATION} A system cuDNN can shadow the one that torch brings.",),
     (OWN_COPIES,),
+    "likely",
 )
 STATED = (
     Known(
@@ -72,9 +73,10 @@ STATED = (
     ),
     Known(
         r"operator (?P<package>torch\w{1,20})::\w{1,60} does not exist",
-        "{package} was built for another version of torch",
+        "{package} lacks an operator: it was probably built for another version of torch",
         (INSTALLATION,),
         (TOGETHER,),
+        "likely",
     ),
     Known(
         r"Couldn't load custom C\+\+ ops"
@@ -147,6 +149,7 @@ RAISED = (
             "Rebuild its package for this torch: `pip install --force-reinstall --no-deps "
             "--no-build-isolation --no-cache-dir PACKAGE`.",
         ),
+        "likely",
     ),
     Known(
         rf"{CUDA_LIBRARY}: cannot open shared object file",
@@ -176,12 +179,19 @@ RAISED = (
     ),
     Known(
         r"==[\w.+]{1,40} is used but incompatible"
-        r"|now require users to upgrade torch|CUDA Setup failed despite GPU being available"
+        r"|now require users to upgrade torch"
         r"|requires `?(?:accelerate|bitsandbytes|peft)>=|compiled with a version of Cuda that does"
         r"|Descriptors cannot (?:not )?be created directly",
         "a package refuses to work with the versions installed beside it",
         (INSTALLATION,),
         ("Install the versions that its message asks for; `pip check` lists other conflicts.",),
+    ),
+    Known(
+        r"CUDA Setup failed despite GPU being available",
+        "bitsandbytes could not load its CUDA library",
+        ("Usually it has none for this CUDA version, or CUDA's runtime is not on the path.",),
+        ("Upgrade bitsandbytes; `python -m bitsandbytes` shows what it looked for.",),
+        "likely",
     ),
     Known(
         r"[Nn]ot compiled with (?:GPU|CUDA) support|implementation for device cuda:\d+ not found",

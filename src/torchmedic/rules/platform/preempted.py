@@ -24,6 +24,7 @@ from typing import NamedTuple
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Fact, Line
+from torchmedic.model.findings import Confidence
 from torchmedic.model.raised import Raised
 from torchmedic.rules.kit import signals
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
@@ -61,6 +62,7 @@ class Stop(NamedTuple):
     explanation: str
     fix: tuple[str, ...]
     follows: tuple[Effect, ...] = ()
+    confidence: Confidence = "confirmed"
 
 
 @rule(
@@ -100,6 +102,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             else "",
         ],
         fix=stop.fix,
+        confidence=stop.confidence,
         located=False,
         ranks=(),
         quotes=quoted(_notice_alone(first)),
@@ -203,6 +206,7 @@ def _by_signal(name: str) -> Stop:
                 "torchrun, which handles SIGHUP itself.",
                 RESUME,
             ),
+            confidence="likely",
         )
     if name == "SIGXCPU":
         return Stop(

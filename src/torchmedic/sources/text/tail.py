@@ -4,6 +4,7 @@ so the rules see them all, with or without an anchor.
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter, deque
 from collections.abc import Container, Iterable, Iterator
@@ -19,6 +20,7 @@ from torchmedic.sources.text.tracebacks.messages import GLUED_ERROR, is_logged, 
 from torchmedic.sources.text.tracebacks.survival import FINISHED, says_it_goes_on, step_in
 
 MAX_BLOCKS = 4  # of about 1 MiB
+MAX_LINES = 200_000
 MAX_KINDS = 1000  # of lines, numbers aside; further back only those with a word of trouble count
 MAX_REPEATS = 256  # of one kind, read for their ranks
 MAX_LINE = 4000
@@ -69,7 +71,7 @@ class Tail:
         seen: Counter[bytes] = Counter()
         step_shapes: set[bytes] = set()
         steps: set[str] = set()
-        for number, raw in self._backwards(end):
+        for number, raw in itertools.islice(self._backwards(end), MAX_LINES):
             shape = raw.translate(None, DIGITS)
             if shape in step_shapes or shape not in seen:
                 text = raw.decode(errors="replace")
