@@ -16,6 +16,7 @@ NOT_OUTPUT = (
     *(".py", ".pyi", ".pyc", ".sh", ".sbatch", ".c", ".cc", ".cpp", ".cu", ".h", ".js"),
     *(".md", ".rst", ".html", ".toml", ".yaml", ".yml", ".cfg", ".ini", ".patch", ".diff"),
 )
+PROSE = ("README", "LICENSE", "CHANGELOG", "METADATA", "requirements")
 NOT_OUTPUT_FOLDERS = {"__pycache__", "site-packages", "node_modules"}
 
 _RANK = re.compile(
@@ -61,7 +62,7 @@ def _walk(
 ) -> Iterator[str]:
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.name.startswith(".") or entry.name in NOT_OUTPUT_FOLDERS:
+            if entry.name.startswith((".", *PROSE)) or entry.name in NOT_OUTPUT_FOLDERS:
                 continue
             try:
                 if not entry.is_dir(follow_symlinks=False):

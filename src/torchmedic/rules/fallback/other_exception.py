@@ -71,32 +71,36 @@ REFUSALS = (
         ("Activate the environment in the job's own script, before this command.",),
     ),
 )
-NOT_A_FIGURE = r"(?![-+]?[\d.]+(?:[\s,%e]|$)|tensor\(|nan\b|inf\b|None\b|null\b|False\b)"
+NOT_A_FIGURE = (
+    r"(?![-+]?[\d.]+(?:e[-+]?\d+)?(?:$|[^\s\w.]| +(?![a-z]+ [a-z]))|tensor\(|\[[-\d\]]"
+    r"|(?i:nan|inf|none|null|false)\b)"
+)
+LEVEL = r"(?:^|[\s\[|:<\"'-])(?<![Ll]evel[:=] )(?<!LEVEL[:=] )(?<! to )(?:ERROR|FATAL|CRITICAL)\b"
 # Lines that state an error, whatever it is.
 ERROR_LINES = (
-    r"(?:^|[\s\[|:<\"'-])(?<![Ll]evel[:=] )(?<!LEVEL[:=] )(?<! to )(?:ERROR|FATAL|CRITICAL)"
-    rf"(?:\b[\]:|>\"' -]+){NOT_A_FIGURE}(?!RATE\b|[Rr]ate\b)[^\s\]:|>-].{{2}}",
-    r"^\[?[EF]\d{3,4} [\d:.]{8}",
-    rf"(?:^|: |\] )(?:[Ee]rror|[Ff]atal(?: error)?|FATAL|panic): +{NOT_A_FIGURE}\S",
+    rf"{LEVEL}(?: *[\]:|>\"'-]|(?= .*[a-z]))[\]:|>\"' -]*{NOT_A_FIGURE}(?![Rr]ate\b)[^\s\]:|>-]..",
+    r"^\[?[EF]\d{3,4} [\d:.]{8}|\blevel=(?:error|fatal) msg=",
+    rf"(?:^|: |\] )(?:[Ee]rror|[Ff]atal(?: (?:Python )?error)?|panic): +{NOT_A_FIGURE}\S",
     rf"\b[A-Z]\w{{1,60}}(?:Error|Exception): +{NOT_A_FIGURE}\S|(?:^|\S)AssertionError$",
-    r"(?:^|: |\] )(?:Error (?:while|during|occurred|in|[a-z]+ing)"
-    r"|An (?:\w+ )?(?:error|exception) occurred)\b",
-    r"(?:sh|script|\.sbatch|\.slurm): (?:(?:line )?\d+: )?.{0,300}(?:not found"
-    r"|No such file or directory"
-    r"|Permission denied|syntax error|unbound variable|cannot execute|bad interpreter)",
-    r": command not found|execve\(\): ",
+    r"(?:^|: |\] )(?:[Ee]rror (?:while|occurred|response)|Error (?:during|in|[a-z]+ing)"
+    r"|An (?:\w+ )?(?:error|exception) occurred|Un(?:handled|caught) (?:error|exception))\b",
+    r"(?:sh|script|\.sbatch|\.slurm): (?:(?:line )?\d+: )?.{0,300}(?:not found|Permission denied"
+    r"|No such file or directory|syntax error|unbound variable|cannot execute|bad interpreter)",
+    r": command not found|is not recognized as (?:an internal|the name of)",
     r"(?i:\b(?:job|training|run|process|command|script|pod|container) (?:has )?"
-    r"(?:failed|crashed|aborted)\b)"
-    r"(?!\W*(?:0|[Ff]alse)\b)|\.py FAILED$|ChildFailedError|non-zero (?:exit|return)",
+    r"(?:failed|crashed|aborted)\b)(?!\W*(?:0|[Ff]alse)\b)|\.py FAILED$|^FAILED: ",
+    r"ChildFailedError|non-zero (?:exit|return|status)|mpirun (?:was unable|could not)",
     r"(?i:\bexit(?:ed|ing)?(?: with)?(?: exit)? (?:code|status):? +)[1-9]",
-    r"core dumped|Segmentation fault|OOMKilled(?!\W*false)|^make(?:\[\d+\])?: \*\*\*",
+    r"core dumped|Segmentation fault|OOMKilled(?!\W*false)|terminate called|' panicked at ",
+    r"^make(?:\[\d+\])?: \*\*\*|Traceback \(most recent call last\)",
 )
 # Many a healthy job prints these.
 HARMLESS = (
     rf"{OTHER_FRAMEWORK}|Unable to register cu|computation placer|pip's dependency|couldn't chdir"
     r"|ld\.so: object|ModuleCmd|is_a_lwp|task_p_post_term"
     r"|(?i:could ?n.{1,2}t import|failed to import|optional|\bdisabl)"
-    r"|(?i:\b(?:instead|handled|recovered)\b)"
+    r"|(?i:\b(?:instead|handled|recovered|using (?:the |a )?default)\b)"
+    r"|^\W*(?:ERROR|Error|CRITICAL)(?: [a-z]+){1,3}:? [-+]?[\d.]+%?$"  # a figure's name
 )
 # Where an exit is known, these only tell of it once more.
 LAUNCHERS = (

@@ -20,6 +20,7 @@ SHRUGGED_OFF = (
     r"(?i)warning|\bre-?try|\btrying again|\bskip|\bignor|\bfall(?:ing|s)? ?back"
     r"|\b(?:reduc|halv|lower|decreas)ing (?:the )?batch|\bcontinuing|\bwill use\b"
 )
+GIVEN_UP = r"\bFATAL\b|(?i:\bg[ia]v\w+ up\b|\baborting\b|\bretry (?:limit|count)|\bmax\w* retry)"
 # How a hint or a help text leads up to the name of an error that has not happened.
 HYPOTHETICAL = (
     r"(?i)\b(?:if|in case|avoids?|prevents?|may|might|can cause)\b[^.:;!]{0,60}(?:Error: )?$"
@@ -129,7 +130,7 @@ def line_sightings(evidence: Evidence, *patterns: str) -> list[Sighting]:
 def survived(fact: Raised | Line) -> bool:
     if isinstance(fact, Raised):
         return not fact.fatal
-    return bool(re.search(SHRUGGED_OFF, fact.text))
+    return bool(re.search(SHRUGGED_OFF, fact.text)) and not re.search(GIVEN_UP, fact.text)
 
 
 def ended_well(evidence: Evidence) -> bool:

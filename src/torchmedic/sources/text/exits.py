@@ -71,7 +71,7 @@ _FORMS = [
         rf"(?:Exited with exit code {_STATUS}|(?P<words>Out Of Memory|{'|'.join(_DESCRIPTIONS)}))",
         r"(?P<first>noticed) that process rank (?P<rank>\d{1,7}) with PID \d+ on node "
         r"(?P<host>\S{1,80}) exited on signal (?P<signal>\d{1,2})",
-        r"(?P<first>process) (?P<rank>\d{1,7}) terminated with "
+        r"(?P<first>process) (?P<spawned>\d{1,7}) terminated with "
         rf"(?:exit code {_STATUS}|signal SIG(?P<name>\w{{3,4}}))",
         rf"Child process with PID \d+ (?P<first>terminated) with code {_STATUS}",
         # DeepSpeed prints the command of its last rank, whichever one failed.
@@ -161,6 +161,8 @@ class Exits:
         ranks = line.origin.ranks
         if "rank" in parts or "tasks" in parts:
             ranks = _numbers(parts.get("rank") or parts["tasks"])
+        elif "spawned" in parts:
+            ranks = (local_ranks.spawned(line.node, int(parts["spawned"])),)
         elif "local" in parts:
             ranks = (local_ranks.placeholder(line.node, int(parts["local"])),)
         host = parts.get("host", line.host)

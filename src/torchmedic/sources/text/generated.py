@@ -13,6 +13,7 @@ _NAMES = (
 _LABEL = re.compile(
     rf"(?i)(?:^[\W\d]{{0,40}}|(?:[|\]:-]|\d) )(?:{_NAMES})s?"
     r"(?: #?\d{1,9})?(?:\]?:|\]| ?[=-]{3,})"
+    r"(?! *\d+(?:%|it \[))"  # a progress bar
 )
 _DATA_KEYS = rf"(?:{_NAMES}|label|target|response|result)s?|pred|output|content|task_id|passed"
 _DATA_KEY = re.compile(rf"""['"](?:{_DATA_KEYS})['"]: ?""")

@@ -32,6 +32,11 @@ def placeholder(node: int, local: int) -> int:
     return -1 - node * PER_NODE - local
 
 
+def spawned(node: int, index: int) -> int:
+    """`mp.spawn` counts within its node. Only prefixes that name nodes suggest several."""
+    return index if node == UNNAMED else placeholder(node, index)
+
+
 def is_global(rank: int | None) -> bool:
     return rank is not None and rank >= 0
 

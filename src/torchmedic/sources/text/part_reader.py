@@ -58,7 +58,9 @@ class PartReader:
         trailing: list[Line | Raised] = []
         self._anchored.trained_at = ledger.last_steps.printed
         if self._tail:
-            trailing = self._tail.facts(self.scanner.number, set(self._tracebacks.taken_lines))
+            # What began like a traceback and came to nothing is left to the rules.
+            taken = set(self._tracebacks.taken_lines) if errors else set()
+            trailing = self._tail.facts(self.scanner.number, taken)
             self._anchored.trained_at = max(self._anchored.trained_at, self._tail.trained_at)
             if not any(raised.fatal for raised in errors):
                 others = _without_helpers(others, ledger.last_steps.printed, gaps)

@@ -13,7 +13,6 @@ from typing import Literal, NamedTuple
 
 from torchmedic.sources.text import metrics
 from torchmedic.sources.text.reader import Cue, LogLine
-from torchmedic.sources.text.search import DIGITS
 from torchmedic.sources.text.splitting import Splitter
 from torchmedic.sources.text.tracebacks.survival import (
     BUFFER_CHARACTERS,
@@ -28,8 +27,9 @@ MAX_LINE = 2000
 STEPS_COMPARED = 40  # on either side
 REACH = 1 << 16  # bytes in which those are looked for
 MIN_BANNER = 6  # characters in a row that are no digits
+FINISHED_WORDS = "raining complete|raining finished|'train_runtime'"
 
-_STEP = re.compile(rb"(?:poch|POCH|tep|TEP|ter|teration|atch|/\d+ \[(?=[\d:]+<))\W{0,5}\d")
+_STEP = re.compile(rb"(?:poch|POCH|tep|TEP|ter|teration|atch|oss|/\d+ \[(?=[\d:]+<))\W{0,5}\d")
 _OUTERMOST = re.compile(rb"[^\n]*\n[^\n]*, line \d+, in (?:<module>|_run_module_as_main)")
 _LAUNCHER = re.compile(rb"distributed/(?:run|launch)\.py|bin/(?:torchrun|accelerate|deepspeed)")
 _ENDS: dict[Kind, re.Pattern[str]] = {
@@ -39,22 +39,26 @@ _ENDS: dict[Kind, re.Pattern[str]] = {
         r"ChildFailedError|exits with return code|exited on signal"
         r"|(?:finished|exited) with (?:exit )?code"
     ),
-    "shell": re.compile(
-        r"(?:^|[\]\d] *)(?:Killed|Terminated|Aborted|Segmentation fault|Bus error)(?:$| \(core|  )"
+    "part": re.compile(
+        rf"{FINISHED_WORDS}|(?:^|[\]\d] *)"
+        r"(?:Killed|Terminated|Aborted|Segmentation fault|Bus error)(?:$| \(core|  )"
     ),
 }
 # Such a line comes again within one run.
 _RECURRING = re.compile(
     r"(?i)traceback|error|\b(?:pass|round|stage|phase|cycle|task|shard|chunk|file|worker)\W{0,3}\d"
 )
+_CHANGING = re.compile(
+    r"\d+|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun|Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|[AP]M)\b"
+)
 _RANK = re.compile(r"(?i)(?:rank|gpu|cuda|node|process)\W{0,3}(\d{1,3})\b")
 _BAR_TOTAL = re.compile(r"/(\d+) \[[\d:]+<")
 _LINE_END = re.compile(rb"\r*\n|\r")
 
 # crash: an uncaught exception. failed: torchrun has ended its ranks, and may start them again.
-# exit: a launcher reports the end. shell: a process was killed, which may have been a helper.
+# exit: a launcher reports the end. part: a process or a training ended, maybe only one of several.
 # stop: Slurm's word, after which the tasks may still print.
-Kind = Literal["crash", "failed", "exit", "shell", "stop"]
+Kind = Literal["crash", "failed", "exit", "part", "stop"]
 
 
 class End(NamedTuple):
@@ -83,7 +87,7 @@ class Restarts:
         Cue(("Traceback (most recent call last)", "failed (exitcode", "ChildFailedError")),
         Cue(("CANCELLED AT", "srun: error", "exits with return code", "exited on signal")),
         Cue(("with exit code", "exited with code", "Killed", "Terminated", "Aborted")),
-        Cue(("Segmentation fault", "Bus error")),
+        Cue(("Segmentation fault", "Bus error", *FINISHED_WORDS.split("|"))),
     )
 
     def __init__(self, splitter: Splitter) -> None:
@@ -107,7 +111,8 @@ class Restarts:
         failed_at = None  # torchrun's last report, and whether a rank has crashed since
         crashed = False
         for high, end in itertools.chain(self._ends(block, hits), [(len(block), None)]):
-            while low < high and (start := self._next_start(block, low, high)) is not None:
+            dies = bool(end and end.kind in ("crash", "part"))
+            while low < high and (start := self._next_start(block, low, high, dies)) is not None:
                 starts.append(start)
                 self._end, self._earlier, self._begin, failed_at = None, b"", start, None
                 low = _line_end(block, start)
@@ -137,7 +142,7 @@ class Restarts:
             line = self._line(raw)
             if _STEP.search(raw) or "raceback" in line.text:
                 break
-            literal = max(re.split(r"\d+", line.text), key=len).encode()
+            literal = max(_CHANGING.split(line.text), key=len).encode()
             has_words = len(literal) >= MIN_BANNER and re.search(rb"[A-Za-z]{3}", literal)
             if has_words and not _RECURRING.search(line.text):
                 self._banner = literal, _identity(line)
@@ -163,10 +168,11 @@ class Restarts:
                     yield start, End(kind, line.writer, following)
                     break
 
-    def _next_start(self, block: bytes, low: int, high: int) -> int | None:
+    def _next_start(self, block: bytes, low: int, high: int, dies: bool) -> int | None:
+        """`dies`: a process ends at `high`."""
         if end := self._end:
             steps = self._steps(block, low, high)
-            start = self._start_among(steps, end, block, high)
+            start = self._start_among(steps, end, block, high, dies)
             # Until the launcher reports a rank's crash, what follows may be a slower rank's.
             if end.kind != "crash" or not re.search("rank|local|task", end.writer):
                 until = high if self._end and start is None else (start or steps[0].offset)
@@ -179,6 +185,8 @@ class Restarts:
             reached = self._positions_before(block, banner)
             steps = self._steps(block, banner, high) if reached else []
             first = next((step for step in steps if step.series in reached), None)
+            if dies and reached and not steps and self._tries == MAX_TRIES - 1:
+                return banner
             if first and first.position < reached[first.series]:
                 # A rank that prints late does so between the others' steps.
                 positions = [step.position for step in steps if step.series == first.series][:6]
@@ -190,7 +198,9 @@ class Restarts:
                 break
         return None
 
-    def _start_among(self, steps: list[Step], end: End, block: bytes, high: int) -> int | None:
+    def _start_among(
+        self, steps: list[Step], end: End, block: bytes, high: int, dies: bool
+    ) -> int | None:
         """Forgets the end, if the steps show that the same run went on."""
         reached = dict(self._reached)
         if end.kind == "crash":
@@ -214,10 +224,11 @@ class Restarts:
         is_proven = (
             end.kind == "failed"
             or steps[-1].flushed
+            or (dies and not reached)
             or _STEP.search(rest, BUFFER_CHARACTERS)
             or FINISHED.search(rest.decode(errors="replace"))
         )
-        if is_proven and (end.kind in ("failed", "exit") or not (reached or end.kind == "shell")):
+        if is_proven and (end.kind in ("failed", "exit") or not (reached or end.kind == "part")):
             return first
         if is_proven and end.kind == "crash":
             self.crashes[-1] = self.crashes[-1]._replace(survived=True)
@@ -259,6 +270,8 @@ class Restarts:
         line = self._line(raw)
         text = line.text
         step, epoch = metrics.step_in(text), metrics.epoch_in(text)
+        if step is None and (counted := re.search(r"(?<![\d/])(\d{1,9})/\d+\b(?!/)", text)):
+            step = None if epoch else int(counted[1])
         if (step is None and not epoch) or re.search(r"Error|^    \w+.*[=(]|File \"", text):
             return None
         if "loss" in map(metrics.quantity_of, metrics.readings(text)):
@@ -279,7 +292,7 @@ class Restarts:
 def _identity(line: LogLine) -> tuple[bytes, str]:
     """Its words, and who wrote them. A process id changes from run to run; a rank does not."""
     who = re.findall(r"(?:rank|local|task)=\d+", line.writer) + _RANK.findall(line.text)[:1]
-    return line.text.encode().translate(None, DIGITS), " ".join(who)
+    return _CHANGING.sub("", line.text).replace(" ", "").encode(), " ".join(who)
 
 
 def _line_start(block: bytes, at: int) -> int:

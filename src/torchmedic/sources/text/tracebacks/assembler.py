@@ -252,7 +252,8 @@ class Assembler:
         )
         headed = draft.headers > 0 and not draft.frames.interactive
         fate = fate_of(raised, headed, draft.lead, draft.intro)
-        self._accept(_Done(raised, fate, Aftermath(draft.intro), headed=draft.headers > 0))
+        aftermath = Aftermath(draft.intro, draft.lead)
+        self._accept(_Done(raised, fate, aftermath, headed=draft.headers > 0))
 
     def _accept(self, new: _Done) -> None:
         done, explicit = self._done, self._explicit_link

@@ -65,7 +65,8 @@ class Ledger:
         if fatal and not named:
             # Frames that end in nothing are only worth showing when there is nothing better.
             self.cut_at = fatal[0].origin.line
-            named = [replace(raised, message=CUT_SHORT) for raised in fatal if raised.own_frame][:1]
+            best = next((raised for raised in fatal if raised.own_frame), fatal[0])
+            named = [replace(best, message=CUT_SHORT)]
         return [
             *(raised.settled(raised.origin, fatal=True) for raised in named),
             *(raised.settled(raised.origin, fatal=False) for raised in survived),

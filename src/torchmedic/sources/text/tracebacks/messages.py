@@ -20,7 +20,7 @@ _DOUBLED = re.compile(r"(.{6,}?)\1+$")
 _ANY_LINE = re.compile(rf"({_NAME}[A-Za-z_]\w{{0,80}})(?::\s*(.*))?$")
 GLUED_ERROR = re.compile(rf"(?<![\w.])(?:{_SURE}): ")
 _LIKE_A_CLASS = re.compile(r"(?:.*\.(?:[A-Z]\w+|\w*error|timeout)|(?:[A-Z]+[a-z\d]+){2,})$")
-_A_METRIC = re.compile(r"(?:tensor\()?(?:[-+]?\d*\.\d|nan\b|inf\b|\d+ ?%)")
+_A_METRIC = re.compile(r"(?:tensor\()?(?:[-+]?\d*\.\d(?!\d* is )|nan\b|inf\b|\d+ ?%)")
 
 # Lines that some program prints by itself, and so are never part of a message.
 _LOGGED = re.compile(

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from torchmedic.model.raised import Raised
 from torchmedic.sources.text.leads import LONGEST_LEAD, like
+from torchmedic.sources.text.local_ranks import spawned
 from torchmedic.sources.text.reader import Cue, LogLine, LookBack
 from torchmedic.sources.text.tracebacks.assembler import PATIENCE, Assembler
 from torchmedic.sources.text.tracebacks.frames import PYTHON_FRAME
@@ -129,7 +130,7 @@ class Tracebacks:
             assembler.deepest_first = True
             return True
         elif "-- Process" in text and (child := _CHILD.search(text)):
-            assembler.quote_child(int(child[1]))
+            assembler.quote_child(spawned(line.node, int(child[1])))
             return True
         if "File" in text and self._read_frames(writer, line, text):
             return True

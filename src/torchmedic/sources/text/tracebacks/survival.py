@@ -57,9 +57,10 @@ class Fate(enum.Enum):
 
 def fate_of(raised: Raised, headed: bool, lead: str, intro: str) -> Fate:
     """`lead` stands before the traceback's header on its line, `intro` on the line above."""
-    if _IGNORED.search(f"{intro}\n{lead}") or label_end(lead):
+    if _IGNORED.search(f"{intro}\n{lead}"):
         return Fate.SURVIVED
-    if not raised.frames or label_end(intro):  # a model's text, or a crash while it wrote that
+    # Behind a label it is a model's text, or a crash while that was written.
+    if not raised.frames or label_end(intro) or label_end(lead):
         return Fate.CAUGHT
     if not headed or raised.via or _GIVES_UP.search(intro):
         return Fate.FATAL
@@ -125,8 +126,8 @@ def step_in(text: str) -> str:
 class Aftermath:
     """Watches what a process prints after an exception that it caught."""
 
-    def __init__(self, intro: str = "") -> None:
-        self._is_quoted = bool(label_end(intro))
+    def __init__(self, *above: str) -> None:
+        self._is_quoted = any(map(label_end, above))
         self._steps: set[str] = set()
         self._lines = 0
         self._said_so = False
