@@ -57,7 +57,7 @@ def test_a_recorded_file_with_an_impossible_number_is_damaged():
     for frame in record["raised"]["frames"]:
         frame["line"] = VAST
     error.write_text(json.dumps(record))
-    assert "error.json is damaged" in " ".join(render(api.explain("run")).split())
+    assert any(error.name in gap for gap in api.explain("run").gaps)
 
 
 def test_a_long_number_within_a_message_is_no_damage():
