@@ -16,6 +16,8 @@ from . import optimizers
 from .side_table import SideTable
 from .watchers import layers
 
+MAX_SEARCHES = 16  # through all modules; a parameter may be in none
+
 
 class _Entry:
     """A parameter's model. It lasts as long as the optimizer or a module that holds it."""
@@ -26,10 +28,22 @@ class _Entry:
         self.model = model
 
 
+class _Slot:
+    """Where a module holds a parameter. It lasts as long as the module."""
+
+    __slots__ = ("__weakref__", "entry", "module", "name")
+
+    def __init__(self, module: torch.nn.Module, name: str, key: int) -> None:
+        self.module = weakref.ref(module)
+        self.name = name
+        self.entry = _entries.get(key)
+
+
 _entries: weakref.WeakValueDictionary[int, _Entry] = weakref.WeakValueDictionary()  # by `id`
 _of_optimizers: SideTable[tuple[int, list[_Entry]]] = SideTable()
-_of_modules: SideTable[list[_Entry]] = SideTable()
-_owners: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+_of_modules: SideTable[list[_Slot]] = SideTable()
+_slots: weakref.WeakValueDictionary[int, _Slot] = weakref.WeakValueDictionary()  # by `id`
+_searches = itertools.count()
 _numbers = itertools.count()
 
 
@@ -65,13 +79,29 @@ def _register(optimizer: Any) -> tuple[int, list[_Entry]]:
 
 
 def _attach_to_modules(entries: dict[int, _Entry]) -> None:
-    if any((owner := _owners.get(key)) is None or key not in _keys(owner) for key in entries):
-        modules = [*layers.copies.subjects(), *layers.built.subjects()]
-        _owners.clear()
-        _owners.update({key: module for module in modules for key in _keys(module)})
-    for module in {id(m): m for key in entries if (m := _owners.get(key)) is not None}.values():
-        _of_modules.put(module, [entry for key in _keys(module) if (entry := _entries.get(key))])
+    """New modules are searched first, so that thousands of models take linear time."""
+    if not all(map(_slot_of, entries)):
+        overflowed = len(layers.recent) == layers.recent.maxlen
+        while layers.recent:
+            _index(layers.recent.pop()())
+        if not all(map(_slot_of, entries)) and (overflowed or next(_searches) < MAX_SEARCHES):
+            for module in (*layers.copies.subjects(), *layers.built.subjects()):
+                _index(module)
+    for key, entry in entries.items():
+        if slot := _slot_of(key):
+            slot.entry = entry
 
 
-def _keys(module: torch.nn.Module) -> list[int]:
-    return [id(each) for each in vars(module).get("_parameters", {}).values() if each is not None]
+def _index(module: torch.nn.Module | None) -> None:
+    if module is not None and (held := vars(module).get("_parameters")):
+        slots = {id(p): _Slot(module, name, id(p)) for name, p in held.items() if p is not None}
+        _of_modules.put(module, list(slots.values()))
+        _slots.update(slots)
+
+
+def _slot_of(key: int) -> _Slot | None:
+    slot = _slots.get(key)
+    held = vars(module)["_parameters"] if slot and (module := slot.module()) is not None else {}
+    # ZeRO-3's own look-up would gather the weight. A scripted module's is not a dict.
+    found = slot and dict.get(held if isinstance(held, dict) else dict(held.items()), slot.name)
+    return slot if id(found) == key else None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from collections import deque
 from typing import Any, TypeVar
 
 import torch
@@ -29,6 +31,7 @@ class Latest:
 built: Roll[Site | None] = Roll()
 copies: Roll[None] = Roll()  # deep-copied or unpickled
 serials: SideTable[int] = SideTable()  # the order of construction, from 1
+recent: deque[weakref.ref[Any]] = deque(maxlen=4096)  # until `models` has searched them
 latest = Latest()
 
 
@@ -39,6 +42,7 @@ def install(watcher: Watcher) -> None:
 
 def _constructed(args: tuple[Any, ...], _: None) -> None:
     built.put(args[0], site := builder_of(args[0]))
+    recent.append(weakref.ref(args[0]))
     latest.serial += 1
     serials.put(args[0], latest.serial)
     if isinstance(args[0], _WEIGHTED):
@@ -47,3 +51,4 @@ def _constructed(args: tuple[Any, ...], _: None) -> None:
 
 def _copied(args: tuple[Any, ...], _: None) -> None:
     copies.put(args[0], None)
+    recent.append(weakref.ref(args[0]))
