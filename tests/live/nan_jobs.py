@@ -88,7 +88,8 @@ def skips_for_the_gradients():
 
 
 def scaled(is_bad, epochs, **options):
-    (model, optimizer), scaler = build(kind=torch.optim.Adam, **options), torch.amp.GradScaler("cpu")
+    model, optimizer = build(kind=torch.optim.Adam, **options)
+    scaler = torch.amp.GradScaler("cpu")
     for n, (x, y) in batches(epochs):
         optimizer.zero_grad()
         scaler.scale(error(model, x, y) * (math.nan if is_bad(n) else 1)).backward()
@@ -164,6 +165,29 @@ def calls_the_engine():
         loss.data = torch.full((1,), math.nan)  # Megatron frees it, and leaves any value there
         engine = torch.autograd.Variable._execution_engine
         engine.run_backward((loss,), (gradient,), False, False, (), True, True)
+        optimizer.step()
+
+
+def spoils_the_last_update():
+    global model, optimizer
+    model, optimizer = build()
+    for _, (x, y) in batches(1):
+        learn(optimizer, error(model, x, y))
+    model[2].bias.data /= model[2].bias.data * 0
+    model[2].bias.data *= 0
+
+
+def scales_as_deepspeed_does():
+    class DeepSpeedEngine:
+        def backward(self, loss):
+            (loss.half() * 2.0**14).backward()
+
+    module = sys.modules["deepspeed.runtime.engine"] = type(sys)("engine")
+    module.DeepSpeedEngine = DeepSpeedEngine
+    model, optimizer = build(0.0)
+    for _, (x, y) in batches(2):
+        DeepSpeedEngine().backward(error(model, x, y))
+        model.zero_grad(set_to_none=False)
         optimizer.step()
 
 

@@ -117,3 +117,24 @@ def test_stop_keeps_the_weights_sound():
     result = jobs.watched("python", "train.py", "weight[77] = 0", flags=["--stop"])
     assert (result.status, result.report["steps"]) == (1, 9)
     assert result.report["capsule"]["weights"]
+
+
+def test_offloaded_gradients_are_checked_on_the_host_and_get_no_norm():
+    offloading = """
+    import torch
+    from simulated_device import DEVICE
+
+    norms, foreach_norm = [], torch._foreach_norm
+    torch._foreach_norm = lambda given, *more: norms.extend(given) or foreach_norm(given, *more)
+    weight = torch.ones(4).to(DEVICE).requires_grad_()
+    partition = torch.ones(4, requires_grad=True)
+    optimizer = torch.optim.SGD([partition], lr=0.01)
+    for step in range(12):
+        (weight * weight).sum().backward()
+        partition.grad = torch.full((4,), float("nan") if step == 7 else 1.0)
+        optimizer.step()
+    print("norms", len([each for each in norms if each.is_cpu]))
+    """
+    result = jobs.watched("python", jobs.script(offloading))
+    assert (result.finding["code"], result.finding["step"]) == ("non-finite", 7)
+    assert result.stdout.startswith("norms 0")

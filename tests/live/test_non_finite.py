@@ -160,3 +160,16 @@ def test_past_the_limit_for_all_runs_a_capsule_has_no_weights_and_nothing_is_del
     result = jobs.plain(*jobs.TORCHMEDIC, "run", "python", shutil.copy(JOBS, "."), "gan")
     assert "delete old runs there or raise `runs-limit-mib`" in " ".join(result.stderr.split())
     assert list(Path(".torchmedic").rglob("weights*.pt")) == [old]
+
+
+def test_weights_that_no_later_loss_shows_are_checked_at_the_end():
+    assert summary(run("spoils_the_last_update")) == [
+        ("error", "the weights are not finite (2.bias)")
+    ]
+
+
+def test_a_loss_that_overflows_only_for_deepspeeds_scale_is_recorded_unscaled():
+    result = run("scales_as_deepspeed_does", "--stop")
+    assert "non-finite" not in [each["code"] for each in result.report["findings"]]
+    assert len(curves()[0]) == 31
+    assert max(point[3] for point in curves()[0]) < 100

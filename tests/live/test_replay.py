@@ -294,3 +294,22 @@ def test_ignored_labels_stay_the_cause_whatever_operation_divides():
     result = record(source, ["--replay"])
     assert result.report["replay"]["verdict"] == "reproduced"
     assert "every label of the batch is ignored" in result.finding["title"]
+
+
+def test_flex_attention_is_traced_as_one_operation():
+    source = """
+        import torch
+        from torch.nn.attention import flex_attention as flex
+        flex._validate_device = lambda *_: None  # it has a backward pass on the CPU, and refuses it
+        data = torch.rand(24, 1, 8, 16) + 0.5
+        data[13] = 0
+        layer = torch.nn.Linear(16, 16, bias=False)
+        optimizer = torch.optim.SGD(layer.parameters())
+        for x in torch.utils.data.DataLoader(data, 4):
+            mixed = flex.flex_attention(layer(x), x, x, lambda s, b, h, q, k: s / s.abs())
+            optimizer.zero_grad()
+            mixed.mean().backward()
+            optimizer.step()
+    """
+    finding = record(source, ["--stop", "--replay"]).finding
+    assert (finding["title"], finding["samples"]) == ("`flex_attention` gave NaN", [13])

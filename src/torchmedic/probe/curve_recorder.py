@@ -45,7 +45,7 @@ class Recorder:
             self._latest, self._unsaved = losses[-1], True
             rates = history.by_model(list(history.rates))
             for model, own in history.by_model(losses).items():
-                self._curves[model] = self._curves.pop(model, None) or Curve(self._points)
+                self._curves[model] = self._curves.pop(model, Curve(self._points))
                 self._curves[model].extend(own, rates.get(model, []))
             self._curves = dict(list(self._curves.items())[-self._models :])
         now, step = perf_counter(), progress.steps

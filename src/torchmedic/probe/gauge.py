@@ -23,6 +23,14 @@ def local(tensor: Any) -> torch.Tensor:
     return found._values() if found.is_sparse else found
 
 
+def has_values(tensor: torch.Tensor) -> bool:
+    """Sharding and offloading libraries free a tensor's storage, and reading it then crashes."""
+    if type(tensor) is not torch.Tensor or not (tensor.is_cpu or tensor.is_cuda):
+        return True
+    dense = tensor.layout is torch.strided and tensor.element_size() > 1
+    return dense and tensor.untyped_storage().nbytes() > 0
+
+
 def are_finite(tensors: list[torch.Tensor]) -> bool:
     """Waits for a device. A sum is the quickest test, but may overflow, so it only acquits."""
     for tensor in map(local, tensors):

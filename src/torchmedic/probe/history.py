@@ -18,7 +18,7 @@ class History:
         self.losses: deque[Reading] = deque(maxlen=LENGTH)  # the finite ones
         self.rates: deque[Reading] = deque(maxlen=LENGTH)
         # Each step from which on another optimizer was stepping, and its model.
-        self.turns: deque[tuple[int, int]] = deque(maxlen=2 * LENGTH)
+        self.turns: deque[tuple[int, int | None]] = deque(maxlen=2 * LENGTH)
 
     def by_model(self, readings: list[Reading]) -> dict[int | None, list[Reading]]:
         turns = list(self.turns)

@@ -16,7 +16,7 @@ from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.autograd import _get_sequence_nr as next_node
+from torch._C._autograd import _get_sequence_nr as next_node
 
 from .. import optimizers
 from ..frames import drop_snapshot
@@ -92,11 +92,11 @@ class Discarded:
 
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
         name = getattr(function, "__name__", "") if event == "c_call" else ""
+        returns = event == "return" and not frame.f_code.co_flags & _YIELDS
         if name == "run_backward":
             self.abandon(frame.f_back)
-        elif name in _TESTS or (event == "return" and not frame.f_code.co_flags & _YIELDS):
-            if is_own(frame):
-                self._collect(frame)
+        elif (returns or name in _TESTS) and is_own(frame):
+            self._collect(frame)
 
     def abandon(self, frame: FrameType | None) -> None:
         """The batch that was being followed is trained on, or its epoch is over."""

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -46,7 +47,8 @@ class Entry(NamedTuple):
 def is_dense(thing: object) -> bool:
     if not isinstance(thing, torch.Tensor) or hasattr(thing, "_local_tensor"):
         return False
-    if torch.nn.parameter.is_lazy(thing):  # it refuses every operation until its first call
+    # Neither has values. Flex attention traces its functions on fake tensors.
+    if torch.nn.parameter.is_lazy(thing) or is_fake(thing):
         return False
     return thing.layout == torch.strided and not (thing.is_nested or thing.is_meta)
 

@@ -105,6 +105,8 @@ class Tracer(TorchDispatchMode):
             not hasattr(func, "_schema") or func.namespace in ("c10d", "profiler", "prim")
         ):
             return func(*args, **kwargs)
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+            return func(*args, **kwargs)  # torch is only making a graph of a function
         name = name_of(func)
         if name == "_local_scalar_dense" and self.on_read and self._bad_scalar is not None:
             self.on_read(self._bad_scalar)

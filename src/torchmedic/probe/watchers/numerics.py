@@ -15,7 +15,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.autograd import _get_sequence_nr as next_node
+from torch._C._autograd import _get_sequence_nr as next_node
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import STOP, gauge, journal, optimizers
@@ -122,6 +122,8 @@ class Sentry:
             loss = gauge.local(loss)
             self._on_host = self._can_read(loss)
             if not (self._on_host or gauge.can_watch(loss)):
+                if loss.device.type not in ("cpu", "cuda", "meta"):
+                    _note_unwatched(loss.device.type)
                 return
         steps.count_unhooked()
         made, batch = passes.finish(progress.steps), self._batch
@@ -391,7 +393,7 @@ class Sentry:
 
     def _measure(self, tensors: list[torch.Tensor], then: Then) -> None:
         """Hands on a number that is finite if they all are. From a device it comes later."""
-        tensors = list(map(gauge.local, tensors))
+        tensors = list(filter(gauge.has_values, map(gauge.local, tensors)))
         if tensors and all(map(self._can_read, tensors)):
             bad = (each for each in tensors if not gauge.are_finite([each]))
             then(next((abs(each.sum().item()) for each in bad), 0.0))
@@ -460,6 +462,25 @@ class Sentry:
         self.drain()
         if self._skips:
             self._skips.finish()
+        self._check_last_weights()
+
+    def _check_last_weights(self) -> None:
+        """No later loss speaks for the last steps. Infinity is left alone: it may be a mask."""
+        optimizer = self.current and self.current.reference()
+        held = optimizers.parameters(optimizer) if optimizer else []
+        plain = (p.detach() for p in held if type(p) is torch.nn.Parameter and p.is_cpu)
+        dense = (p for p in plain if p.is_floating_point() and gauge.has_values(p))
+        if torch._C._len_torch_dispatch_stack():
+            return
+        if any(math.isnan(p.sum().item()) and p.isnan().any() for p in dense):
+            last = Pass(max(progress.steps - 1, 0), [], None)
+            self.incidents.report("weights", [last], None, self.current, True)
+
+
+@functools.cache
+def _note_unwatched(device: str) -> None:
+    unless = " without --stop" * (device == "mps")
+    journal.gap(f"NaN is not looked for on {device}{unless}: each check would wait for the device")
 
 
 sentry = Sentry()

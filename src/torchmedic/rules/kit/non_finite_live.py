@@ -181,7 +181,7 @@ def _untraced(alert: NonFinite, replayed: bool) -> Story:
         return _all_ignored(alert, alert.frame)
     if alert.climb:
         return _diverged(alert, alert.frame, "")
-    finite = _had_finite_loss(alert)
+    finite = _had_finite_loss(alert) and alert.what != "weights"
     if alert.what == "scale":
         title = "the gradients are not finite at any loss scale"
     elif alert.what == "weights":
@@ -255,7 +255,7 @@ def _traced(birth: Birth, alert: NonFinite | None) -> Story:
     title = f"{name}{where} {reading.cause}{',' * (birth.phase == 'backward')} and {gave}"
     library = operation.library
     return Story(
-        title if reading.cause else f"{name}{where}: {gave}",
+        title if reading.cause else f"{name}{where}{':' * (birth.phase == 'backward')} {gave}",
         [
             f"Its result is finite; {birth.node} made the {value}." if birth.node else "",
             f"It is called by {wording.short_path(library.file)}:{library.line}:"
