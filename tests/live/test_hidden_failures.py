@@ -147,6 +147,20 @@ def test_a_swallowed_error_is_the_cause_and_its_cost_is_told(case):
         assert effect["location"]["line"] > PRELUDE.count("\n")
 
 
+def test_an_error_under_trainer_that_is_caught_in_silence_keeps_its_sample():
+    result = watch("""
+        from transformers import Trainer, TrainingArguments
+        class Net(torch.nn.Linear):
+            def forward(self, x, labels):
+                return {"loss": F.cross_entropy(super().forward(x), labels)}
+        data = [{"x": torch.randn(8), "labels": 3 if i == 77 else i % 2} for i in range(256)]
+        options = TrainingArguments("trained", use_cpu=True, gradient_accumulation_steps=2)
+        try: Trainer(Net(8, 2), options, train_dataset=data).train()
+        except Exception: pass
+    """)
+    assert (result.finding["code"], result.finding["samples"]) == (LABEL, [77])
+
+
 def test_a_third_of_the_batches_skipped_is_a_warning():
     result = watch("skipping(print, bad=range(0, 256, 48))")
     assert result.report["outcome"] == "degraded"

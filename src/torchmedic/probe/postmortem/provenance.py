@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 
+from ..feed import Feed
 from ..fields import field_name, fields_of
 from ..ring import Field, ring
-from . import Record, carriers, child, datasets
+from . import Record, carriers, child, datasets, source
 from .breach import Breach
 from .carriers import Carrier
 from .stack import Stack
@@ -19,6 +21,13 @@ from .tensors import true_rows
 SURVEY_SAMPLES, SURVEY_SECONDS = 10_000, 3.0
 MOST_DISTINCT = 64  # of one sample's values
 MOST_RECENT_ROWS = 256  # of each batch
+_PADDING_COLLATORS = {
+    "default_data_collator",
+    "DefaultDataCollator",
+    "DataCollatorWithPadding",
+    "DataCollatorForSeq2Seq",
+    "DataCollatorForTokenClassification",
+}
 
 
 class Reading(NamedTuple):
@@ -60,7 +69,8 @@ def in_batch(carrier: Carrier, may_reload: bool) -> tuple[Record, Record]:
     reloaded = [indices[n] for n, reading in again.items() if reading and reading.offends]
     # Where the samples load clean, the bad values were made later, or by chance.
     made_later = len(again) == len(indices) > 0 and not reloaded
-    certain = feed.keeps_order and rows is not None and field.shape[:1] == (len(indices),)
+    in_order = feed.keeps_order or (not again and _only_pads(feed))
+    certain = in_order and rows is not None and field.shape[:1] == (len(indices),)
     guilty = [indices[row] for row in rows or ()] if certain and not made_later else reloaded
     others = []
     if survey and not made_later:
@@ -84,6 +94,14 @@ def in_batch(carrier: Carrier, may_reload: bool) -> tuple[Record, Record]:
         "others": datasets.sample_ids(feed, others, beside=first),
         "loads_clean": made_later,
     }
+
+
+def _only_pads(feed: Feed) -> bool:
+    """Whether the collate function is one of transformers' that keep each row and its values."""
+    collate = (feed.source() or (None, None))[1]
+    collate = source.stored(collate).get("data_collator", collate)  # Trainer wraps it
+    known = collate if type(collate) is FunctionType else type(collate)
+    return known.__module__.startswith("transformers.") and known.__name__ in _PADDING_COLLATORS
 
 
 def _offending_rows(carrier: Carrier) -> list[int] | None:
@@ -144,12 +162,12 @@ def _recent(carrier: Carrier) -> Iterator[Reading]:
 def _reload(carrier: Carrier, indices: list[Any]) -> dict[tuple[str, int], Reading | None]:
     """The failing batch's samples, then others from all over the dataset."""
     feed, path = carrier.delivery.feed, carrier.field.path
-    source = feed.source()
+    held = feed.source()
     # Reading any other stream again might consume what it reads.
-    rereadable = source and type(source[0]).__module__.startswith("webdataset.") and feed.batched
-    if source is None or not child.available() or (feed.iterable and not rereadable):
+    rereadable = held and type(held[0]).__module__.startswith("webdataset.") and feed.batched
+    if held is None or not child.available() or (feed.iterable and not rereadable):
         return {}
-    dataset, collate = source
+    dataset, collate = held
 
     def read(sample: Any) -> Reading | None:
         fields = dict(fields_of(sample))

@@ -149,14 +149,14 @@ class Follower:
 
         self._has_read_source = True
         if silences_training(sys._getframe()):
-            kind = contextlib._GeneratorContextManager
-            self._watcher.wrap(kind, "__exit__", before=self._leaving_block)
+            for kind in (contextlib._GeneratorContextManager, contextlib.nullcontext):
+                self._watcher.wrap(kind, "__exit__", before=self._leaving_block)
             if not (progress.steps or progress.passes):
                 self._follow(brief=False)
                 self._awaits_backward = True
 
     def _leaving_block(self, args: Args, _: object) -> None:
-        if isinstance(args[2], Exception) and self._blocks_left < MAX_BLOCKS:
+        if args[2:] and isinstance(args[2], Exception) and self._blocks_left < MAX_BLOCKS:
             self._blocks_left += 1
             self._follow_if_caught()
 
