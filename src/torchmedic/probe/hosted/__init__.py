@@ -70,7 +70,7 @@ class Hosted:
             for errors in watcher.named("errors"):
                 module = importlib.import_module("..watchers.errors", __name__)
                 errors.guard(module._unlink_probe_frames)(error)
-                errors.guard(module._record)(error, True)
+                errors.guard(module._record)(error, True, True)  # fatal, and it ends the job
                 errors.switch_off()  # at the end it would take an earlier cell's error for ours
             watcher.wind_up()
             if progress.events:
