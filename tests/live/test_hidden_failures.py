@@ -251,6 +251,7 @@ MEANT = {
         """,
     "children that the job ends": """
         ready = mp.get_context("fork").Semaphore(0)
+        import signal; signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
         for end in ("terminate", "kill"):
             process = child((), 3, lambda: (ready.release(), time.sleep(600)))
             ready.acquire(); getattr(process, end)(); process.join()

@@ -85,13 +85,19 @@ def _have_status_saved() -> None:
     with one more argument, and `fputc` takes just these two.
     """
     is_exiting = not threading.main_thread().is_alive()  # else only a watch ends
-    if is_exiting and _announced == os.getpid() and progress.events and sys.platform == "linux":
+    if is_exiting and _status_matters() and sys.platform == "linux":
         libc = ctypes.CDLL(None)
         libc.fopen.restype = ctypes.c_void_p
         path = os.fsencode(journal.path("status"))
         if hasattr(libc, "on_exit") and (file := libc.fopen(path, b"we")):
             os.chmod(path, 0o600)
             libc.on_exit(libc.fputc, ctypes.c_void_p(file))
+
+
+def _status_matters() -> bool:
+    """Not before any training, and not once the job has asked this process to end."""
+    has_trained = _announced == os.getpid() and bool(progress.events)
+    return has_trained and os.path.exists(journal.path(RUNNING))
 
 
 def _mark_ended(pid: int) -> None:
@@ -101,7 +107,9 @@ def _mark_ended(pid: int) -> None:
 
 def _exit_asked(args: Args, _: object) -> None:
     code = args[0] if args else None
-    if code and threading.current_thread() is threading.main_thread():
+    if isinstance(sys.exc_info()[1], KeyboardInterrupt):
+        _mark_ended(os.getpid())
+    elif code and threading.current_thread() is threading.main_thread():
         _save_exit(code if type(code) is int else 1, "sys.exit")
 
 
@@ -112,7 +120,7 @@ def _exiting_at_once(args: Args, _: object) -> None:
 
 
 def _save_exit(status: int, call: str) -> None:
-    if _announced != os.getpid() or not progress.events:
+    if not _status_matters():
         return
     frame: Any = sys._getframe(1)
     while frame and is_ours(frame.f_code):

@@ -97,7 +97,7 @@ def read_record(
     ]
     went_on = bool(seen.versions) and end is not None and end.status == 0
     notes = list(read_notes(record, seen.unread))
-    errors, losses = seen.failures(end.status if end else None)
+    errors, losses = seen.failures(end)
     facts += notes
     facts += merged(output.facts, errors, went_on)
     facts += losses

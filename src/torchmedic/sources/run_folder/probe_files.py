@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from torchmedic.model.facts import Exit, Fact, Origin, Rank, Stack, Trained, as_ranks
 from torchmedic.model.raised import Died, Handling, Raised, Swallowed
+from torchmedic.model.record import End
 from torchmedic.model.replicas import Reached
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder.files import content, decoded, process_of
@@ -58,11 +59,9 @@ class ProbeFiles:
         hosts = {process.rpartition("-")[0] for process in self._progress}
         return len(hosts) == 1 and any(each.rank == 0 for each in self._progress.values())
 
-    def failures(self, status: int | None) -> tuple[list[Raised], list[Fact]]:
-        """The errors in the order in which they were raised, and all else that went wrong.
-
-        `status` is the job's, if it has ended.
-        """
+    def failures(self, end: End | None) -> tuple[list[Raised], list[Fact]]:
+        """The errors in the order in which they were raised, and all else that went wrong."""
+        status = end.status if end else None
         found = []
         for path in self._folder.glob("*.error*.json"):
             if error := decoded(path, _Error, self.unread):
@@ -70,7 +69,8 @@ class ProbeFiles:
         found.sort(key=lambda pair: pair[0].time)
         died = {process: error for error, process in found if error.raised.fatal}
         crashes = self._crashes()
-        deaths = self._deaths(died, crashes) if status == 0 else {}
+        # A signal from outside reaches every process of the job.
+        deaths = self._deaths(died, crashes) if end and not (status or end.signals) else {}
         in_tests = status == 0 and self._processes.are_tests
         excused = {process for process, death in deaths.items() if death.replaced or in_tests}
         last = {process: error for error, process in found}
