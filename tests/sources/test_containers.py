@@ -130,6 +130,11 @@ def test_a_bomb_is_refused(monkeypatch):
         read_file(gzip.compress(b"a" * (40 << 20)))
 
 
+def test_a_trace_of_endless_brackets_is_refused():
+    with pytest.raises(TorchmedicError, match="trace"):
+        read_file(b'{"traceEvents": ' + b"[" * (8 << 20))
+
+
 def test_deeply_nested_json_is_only_text():
     text = '{"log": "start"}\n{"log": ' + "[" * 200_000 + "\n" + CRASH
     assert own_places(read_file(text).of(Raised)[0]) == PLACES

@@ -54,9 +54,10 @@ def exported_text(head: bytes, chunks: Iterable[bytes], source: str) -> Iterator
     # The fields of one record, each on a line of its own.
     fields = _LOG_FIELD if not _is_data(head[:65536]) else None
     for lines in lines_of_json(chunks):
-        yield b"".join(
-            line if fields and fields.match(line) else _from_line(line) for line in lines
-        )
+        texts = {
+            line: line if fields and fields.match(line) else _from_line(line) for line in set(lines)
+        }
+        yield b"".join(map(texts.__getitem__, lines))
 
 
 def _is_a_list_of_log_records(head: bytes) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import io
 import itertools
 import zlib
@@ -23,7 +24,23 @@ _PACKINGS = {b"\x1f\x8b\x08": "gzip", b"\xfd7zXZ\0": "xz"}
 _PACKINGS |= {b"BZh%d1AY&SY" % level: "bzip2" for level in range(1, 10)}
 
 
+class _TooLarge(NotALog):
+    pass
+
+
 def unpacked(chunks: Iterator[bytes], source: str, gaps: list[str]) -> Iterator[bytes]:
+    head, chunks = peeked(chunks)
+    # Unpacking is far quicker than reading, so a bomb is refused before any of it is read.
+    try:
+        collections.deque(_unpacked(iter([head]), source, []), maxlen=0)
+    except _TooLarge:
+        raise
+    except NotALog:
+        pass  # the start alone may be too short
+    return _unpacked(chunks, source, gaps)
+
+
+def _unpacked(chunks: Iterator[bytes], source: str, gaps: list[str]) -> Iterator[bytes]:
     outermost: _Stream | None = None
     for depth in itertools.count():
         head, chunks = peeked(chunks)
@@ -65,7 +82,7 @@ def _decompressed(
         while part := stream.read1(CHUNK_BYTES):
             size += len(part)
             if size > max(ALWAYS_UNPACKED_BYTES, LARGEST_RATIO * outermost.consumed):
-                raise NotALog(
+                raise _TooLarge(
                     f"{source}: unpacks to over {LARGEST_RATIO} times its size; "
                     "if you trust it, unpack it yourself"
                 )

@@ -10,6 +10,7 @@ from torchmedic.model.raised import Raised
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.text.anchored import AnchoredLines
 from torchmedic.sources.text.attempts import Part
+from torchmedic.sources.text.reader import Reader
 from torchmedic.sources.text.readers import other_readers
 from torchmedic.sources.text.restarts import Crash
 from torchmedic.sources.text.scanner import Scanner
@@ -29,7 +30,7 @@ class PartReader:
         self._others = other_readers(options.own_packages)
         self._tail = Tail(splitter) if is_a_file else None
         # In this order, a line that a traceback takes is not kept a second time.
-        readers = [self._tracebacks, self._anchored, *self._others]
+        readers: list[Reader] = [self._tracebacks, self._anchored, *self._others]
         self.scanner = Scanner(readers, splitter, first_line)
 
     def skip(self, block: bytes) -> None:

@@ -17,6 +17,7 @@ from torchmedic.sources.trace.events import (
 SLICE_BYTES = 1 << 20
 LARGEST_VALUE = 64 << 20  # the process groups of a job on many thousands of GPUs take a few MiB
 MOST_NESTED = 200  # objects in the lists of one event; Kineto writes none
+MAX_DEPTH = 1000
 TAIL_BYTES = 1 << 14  # where a slice's last boundary is looked for first
 
 _BETWEEN = re.compile(rb'\}\s*,\s*(?=\{\s*")')
@@ -142,7 +143,8 @@ class Stream:
 
     def _last(self) -> list[Event]:
         """The file may end just after a whole event."""
-        end = _end_of_value(self._buffer, self._at)
+        is_short = len(self._buffer) - self._at <= SLICE_BYTES
+        end = _end_of_value(self._buffer, self._at) if is_short else None
         event = _leniently(self._buffer[self._at : end]) if end else None
         self._buffer, self._at = b"", 0
         return [event] if event else []
@@ -169,6 +171,8 @@ def _end_of_value(buffer: bytes, start: int) -> int | None:
     for token in _TOKEN.finditer(buffer, start):
         mark = buffer[token.start()]
         depth += (mark in b"[{") - (mark in b"]}")
+        if depth > MAX_DEPTH:
+            return None
         if depth <= 0:
             return None if mark == ord('"') and token.end() == len(buffer) else token.end()
     return None
