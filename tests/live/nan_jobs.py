@@ -4,6 +4,7 @@ None of them tests for NaN in a way that `--stop` would take for a recovery: tho
 """
 
 import copy
+import functools
 import math
 import sys
 
@@ -67,6 +68,19 @@ def skips_in_a_function():
 
     for n, (x, y) in batches():
         train_step(x, y, n >= 10)
+
+
+def skips_backward_but_steps():
+    model, optimizer = build()
+
+    def closure(x, y, bad):  # as under Lightning, when `training_step` returns None
+        optimizer.zero_grad()
+        loss = error(model, x, y, bad)
+        if not loss.isnan():
+            loss.backward()
+
+    for n, (x, y) in batches():
+        optimizer.step(functools.partial(closure, x, y, n >= 10))
 
 
 def skips_without_a_loader():

@@ -44,6 +44,7 @@ def curves():
         ("skips_in_the_loop", "every batch from step 10 on", "85 of 95", "loss = error("),
         ("skips_nearly_all", "92% of the batches", "before `backward`", "loss = error("),
         ("skips_in_a_function", "every batch from step 10 on", "85 of 95", "outputs = "),
+        ("skips_backward_but_steps", "every batch from step 1", "before `backward`", "loss = "),
         ("skips_without_a_loader", "every batch from step 10 on", "about 90 of 100", None),
         ("scaler_skips_a_short_run", "every batch from step 4 on", "12 of 16", "scaler.scale("),
     ],
@@ -173,3 +174,35 @@ def test_a_loss_that_overflows_only_for_deepspeeds_scale_is_recorded_unscaled():
     assert "non-finite" not in [each["code"] for each in result.report["findings"]]
     assert len(curves()[0]) == 31
     assert max(point[3] for point in curves()[0]) < 100
+
+
+TRIALS = """
+def trial(rate):
+    model, optimizer = build(rate)
+    for _, (x, y) in batches(4):
+        loss = error(model, x, y)
+        if not loss.isfinite():
+            {}
+        learn(optimizer, loss)
+trial(3.0)
+"""
+
+
+@pytest.mark.parametrize("reaction", ["continue", "break"])
+def test_a_trial_that_never_calls_backward_on_its_nan_is_dropped_too(reaction):
+    result = run_source(TRIALS.format(reaction) + "trial(0.01)\n", "--stop")
+    assert (result.status, result.report["outcome"]) == (0, "healthy")
+    ((_, title),) = summary(result)
+    assert title.startswith("in a model that the job then dropped")
+
+
+def test_leaving_the_only_loop_at_a_nan_is_a_warning():
+    source = """
+model, optimizer = build()
+for n, (x, y) in batches():
+    loss = error(model, x, y, n > 20)
+    if loss.isnan():
+        break
+    learn(optimizer, loss)
+"""
+    assert summary(run_source(source)) == [("warning", "training ended where the loss turned NaN")]

@@ -32,6 +32,7 @@ class Known:
         self.passes = 0  # backward passes before its last step that had only finite losses
         self.sentinels: list[tuple[int, int]] = []
         self.offloaded = False  # its gradients are on the CPU, wherever the loss is
+        self.lacks_backward = False  # its gradients do not come from `backward`
         self.model: int | None = None  # from its first step on
         self.first_step = self.last_step = -1  # the last is not kept up while it steps alone
         self.passes_before = -1  # of any model, before its own first

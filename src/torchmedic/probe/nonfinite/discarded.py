@@ -12,6 +12,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
+from time import perf_counter
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ import torch
 from torch._C._autograd import _get_sequence_nr as next_node
 
 from .. import optimizers
+from ..allowance import Allowance
 from ..frames import drop_snapshot
 from ..heap import instances
 from ..ownership import Site, is_own
@@ -44,6 +46,7 @@ class Discarded:
         self._since = 0  # the first autograd node of the batch that is being followed
         self._losses: dict[int, torch.Tensor] = {}  # by autograd node
         self._site: Site | None = None
+        self._searches = Allowance(free_seconds=0.5, share=0.005)
         assert sentry.watcher
         self._profiler = sentry.watcher.guard(self._on_event)
         sentry.watcher.keep(self.stop_following)
@@ -114,19 +117,24 @@ class Discarded:
                 if len(self._losses) < MAX_LOSSES:
                     self._losses[node] = loss.detach()
 
-    def look_back(self, first_node: int) -> None:
-        """When training ends. Without a DataLoader only the last loss is left to be seen."""
-        if not all(map(is_for_training, passes.fresh)):
+    def look_back(self, first_node: int, may_leave: bool) -> None:
+        """When training ends. Without a DataLoader only the last loss is left to be seen.
+
+        `may_leave`: the source has a way out of its loop for such a loss.
+        """
+        started = perf_counter()
+        if started < self._searches.due_at or not all(map(is_for_training, passes.fresh)):
             return
         node, loss = max(
             _losses_among(instances(torch.Tensor)[0], first_node),
             key=lambda pair: pair[0],
             default=(0, None),
         )
+        self._searches.spend(started)
         if loss is None:
             return
         count = (node - first_node + 1) // max(_nodes_of_one_pass(loss, first_node), 1)
-        if count >= MIN_UNSEEN:
+        if count >= MIN_UNSEEN or (may_leave and count == 1):
             made = Pass(progress.steps, [], None)
             report = functools.partial(self._sentry.skipped_before_backward, count, made)
             self._sentry.if_not_finite([loss.detach()], lambda value: report(value, None, True))

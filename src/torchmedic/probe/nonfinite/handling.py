@@ -18,6 +18,8 @@ MAX_PASSES, MAX_PASSES_WITHOUT_LOADER = 1000, 100
 _TEST = r"(?i)is_?nan|is_?inf|finite|\bnan\b|diverge|(\b\w+) != \1\b"
 _RESTORES = r"(?i)load|restor|roll_?back|revert|reset_|reinit|copy_"
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_EXITS = (ast.Break, ast.Return)
+_KEPT_NODES = (*_LOOPS, ast.If, ast.Try, ast.Call, ast.FunctionDef)
 
 
 class GracePeriod:
@@ -44,11 +46,13 @@ def epoch() -> int | None:
 
 
 def is_trial(known: Known | None) -> bool:
-    """Whether the optimizer was built by a search library, or in a loop that is still running."""
+    """Whether the optimizer was built by a search library, or by code that will run again."""
     if known is None:
         return False
     running = own_lines(sys._getframe())
-    return known.in_search or any(
+    if known.in_search or any(_is_called_again(*at) for at in running if at in known.stack):
+        return True
+    return any(
         isinstance(node, _LOOPS)
         and node.lineno <= line <= (node.end_lineno or 0)
         and any(at == file and node.lineno <= now <= (node.end_lineno or 0) for at, now in running)
@@ -57,23 +61,50 @@ def is_trial(known: Known | None) -> bool:
     )
 
 
+def _is_called_again(file: str, line: int) -> bool:
+    """Whether this line calls one of the file's functions, and a later line of its scope too."""
+    nodes = _nodes(file)
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
+
+    def scope(at: int) -> list[ast.FunctionDef]:
+        return [each for each in functions if each.lineno <= at <= (each.end_lineno or 0)]
+
+    calls = [(getattr(n.func, "id", ""), n.lineno) for n in nodes if isinstance(n, ast.Call)]
+    here = {each.name for each in functions}.intersection(name for name, at in calls if at == line)
+    return any(name in here and at > line and scope(at) == scope(line) for name, at in calls)
+
+
+def leaves_at_nan(known: Known) -> bool:
+    """Whether a test for NaN leads to `break` or `return`, in the files that built it."""
+    return any(_leaves(file) for file, _ in known.stack)
+
+
 @functools.lru_cache(maxsize=32)
 def _nodes(file: str) -> list[ast.AST]:
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):
         return []
-    return [node for node in ast.walk(tree) if isinstance(node, (*_LOOPS, ast.If, ast.Try))]
+    return [node for node in ast.walk(tree) if isinstance(node, _KEPT_NODES)]
+
+
+def _inside_tests(file: str) -> list[ast.AST]:
+    tests = (node for node in _nodes(file) if isinstance(node, ast.If))
+    return [part for n in tests if re.search(_TEST, ast.unparse(n.test)) for part in ast.walk(n)]
+
+
+@functools.lru_cache(maxsize=32)
+def _leaves(file: str) -> bool:
+    mentions = re.search(_TEST, "".join(linecache.getlines(file)))  # quicker than parsing
+    return bool(mentions) and any(isinstance(n, _EXITS) for n in _inside_tests(file))
 
 
 @functools.lru_cache(maxsize=32)
 def _reacts(file: str) -> bool:
     """Whether a test for NaN leads to `break`, `return` or a call that restores weights."""
-    nodes = _nodes(file)
-    tests = [n for n in nodes if isinstance(n, ast.If) and re.search(_TEST, ast.unparse(n.test))]
-    inside = [part for test in tests for part in ast.walk(test)]
-    if any(isinstance(part, (ast.Break, ast.Return)) for part in inside):
+    if _leaves(file):
         return True
+    nodes, inside = _nodes(file), _inside_tests(file)
     if any(isinstance(part, ast.Raise) for part in inside):
         handlers = (each for node in nodes if isinstance(node, ast.Try) for each in node.handlers)
         inside += [part for handler in handlers for part in ast.walk(handler)]

@@ -119,7 +119,8 @@ class Skips:
         return self._alert
 
     def finish(self, **changes: Any) -> None:
-        if self._skipped >= MIN_SAVED and not self._sentry.yields_to():
+        ended = self._notes.get("estimated") and self._skipped
+        if (self._skipped >= MIN_SAVED or ended) and not self._sentry.yields_to():
             self.save(**changes)
 
     def forget(self) -> None:

@@ -185,7 +185,7 @@ class Sentry:
         if self._skips is None:
             from ..nonfinite.skips import Skips
 
-            known = self._training()
+            known = (notes.get("estimated") and self.current) or self._training()
             self._skips = Skips(self, known and optimizers.started(known), first)
         self._skips.add(first, last, made, loss, site, **notes)
 
@@ -211,14 +211,15 @@ class Sentry:
         """Called when an optimizer is freed and at the end, while the last loss may still exist."""
         first, now = self._node, next_node()
         skipping = self._skips and self._skips.is_skipping
-        has_optimizer = self.current or optimizers.newest
-        if (
-            now - first > max(MIN_DISCARDED_SHARE * now, MIN_DISCARDED_NODES)
-            and has_optimizer
-            and not skipping
-        ):
+        known = self.current or optimizers.newest
+        if now <= first or known is None or skipping:
+            return
+        from ..nonfinite.handling import leaves_at_nan
+
+        may_leave = leaves_at_nan(known)
+        if may_leave or now - first > max(MIN_DISCARDED_SHARE * now, MIN_DISCARDED_NODES):
             self._node = now
-            self.discarded.look_back(first)
+            self.discarded.look_back(first, may_leave)
 
     def stepping(self, optimizer: Any, args: Args, keywords: dict[str, Any]) -> Any:
         if passes.coasting is not None:
@@ -299,8 +300,14 @@ class Sentry:
             return self.stops and few and optimizers.started(known).model != history.turns[-1][1]
         if known.inner or (stepped and stepped[0].step == progress.steps):
             return False  # a part of the step that was just checked
-        if torch._C._len_torch_dispatch_stack() or gauge.is_capturing():
+        if known.last_step >= 0 and not known.lacks_backward and known is self.current:
+            return False  # as in Lightning, which steps also after a batch that was skipped
+        held = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        if all(parameter.grad is None for parameter in held) or gauge.is_capturing():
             return False
+        if torch._C._len_torch_dispatch_stack():
+            return False
+        known.lacks_backward = True
         several = any(len(lane.waiting) > 1 for lane in passes.fresh)
         made = passes.finish(progress.steps)
         self._batch.append(made._replace(batches=[]) if several else made)

@@ -18,7 +18,7 @@ MIN_LOST_STEPS, LOST_SHARE = 32, 0.5  # of the steps up to the rollback
 
 def is_reported(alert: NonFinite) -> bool:
     """A few skipped batches are what the job's test is there for."""
-    if alert.what != "skipped":
+    if alert.what != "skipped" or _left_its_loop(alert):
         return True
     return alert.skipped >= MIN_SKIPPED and (severity(alert) != "note" or _share(alert) >= SOME)
 
@@ -30,7 +30,7 @@ def severity(alert: NonFinite) -> Severity:
         if alert.stopped or _ends_skipping(alert) or _share(alert) >= NEARLY_ALL:
             return "error"
         many = alert.skipped >= MIN_MANY and _share(alert) >= MANY
-        return "warning" if many or _has_collapsed(alert) else "note"
+        return "warning" if many or _has_collapsed(alert) or _left_its_loop(alert) else "note"
     if alert.recovered:
         steps = (alert.origin.step or 0) + alert.lost_steps
         return "warning" if alert.lost_steps >= max(MIN_LOST_STEPS, LOST_SHARE * steps) else "note"
@@ -46,6 +46,10 @@ def _ends_skipping(alert: NonFinite) -> bool:
     return alert.streak >= max(MIN_SKIPPED, enough)
 
 
+def _left_its_loop(alert: NonFinite) -> bool:
+    return alert.estimated and alert.streak == 1
+
+
 def _has_collapsed(alert: NonFinite) -> bool:
     return alert.scale is not None and alert.scale <= MIN_SCALE
 
@@ -54,9 +58,11 @@ def title(alert: NonFinite, cause: str) -> str:
     if alert.dropped:
         return f"in a model that the job then dropped, {cause}"
     if alert.recovered:
-        return f"{cause}, and the job restored the weights"
+        return f"{cause}, and the job recovered"
     if alert.what != "skipped":
         return cause
+    if _left_its_loop(alert):
+        return f"training ended where {cause}"
     if not alert.trained:
         return f"every batch was skipped: {cause}"
     if _ends_skipping(alert):
@@ -99,6 +105,8 @@ def aftermath(alert: NonFinite) -> list[str]:
 def _skipping(alert: NonFinite) -> str:
     if alert.what != "skipped":
         return ""
+    if _left_its_loop(alert):
+        return "The last loss had no backward pass, and the script leaves its loop at such a loss."
     who = "The job" if alert.scale is None else "The GradScaler"
     about = "about " if alert.before_backward else ""
     total = wording.count(alert.skipped + alert.trained, "batch", "batches")

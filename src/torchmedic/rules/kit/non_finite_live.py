@@ -79,6 +79,14 @@ def _by_model(alerts: list[NonFinite]) -> list[list[NonFinite]]:
     for group in groups.values():
         if any(alert.dropped for alert in group):  # its lesser faults went with it
             group[:] = [alert for alert in group if alert.dropped]
+        # A diverging loss can overflow a few steps before its gradients do.
+        ends = [alert.origin.step or 0 for alert in group if alert.recovered]
+        group[:] = [
+            alert
+            for alert in group
+            if alert.what != "loss"
+            or not any(0 <= end - (alert.origin.step or 0) <= SPREAD_STEPS for end in ends)
+        ]
     return sorted(groups.values(), key=lambda group: _order(group[0]))
 
 
