@@ -176,7 +176,7 @@ def test_a_snapshot_that_would_run_code_is_refused(protocol):
 def test_a_small_file_cannot_stand_for_a_vast_one():
     segment = Allocator().train(1).described()[0]
     segment["blocks"] *= 20_000
-    with pytest.raises(TorchmedicError, match="took over 3 s or 1 GiB"):
+    with pytest.raises(TorchmedicError, match="crashed, or took over"):
         explained({"segments": [segment] * 20_000})
 
 

@@ -11,6 +11,7 @@ import faulthandler
 import gc
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -22,8 +23,9 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.sources.refusals import NotALog
 
 # Real files take under 0.1 s for each MB, and about ten times their size in memory.
-BASE_SECONDS, SECONDS_PER_MB = 3.0, 0.5
+BASE_SECONDS, SECONDS_PER_MB = 1.0, 0.5
 BASE_BYTES, BYTES_PER_BYTE = 1 << 30, 25
+IDLE_SECONDS = 86_400  # between two files
 
 _MAIN = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 _lock = threading.Lock()
@@ -89,7 +91,7 @@ def serve() -> None:
     while True:
         reader, arguments, seconds, memory = pickle.load(sys.stdin.buffer)
         _limit_memory(memory)
-        faulthandler.dump_traceback_later(seconds, exit=True)  # it works without the GIL
+        _limit_time(seconds)
         try:
             answer = reader(*arguments)
         except MemoryError:
@@ -97,11 +99,19 @@ def serve() -> None:
         except Exception as error:
             answer = error
         message = pickle.dumps(answer)
-        faulthandler.cancel_dump_traceback_later()
+        _limit_time(IDLE_SECONDS)
         sys.stdout.buffer.write(message)
         sys.stdout.buffer.flush()
         del answer, arguments
         gc.collect(0)
+
+
+def _limit_time(seconds: float) -> None:
+    """Both end the process without needing the GIL. CPU time is the same on a busy machine."""
+    if sys.platform == "win32":
+        faulthandler.dump_traceback_later(5 * seconds, exit=True)  # by the clock
+    else:
+        signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
 def _limit_memory(size: int) -> None:
