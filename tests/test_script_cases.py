@@ -39,4 +39,7 @@ def test_mended_script_is_healthy(case):
         assert old in source
         source = source.replace(old, new)
     result = run(case, source)
-    assert (result.status, result.report["outcome"]) == (0, "healthy"), result.stderr
+    # Some only load data, or run a forward pass.
+    outcome = "healthy" if result.report["steps"] or ".backward(" in source else "unknown"
+    assert (result.status, result.report["outcome"]) == (0, outcome), result.stderr
+    assert result.report["gaps"] == []

@@ -173,4 +173,12 @@ def test_a_fact_that_cannot_be_read_is_a_gap(content):
     diagnosis = torchmedic.explain("run")
     assert (diagnosis.outcome, diagnosis.findings) == ("unknown", ())
     assert "empty or damaged: vm-9448.curves.json" in diagnosis.gaps[-1]
-    assert "the record is incomplete" in terminal.render(diagnosis)
+    assert "not all of the run could be seen" in terminal.render(diagnosis)
+
+
+def test_a_run_is_not_healthy_if_a_rule_could_not_judge_it(monkeypatch):
+    monkeypatch.delenv("TORCHMEDIC_STRICT")
+    broken = rule("broken")(_in_a_package(lambda evidence: [1 / 0]))
+    diagnosis = judged(Trained(steps=3), Exit(status=0, of="job"), rules=[broken])
+    assert diagnosis.outcome == "unknown"
+    assert "the rule broken failed" in diagnosis.gaps[0]

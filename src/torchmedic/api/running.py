@@ -17,7 +17,7 @@ from torchmedic.api.replaying import replay_record
 from torchmedic.api.reporting import save_reports
 from torchmedic.diagnosis.configuration import load_settings
 from torchmedic.model.errors import TorchmedicError
-from torchmedic.model.findings import Diagnosis, Finding, Outcome
+from torchmedic.model.findings import NO_RESULT, Diagnosis, Finding, Outcome
 from torchmedic.model.record import PROBE_FOLDER, End
 from torchmedic.model.settings import HANG_AFTER, Settings
 from torchmedic.model.user import Permissions, User
@@ -87,7 +87,7 @@ def run(command: Sequence[str], options: RunOptions, user: User) -> Run:
     except (Exception, KeyboardInterrupt) as error:
         if os.environ.get("TORCHMEDIC_STRICT"):
             raise
-        gap = f"torchmedic could not finish its diagnosis: {error!r}"
+        gap = f"{NO_RESULT}torchmedic could not finish its diagnosis: {error!r}"
         outcome: Outcome = "failed" if own_status else "unknown"
         return Run(Diagnosis(outcome=outcome, gaps=(gap,)), own_status)
     bar = options.fail_on or settings.fail_on

@@ -92,6 +92,7 @@ def judge(evidence: Evidence, settings: Settings, rules: Sequence[Rule] | None =
 def _judge_attempt(evidence: Evidence, settings: Settings, rules: Iterable[Rule]) -> Diagnosis:
     gaps: list[str] = []
     faults = rank(evidence, _claims(evidence, rules, gaps))
+    a_rule_failed = bool(gaps)
     for fault in faults:
         fault.finding = with_source_lines(fault.finding)
         gaps += mistyped_ignores(fault.finding)
@@ -100,8 +101,9 @@ def _judge_attempt(evidence: Evidence, settings: Settings, rules: Iterable[Rule]
         for fault in faults
         if fault.rule.code not in settings.ignore and not is_ignored_in_source(fault.finding)
     ]
+    outcome = _outcome(evidence, faults, shown)
     return Diagnosis(
-        outcome=_outcome(evidence, faults, shown),
+        outcome="unknown" if a_rule_failed and outcome == "healthy" else outcome,
         steps=evidence.steps,
         findings=tuple(fault.finding for fault in shown),
         gaps=tuple(gaps),

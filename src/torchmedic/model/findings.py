@@ -18,7 +18,7 @@ Outcome = Literal["failed", "hung", "degraded", "healthy", "unknown"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 CONFIDENCES: tuple[Confidence, ...] = ("confirmed", "likely", "possible")
 OUTCOMES: tuple[Outcome, ...] = ("failed", "hung", "degraded", "unknown", "healthy")
-NO_RESULT = "no result: "  # begins the gap of a relaunch that the sandbox kept from running
+NO_RESULT = "no result: "  # begins a gap that leaves nothing to judge by
 
 
 def worst(outcomes: Iterable[Outcome]) -> Outcome:

@@ -58,15 +58,15 @@ def brief_where(site: Place | Site) -> str:
 
 def nothing_found(diagnosis: Diagnosis) -> str:
     steps = "" if diagnosis.steps is None else wording.count(diagnosis.steps, "step")
-    if any(gap.startswith(NO_RESULT) for gap in diagnosis.gaps):
-        return "the job could not run in the sandbox"
     if diagnosis.outcome in ("failed", "hung"):
         took = steps and f" (it took {steps})"
         return f"the job did not finish{took}, and there is no finding to show"
+    if any(gap.startswith(NO_RESULT) for gap in diagnosis.gaps):
+        return "the job could not be judged"
     if diagnosis.outcome == "unknown" and diagnosis.steps == 0 and not diagnosis.scan:
         return "no training seen (no backward pass or optimizer step), and no error"
     if diagnosis.outcome == "unknown" and diagnosis.steps:
-        return f"no fault found in {steps}, but the record is incomplete"
+        return f"no fault found in {steps}, but not all of the run could be seen"
     return f"no fault found in {steps}" if diagnosis.steps else "no fault found"
 
 

@@ -176,7 +176,8 @@ class Borrowed(Stretch):
         chapter = super().end(error)
         old = self._old - {kind for kind in self._old if error and kind[1] == "error"}
         news = tuple(each for each in chapter.diagnosis.findings if kind_of(each) not in old)
-        outcome = chapter.diagnosis.outcome if news or error else "healthy"
+        outcome = chapter.diagnosis.outcome
+        outcome = outcome if news or error or outcome == "unknown" else "healthy"
         chapter.diagnosis = replace(chapter.diagnosis, findings=news, outcome=outcome, capsule=None)
         return chapter
 
