@@ -20,7 +20,7 @@ from torchmedic.api.watching import showing
 from torchmedic.api.watching.naming import shell
 from torchmedic.api.watching.stretches import Borrowed, Chapter, Probed, Stretch
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.findings import Diagnosis
+from torchmedic.model.findings import NO_RESULT, Diagnosis
 from torchmedic.model.settings import Settings
 from torchmedic.probe.boot import sitecustomize as boot
 from torchmedic.supervisor.inprocess import launchers_record
@@ -102,7 +102,7 @@ class Session:
         except Exception as failure:
             if os.environ.get("TORCHMEDIC_STRICT"):
                 raise
-            gap = f"torchmedic could not finish its diagnosis: {failure!r}"
+            gap = f"{NO_RESULT}torchmedic could not finish its diagnosis: {failure!r}"
             chapter = Chapter(Diagnosis(outcome="unknown", gaps=(gap,)), Evidence())
         self._heirlooms = stretch.heirlooms
         if is_empty:
