@@ -290,3 +290,73 @@ def test_the_numbers_in_data_and_the_level_of_a_record_are_read():
     assert [each.code for each in alarms("\n".join(map(json.dumps, rows)))] == ["non-finite"]
     (finding,) = alarms(json.dumps({"level": "error", "msg": "the lock is held"}))
     assert "the lock is held" in finding.title
+
+
+@pytest.mark.parametrize(
+    "error", [CRASH, "ERROR: could not save the checkpoint\n", "KeyError: 'boxes'\n"]
+)
+def test_an_error_among_the_steps_is_a_note(error):
+    logged = "INFO step {} loss 0.5"
+    assert not alarms(steps(0, 3000, logged) + error + steps(3000, 6000, logged))
+    (note,) = api.explain("job.log").findings
+    assert note.title.endswith(error.splitlines()[-1])
+
+
+def test_skipped_batches_are_counted():
+    alarms(steps(0, 200, "Error in batch {}: the shapes differ, skipping") + "Training complete\n")
+    (note,) = api.explain("job.log").findings
+    assert "200 such errors" in note.explanation
+
+
+def test_a_scripts_closing_words_do_not_undo_the_error_that_ended_its_loop():
+    script = """
+        import traceback
+        def train():
+            for step in range(20):
+                print(f"step {step} loss 0.5", flush=True)
+                1 / (9 - step)
+        def main():
+            try:
+                train()
+            except Exception as error:
+                HANDLER
+            print("Training complete")
+        main()
+    """
+    leads = ("An error occurred", "ZeroDivisionError")
+    for handler in ("traceback.print_exc()", *(f"print('{lead}:', error)" for lead in leads)):
+        (finding,) = alarms(output_of(script.replace("HANDLER", handler)))
+        assert "division by zero" in finding.title
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        "fit.py: error: unrecognized arguments: --rate\n",
+        OTHER_CRASH.replace("<module>", "main")
+        + "\nSet the environment variable HYDRA_FULL_ERROR=1 for a complete stack trace.\n",
+    ],
+)
+def test_a_run_that_argparse_or_hydra_ended_is_one_of_its_own(end):
+    sources = [finding.source[-10:] for finding in alarms(BANNER + end + BANNER + CRASH)]
+    assert sources == ["run 2 of 2", "run 1 of 2"]
+
+
+@pytest.mark.parametrize(("settings", "ranks"), [("nnodes=1", (1,)), ("node_rank=1", ())])
+def test_a_spawned_process_has_a_local_rank_where_there_are_several_nodes(settings, ranks):
+    text = f"Namespace({settings})\n-- Process 1 terminated with the following error:\n{CRASH}"
+    (raised,) = facts(text).of(Raised)
+    assert raised.origin.ranks == ranks
+
+
+@pytest.mark.parametrize("name", ["slurm-4411_{}.out", "fold_{}.log", "lora_r{}.log"])
+def test_the_jobs_of_a_sweep_stay_apart_whichever_ranks_failed(name):
+    for rank in range(2):
+        alarms(prefixed(CRASH, f"[rank{rank}]: "), "logs/" + name.format(rank))
+    assert len(api.explain("logs").sources) == 2
+
+
+def test_what_wandbs_service_logs_is_not_the_jobs():
+    alarms('{"level":"ERROR","msg":"monitor: no sample"}\n', "job/wandb/debug-internal.log")
+    alarms(steps(0, 9) + "wandb: ERROR Error while calling W&B API: timed out\n", "job/a.log")
+    assert api.explain("job").findings == ()

@@ -87,6 +87,15 @@ class Line(Fact, frozen=True, kw_only=True):
     anchored: bool = True
 
 
+class Passed(Fact, frozen=True, kw_only=True):
+    """A line that may state an error, in a log that shows no fatal exception."""
+
+    text: str
+    traceback: bool = False  # it ends one
+    at: Frame | None = None
+    after_steps: bool = False  # no step follows it, only a word that training is complete
+
+
 class Layer(Fact, frozen=True, kw_only=True):
     """A module, from a printed model or from the job."""
 

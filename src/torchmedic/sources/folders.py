@@ -17,6 +17,8 @@ NOT_OUTPUT = (
     *(".md", ".rst", ".html", ".toml", ".yaml", ".yml", ".cfg", ".ini", ".patch", ".diff"),
 )
 PROSE = ("README", "LICENSE", "CHANGELOG", "METADATA", "requirements")
+# The errors in these are those of wandb's own service.
+OTHERS_LOGS = ("debug-internal.log", "debug-core.log")
 NOT_OUTPUT_FOLDERS = {"__pycache__", "site-packages", "node_modules"}
 
 _RANK = re.compile(
@@ -62,7 +64,10 @@ def _walk(
 ) -> Iterator[str]:
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.name.startswith((".", *PROSE)) or entry.name in NOT_OUTPUT_FOLDERS:
+            if (
+                entry.name.startswith((".", *PROSE, *OTHERS_LOGS))
+                or entry.name in NOT_OUTPUT_FOLDERS
+            ):
                 continue
             try:
                 if not entry.is_dir(follow_symlinks=False):

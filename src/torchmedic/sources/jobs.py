@@ -20,14 +20,17 @@ Kind = Literal["run folder", "log", "recording"]  # a recording is a dump, trace
 # The parts of a path in which the files of one job differ.
 _WRITER = re.compile(
     r"(?<![a-z])(?<!lora[_-])(?:(?:local|global|node)[_-]?)?"
-    r"(?:rank|node|host|machine|workerlog|worker|master|task|proc|process|replica|algo)[_.-]?\d+"
+    r"(?:rank|node|host|machine|workerlog|worker|master|proc|process|replica|algo)[_.-]?\d+"
     r"|(?<![a-z])(?:master|worker)(?![a-z])"
     r"|(?<=/)attempt_\d+/(?:\d+/)?"  # torchrun's --log-dir
     r"|(?<=\d)_\d+_log(?=\.)"  # submitit
 )
 _STREAM = {"stdout", "stderr", "out", "err", "output", "error", "errors", "o", "e"}
 _STORAGE = {"log", "txt", "json", "jsonl", "gz", "bz2", "xz"}
-_JOB_NUMBER = re.compile(r"(?:job|slurm|run|exp|trial|seed|version|lora.rank)[_.-]?(\d+)")
+_JOB_NUMBER = re.compile(
+    r"(?:job|slurm(?:-\d+(?=_))?|run|exp|trial|seed|version|lora.r(?:ank)?"
+    r"|(?<![a-z])(?:fold|split|sweep|lr|bs|batch|epochs?|workers|nodes|gpus))[_.-]?(\d+)"
+)
 MIN_JOB_ID_DIGITS = 4  # a host's number is shorter
 
 

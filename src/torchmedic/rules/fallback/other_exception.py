@@ -8,8 +8,8 @@ A command that could not start, such as one with an unknown option, is reported 
 a job that ends with a failing status and no error at all.
 
 So is a log's line that states an error, such as `ERROR ...`, `fatal: ...` or a shell's "command not
-found", unless training steps follow it or it says that the job goes on. It is only a warning where
-the log goes on without showing whether the job did.
+found". It is only a warning where the log goes on without showing whether the job did, and a note
+where training steps follow it or it says that the job goes on.
 """
 
 from __future__ import annotations
@@ -19,10 +19,17 @@ from collections.abc import Iterator
 
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Line, Value
+from torchmedic.model.facts import Exit, Line, Passed, Value
 from torchmedic.model.raised import Raised
 from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import OTHER_FRAMEWORK, Known, line_sightings, quoted, told
+from torchmedic.rules.kit.sightings import (
+    OTHER_FRAMEWORK,
+    SHRUGGED_OFF,
+    Known,
+    line_sightings,
+    quoted,
+    told,
+)
 from torchmedic.rules.kit.signals import comes_after, interrupted
 
 # Raised because a child process or another rank failed, or because someone stopped the job.
@@ -92,12 +99,16 @@ ERROR_LINES = (
     r"ChildFailedError|non-zero (?:exit|return|status)|mpirun (?:was unable|could not)",
     r"(?i:\bexit(?:ed|ing)?(?: with)?(?: exit)? (?:code|status):? +)[1-9]",
     r"core dumped|Segmentation fault|OOMKilled(?!\W*false)|terminate called|' panicked at ",
+    r"Kernel crashed|[Kk]ernel (?:has )?died|Main process exited, code=(?:killed|dumped)"
+    r"|W&B process to finish\W+failed",
     r"^make(?:\[\d+\])?: \*\*\*|Traceback \(most recent call last\)",
 )
 # Many a healthy job prints these.
 HARMLESS = (
     rf"{OTHER_FRAMEWORK}|Unable to register cu|computation placer|pip's dependency|couldn't chdir"
     r"|ld\.so: object|ModuleCmd|is_a_lwp|task_p_post_term"
+    r"|Error while calling W&B API|^\[\w+ @ 0x"  # wandb tries again, and ffmpeg decodes on
+    r"|^\++ (?:trap|export) "  # a shell's trace
     r"|(?i:could ?n.{1,2}t import|failed to import|optional|\bdisabl)"
     r"|(?i:\b(?:instead|handled|recovered|using (?:the |a )?default)\b)"
     r"|^\W*(?:ERROR|Error|CRITICAL)(?: [a-z]+){1,3}:? [-+]?[\d.]+%?$"  # a figure's name
@@ -139,6 +150,8 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         for ended in evidence.of(Exit):
             if ended.status > 0 and not ended.requested:
                 yield _silent(ended, caught[-1] if caught else None)
+        if not any(ended.status for ended in evidence.of(Exit)):
+            yield from _passed(evidence)
 
 
 def _is_a_stop(raised: Raised) -> bool:
@@ -229,6 +242,41 @@ def _stated(evidence: Evidence, errors: list[Line]) -> Claim:
         confidence="likely" if closing else "possible",
         quotes=quoted(*(closing or [line])[:3]),
         follows=(Effect.ENDS_RANK, Effect.STALLS_RANK, Effect.YIELDS_NAN),
+    )
+
+
+def _passed(evidence: Evidence) -> Iterator[Claim]:
+    """Errors after which the log goes on, as one finding."""
+    errors = [
+        each
+        for each in evidence.of(Passed)
+        if each.traceback or any(re.search(pattern, each.text) for pattern in ERROR_LINES)
+        if each.text and not re.search(HARMLESS, each.text)
+    ]
+    if not errors:
+        return
+    # A script says that training is complete also after its handler has ended the loop.
+    late = [
+        each
+        for each in errors
+        if each.after_steps and not each.traceback and not re.search(SHRUGGED_OFF, each.text)
+    ]
+    shown = late[0] if late else max(errors, key=lambda each: each.origin.count)
+    count = sum(each.origin.count for each in errors)
+    yield claim(
+        shown,
+        title=f"the log goes on after an error: {wording.shortened(shown.text, 150)}",
+        explanation=[
+            "No training step follows it, so it may have cut the training short."
+            if late
+            else "It does not seem to have ended the job.",
+            f"The log shows at least {count:,} such errors." if count > 1 else "",
+        ],
+        fix=["Check that it was expected, and that no batch or checkpoint was lost to it."],
+        severity="warning" if late else "note",
+        confidence="possible",
+        at=shown.at,
+        quotes=quoted(Line(text=shown.text, origin=shown.origin)),
     )
 
 

@@ -18,8 +18,16 @@ MAX_NODES = 100_000
 PER_NODE = 10**7
 UNNAMED = 0  # the node of lines whose prefixes name none
 SLURM_STEP = 1  # srun's labels count through a whole step, as if it were one node
+SPAWNED = MAX_NODES + 2  # the node of `mp.spawn`'s processes, where no prefix names one
 
-CUES = ("nnodes", "max_nodes", "num_machines", "--standalone", "partition count [1]")
+CUES = (
+    *("nnodes", "max_nodes", "num_machines", "--standalone", "partition count [1]"),
+    *("num_nodes", "node_rank", "machine_rank"),
+)
+_SEVERAL_NODES = re.compile(
+    r"(?:nnodes|num_nodes|num_machines)['\"]?[ =:,']+(?:[2-9]|1\d)"
+    r"|(?:node|machine)_rank['\"]?[ =:,']+[1-9]"
+)
 _ONE_NODE = re.compile(
     r"(?:nnodes|max_nodes|num_machines)['\"]?[ =:,']+1(?![\d:])|--standalone"
     r"|partition count \[1\]"  # ZeRO's, which has one for each rank
@@ -33,8 +41,8 @@ def placeholder(node: int, local: int) -> int:
 
 
 def spawned(node: int, index: int) -> int:
-    """`mp.spawn` counts within its node. Only prefixes that name nodes suggest several."""
-    return index if node == UNNAMED else placeholder(node, index)
+    """`mp.spawn` counts within its node. That is the only one, unless the log shows others."""
+    return placeholder(SPAWNED if node == UNNAMED else node, index)
 
 
 def is_global(rank: int | None) -> bool:
@@ -46,6 +54,7 @@ class LocalRanks:
         self.tasks_are_nodes = False
         self.highest_rank = -1  # of the global ones in prefixes
         self._one_node = one_node
+        self._several_nodes = False
         self._failed: dict[str, int] = {}  # the local rank of each process that torchrun reports
         self._signalled: set[str] = set()
         self._nodes = {"": UNNAMED}
@@ -67,8 +76,9 @@ class LocalRanks:
             self._failed[failed[2]] = int(failed[1])
         elif "closing signal" in text and len(self._signalled) < MAX_NODES:
             self._signalled.update(re.findall(r"process (\d+)", text))
-        elif any(map(text.__contains__, CUES)) and _ONE_NODE.search(text):
-            self._one_node = True
+        elif any(map(text.__contains__, CUES)):
+            self._one_node |= bool(_ONE_NODE.search(text))
+            self._several_nodes |= bool(_SEVERAL_NODES.search(text))
 
     def resolved(self, fact: Fact) -> Fact:
         """Without any rank, if one of its ranks stays unknown."""
@@ -95,6 +105,8 @@ class LocalRanks:
         node, local = divmod(-1 - rank, PER_NODE)
         if node == SLURM_STEP:
             return None if self.tasks_are_nodes else local
+        if node == SPAWNED:
+            return None if self._several_nodes else local
         firsts = self._first_ranks.get(node)
         if not firsts and len(self._nodes) <= 2:  # the launcher's own lines may lack the prefix
             firsts = set().union(*self._first_ranks.values())

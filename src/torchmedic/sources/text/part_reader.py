@@ -11,6 +11,7 @@ from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.text.anchored import AnchoredLines
 from torchmedic.sources.text.attempts import Part
 from torchmedic.sources.text.reader import Reader
+from torchmedic.sources.text.error_lines import ErrorLines
 from torchmedic.sources.text.readers import other_readers
 from torchmedic.sources.text.restarts import Crash
 from torchmedic.sources.text.scanner import Scanner
@@ -29,8 +30,10 @@ class PartReader:
         self._anchored = AnchoredLines(options.anchors, self._tracebacks.took)
         self._others = other_readers(options.own_packages)
         self._tail = Tail(splitter) if is_a_file else None
+        self._error_lines = ErrorLines(self._tracebacks.took)
         # In this order, a line that a traceback takes is not kept a second time.
         readers: list[Reader] = [self._tracebacks, self._anchored, *self._others]
+        readers += [self._error_lines] * is_a_file
         self.scanner = Scanner(readers, splitter, first_line)
 
     def skip(self, block: bytes) -> None:
@@ -60,11 +63,15 @@ class PartReader:
         self._anchored.trained_at = ledger.last_steps.printed
         if self._tail:
             # What began like a traceback and came to nothing is left to the rules.
-            taken = set(self._tracebacks.taken_lines) if errors else set()
+            taken = set(self._tracebacks.taken_lines) if errors or ledger.has_quoted else set()
             trailing = self._tail.facts(self.scanner.number, taken)
             self._anchored.trained_at = max(self._anchored.trained_at, self._tail.trained_at)
             if not any(raised.fatal for raised in errors):
                 others = _without_helpers(others, ledger.last_steps.printed, gaps)
+                for raised in errors:
+                    self._error_lines.add(raised)
+                self._error_lines.closing = self._tail.closing(self.scanner.number)
+                others += self._error_lines.facts()
         if any(raised.fatal and not raised.is_launchers for raised in errors):
             trailing = []
         lines = list(self._anchored.facts())

@@ -23,11 +23,14 @@ from torchmedic.sources.text.tracebacks.survival import (
 
 MAX_LINES_READ = 100_000  # over the whole log; past that, the rest is one run
 MAX_TRIES = 20  # times that the first line may come again in vain
+MAX_LOOKALIKES = 1000  # other lines that share its words; past that, it marks no start
 MAX_LINE = 2000
 STEPS_COMPARED = 40  # on either side
 REACH = 1 << 16  # bytes in which those are looked for
 MIN_BANNER = 6  # characters in a row that are no digits
 FINISHED_WORDS = "raining complete|raining finished|'train_runtime'"
+# Hydra and argparse end a process without a traceback from its outermost frame.
+LAST_WORDS = "HYDRA_FULL_ERROR=1 for|: error: argument|: error: unrecognized|: error: the following"
 
 _STEP = re.compile(rb"(?:poch|POCH|tep|TEP|ter|teration|atch|oss|/\d+ \[(?=[\d:]+<))\W{0,5}\d")
 _OUTERMOST = re.compile(rb"[^\n]*\n[^\n]*, line \d+, in (?:<module>|_run_module_as_main)")
@@ -40,7 +43,7 @@ _ENDS: dict[Kind, re.Pattern[str]] = {
         r"|(?:finished|exited) with (?:exit )?code"
     ),
     "part": re.compile(
-        rf"{FINISHED_WORDS}|(?:^|[\]\d] *)"
+        rf"{FINISHED_WORDS}|{LAST_WORDS}|(?:^|[\]\d] *)"
         r"(?:Killed|Terminated|Aborted|Segmentation fault|Bus error)(?:$| \(core|  )"
     ),
 }
@@ -88,6 +91,7 @@ class Restarts:
         Cue(("CANCELLED AT", "srun: error", "exits with return code", "exited on signal")),
         Cue(("with exit code", "exited with code", "Killed", "Terminated", "Aborted")),
         Cue(("Segmentation fault", "Bus error", *FINISHED_WORDS.split("|"))),
+        Cue(tuple(LAST_WORDS.split("|"))),
     )
 
     def __init__(self, splitter: Splitter) -> None:
@@ -96,6 +100,7 @@ class Restarts:
         self._budget = MAX_LINES_READ
         self._banner: tuple[bytes, tuple[bytes, str]] | None = None
         self._tries = MAX_TRIES
+        self._lookalikes = 0
         self._is_first = True
         self._end: End | None = None
         self._reached: dict[tuple[str, str], tuple[float, int]] = {}  # when the run ended
@@ -242,8 +247,13 @@ class Restarts:
         literal, identity = self._banner
         while self._budget > 0 and (at := block.find(literal, low, high)) >= 0:
             start, low = _line_start(block, at), _line_end(block, at)
-            if _identity(self._line(block[start:low])) == identity:
+            found = _identity(self._line(block[start:low]))
+            if found == identity:
                 yield start
+            self._lookalikes += found[0] != identity[0]
+            if self._lookalikes > MAX_LOOKALIKES:
+                self._banner = None
+                return
 
     def _positions_before(
         self, block: bytes, offset: int

@@ -24,6 +24,7 @@ MAX_LINES = 200_000
 MAX_KINDS = 1000  # of lines, numbers aside; further back only those with a word of trouble count
 MAX_REPEATS = 256  # of one kind, read for their ranks
 MAX_LINE = 4000
+MAX_CLOSING_LINES = 100
 STEPS_AS_PROOF = 2
 
 _TROUBLE = re.compile(rb"(?i)error|fatal|fail|not found")
@@ -65,6 +66,15 @@ class Tail:
         lines = list(kept)
         errors = list(filter(None, map(_quoted_error, lines)))
         return [errors[0]] if errors else [*lines]
+
+    def closing(self, end: int) -> range:
+        """The lines between the last step and a word that training is complete. After `facts`."""
+        earlier = (each for each in self._backwards(end) if each[0] <= self.trained_at)
+        for number, raw in itertools.islice(earlier if self.trained_at else (), MAX_CLOSING_LINES):
+            text = raw.decode(errors="replace")
+            if step_in(text) and not FINISHED.search(text):
+                return range(number + 1, self.trained_at)
+        return range(0)
 
     def _after_steps(self, end: int) -> Iterator[Numbered]:
         """From the last line backwards, without most repeats."""

@@ -305,7 +305,8 @@ class Assembler:
         if done is not None:
             done = self._with_carriers(done)
             went_on = done.fate is Fate.CAUGHT and done.aftermath.went_on
-            self._emit(done.raised, Fate.SURVIVED if went_on else done.fate)
+            survived = Fate.QUOTED if done.aftermath.is_quoted else Fate.SURVIVED
+            self._emit(done.raised, survived if went_on else done.fate)
             self._child_rank = None
 
     def _release_carriers(self) -> None:

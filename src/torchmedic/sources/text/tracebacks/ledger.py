@@ -28,6 +28,7 @@ class Ledger:
         self._crashes: dict[tuple[int, ...], Raised] = {}  # each rank's, in the latest run
         self.cut_at: int | None = None  # the line of a traceback whose end is missing
         self.last_steps = LastSteps()  # the job survived what it had caught before them
+        self.has_quoted = False
         self._last_caught: tuple[int, Hashable] | None = None
         self._kept: dict[Fate, Repeats[Raised]] = {
             Fate.FATAL: Repeats(FIRST_FATAL, LAST_FATAL),
@@ -44,6 +45,9 @@ class Ledger:
         return self._last_caught is not None
 
     def add(self, raised: Raised, fate: Fate) -> None:
+        if fate is Fate.QUOTED:
+            self.has_quoted = True
+            return
         identity = _identity(raised)
         if fate is Fate.FATAL and self._may_hold_runs and _ends_a_script(raised):
             self._note_crash(raised)

@@ -53,6 +53,7 @@ class Fate(enum.Enum):
     FATAL = enum.auto()
     SURVIVED = enum.auto()
     CAUGHT = enum.auto()  # printed by a handler: what follows shows whether the job went on
+    QUOTED = enum.auto()  # a model's text
 
 
 def fate_of(raised: Raised, headed: bool, lead: str, intro: str) -> Fate:
@@ -127,9 +128,10 @@ class Aftermath:
     """Watches what a process prints after an exception that it caught."""
 
     def __init__(self, *above: str) -> None:
-        self._is_quoted = any(map(label_end, above))
+        self.is_quoted = any(map(label_end, above))
         self._steps: set[str] = set()
         self._lines = 0
+        self._has_steps = False
         self._said_so = False
 
     @property
@@ -139,9 +141,12 @@ class Aftermath:
     def see(self, text: str, raised: Raised) -> None:
         self._lines += 1
         text = text[:300]
-        if (self._lines <= 2 and _GOES_ON.search(text)) or FINISHED.search(text):
+        # A script says that training is complete also after its handler has ended the loop.
+        finished = FINISHED.search(text) and (self._has_steps or not left_the_loop(raised))
+        self._has_steps = self._has_steps or bool(step_in(text))
+        if (self._lines <= 2 and _GOES_ON.search(text)) or finished:
             self._said_so = not _GIVES_UP.search(text)
-        elif self._is_quoted and label_end(text):
+        elif self.is_quoted and label_end(text):
             self._said_so = True
         elif (step := step_in(text)) and (FLUSHED.search(text) or not left_the_loop(raised)):
             self._steps.add(step)
