@@ -99,7 +99,7 @@ ERROR_LINES = (
     r"ChildFailedError|non-zero (?:exit|return|status)|mpirun (?:was unable|could not)",
     r"(?i:\bexit(?:ed|ing)?(?: with)?(?: exit)? (?:code|status):? +)[1-9]",
     r"core dumped|Segmentation fault|OOMKilled(?!\W*false)|terminate called|' panicked at ",
-    r"Kernel crashed|[Kk]ernel (?:has )?died|Main process exited, code=(?:killed|dumped)"
+    r"CUDA error: \w|Kernel crashed|[Kk]ernel (?:has )?died|Main process exited, code=(?:killed|dumped)"
     r"|W&B process to finish\W+failed",
     r"^make(?:\[\d+\])?: \*\*\*|Traceback \(most recent call last\)",
 )
@@ -251,7 +251,7 @@ def _passed(evidence: Evidence) -> Iterator[Claim]:
         each
         for each in evidence.of(Passed)
         if each.traceback or any(re.search(pattern, each.text) for pattern in ERROR_LINES)
-        if each.text and not re.search(HARMLESS, each.text)
+        if each.text and (each.traceback or not re.search(HARMLESS, each.text))
     ]
     if not errors:
         return

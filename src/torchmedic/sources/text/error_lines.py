@@ -13,6 +13,7 @@ from torchmedic.sources.text.generated import label_end
 from torchmedic.sources.text.reader import Cue, LogLine, LookBack
 from torchmedic.sources.text.repeats import Repeats
 from torchmedic.sources.text.search import DIGITS
+from torchmedic.sources.text.tail import is_talk
 from torchmedic.sources.text.tracebacks.messages import is_logged
 
 FIRST_KINDS = LAST_KINDS = 50  # of lines, numbers aside
@@ -25,6 +26,7 @@ class ErrorLines:
     cues: tuple[Cue, ...] = (
         Cue(("ERROR", "FATAL", "CRITICAL", "fatal: ", "rror occurred", "xception occurred")),
         Cue(("Error: ", "Exception: ", "Error in ", "Error while ", "Error during ")),
+        Cue((": error: ", "CUDA error: ", ": command not found")),
     )
 
     def __init__(self, is_taken: Callable[[LogLine], bool]) -> None:
@@ -41,7 +43,7 @@ class ErrorLines:
                 self.cues = ()
             text = line.text.strip()[:MAX_LINE]
             shape = text.encode().translate(None, DIGITS)
-            if self._kept.get(shape) or not _is_generated(before):
+            if self._kept.get(shape) or not (is_talk(text) or _is_generated(before)):
                 self._kept.add(shape, Passed(text=text, origin=line.origin))
         return False
 

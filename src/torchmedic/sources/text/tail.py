@@ -39,6 +39,8 @@ _NOT_REPORTED = re.compile(
     r"(?i)\b(?:if|unless|avoids?|prevents?|may|might|fixe[sd]|no longer|used to)\b"
 )
 _CODE = re.compile(r"\s*(?:#|//|(?:raise|except|assert|if|elif|print|with)\b.*[(:])")
+# A paste may have lost the line break between a traceback's last statement and its error.
+_RAISE = re.compile(r"^raise (\w+)\([^\"']{0,200}? (?=[\w.]{0,80}\1: )")
 _QUOTES = "\"'`"
 
 Numbered = tuple[int, bytes]
@@ -59,8 +61,8 @@ class Tail:
         raw = [each for each in self._after_steps(end) if each[0] not in taken][::-1]
         kept: Repeats[Line] = Repeats(2 * MAX_KINDS * MAX_REPEATS, 0)
         for line in self._without_generated(raw):
-            text = line.text.strip()
-            if text and not _is_talk(text):
+            text = _RAISE.sub("", line.text.strip())
+            if text and not is_talk(text):
                 fact = Line(text=text, anchored=False, origin=line.origin)
                 kept.add(text.encode().translate(None, DIGITS), fact)
         lines = list(kept)
@@ -120,7 +122,7 @@ class Tail:
                     yield line
 
 
-def _is_talk(text: str) -> bool:
+def is_talk(text: str) -> bool:
     """Source code, or a remark about an error that did not happen here."""
     error = GLUED_ERROR.search(text)
     return bool(_CODE.match(text) or (error and _NOT_REPORTED.search(text, 0, error.start())))
