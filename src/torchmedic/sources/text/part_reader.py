@@ -10,8 +10,8 @@ from torchmedic.model.raised import Raised
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.text.anchored import AnchoredLines
 from torchmedic.sources.text.attempts import Part
-from torchmedic.sources.text.reader import Reader
 from torchmedic.sources.text.error_lines import ErrorLines
+from torchmedic.sources.text.reader import Reader
 from torchmedic.sources.text.readers import other_readers
 from torchmedic.sources.text.restarts import Crash
 from torchmedic.sources.text.scanner import Scanner
