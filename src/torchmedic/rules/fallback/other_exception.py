@@ -99,8 +99,8 @@ ERROR_LINES = (
     r"ChildFailedError|non-zero (?:exit|return|status)|mpirun (?:was unable|could not)",
     r"(?i:\bexit(?:ed|ing)?(?: with)?(?: exit)? (?:code|status):? +)[1-9]",
     r"core dumped|Segmentation fault|OOMKilled(?!\W*false)|terminate called|' panicked at ",
-    r"CUDA error: \w|Kernel crashed|[Kk]ernel (?:has )?died|Main process exited, code=(?:killed|dumped)"
-    r"|W&B process to finish\W+failed",
+    r"CUDA error: \w|Kernel crashed|[Kk]ernel (?:has )?died"
+    r"|Main process exited, code=(?:killed|dumped)|W&B process to finish\W+failed",
     r"^make(?:\[\d+\])?: \*\*\*|Traceback \(most recent call last\)",
 )
 # Many a healthy job prints these.
