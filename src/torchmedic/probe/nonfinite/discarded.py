@@ -23,6 +23,7 @@ from .. import optimizers
 from ..allowance import Allowance
 from ..frames import drop_snapshot
 from ..heap import instances
+from ..hidden_hook import HiddenHook
 from ..ownership import Site, is_own
 from ..passes import Lane, Pass, passes, signature
 from ..progress import progress
@@ -48,7 +49,7 @@ class Discarded:
         self._site: Site | None = None
         self._searches = Allowance(free_seconds=0.5, share=0.005)
         assert sentry.watcher
-        self._profiler = sentry.watcher.guard(self._on_event)
+        self._profiler = HiddenHook("profile", sentry.watcher.guard(self._on_event))
         sentry.watcher.keep(self.stop_following)
         ended = sentry.watcher.guard(lambda _feed: self.abandon(sys._getframe()))
         batches.end_listeners.append(ended)
@@ -78,20 +79,17 @@ class Discarded:
         self._next_check = 2 * self._count
         self._sentry.if_not_finite(losses, functools.partial(self._skipped, made, site))
         # A loss that is no variable of the loop must be caught in the function that makes it.
-        if (self._next_check == 0 if followed else not losses) and sys.getprofile() is None:
+        if (self._next_check == 0 if followed else not losses) and self._profiler.is_free:
             self._uncounted += not followed
             self._since = next_node()
-            sys.setprofile(self._profiler)
+            self._profiler.install()
 
     def _skipped(self, made: Pass, site: Site | None, loss: float) -> None:
         count, self._uncounted, self._next_check = self._uncounted + 1, 0, 0
         self._sentry.skipped_before_backward(count, made, loss, site)
 
     def stop_following(self, *_: object) -> bool:
-        following = sys.getprofile() is self._profiler
-        if following:
-            sys.setprofile(None)
-        return following
+        return self._profiler.remove()
 
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
         name = getattr(function, "__name__", "") if event == "c_call" else ""
