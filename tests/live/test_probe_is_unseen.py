@@ -274,3 +274,64 @@ FORKS = """
 @pytest.mark.skipif(sys.platform != "linux", reason="threads are counted in /proc")
 def test_only_the_jobs_own_threads_cause_the_warning_about_a_fork():
     assert plain(sys.executable, script(FORKS)).stdout == "Another one.\nThis process\n"
+
+
+CATCHES = """
+    import gc, warnings, weakref
+    from concurrent.futures import ThreadPoolExecutor
+    import torch
+    from torch.utils.data import DataLoader, TensorDataset
+
+    model = torch.nn.Linear(4, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    X, Y = torch.randn(32, 4), torch.arange(32) % 3
+    gc.disable()
+
+    def step(x, y):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+    def skips():
+        large = torch.zeros(10)
+        reference = weakref.ref(large)
+        for x, y in DataLoader(TensorDataset(X, Y), 8):
+            warnings.warn("shown once")
+            try:
+                step(x, y + 5)
+            except IndexError as error:
+                print(error)
+        for x, y in DataLoader(TensorDataset(X, Y), 8):
+            step(x, y)
+            break
+        del large
+        print("variable freed", reference() is None)
+
+    def trial(references):
+        data = TensorDataset(X, Y)
+        references.append(weakref.ref(data))
+        for x, y in DataLoader(data, 8):
+            step(x, y + 5)
+
+    def in_pool(references):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(trial, references).result()
+
+    try:
+        skips()
+    except RuntimeError as error:
+        print(error)
+    for attempt in trial, in_pool:
+        try:
+            attempt(references := [])
+        except IndexError as error:
+            print(error)
+        print("dataset freed", references[0]() is None)
+"""
+
+
+def test_a_caught_error_keeps_nothing_alive_and_repeats_no_warning():
+    result = watched(script(CATCHES))
+    freed = [line for line in result.stdout.splitlines() if "freed" in line]
+    assert freed == ["variable freed True", "dataset freed True", "dataset freed True"]
+    assert result.stderr.count("UserWarning: shown once") == 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import functools
 import json
 import os
 import sys
@@ -56,11 +57,18 @@ def save(kind: str, record: object) -> None:
             _write(path(kind), 0, "")
 
 
+@functools.lru_cache(maxsize=1)  # a job may catch an error in every batch
+def _secrets(environment: tuple[tuple[str, str], ...], arguments: tuple[str, ...]) -> set[str]:
+    from .credentials import secrets_in
+
+    return secrets_in(dict(environment), arguments)
+
+
 def _save_fingerprints(recorded: str) -> None:
     """The supervisor does not know the secrets that a script or a .env file gave the job."""
-    from .credentials import FINGERPRINTS, fingerprint, is_safe_to_fingerprint, secrets_in
+    from .credentials import FINGERPRINTS, fingerprint, is_safe_to_fingerprint
 
-    secrets = secrets_in(os.environ, [str(each) for each in sys.argv])
+    secrets = _secrets(tuple(os.environ.items()), tuple(map(str, sys.argv)))
     found = {fingerprint(each) for each in secrets if is_safe_to_fingerprint(each, recorded)}
     if new := found - _fingerprints:
         _fingerprints.update(new)

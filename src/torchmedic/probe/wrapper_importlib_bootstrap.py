@@ -50,6 +50,7 @@ def make_wrapper(original: Any, patch: Patch, is_compiling: Callable[[], bool]) 
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             for hook in failed:
                 hook(args, error)
+            del args, kwargs  # the traceback leads to this frame, and a future holds its error
             raise
         for watcher, hook in after:  # they run in every step: guarding them here saves a call
             if watcher.on:

@@ -12,13 +12,13 @@ import signal
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from .. import disabled
+from ..quiet import no_warnings
 from . import Record, confinement, seccomp
 from .stack import dumped_frames
 
@@ -44,8 +44,7 @@ def available() -> bool:
 def in_child(work: Callable[[], Iterator[Any]], seconds: float) -> Outcome:
     """Collects what `work` yields, up to where it ends or is stopped."""
     reader, writer = os.pipe()
-    with warnings.catch_warnings(), no_child_signals(), no_collection():
-        warnings.simplefilter("ignore")  # about forking with threads
+    with no_warnings(), no_child_signals(), no_collection():  # Python warns of a fork with threads
         try:
             pid = os.fork()
         except (OSError, RuntimeError):  # no memory, or the interpreter is shutting down

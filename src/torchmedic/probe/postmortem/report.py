@@ -7,13 +7,13 @@ import json
 import os
 import threading
 import time
-import warnings
 from typing import Any
 
 from torch._utils import ExceptionWrapper
 
 from .. import journal
 from ..progress import progress
+from ..quiet import no_warnings
 from . import Record, fetching, source
 from .child import no_collection
 from .scene import examine
@@ -48,8 +48,7 @@ def record(error: Exception, fatal: bool, ends_job: bool, handling: Record | Non
     try:
         if progress.events:
             progress.save()
-        with warnings.catch_warnings(), no_collection():
-            warnings.simplefilter("ignore")
+        with no_warnings(), no_collection():
             if fatal:
                 _record_fatal(error, ends_job)
             elif handling:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
-import warnings
 from collections.abc import Iterator, Mapping
 from types import FunctionType
 from typing import Any
 
 from ..ownership import Site, is_own_file
+from ..quiet import no_warnings
 
 MISSING: Any = object()
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
@@ -20,13 +20,13 @@ _KEEP_VALUES = {"long", "to", "cpu", "view", "reshape", "flatten", "squeeze", "u
 @functools.lru_cache(maxsize=16)
 def tree(file: str) -> ast.Module:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with no_warnings():
             return ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError, RecursionError):
         return ast.Module([], [])
 
 
+@functools.lru_cache(maxsize=256)
 def nesting(file: str, line: int) -> list[ast.AST]:
     """The module, then each statement around the line, from the outside in."""
     around: list[ast.AST] = [tree(file)]

@@ -11,7 +11,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from .. import hidden_hook
-from ..frames import drop_snapshot
+from ..frames import MAY_DROP_WHILE_TRACED, drop_snapshot
 from ..ownership import Site, is_own, is_own_file
 from ..sheet import own_place
 from ..watcher import HOME, is_ours
@@ -74,7 +74,7 @@ class Level:
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
     copy = dict(frame.f_locals)
-    if not hidden_hook.is_any_set():  # this may be running inside that frame's trace function
+    if MAY_DROP_WHILE_TRACED or not hidden_hook.is_any_set():
         drop_snapshot(frame)
     return copy
 

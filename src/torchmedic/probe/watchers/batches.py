@@ -132,6 +132,12 @@ def _end(feed: Feed) -> None:
     ring.let_go()
 
 
+def release_datasets() -> None:
+    """The error that ended their loops is examined, and the job may need their memory."""
+    for feed in _abandoned:
+        feed.release()
+
+
 def _release_abandoned() -> None:
     while _abandoned:
         _end(_abandoned.pop())

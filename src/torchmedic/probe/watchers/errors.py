@@ -27,6 +27,7 @@ from ..ownership import is_own
 from ..passes import passes
 from ..progress import progress
 from ..watcher import DEVICE_FAILED, Watcher, is_ours
+from . import batches
 
 # These format an exception because it has ended a child process.
 _LAST_RITES = {("multiprocessing.process", "_bootstrap"), ("torch.multiprocessing.spawn", "_wrap")}
@@ -139,6 +140,7 @@ def handled(error: Any, shown: str) -> bool:
             _defer(error, fatal=False, handling=handling)
         else:
             _record(error, fatal=False, handling=handling)
+            batches.release_datasets()
         return True
     finally:
         del _noticing.busy
