@@ -335,3 +335,33 @@ def test_a_caught_error_keeps_nothing_alive_and_repeats_no_warning():
     freed = [line for line in result.stdout.splitlines() if "freed" in line]
     assert freed == ["variable freed True", "dataset freed True", "dataset freed True"]
     assert result.stderr.count("UserWarning: shown once") == 1
+
+
+COMPILES = """
+    import contextlib, torch
+
+    @contextlib.contextmanager
+    def scope():
+        yield
+
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def loss(x):
+        with scope(), contextlib.nullcontext():
+            return torch.nn.Identity().eval()(model(x)).pow(2).mean()
+
+    for x in torch.randn(3, 2, 4):
+        try:
+            optimizer.zero_grad()
+            loss(x).backward()
+            optimizer.step()
+        except KeyError:
+            continue
+"""
+
+
+def test_watched_functions_of_objects_made_in_compiled_code_stay_in_the_graph():
+    result = watched(script(COMPILES))
+    assert result.status == 0, result.stderr

@@ -34,13 +34,17 @@ class Patch:
         return SimpleNamespace, (), {"hooks": NO_HOOKS}
 
 
+# Each wrapper has its own in its globals. torch.compile reads a whole closure, and may refuse one.
+_patch: Any = None
+
+
 def make_wrapper(original: Any, patch: Patch, is_compiling: Callable[[], bool]) -> Hook:
     """A function that looks like `original`, and calls it between the patch's hooks."""
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return original(*args, **kwargs)
-        before, after, failed = patch.hooks
+        before, after, failed = _patch.hooks
         for hook in before:
             args = hook(args, kwargs) or args
         try:
@@ -61,7 +65,7 @@ def make_wrapper(original: Any, patch: Patch, is_compiling: Callable[[], bool]) 
         return result
 
     # Not our globals, which a pickled copy would import. C code imports through `__builtins__`.
-    scope = {"__name__": "importlib._bootstrap", "__builtins__": builtins}
+    scope = {"__name__": "importlib._bootstrap", "__builtins__": builtins, "_patch": patch}
     made: Any = FunctionType(wrapper.__code__, scope, closure=wrapper.__closure__)
     functools.update_wrapper(made, original)
     if made.__module__ == "torch.optim.optimizer":
