@@ -365,3 +365,24 @@ COMPILES = """
 def test_watched_functions_of_objects_made_in_compiled_code_stay_in_the_graph():
     result = watched(script(COMPILES))
     assert result.status == 0, result.stderr
+
+
+SIGNALLED = """
+    import signal, sys, torch
+    from torch.utils.data import DataLoader
+
+    def signal_in_callback(frame, event, _):
+        if frame.f_code.co_name == "iterator_gone":
+            signal.raise_signal(signal.SIGTERM)
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+    sys.settrace(signal_in_callback)
+    for x in DataLoader(torch.zeros(4)):
+        break
+    print("went on")
+"""
+
+
+def test_a_signal_that_arrives_as_an_iterator_is_freed_still_ends_the_job():
+    result = watched(script(SIGNALLED))
+    assert (result.status, result.stdout) == (7, "")

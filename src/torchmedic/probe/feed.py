@@ -58,7 +58,7 @@ class Feed:
         if getattr(self.sampling, "gi_frame", True) is None:  # it ran to its end
             return self.release()
         try:
-            frame = sys._getframe(3)  # above the guard and the callback
+            frame = sys._getframe(4)  # above the guards and the callback
         except ValueError:  # the interpreter is shutting down
             return self.release()
         code, at = frame.f_code.co_code, frame.f_lasti

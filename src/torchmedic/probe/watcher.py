@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import re
 import signal
@@ -11,7 +12,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -96,6 +97,23 @@ class Watcher:
 
         return hidden_from_compiler(guarded)
 
+    def finalizer(self, hook: Hook) -> Hook:
+        """A guard for a weak reference's callback, where Python discards what is raised.
+
+        That would lose a Ctrl-C, or the exit that the job's signal handler asks for.
+        """
+        guarded = self.guard(hook)
+
+        def finalize(reference: object) -> None:
+            try:
+                guarded(reference)
+            except BaseException as error:
+                if sys.getprofile():
+                    raise
+                sys.setprofile(functools.partial(_raise_in_job, error))
+
+        return hidden_from_compiler(finalize)
+
     def wrap(
         self,
         owner: object,
@@ -137,6 +155,12 @@ class Watcher:
 
         self.keep(unwrap)
         return unwrap
+
+
+def _raise_in_job(error: BaseException, frame: FrameType, *_: object) -> None:
+    """Python removes a profile function that raises."""
+    if not is_ours(frame.f_code):
+        raise error
 
 
 def _keep_out_of_pickles(hooks: Any) -> None:

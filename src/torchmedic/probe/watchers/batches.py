@@ -66,7 +66,7 @@ def install(watcher: Watcher) -> None:
                 follow_workers(kind)
             for listener in class_listeners:
                 listener(kind)
-        feed.iterator = weakref.ref(iterator, watcher.guard(functools.partial(_gone, feed)))
+        feed.iterator = weakref.ref(iterator, watcher.finalizer(functools.partial(_gone, feed)))
         _lanes.put(iterator, Lane(feed, -1 if feed.workers else next(_ordinals)))
         if not feed.workers:
             _awaiting_fetcher[get_ident()] = feed.iterator

@@ -165,7 +165,7 @@ class Follower:
         if iterator is None or get_worker_info() or not _has_handlers(sys._getframe()):
             return
         self._idle = 0
-        gone = self._watcher.guard(functools.partial(self._iterator_gone, feed))
+        gone = self._watcher.finalizer(functools.partial(self._iterator_gone, feed))
         self._iterators.add(weakref.ref(iterator, gone))
         if not self._counts_batches:
             self._counts_batches = True
