@@ -133,7 +133,19 @@ def test_words_that_are_no_error():
     assert alarms(steps(0, 5) + "\n".join(lines)) == []
 
 
+def report(rank, pid, status=1):
+    return FAILED.replace("801", str(pid)).replace("exitcode: 1", f"exitcode: {status}") + (
+        "torch.distributed.elastic.multiprocessing.errors.ChildFailedError:\n"
+        f"Root Cause (first observed failure):\n  rank      : {rank} (local_rank: 1)\n"
+        f"  exitcode  : {status} (pid: {pid})\n{'=' * 60}\n"
+    )
+
+
 RUNS = {
+    "two errors on one line": CRASH + CRASH.replace("ZeroDivisionError", "OverflowError"),
+    "one node's table twice": "".join(
+        prefixed(CRASH, "[rank1]: ") + report(1, pid) for pid in (801, 905)
+    ),
     "steps from 0": steps(0, 9) + CRASH + steps(0, 9),
     "resumed from a checkpoint": steps(0, 90) + CRASH + steps(50, 99),
     "the first line again": BANNER + CRASH + BANNER.replace("4411", "4500") + steps(0, 3),
@@ -154,6 +166,9 @@ RUNS = {
     "torchrun twice": (prefixed(CRASH, "[rank1]: ") + FAILED) * 2,
 }
 ONE_RUN = {
+    "a table for each node": "".join(
+        prefixed(CRASH, f"[rank{rank}]: ") + report(rank, 800 + rank) for rank in (1, 9)
+    ),
     "a second epoch": BANNER + steps(0, 9, "step {} loss nan") + steps(0, 9),
     "buffered steps": BANNER + steps(0, 9) + CRASH + steps(9, 19),
     "standard output after standard error": CRASH + BANNER + steps(0, 9),
@@ -364,3 +379,8 @@ def test_what_wandbs_service_logs_is_not_the_jobs():
     alarms('{"level":"ERROR","msg":"monitor: no sample"}\n', "job/wandb/debug-internal.log")
     alarms(steps(0, 9) + "wandb: ERROR Error while calling W&B API: timed out\n", "job/a.log")
     assert api.explain("job").findings == ()
+
+
+def test_a_kill_that_the_launcher_saw_first_is_no_consequence_of_an_error():
+    found = alarms(CRASH + report(1, 801, -9))
+    assert [each.code for each in found] == ["other-exception", "rank-killed"]

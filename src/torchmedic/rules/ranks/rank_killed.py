@@ -69,6 +69,9 @@ def _killed(evidence: Evidence, name: str, first: list[Exit], killed: list[Exit]
     # After a restart a rank has come to several steps, and which was this one's is not known.
     steps = {at.origin.step for at in evidence.of(Reached) if at.origin.rank in ranks}
     relayed = [raised for raised, _ in evidence.errors(rf"terminated with signal {name}")]
+    # No other rank's error can have sent a SIGKILL that came before all other exits.
+    is_own_cause = name == "SIGKILL" and any(ended.first for ended in first)
+    is_own_cause = is_own_cause or signals.ended_an_attempt(evidence, first)
     return claim(
         *first,
         *killed,
@@ -97,5 +100,5 @@ def _killed(evidence: Evidence, name: str, first: list[Exit], killed: list[Exit]
         step=steps.pop() if len(steps) == 1 else None,
         ranks=ranks if len(ranks) > 1 else None,
         quotes=quoted(first[0]),
-        follows=(Effect.GROWS_MEMORY,) if signals.ended_an_attempt(evidence, first) else None,
+        follows=(Effect.GROWS_MEMORY,) if is_own_cause else None,
     )

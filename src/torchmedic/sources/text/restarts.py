@@ -35,6 +35,11 @@ LAST_WORDS = "HYDRA_FULL_ERROR=1 for|: error: argument|: error: unrecognized|: e
 _STEP = re.compile(rb"(?:poch|POCH|tep|TEP|ter|teration|atch|oss|/\d+ \[(?=[\d:]+<))\W{0,5}\d")
 _OUTERMOST = re.compile(rb"[^\n]*\n[^\n]*, line \d+, in (?:<module>|_run_module_as_main)")
 _LAUNCHER = re.compile(rb"distributed/(?:run|launch)\.py|bin/(?:torchrun|accelerate|deepspeed)")
+_PID = re.compile(rb"\(pid: (?P<pid>\d{1,9})")
+_ROOT_CAUSE = re.compile(
+    rb"(?s).{0,600}?rank +: (?P<rank>\d{1,7}) \(local_rank: (?P<local>\d{1,7})\).{0,200}?"
+    + _PID.pattern
+)
 _ENDS: dict[Kind, re.Pattern[str]] = {
     "failed": re.compile(r"failed \(exitcode"),
     "stop": re.compile(r"CANCELLED AT|srun: error"),
@@ -77,6 +82,11 @@ class Crash(NamedTuple):
     survived: bool = False  # the same steps went on
 
 
+class Table(NamedTuple):
+    node: int  # its first rank
+    end: int
+
+
 class Step(NamedTuple):
     offset: int
     series: tuple[str, str]  # who prints it, and in which form
@@ -115,6 +125,7 @@ class Restarts:
         starts: list[int] = []
         failed_at = None  # torchrun's last report, and whether a rank has crashed since
         crashed = False
+        reported: dict[int, int] = {}  # where each node's closing table ends
         for high, end in itertools.chain(self._ends(block, hits), [(len(block), None)]):
             dies = bool(end and end.kind in ("crash", "part"))
             while low < high and (start := self._next_start(block, low, high, dies)) is not None:
@@ -126,6 +137,12 @@ class Restarts:
             if end.kind == "failed" and failed_at and crashed:
                 starts.append(failed_at)
                 self._earlier, self._begin = b"", failed_at
+            if end.kind == "failed" and (table := _closing_table(block, high)):
+                # One node's torchrun closes each run with one table.
+                if self._begin < (start := reported.get(table.node, 0)) <= high:
+                    starts.append(start)
+                    self._earlier, self._begin = b"", start
+                reported[table.node] = table.end
             if end.kind != "crash":
                 failed_at, crashed = end.offset if end.kind == "failed" else None, False
             else:
@@ -297,6 +314,17 @@ class Restarts:
     def _line(self, raw: bytes) -> LogLine:
         self._budget -= 1
         return self._splitter.split(raw.strip(b"\r\n")[:MAX_LINE], 0)[-1]
+
+
+def _closing_table(block: bytes, failed_at: int) -> Table | None:
+    """The table that names as its root cause the process which torchrun reported there."""
+    pid = _PID.search(block, failed_at, _line_end(block, failed_at))
+    cause = block.find(b"Root Cause", failed_at, failed_at + REACH)
+    row = _ROOT_CAUSE.match(block, cause, cause + REACH) if cause >= 0 else None
+    if not (pid and row and row["pid"] == pid["pid"]):
+        return None
+    end = block.find(b"====", row.end(), row.end() + REACH)
+    return Table(int(row["rank"]) - int(row["local"]), _line_end(block, max(end, row.end())))
 
 
 def _identity(line: LogLine) -> tuple[bytes, str]:

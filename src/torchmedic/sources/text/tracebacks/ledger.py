@@ -104,15 +104,16 @@ def _are_of_two_runs(first: Raised, second: Raised) -> bool:
         return False
     if first.origin.host != second.origin.host or first.origin.count > 1:
         return False
+    differ = first.name != second.name or first.own_frame != second.own_frame
     if first.origin.ranks:
-        return first.name != second.name or first.own_frame != second.own_frame
+        return differ
     # Ranks without a prefix may each have printed one of them.
     shared = (
         _SHARED.search(each.text) or each.passes("distributed", "parallel", "multiprocessing")
         for raised in (first, second)
         for each in raised.chain()
     )
-    return first.own_frame != second.own_frame and not any(shared)
+    return differ and not any(shared)
 
 
 def _kind(raised: Raised) -> Hashable:
