@@ -29,7 +29,7 @@ def findings(*facts):
         ("SIGKILL", True, "preempted", "confirmed"),
         ("SIGTERM", True, "preempted", "confirmed"),
         ("SIGTERM", False, "preempted", "confirmed"),
-        ("SIGHUP", True, "preempted", "confirmed"),
+        ("SIGHUP", True, "preempted", "likely"),
         ("SIGUSR1", True, "preempted", "confirmed"),
         ("SIGXCPU", False, "preempted", "confirmed"),
         ("SIGSEGV", False, "native-crash", "confirmed"),

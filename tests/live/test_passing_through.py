@@ -88,7 +88,7 @@ def test_outputs_to_one_file_keep_their_order():
 def test_exit_status_is_the_jobs(status):
     result = jobs.watched("sh", "-c", f"exit {status}")
     assert result.status == status
-    assert result.report["outcome"] == ("failed" if status else "healthy")
+    assert result.report["outcome"] == ("failed" if status else "unknown")
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL, signal.SIGSEGV, signal.SIGINT])

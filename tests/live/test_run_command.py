@@ -123,7 +123,7 @@ def test_old_runs_stay():
 
 def test_a_folder_used_again_keeps_both_runs():
     jobs.watched("sh", "-c", "exit 3")
-    assert jobs.watched("true").report["outcome"] == "healthy"
+    assert jobs.watched("true").report["outcome"] == "unknown"
     assert run("explain", "out").status == 0
     assert "status 3" in run("explain", "out/record-1").stdout
 

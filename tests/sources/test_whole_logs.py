@@ -166,6 +166,10 @@ RUNS = {
     "torchrun twice": (prefixed(CRASH, "[rank1]: ") + FAILED) * 2,
 }
 ONE_RUN = {
+    "the logs of two nodes": "".join(
+        BANNER + steps(0, 9) + prefixed(CRASH, f"[rank{rank}]: ") + report(rank, 800 + rank)
+        for rank in (1, 9)
+    ),
     "a table for each node": "".join(
         prefixed(CRASH, f"[rank{rank}]: ") + report(rank, 800 + rank) for rank in (1, 9)
     ),

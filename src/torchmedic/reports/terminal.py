@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, TextIO
 
 from torchmedic.model import wording
-from torchmedic.model.findings import Diagnosis, Finding, Place, Verdict
+from torchmedic.model.findings import NO_RESULT, Diagnosis, Finding, Place, Verdict
 from torchmedic.reports import phrases
 from torchmedic.reports.phrases import relative, where
 from torchmedic.reports.plain import inert
@@ -69,10 +69,7 @@ def render(
         lines = [f"torchmedic: {phrases.nothing_found(diagnosis)}"]
         if measured:
             lines.append("")
-        elif diagnosis.outcome == "healthy" or (
-            diagnosis.steps == 0 and not diagnosis.gaps and diagnosis.outcome == "unknown"
-        ):
-            # It ends with one line, whatever was missed.
+        elif _ends_with_one_line(diagnosis, report):
             return "; ".join([*lines, *map(inert, diagnosis.gaps)]) + "\n"
     else:
         for finding in diagnosis.findings[:MOST_FINDINGS]:
@@ -91,6 +88,13 @@ def render(
     if report:
         lines.append(page.paint("report  ", FAINT) + inert(relative(report)))
     return "\n".join(lines).rstrip("\n") + "\n"
+
+
+def _ends_with_one_line(diagnosis: Diagnosis, report: str | None) -> bool:
+    """A healthy run does, whatever was missed, and so does one that did not train."""
+    judged = not any(gap.startswith(NO_RESULT) for gap in diagnosis.gaps)
+    did_not_train = bool(report) and diagnosis.outcome == "unknown" and not diagnosis.steps
+    return diagnosis.outcome == "healthy" or (judged and did_not_train)
 
 
 def headline(finding: Finding) -> str:

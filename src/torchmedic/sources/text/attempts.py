@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchmedic.model.facts import Exit, Fact, Line
+from torchmedic.model.positions import Position
 from torchmedic.model.raised import Raised
 from torchmedic.model.series import Series
 
@@ -42,9 +43,11 @@ def _goes_on(earlier: list[Fact], part: Part) -> bool:
     crashed = any(isinstance(fact, Raised) and fact.fatal for fact in earlier)
     if crashed and not before and any(map(_is_a_report, after)):
         return True  # this launcher would have reported the earlier crash too
-    ended, ending = _slurm_tasks(before), _slurm_tasks(after)
-    if ended and ending and ended.isdisjoint(ending):
-        return True
+    # The logs of one job's nodes, put one after the other.
+    for writers in (_slurm_tasks, _nodes, _positioned_ranks):
+        ended, ending = writers(earlier), writers(part.facts)
+        if ended and ending and ended.isdisjoint(ending):
+            return True
     return not (part.has_steps or after or any(map(_is_trouble, part.facts)))
 
 
@@ -52,8 +55,24 @@ def _exits(facts: list[Fact]) -> list[Exit]:
     return [fact for fact in facts if isinstance(fact, Exit) and fact.status]
 
 
-def _slurm_tasks(exits: list[Exit]) -> set[str]:
-    return {task for end in exits for task in re.findall(r"srun: .*tasks? ([\d,-]+):", end.text)}
+def _slurm_tasks(facts: list[Fact]) -> set[object]:
+    texts = (end.text for end in _exits(facts))
+    return {task for text in texts for task in re.findall(r"srun: .*tasks? ([\d,-]+):", text)}
+
+
+def _nodes(facts: list[Fact]) -> set[object]:
+    """The first rank of each node whose torchrun reports a root cause."""
+    ranked = ((end.origin.rank, end.text) for end in _exits(facts) if end.first)
+    return {
+        rank - int(local)
+        for rank, text in ranked
+        if rank is not None
+        for local in re.findall(r"local_rank: (\d{1,7})", text)
+    }
+
+
+def _positioned_ranks(facts: list[Fact]) -> set[object]:
+    return {rank for fact in facts if isinstance(fact, Position) for rank in fact.origin.ranks}
 
 
 def _is_trouble(fact: Fact) -> bool:
