@@ -83,6 +83,16 @@ SWALLOWED = {
         LABEL,
         "nobody asked for",
     ),
+    "an asyncio task": (
+        """
+        import asyncio
+        async def work(): run([200])
+        async def main(): asyncio.create_task(work()); await asyncio.sleep(0.1)
+        asyncio.run(main())
+        """,
+        LABEL,
+        "nobody asked for",
+    ),
     "every batch": ("skipping(print, width=9)", SHAPE, "48 batches were skipped and no optimizer"),
     "every batch, silently": ("skipping(None, width=9)", SHAPE, "no optimizer step was taken"),
     "nearly every batch": ("skipping(None, bad=range(32, 256))", LABEL, "and only 6 steps taken"),
@@ -116,6 +126,59 @@ SWALLOWED = {
     "before training": (
         "def main(): open('absent'); train()\ntry: main()\nexcept Exception as e: print(e)",
         "other-exception",
+        "no optimizer step was taken",
+    ),
+    "a finally that returns": (
+        "def main():\n    try: run([200])\n    finally:\n        return\nmain()",
+        LABEL,
+        CUT,
+    ),
+    "between two stages": (
+        """
+        try:
+            run(epochs=1)
+            torch.load("best.pt")
+            run()
+        except Exception as e: print(e)
+        """,
+        "other-exception",
+        "training ended after 16 steps",
+    ),
+    "a thread, after its loop": (
+        "def work():\n    run()\n    open('/absent/model', 'w')\n"
+        "threading.Thread(target=work).start()",
+        "other-exception",
+        "ended a thread",
+    ),
+    "a thread that makes the batches": (
+        """
+        import queue
+        model, optimizer, loader = parts()
+        ready, batches = queue.Queue(2), list(loader)
+        def fill():
+            try:
+                for number in range(99): ready.put(batches[number])
+            finally:
+                ready.put(None)
+        threading.Thread(target=fill, daemon=True).start()
+        for x, y in iter(ready.get, None): update(model, optimizer, x, y); time.sleep(0.02)
+        """,
+        "other-exception",
+        "ended a thread",
+    ),
+    "every batch under Lightning": (
+        """
+        import lightning
+        class Net(lightning.LightningModule):
+            def training_step(self, batch, number):
+                try: return F.cross_entropy(self.layer(batch[0]), batch[1])
+                except RuntimeError: return None
+            def configure_optimizers(self): return torch.optim.SGD(self.parameters(), 0.1)
+        net = Net()
+        net.layer, _, loader = parts(width=9)
+        lightning.Trainer(max_epochs=2, barebones=True).fit(net, loader)
+        """,
+        SHAPE,
         "no optimizer step was taken",
     ),
     "in the loader, silently": (
@@ -159,6 +222,12 @@ def test_an_error_under_trainer_that_is_caught_in_silence_keeps_its_sample():
         except Exception: pass
     """)
     assert (result.finding["code"], result.finding["samples"]) == (LABEL, [77])
+
+
+def test_a_replay_does_not_call_a_swallowed_error_gone():
+    watch("skipping(print, width=9)")
+    result = jobs.replayed()
+    assert (result.status, "the job caught this error" in result.stdout) == (2, True)
 
 
 def test_a_third_of_the_batches_skipped_is_a_warning():
@@ -232,6 +301,17 @@ MEANT = {
         try: run(at_ten=lambda: stop(Enough))
         except Enough: print("stopped")
         """,
+    "the end of a stream or of the time": """
+        import io, pickle
+        model, optimizer, loader = parts()
+        stream = io.BytesIO(b"".join(map(pickle.dumps, loader)))
+        def stop(): raise TimeoutError
+        try:
+            while True: update(model, optimizer, *pickle.load(stream))
+        except EOFError: print("no more")
+        try: run(at_ten=stop)
+        except TimeoutError: print("no time")
+        """,
     "after training": """
         model, optimizer, loader = parts()
         for x, y in loader:
@@ -243,6 +323,10 @@ MEANT = {
         try:
             for row in x: model(row).sum().backward(); import no_plotting
         except Exception as e: print(e)
+        try:
+            import no_quantisation
+            run()
+        except ImportError as e: print(e)
         sys.stdout.flush(); os._exit(0)
         """,
     "a future that is asked": """
@@ -279,6 +363,36 @@ def test_a_first_command_may_fail_on_purpose():
     result = watch(source, "python train.py first || python train.py")
     assert (alarms(result), result.report["outcome"]) == ([], "healthy"), result.stderr
     assert "another one ran to its end" in result.finding["title"]
+
+
+def test_a_shell_may_test_for_a_package_but_not_lose_a_script():
+    checked = watch("run()", "python -c 'import torch, absent' || echo without; python train.py")
+    assert (alarms(checked), checked.report["outcome"]) == ([], "healthy"), checked.stderr
+    jobs.script("import torch, absent", "prepare.py")
+    lost = watch("run()", "python prepare.py || echo failed; python train.py")
+    assert [each["severity"] for each in alarms(lost)] == ["error"]
+
+
+DIVERGES = """
+    model, optimizer, loader = parts()
+    optimizer.param_groups[0]["lr"] = float(sys.argv[1])
+    for x, y in loader:
+        optimizer.zero_grad()
+        loss = model(x * 10).pow(2).mean()
+        if sys.argv[2:] and not loss.isfinite(): sys.exit()
+        loss.backward(); optimizer.step()
+"""
+
+
+def test_a_diverged_trial_of_a_shell_loop_is_a_note():
+    result = watch(DIVERGES, "for rate in 50 0.001; do python train.py $rate; done")
+    assert (alarms(result), result.report["outcome"]) == ([], "healthy"), result.stderr
+    assert "then dropped" in result.finding["title"]
+
+
+def test_a_job_that_exits_with_0_at_a_nan_is_not_healthy():
+    (finding,) = alarms(watch(DIVERGES, "python train.py 50 exit"))
+    assert finding["title"].startswith("training ended where")
 
 
 def test_a_job_that_catches_errors_is_left_untraced():

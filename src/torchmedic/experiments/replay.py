@@ -14,7 +14,7 @@ from torchmedic.model import wording
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.numerics import Capsule, NonFinite, Trace
-from torchmedic.model.raised import Raised
+from torchmedic.model.raised import Raised, Swallowed
 from torchmedic.model.record import CAPSULE_FOLDER, REPLAY_PREFIX, REPRODUCED_FILE
 from torchmedic.model.user import User
 from torchmedic.sources.run_folder.files import content
@@ -38,6 +38,7 @@ class Failure:
     error: Raised | None
     capsule: Capsule | None
     edited: bool
+    caught: bool  # by the job, which went on
 
     @classmethod
     def of(cls, evidence: Evidence) -> Failure:
@@ -56,7 +57,8 @@ class Failure:
                 capsule = replace(capsule, feedable=False, weights=None)
         sources = capsule.sources if capsule else {}
         edited = any(_digest(file) != digest for file, digest in sources.items())
-        return cls(fact.origin.step or 0, alert, error, capsule, edited)
+        caught = any(error and each.error == error.text for each in evidence.of(Swallowed))
+        return cls(fact.origin.step or 0, alert, error, capsule, edited, caught)
 
     @property
     def on_device(self) -> bool:
@@ -136,6 +138,9 @@ class Replay:
             return self._reproduced(attempt, "by training up to the failing step", b"trained")
         if not _passed(attempt):
             return self._unsettled(attempt)
+        if failure.caught:
+            hidden = "the job caught this error, and a replay sees only one that ends the job"
+            return Replayed("unknown", f"{hidden}. Use `torchmedic run` again", attempt)
         past = f"training now gets past step {failure.step:,}"
         if failure.edited or self._markers():
             return Replayed("gone", past, attempt)

@@ -79,6 +79,9 @@ class Handling(Struct, frozen=True, kw_only=True):
     left_loop: bool = False
     left_training: bool = False  # that loop takes optimizer steps
     before_step: bool = False  # code that trains was skipped
+    skipped_training: bool = False  # a later stage of it, or the rest of a thread's batches
+    had_trained: bool = False  # a function that it left has taken optimizer steps
+    empty_step: bool = False  # Lightning calls the optimizer all the same
     retries: bool = False
     trial: bool = False  # the same code had trained another optimizer to the end
     has_optimizer: bool = False

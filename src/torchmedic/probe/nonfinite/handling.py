@@ -75,8 +75,8 @@ def _is_called_again(file: str, line: int) -> bool:
 
 
 def leaves_at_nan(known: Known) -> bool:
-    """Whether a test for NaN leads to `break` or `return`, in the files that built it."""
-    return any(_leaves(file) for file, _ in known.stack)
+    """Whether a test for NaN leaves the loop or the process, in the files that built it."""
+    return any(_leaves(file, or_exits=True) for file, _ in known.stack)
 
 
 @functools.lru_cache(maxsize=32)
@@ -94,9 +94,17 @@ def _inside_tests(file: str) -> list[ast.AST]:
 
 
 @functools.lru_cache(maxsize=32)
-def _leaves(file: str) -> bool:
+def _leaves(file: str, or_exits: bool = False) -> bool:
     mentions = re.search(_TEST, "".join(linecache.getlines(file)))  # quicker than parsing
-    return bool(mentions) and any(isinstance(n, _EXITS) for n in _inside_tests(file))
+    return bool(mentions) and any(
+        isinstance(node, _EXITS) or (or_exits and _exits_with_0(node))
+        for node in _inside_tests(file)
+    )
+
+
+def _exits_with_0(node: ast.AST) -> bool:
+    exits = r"(sys\.)?(exit|quit)\(0?\)|raise SystemExit(\(0?\))?"
+    return isinstance(node, ast.stmt) and bool(re.fullmatch(exits, ast.unparse(node)))
 
 
 @functools.lru_cache(maxsize=32)

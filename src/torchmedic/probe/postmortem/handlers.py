@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import inspect
 import linecache
 import re
 import sys
@@ -83,6 +84,8 @@ def catch_of(error: BaseException) -> Catch:
             return Catch(by, left)
         for block, clause in () if is_ours(at.frame.f_code) else _catchers(at, type(error)):
             return Catch("handler", left, block, clause)
+        if not outer and at.frame.f_code.co_flags & inspect.CO_COROUTINE:  # an asyncio task
+            return Catch("future", left)
         if not outer:
             break
         left.insert(0, outer.pop(0))
@@ -107,7 +110,7 @@ def silences_training(frame: FrameType) -> bool:
     """Whether the job's files have a `try` that trains, with a handler that says nothing."""
     places = {each.f_code.co_filename: each for each, _ in traceback.walk_stack(frame)}
     return any(
-        _trains(At(each, 0), node.body)
+        _trains(At(each, 0), node.body) or _returns_no_loss(At(each, clause.lineno), clause.body)
         for file, each in places.items()
         if is_own(each)
         for node in ast.walk(source.tree(file))
@@ -137,13 +140,23 @@ def _catchers(
     for block in reversed(at.nesting):
         if isinstance(block, ast.Try) and at.line <= _end(block.body[-1]):
             clause = next((each for each in block.handlers if takes(each.type)), None)
-            if clause and _always(clause) != "raises":
+            if not clause or _always(clause) == "raises":
+                clause = _discarding_finally(block)
+            if clause:
                 yield block, clause
         elif isinstance(block, ast.With):
             for call in (item.context_expr for item in block.items):
                 keeps = re.fullmatch(r"suppress|raises|assertRaises\w*", source.called(call))
                 if keeps and any(map(takes, call.args)):  # type: ignore[attr-defined]
                     yield block, None
+
+
+def _discarding_finally(block: ast.Try) -> ast.ExceptHandler | None:
+    """One that ends by returning or exiting works as a bare `except`."""
+    if not block.finalbody:
+        return None
+    clause = ast.ExceptHandler(body=block.finalbody, lineno=_end(block.finalbody[-1]))
+    return clause if isinstance(clause.body[-1], ast.Return) or _always(clause) == "exits" else None
 
 
 def _always(clause: ast.ExceptHandler) -> str:
@@ -184,6 +197,9 @@ def describe(error: BaseException, catch: Catch) -> Record:
     clause = catch.clause.body if catch.clause else []
     continues = _holds(clause, ast.Continue) and _trains(at, around[-1:])
     retries = _trains(at, clause) or (around and _holds(body[-1:], ast.Break, ast.Return, top=True))
+    is_optional = isinstance(error, ImportError)  # a stage for which a package is missing
+    empty_step = _returns_no_loss(at, clause)
+    is_producer = catch.by in ("thread", "future") and any(map(_ends_queue, own))
     caught = catch.clause or catch.block
     site = caught and at in own and Site(at.file, caught.lineno, at.frame.f_code.co_name)
     return {
@@ -193,13 +209,56 @@ def describe(error: BaseException, catch: Catch) -> Record:
         "meant": _is_meant(error, catch, [*around, *(loop for _, loop in left)], bool(training)),
         "left_loop": any(each in own for each, _ in left),
         "left_training": bool(training),
-        "before_step": ahead or continues,
+        "before_step": ahead or continues or empty_step,
+        "skipped_training": is_producer or (not is_optional and _skips_stage(at, body, own)),
+        "had_trained": any(_has_stepped(each.frame) for each in own),
+        "empty_step": empty_step,
         "retries": bool(retries),
         "trial": _covers(loops.finished, at.file, body)
         or (at not in own and any((each.file, each.line) in loops.finished for each in own)),
         "has_optimizer": loops.has_optimizer,
         **next((_round(*each) for each in training if each[0] in own), {}),
     }
+
+
+def _returns_no_loss(at: At, clause: list[Any]) -> bool:
+    """Lightning's way to skip a batch."""
+    returns = bool(clause) and ast.unparse(clause[-1]) in ("return", "return None")
+    return returns and getattr(at.nesting[0], "name", "") == "training_step"
+
+
+def _ends_queue(at: At) -> bool:
+    """Whether a loop that fills a queue is left, and a `finally` tells its reader to stop."""
+    blocks = [node.finalbody for node in at.nesting if isinstance(node, ast.Try)]
+    filling: list[Any] = [node.body for node in at.nesting if isinstance(node, _LOOPS)]
+    return all(
+        any(".put(" in ast.unparse(statement) for body in bodies for statement in body)
+        for bodies in (blocks, filling)
+    )
+
+
+def _skips_stage(at: At, body: list[Any], own: list[At]) -> bool:
+    """Whether a whole training still lay ahead: a loop that steps, or a function that has."""
+    if not loops.lines:
+        return False
+    later = (
+        (each, statement)
+        for each in own
+        for statement in source.statements(each.nesting[0])
+        if statement.lineno > each.line and (each is not at or _is_within(statement, body))
+    )
+    return any(
+        _trains(each, [statement], 0, _STEPS)
+        if isinstance(statement, _LOOPS)
+        else any(_is_training_function(each, part) for part in source.expressions(statement))
+        for each, statement in later
+    ) and not in_training_loop(at.frame)
+
+
+def _is_training_function(at: At, call: ast.expr) -> bool:
+    function = isinstance(call, ast.Call) and source.look_up(call.func, at.frame.f_globals)
+    found = source.definition(function)
+    return found is not None and _covers(loops.lines, found[0], [found[1]])
 
 
 def in_training_loop(frame: FrameType) -> bool:
@@ -243,6 +302,8 @@ def _is_meant(error: BaseException, catch: Catch, around: list[Any], left_traini
     # Like the built-in signals, such a class is not called an error.
     named = catch.clause and catch.clause.type and ast.unparse(catch.clause.type)
     is_signal = not kind.__name__.endswith("Error") and kind is not Exception
+    if kind in (EOFError, TimeoutError):  # the end of a stream or of a time budget
+        is_signal = all(is_own(each.frame) or is_ours(each.frame.f_code) for each in catch.left)
     return left_training and is_signal and kind.__name__ in (named or "")
 
 

@@ -76,7 +76,7 @@ def _ending(*_: object) -> None:
         if progress.events or progress.passes:
             progress.save()
         _mark_ended(_announced)
-        if not (progress.events or progress.passes):
+        if not (progress.events or progress.passes or hasattr(sys, "last_value")):
             journal.remove(ENDED)
 
 

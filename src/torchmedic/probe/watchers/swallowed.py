@@ -43,14 +43,16 @@ from . import batches, errors
 IDLE_BATCHES = (2, 8, 32, 128)  # a loader may read one ahead
 CLEAN_BATCHES, MAX_CLEAN_BATCHES = 4, 32  # each error has this many more batches followed
 MAX_ASKED = MAX_BLOCKS = 64
+MAX_WAIT_SECONDS = 5.0
 _CATCHES = re.compile(
     r"^\s*except\b(?! (KeyboardInterrupt|ImportError|ModuleNotFoundError|StopIteration)\b)"
-    r"|\bsuppress\(",
+    r"|\bsuppress\(|^( *)finally:.*\n(\2 .*\n)*\2 +(return\b|[\w.]*exit\()",
     re.MULTILINE,
 )
 
 Args = tuple[Any, ...]
 _asked: dict[str, None] = {}
+_dying: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 def install(watcher: Watcher) -> None:
@@ -61,7 +63,8 @@ def install(watcher: Watcher) -> None:
         if type(stream) is io.TextIOWrapper:
             watcher.at_end(watcher.wrap(stream, "write", after=_said))
     watcher.wrap(logging.Logger, "callHandlers", after=_said)
-    watcher.wrap(threading, "excepthook", after=_thread_died)
+    watcher.wrap(threading, "excepthook", before=_thread_dying, after=_thread_died)
+    watcher.at_end(_await_dying_threads)
     watcher.wrap(Future, "set_exception", before=_task_failed)
     watcher.wrap(Future, "result", failed=_result_raised)
     watcher.wrap(Future, "exception", after=_result_raised)
@@ -97,6 +100,17 @@ def _said(*_: object) -> None:
     error = sys.exc_info()[1]
     if isinstance(error, Exception) and _has_handlers(sys._getframe()):
         errors.handled(error, "text")
+
+
+def _thread_dying(*_: object) -> None:
+    _dying.add(threading.current_thread())
+
+
+def _await_dying_threads() -> None:
+    """Python does not wait for a daemon thread, whose death may be why the job ends."""
+    for thread in list(_dying):
+        if thread.daemon and thread is not threading.current_thread():
+            thread.join(MAX_WAIT_SECONDS)
 
 
 def _thread_died(args: Args, _: object) -> None:
@@ -138,7 +152,7 @@ class Follower:
         self._counts_batches = self._has_read_source = self._awaits_backward = False
         self._thread: int | None = None  # the one that is being followed
         self._began = 0.0
-        self._brief = self._done = False
+        self._brief = self._done = self._first_batch_due = False
         self._progress: object = None
         self._idle = self._clean_left = self._blocks_left = 0
 
@@ -152,8 +166,12 @@ class Follower:
             for kind in (contextlib._GeneratorContextManager, contextlib.nullcontext):
                 self._watcher.wrap(kind, "__exit__", before=self._leaving_block)
             if not (progress.steps or progress.passes):
-                self._follow(brief=False)
-                self._awaits_backward = True
+                self._follow_to_backward()
+                self._first_batch_due = True
+
+    def _follow_to_backward(self) -> None:
+        self._follow(brief=False)
+        self._awaits_backward = True
 
     def _leaving_block(self, args: Args, _: object) -> None:
         if args[2:] and isinstance(args[2], Exception) and self._blocks_left < MAX_BLOCKS:
@@ -179,7 +197,10 @@ class Follower:
         self._idle, self._progress = self._idle + 1 if now == self._progress else 0, now
         if not (loops.has_optimizer and torch.is_grad_enabled()):
             return
-        if self._clean_left:
+        is_first, self._first_batch_due = self._first_batch_due, False
+        if is_first and not _is_own_loop(sys._getframe()):  # Lightning steps without a loss too
+            self._follow_to_backward()
+        elif self._clean_left:
             self._clean_left -= 1
             self._follow(brief=False)
         elif self._idle in IDLE_BATCHES and self._may_follow():

@@ -62,7 +62,7 @@ def title(alert: NonFinite, cause: str) -> str:
     if alert.what != "skipped":
         return cause
     if _left_its_loop(alert):
-        return f"training ended where {cause}"
+        return f"training ended where {cause}".replace("where training", "where it")
     if not alert.trained:
         return f"every batch was skipped: {cause}"
     if _ends_skipping(alert):

@@ -30,9 +30,10 @@ from torchmedic.model.record import (
 )
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder.attempts import Attempts
+from torchmedic.sources.run_folder.failures import Failures
 from torchmedic.sources.run_folder.files import content, decoded, process_of
 from torchmedic.sources.run_folder.merging import merged
-from torchmedic.sources.run_folder.numerics import read_notes
+from torchmedic.sources.run_folder.numerics import read_notes, with_trials_dropped
 from torchmedic.sources.run_folder.output import read_output
 from torchmedic.sources.run_folder.positions import positions_by_attempt
 from torchmedic.sources.run_folder.probe_files import ProbeFiles
@@ -86,7 +87,7 @@ def read_record(
     launch = decoded(record / LAUNCH_FILE, Launch)
     end = end or decoded(record / END_FILE, End)
     attempts = Attempts(record)
-    seen = ProbeFiles(record / PROBE_FOLDER, options, launch.command if launch else ())
+    seen = ProbeFiles(record / PROBE_FOLDER, launch.command if launch else ())
     options = dataclasses.replace(options, one_node=seen.is_first_node)
     output = read_output(record, options, end is None or end.status != 0, attempts.starts)
     output = Evidence.joined([output, read_tasks(record, options, seen.unread)])
@@ -97,7 +98,7 @@ def read_record(
     ]
     went_on = bool(seen.versions) and end is not None and end.status == 0
     notes = list(read_notes(record, seen.unread))
-    errors, losses = seen.failures(end)
+    errors, losses = Failures(seen, end, options).read()
     facts += notes
     facts += merged(output.facts, errors, went_on)
     facts += losses
@@ -107,7 +108,7 @@ def read_record(
     facts.append(read_secrets(record, launch))
     facts += seen.trained()
     facts += end.lost_output if end else ()
-    facts = [*attempts.numbered(facts), *attempts.facts()]
+    facts = with_trials_dropped([*attempts.numbered(facts), *attempts.facts()])
     if replay := with_replay and latest_reproduction(record):
         saved_in = next((f.origin.attempt for f in facts if isinstance(f, Capsule)), attempts.last)
         replayed = replayed_facts(

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from torchmedic.model.facts import Fact, Origin, Rank, as_ranks
+from torchmedic.model.facts import Attempt, Fact, Origin, Rank, Trained, as_ranks
 from torchmedic.model.numerics import Capsule, NonFinite, Trace
 from torchmedic.model.record import CAPSULE_FOLDER, PROBE_FOLDER
 from torchmedic.sources.run_folder.files import decoded, process_of
@@ -41,6 +41,24 @@ def read_notes(record: Path, unread: list[Path]) -> Iterator[Fact]:
                 process=process_of(path),
             )
             yield replace(fact, origin=origin)
+
+
+def with_trials_dropped(facts: list[Fact]) -> list[Fact]:
+    """A shell's sweep drops a trial by running the script again, to a finite end."""
+    scripts = {f.origin.attempt: f.script for f in facts if isinstance(f, Attempt) and f.script}
+    finite = {f.origin.attempt for f in facts if isinstance(f, Trained)}
+    finite -= {f.origin.attempt for f in facts if isinstance(f, NonFinite)}
+    last_finite = {scripts[number]: number for number in sorted(finite & scripts.keys())}
+
+    def is_dropped(number: int) -> bool:
+        return number < last_finite.get(scripts.get(number, ""), -1)
+
+    return [
+        replace(fact, dropped=True)
+        if isinstance(fact, NonFinite) and not fact.stopped and is_dropped(fact.origin.attempt)
+        else fact
+        for fact in facts
+    ]
 
 
 def _measured(capsule: Capsule, folder: Path) -> Capsule:

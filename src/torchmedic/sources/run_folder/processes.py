@@ -1,4 +1,4 @@
-"""Which of the job's processes ended well, for a command whose own status does not tell."""
+"""How far each of the job's processes came, and what it wrote down about its end."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from torchmedic import probe
-from torchmedic.model.facts import Frame
+from torchmedic.model.facts import Frame, Origin
 from torchmedic.sources.run_folder.files import content, decoded, process_of
 
 
@@ -19,6 +20,17 @@ class Process(Struct, frozen=True, kw_only=True):
     argv: tuple[str, ...] = ()
     forked: bool = False
     restarted: bool = False  # by torchrun
+
+
+class Progress(NamedTuple):
+    steps: int = 0
+    events: int = 0
+    rank: int = -1
+    passes: int = 0  # backward passes before the first step; a lower bound
+
+    @property
+    def has_trained(self) -> bool:
+        return bool(self.steps or self.passes)
 
 
 class Called(Struct, frozen=True, kw_only=True):
@@ -31,8 +43,12 @@ class Called(Struct, frozen=True, kw_only=True):
 
 
 class Processes:
-    def __init__(self, folder: Path, command: tuple[str, ...]) -> None:
+    def __init__(self, folder: Path, command: tuple[str, ...], unread: list[Path]) -> None:
         self._folder, self._command = folder, command
+        self.progress = {
+            process_of(path): _progress(path, unread) for path in folder.glob("*.progress")
+        }
+        self.steps = max((each.steps for each in self.progress.values()), default=0)
         self.running = self._read(probe.RUNNING)
         self.ended = self._read(probe.ENDED)
         self.calls = {
@@ -58,6 +74,14 @@ class Processes:
     def get(self, name: str) -> Process | None:
         return self.running.get(name) or self.ended.get(name)
 
+    def progress_of(self, name: str) -> Progress:
+        return self.progress.get(name, Progress())
+
+    def origin(self, name: str) -> Origin:
+        at = self.progress_of(name)
+        step = at.steps if at.events else None
+        return Origin(ranks=(at.rank,) * (at.rank >= 0), step=step, live=True, process=name)
+
     @property
     def are_tests(self) -> bool:
         """A test that passes has checked how its processes and threads ended."""
@@ -65,7 +89,8 @@ class Processes:
 
     @property
     def has_fallback(self) -> bool:
-        return any("||" in word for word in self._command)
+        """Whether `||` leads to another command, and not just past the failure."""
+        return bool(re.search(r"\|\|(?!\s*(true|echo|exit|:))", " ".join(self._command)))
 
     @property
     def were_restarted(self) -> bool:
@@ -88,6 +113,14 @@ class Processes:
         program, *words = self._command or ("",)
         is_python = os.path.basename(program).startswith("python")
         return is_python and not process.forked and tuple(words[:1]) == process.argv
+
+
+def _progress(path: Path, unread: list[Path]) -> Progress:
+    try:
+        return Progress(*map(int, content(path).split()[:4]))
+    except ValueError:
+        unread.append(path)
+        return Progress()
 
 
 def _is_alive(name: str) -> bool:

@@ -37,6 +37,8 @@ def cost_of(
     if handling.meant:
         return None
     skipped = handling.count
+    if handling.empty_step:
+        steps = max(steps - skipped, 0)
     # A batch that failed to load was never delivered. Without a loader, none was.
     tried = batches + skipped * loading if batches else steps + skipped
     lost = min(skipped, tried - steps)
@@ -49,6 +51,8 @@ def cost_of(
     if handling.left_training:
         if steps > handling.last_step or handling.trial:
             return swallowed(cost="survived", severity="note")
+        return swallowed(cost="training", severity="error")
+    if handling.skipped_training and steps == handling.last_step and not handling.trial:
         return swallowed(cost="training", severity="error")
     if handling.before_step and (handling.last_step or "out of memory" not in raised.message):
         if handling.retries:  # only a failure that no step followed is known to have cost one

@@ -1,0 +1,68 @@
+"""The processes that ended badly behind an exit status of 0."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from msgspec.structs import replace
+
+from torchmedic.model.raised import Died
+from torchmedic.sources.run_folder.processes import Processes
+
+
+def find_deaths(
+    processes: Processes, known: dict[str, Died], times: dict[str, float]
+) -> dict[str, Died]:
+    """`known`: those that left an error or a crash. `times`: when the errors were raised."""
+    if processes.were_restarted:  # torchrun's own words say more
+        return {}
+    deaths = _killed(processes) | _exited(processes) | known
+    return {
+        name: replace(
+            death,
+            origin=processes.origin(name),
+            replaced=is_replaced(
+                processes, name, times.get(name) or processes.last_sign_of(name), deaths
+            ),
+        )
+        for name, death in deaths.items()
+    }
+
+
+def _killed(processes: Processes) -> dict[str, Died]:
+    is_alone = not (processes.steps or processes.ended)
+    deaths = {}
+    for name in processes.killed():
+        number = processes.signals.get(name)
+        # One that never trained may be a helper, which a shell has ended.
+        if processes.progress_of(name).has_trained or number or is_alone:
+            deaths[name] = Died(status=number and -number)
+    return deaths
+
+
+def _exited(processes: Processes) -> dict[str, Died]:
+    deaths = {name: Died(status=code) for name, code in processes.statuses.items() if code}
+    for name, called in processes.calls.items():
+        went_on = processes.progress_of(name).events > called.events + 1
+        if not went_on and processes.statuses.get(name) != 0:
+            deaths[name] = Died(status=called.status, call=called.call, at=called.at)
+    return deaths
+
+
+def is_replaced(processes: Processes, name: str, since: float, dead: Container[str]) -> bool:
+    """Whether a process that began later did its work: a retry, a trial or a fallback."""
+    if (process := processes.get(name)) is None:
+        return False
+    at = processes.progress_of(name)
+    is_a_check = (processes.has_fallback or process.argv == ("-c",)) and not process.forked
+    if is_a_check and not at.events and processes.steps:
+        return True
+    for other, later in processes.ended.items():
+        if other in dead or later.born <= since:
+            continue
+        if processes.progress_of(other).has_trained:
+            if later.argv == process.argv or processes.has_fallback:
+                return True
+        elif processes.has_fallback and not at.steps:
+            return True
+    return False
