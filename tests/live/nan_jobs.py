@@ -143,7 +143,7 @@ def sweep(rates=(0.01, 3.0, 0.03)):
 
 
 def sweep_ends_badly():
-    sweep((3.0, 0.01, 5.0))
+    sweep((3.0, 5.0))
 
 
 def gan():

@@ -99,7 +99,22 @@ def test_a_dropped_trial_is_a_note_with_its_own_figures():
     assert "Loss of model 2" in Path("out/report.html").read_text()
 
 
-def test_the_last_trial_is_an_error_and_is_replayed_past_the_dropped_one():
+@pytest.mark.parametrize(
+    ("reaction", "severity"), [("pass", "warning"), ("if loss.isnan(): break", "note")]
+)
+def test_a_sweeps_last_trial_is_no_error_after_a_finite_one(reaction, severity):
+    result = run_source(f"""
+for rate in (0.01, 5.0):
+    model, optimizer = build(rate)
+    for _, (x, y) in batches(3):
+        learn(optimizer, loss := error(model, x, y))
+        {reaction}
+""")
+    ((found, title),) = summary(result)
+    assert (found, title.partition(",")[0]) == (severity, "in the last of several models")
+
+
+def test_with_no_finite_trial_the_last_is_an_error_and_is_replayed_past_the_dropped_one():
     last, first = run("sweep_ends_badly", "--replay").report["findings"]
     assert (last["severity"], first["severity"]) == ("error", "note")
     assert "The learning rate was 5.\nIn the end" in last["explanation"]

@@ -40,6 +40,9 @@ class NonFinite(Fact, frozen=True, kw_only=True):
     since: int = 0  # the step at which its optimizer began, or its weights were last restored
     recovered: bool = False  # the weights were finite again later
     dropped: bool = False  # the job went on with another model
+    last_trial: bool = (
+        False  # of several that one loop built, of which an earlier one stayed finite
+    )
     times: int = 1  # how often the weights turned non-finite; this fact is about the last time
     relapsed: bool = False  # restored, they were spoiled again by a step with finite gradients
     lost_steps: int = 0  # taken on such weights before they were restored

@@ -29,7 +29,8 @@ class GracePeriod:
         """`number` is that of the current pass."""
         files = {file for file, _ in [*own_lines(sys._getframe()), *(known.stack if known else ())]}
         self.in_sweep = is_trial(known)
-        self.granted = self.in_sweep or any(map(_reacts, files))
+        self.is_handled = bool(known and known.in_search) or any(map(_reacts, files))
+        self.granted = self.in_sweep or self.is_handled
         self._start, self._epoch = number, epoch()
 
     def is_over(self, number: int) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -11,6 +13,7 @@ import torch
 from .. import journal, optimizers
 from ..capsule import weights
 from ..capsule.alert import Alert
+from ..history import history
 from ..optimizers import Known
 from ..passes import Pass
 from ..progress import progress
@@ -138,6 +141,16 @@ class Incidents:
     def recheck(self, *_: object) -> None:
         for incident in list(self.open):
             self._check_recovery(incident)
+
+    def finish(self) -> None:
+        """A sweep's last trial has no next one to show that it was dropped."""
+        self.recheck()
+        last_turns = {model: step for step, model in history.turns}
+        finite = [step for model, step in last_turns.items() if model not in self._latest]
+        for each in [] if hasattr(sys, "last_value") else self.open:  # that job has crashed
+            follows = each.known and min(finite, default=math.inf) < each.known.first_step
+            if follows and each.grace.in_sweep and not each.alert.record.get("stopped"):
+                each.alert.save(last_trial=True, dropped=each.grace.is_handled)
 
     def _check_recovery(self, incident: Incident) -> None:
         self._sentry.if_finite(_weights(incident.known), self._recovery_of(incident))

@@ -465,7 +465,7 @@ class Sentry:
         self.drain()
         self.look_back()
         if self._incidents:
-            self._incidents.recheck()
+            self._incidents.finish()
         self.drain()
         if self._skips:
             self._skips.finish()

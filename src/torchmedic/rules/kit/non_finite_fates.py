@@ -14,6 +14,7 @@ LAST_SHARE, LONG_STREAK = 0.1, 100
 MIN_MANY = 32  # a loss scale that starts at 2**32 finds its level in fewer
 MIN_SCALE = 2.0**-10
 MIN_LOST_STEPS, LOST_SHARE = 32, 0.5  # of the steps up to the rollback
+LAST_TRIAL = " An earlier one stayed finite. In a sweep that is harmless, unless this one is kept."
 
 
 def is_reported(alert: NonFinite) -> bool:
@@ -34,7 +35,7 @@ def severity(alert: NonFinite) -> Severity:
     if alert.recovered:
         steps = (alert.origin.step or 0) + alert.lost_steps
         return "warning" if alert.lost_steps >= max(MIN_LOST_STEPS, LOST_SHARE * steps) else "note"
-    return "warning" if alert.what == "loss" else "error"
+    return "warning" if alert.what == "loss" or alert.last_trial else "error"
 
 
 def _share(alert: NonFinite) -> float:
@@ -55,6 +56,8 @@ def _has_collapsed(alert: NonFinite) -> bool:
 
 
 def title(alert: NonFinite, cause: str) -> str:
+    if alert.last_trial:
+        return f"in the last of several models, {cause}"
     if alert.dropped:
         return f"in a model that the job then dropped, {cause}"
     if alert.recovered:
@@ -71,14 +74,14 @@ def title(alert: NonFinite, cause: str) -> str:
 
 
 def aftermath(alert: NonFinite) -> list[str]:
-    if alert.dropped:
+    if alert.dropped or alert.last_trial:
         rates = [rate for _, _, rate in alert.history if rate]
         rate = (
             f" had a learning rate of {shown(rates[-1])} and" if rates and not alert.climb else ""
         )
         return [
             f"This model{rate} began at step {alert.since:,}, counted over all of the job's models."
-            " The job went on to train another.",
+            + (LAST_TRIAL if alert.last_trial else " The job went on to train another."),
             _skipping(alert),
         ]
     if alert.what == "skipped":
