@@ -113,8 +113,11 @@ class Watch:
         findings = dict.fromkeys(finding for part in reversed(parts) for finding in part.findings)
         counted = [part.steps for part in parts if part.steps is not None]
         gaps = [self._place.gap if self._place else "", *(g for part in parts for g in part.gaps)]
+        # A part in which nothing was trained or missed says nothing against the others.
+        telling = [part for part in parts if part.outcome != "unknown" or part.steps or part.gaps]
         summed = replace(
             parts[-1],
+            outcome=(telling or parts)[-1].outcome,
             findings=tuple(sorted(findings, key=lambda each: SEVERITIES.index(each.severity))),
             steps=sum(counted) if counted else None,
             gaps=tuple(dict.fromkeys(filter(None, gaps))),

@@ -19,7 +19,7 @@ from torchmedic.api.comparing import Comparison
 from torchmedic.api.watching.naming import in_process_words
 from torchmedic.diagnosis.judge import judge, read_options
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Fact, Origin
+from torchmedic.model.facts import Exit, Fact, Origin, Trained
 from torchmedic.model.findings import Diagnosis, Finding
 from torchmedic.model.numerics import NonFinite
 from torchmedic.model.raised import Raised
@@ -147,6 +147,7 @@ class Borrowed(Stretch):
         super().__init__(settings)
         self._record, self._name = record, probe_name
         self._steps, self._events = self._progress()
+        self._passes_before = self._passes()
         self._old = self._findings()
         self._stopped_before: bool | None = None
         self._finder = boot.TorchFinder(self._start_stopping, probe_name)
@@ -159,6 +160,10 @@ class Borrowed(Stretch):
     def _progress(self) -> tuple[int, int]:
         progress = self._part("progress", "progress")
         return (progress.steps, progress.events) if progress else (0, 0)
+
+    def _passes(self) -> int:
+        progress = self._part("progress", "progress")
+        return int(progress.passes) if progress else 0
 
     def _findings(self) -> set[Kind]:
         facts = _standing(self._record)
@@ -191,6 +196,9 @@ class Borrowed(Stretch):
             described = importlib.import_module(f"{self._name}.postmortem.report").describe(error)
             origin = Origin(step=steps if events else None, live=True)
             facts.append(replace(msgspec.convert(described, Raised), origin=origin))
+        passes = self._passes() - self._passes_before
+        if steps > self._steps or passes:
+            facts.append(Trained(steps=steps - self._steps, passes=passes))
         return Evidence([*facts, _exit(error)], steps=steps - self._steps)
 
     def _is_old_alert(self, fact: Fact) -> bool:
