@@ -19,7 +19,7 @@ from pathlib import Path
 
 SIZES = (512, 1024, 2048, 4096)
 COLLECTIVES, GROUP_SIZE = 200, 8
-MOST_SECONDS, MOST_BYTES, SCREEN_LINES = 30, 10**9, 30
+MAX_SECONDS, MAX_BYTES, SCREEN_LINES = 30, 10**9, 30
 LIBRARY = "/venv/lib/python3.11/site-packages/torch"
 STACK = [
     {"name": "all_reduce", "filename": f"{LIBRARY}/distributed/distributed_c10d.py", "line": 2810},
@@ -86,7 +86,7 @@ def measure(ranks: int) -> bool:
         f"{usage.ru_utime + usage.ru_stime:5.1f} s of CPU  {peak / 1e6:4.0f} MB of memory  "
         f"{lines} lines  rank {stuck} {'named' if named else 'NOT NAMED'}"
     )
-    return named and seconds < MOST_SECONDS and peak < MOST_BYTES and lines <= SCREEN_LINES
+    return named and seconds < MAX_SECONDS and peak < MAX_BYTES and lines <= SCREEN_LINES
 
 
 if __name__ == "__main__":

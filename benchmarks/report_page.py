@@ -14,9 +14,9 @@ from pathlib import Path
 import msgspec
 
 from torchmedic import probe
-from torchmedic.model.curves import Curve
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
+from torchmedic.probe.schema.curves import Curve
 
 STEPS = 1_000_000
 CURVE = f"""

@@ -1,12 +1,12 @@
 """Hand-built cases for the reports, in which every text that a job can supply is `text`."""
 
-from torchmedic.model.curves import Curve, Point
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Frame, Origin
 from torchmedic.model.findings import Consequence, Diagnosis, Finding, Place, Proof, Quote
-from torchmedic.model.numerics import NonFinite
-from torchmedic.model.positions import Call, Group, Position
 from torchmedic.model.usage import Held, Memory, MemoryTimeline, Site, Spent, Time, Timing
+from torchmedic.probe.schema.base import Frame, Origin
+from torchmedic.probe.schema.curves import Curve, Point
+from torchmedic.probe.schema.numerics import NonFinite
+from torchmedic.probe.schema.positions import CollectiveCall, Position, ProcessGroup
 
 MIB = 2**20
 HOSTILE = (
@@ -86,10 +86,10 @@ def stuck(world, absent, text="all_reduce"):
         return Position(
             origin=Origin(ranks=tuple(ranks)),
             pending=pending,
-            finished=(Call(operation="broadcast", group="0", sequence=8),),
-            groups=(Group(name="0", members=((0, world, 1),), reached=reached),),
+            finished=(CollectiveCall(operation="broadcast", group="0", sequence=8),),
+            groups=(ProcessGroup(name="0", members=((0, world, 1),), reached=reached),),
         )
 
-    call = Call(operation=text, group="0", sequence=9, frames=frames)
+    call = CollectiveCall(operation=text, group="0", sequence=9, frames=frames)
     others = (rank for rank in range(world) if rank != absent)
     return [position(others, 9, (call,)), position([absent], 8, ())]

@@ -4,8 +4,8 @@ import msgspec
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchmedic.model import curves
-from torchmedic.probe.curve import Curve
+from torchmedic.probe.schema import curves
+from torchmedic.probe.watchers.curves.downsampling import Curve
 
 
 def read(curve):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import jobs
 from torchmedic import TorchmedicError, api
-from torchmedic.model.positions import as_runs, in_runs
+from torchmedic.probe.schema.positions import as_rank_ranges, ranks_in
 from torchmedic.reports.terminal import render
 from torchmedic.sources import isolation
 from torchmedic.sources.plain_pickle import load_plain
@@ -232,4 +232,4 @@ def test_plain_data_survives_pickling(data, protocol):
 
 @given(st.sets(st.integers(0, 60)))
 def test_members_survive_being_written_as_runs(ranks):
-    assert in_runs(as_runs(ranks)) == ranks
+    assert ranks_in(as_rank_ranges(ranks)) == ranks

@@ -1,14 +1,22 @@
 """The memory rules on facts that only a GPU, a cluster or a long run would give."""
 
+from dataclasses import replace
+
 import pytest
-from msgspec.structs import replace
 
 from torchmedic.diagnosis.judge import judge
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Frame, Origin
-from torchmedic.model.leaks import Census, Footprint, Growth, Room, Variable
-from torchmedic.model.raised import Raised
+from torchmedic.model.facts import Exit
 from torchmedic.model.settings import Settings
+from torchmedic.probe.schema.base import Frame, Origin
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.probe.schema.memory import (
+    GrowingVariable,
+    MemoryBreakdown,
+    MemoryLimit,
+    MemoryUse,
+    Variable,
+)
 
 MIB, GIB = 1 << 20, 1 << 30
 LINE = Frame(file="train.py", line=9, code="outs.append(out)", own=True)
@@ -22,7 +30,7 @@ KILLED = Exit(status=-9, of="job")
 
 
 def growth(**fields):
-    usual = Growth(
+    usual = GrowingVariable(
         origin=Origin(step=100),
         name="outs",
         bytes=10 * GIB,
@@ -38,13 +46,15 @@ def growth(**fields):
 
 
 def on_gpu(*variables):
-    census = Census(at_failure=True, parameters=GIB, optimizer=2 * GIB, variables=variables)
-    return Footprint(device="cuda:0", used=15 * GIB, census=census)
+    census = MemoryBreakdown(
+        at_failure=True, parameters=GIB, optimizer=2 * GIB, variables=variables
+    )
+    return MemoryUse(device="cuda:0", used=15 * GIB, census=census)
 
 
 def in_cgroup(free, **fields):
-    room = Room(free=free, limit=16 * GIB, kind="cgroup", sharers=fields.pop("sharers", 1))
-    return Footprint(**{"origin": Origin(step=100), "used": 12 * GIB, "room": room, **fields})
+    room = MemoryLimit(free=free, limit=16 * GIB, kind="cgroup", sharers=fields.pop("sharers", 1))
+    return MemoryUse(**{"origin": Origin(step=100), "used": 12 * GIB, "room": room, **fields})
 
 
 def findings(*facts):
@@ -136,7 +146,7 @@ def test_a_steady_rise_without_a_holder_is_a_note_and_a_warm_up_is_nothing():
     ],
 )
 def test_a_limit_on_a_parent_cgroup_is_found(tmp_path, membership, folder, files):
-    from torchmedic.probe.memory.meters import in_cgroups
+    from torchmedic.probe.watchers.memory.meters import in_cgroups
 
     limit, usage, prefix = files
     group = tmp_path / folder

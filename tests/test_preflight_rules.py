@@ -6,12 +6,19 @@ import pytest
 
 from torchmedic.diagnosis.judge import judge
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Origin, Value
-from torchmedic.model.loading import EpochStart, FirstInputs, Reader
-from torchmedic.model.preflight import Flaw, Scanned, coverage, scan_of
-from torchmedic.model.scene import Batch, Breach, Loader, Scene, Tally
+from torchmedic.model.preflight import coverage, scan_of
 from torchmedic.model.settings import Settings
-from torchmedic.rules.kit import repeats
+from torchmedic.probe.schema.base import Origin, Value
+from torchmedic.probe.schema.duplicates import EpochStart, FirstInputs, WorkerSamples
+from torchmedic.probe.schema.error_context import (
+    Batch,
+    ErrorContext,
+    FieldStats,
+    Loader,
+    OutOfRange,
+)
+from torchmedic.probe.schema.preflight import BadSampleGroup, ScannedLoader
+from torchmedic.rules.training import _repeated_samples
 
 LOADER = Loader(dataset="Pets")
 
@@ -21,15 +28,15 @@ def findings(*facts):
 
 
 def bad_labels(*samples, **details):
-    seen = Tally(samples=100, low=0, high=9, distinct=4, bad_samples=len(samples))
-    breach = Breach(kind="label", operand=Value(name="y"), limit=3, values=(9,), seen=seen)
-    scene = Scene(breach=breach, batch=Batch(loader=LOADER, number=0), guilty=samples)
-    return Flaw(kind="label", scene=scene, samples=len(samples), **details)
+    seen = FieldStats(samples=100, low=0, high=9, distinct=4, bad_samples=len(samples))
+    breach = OutOfRange(kind="label", operand=Value(name="y"), limit=3, values=(9,), seen=seen)
+    scene = ErrorContext(breach=breach, batch=Batch(loader=LOADER, number=0), guilty=samples)
+    return BadSampleGroup(kind="label", scene=scene, samples=len(samples), **details)
 
 
 def scanned(rank, *flaws, **details):
     usual = {"loader": LOADER, "read": 100, "total": 100, "ending": "whole", "tested": ("label",)}
-    return Scanned(origin=Origin(ranks=(rank,)), flaws=flaws, **usual | details)
+    return ScannedLoader(origin=Origin(ranks=(rank,)), flaws=flaws, **usual | details)
 
 
 def test_ranks_with_the_same_data_count_a_bad_sample_once():
@@ -52,7 +59,7 @@ def test_a_limit_from_another_loader_is_never_an_error():
 @pytest.mark.parametrize(
     ("facts", "said"),
     [
-        ([Scanned(ending="whole")], "no data: the job made no DataLoader"),
+        ([ScannedLoader(ending="whole")], "no data: the job made no DataLoader"),
         ([scanned(0, parts=2), scanned(1, parts=2)], "all 200 samples on 2 ranks. Tested"),
         ([scanned(0, parts=2)], "all 100 samples on this node"),
         ([scanned(0, stands_in=True), scanned(1, stands_in=True)], "all 100 samples. Tested"),
@@ -88,7 +95,7 @@ def test_ranks_that_each_shuffle_a_whole_stream():
             epoch=0,
             trained=True,
             exhausted=True,
-            readers=(Reader(worker=0, samples=100, rows=tuple(rows)),),
+            readers=(WorkerSamples(worker=0, samples=100, rows=tuple(rows)),),
         )
 
     ranks = inputs(0), inputs(1, (9, 8, 7, 6, 5, 4))
@@ -101,5 +108,7 @@ def test_ranks_that_each_shuffle_a_whole_stream():
 def test_overlap_tells_a_reshuffle_from_sampling_with_replacement(pool):
     draw, kept = random.Random(pool), min(pool, 1024)
     for _ in range(20):
-        assert not repeats.reshuffled(*(draw.choices(range(pool), k=kept) for _ in "ab"), pool)
-    assert repeats.reshuffled(*(draw.sample(range(pool), kept) for _ in "ab"), pool)
+        assert not _repeated_samples.reshuffled(
+            *(draw.choices(range(pool), k=kept) for _ in "ab"), pool
+        )
+    assert _repeated_samples.reshuffled(*(draw.sample(range(pool), kept) for _ in "ab"), pool)

@@ -114,11 +114,11 @@ def test_operator_rows_survive_prefixes_and_extra_columns(figures, prefix, extra
 
 def test_only_the_dearest_rows_and_so_many_tables_are_kept():
     row = "1 0.001 0.001 {0}.000 0.001 m.py:1(f{0})\n"
-    kept = rows_in("".join(map(row.format, range(5 * hotspots.MOST_ROWS))))
-    assert len(kept) == hotspots.MOST_ROWS
-    assert min(row.seconds for row in kept) == 4 * hotspots.MOST_ROWS
+    kept = rows_in("".join(map(row.format, range(5 * hotspots.MAX_ROWS))))
+    assert len(kept) == hotspots.MAX_ROWS
+    assert min(row.seconds for row in kept) == 4 * hotspots.MAX_ROWS
     table = "2 function calls in 1.000 seconds\n" + row.format(1)
-    assert len(rows_in(table * 3 * hotspots.MOST_TABLES)) == hotspots.MOST_TABLES
+    assert len(rows_in(table * 3 * hotspots.MAX_TABLES)) == hotspots.MAX_TABLES
 
 
 @given(st.integers(3, len(marshal.dumps(STATS)) - 1), st.binary(max_size=6), st.booleans())

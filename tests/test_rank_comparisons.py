@@ -4,9 +4,15 @@ import pytest
 
 from torchmedic.diagnosis.judge import judge
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Origin
-from torchmedic.model.replicas import Followed, Pace, Reading, Replica, Stretch
 from torchmedic.model.settings import Settings
+from torchmedic.probe.schema.base import Origin
+from torchmedic.probe.schema.replicas import (
+    RankTiming,
+    Replica,
+    SampledParameter,
+    TimingWindow,
+    WeightSums,
+)
 
 
 def findings(facts):
@@ -16,23 +22,25 @@ def findings(facts):
 def pace(rank, working=0.1, loading=0.0, queued=0.0, on_device=False, slow_stretches=9, looks=200):
     """Of steps that take a second."""
     waiting = 1 - working - loading
-    usual = Stretch(steps=1, seconds=1, working=0.1, loading=0, waiting=0.9)
-    own = Stretch(
+    usual = TimingWindow(steps=1, seconds=1, working=0.1, loading=0, waiting=0.9)
+    own = TimingWindow(
         steps=1, seconds=1, working=working, loading=loading, waiting=waiting, queued=queued
     )
     stretches = (own,) * slow_stretches + (usual,) * (9 - slow_stretches)
     origin = Origin(ranks=(rank,))
-    return Pace(world=1000, looks=looks, on_device=on_device, stretches=stretches, origin=origin)
+    return RankTiming(
+        world=1000, looks=looks, on_device=on_device, stretches=stretches, origin=origin
+    )
 
 
 def copy(rank, sums, launch="first"):
-    readings = (Reading(updates=n, step=n, sums=((s, 100.0),)) for n, s in enumerate(sums))
+    readings = (WeightSums(updates=n, step=n, sums=((s, 100.0),)) for n, s in enumerate(sums))
     return Replica(
         launch=launch,
         ordinal=0,
         first_rank=0,
         copies=4,
-        parameters=(Followed(name="weight", kind="managed"),),
+        parameters=(SampledParameter(name="weight", kind="managed"),),
         readings=tuple(readings),
         origin=Origin(ranks=(rank,)),
     )

@@ -14,12 +14,12 @@ import jobs
 from torchmedic import api
 from torchmedic.experiments.consent import trusted_launch
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Frame, Origin
 from torchmedic.model.findings import Diagnosis, Finding, Place
-from torchmedic.model.positions import Position
 from torchmedic.model.record import Secrets
 from torchmedic.model.user import User
-from torchmedic.probe.credentials import fingerprint, secrets_in
+from torchmedic.probe.core.credentials import fingerprint, secrets_in
+from torchmedic.probe.schema.base import Frame, Origin
+from torchmedic.probe.schema.positions import Position
 from torchmedic.reports.homes import without_homes
 from torchmedic.reports.html import as_fragment, as_html
 from torchmedic.reports.json_report import as_json

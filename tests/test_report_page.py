@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import re
 import shutil
@@ -12,16 +13,17 @@ from pages import HOSTILE, MIB, everything, finding, stuck
 from sources.texts import CRASH
 from torchmedic.api.explaining import explain_as_page
 from torchmedic.api.reporting import page, save_reports
-from torchmedic.model.collectives import Collective, Standing
-from torchmedic.model.curves import Curve, Point
+from torchmedic.model.collectives import Collective, CollectiveCounters
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Attempt, Origin
+from torchmedic.model.facts import Attempt
 from torchmedic.model.findings import Diagnosis, Place
-from torchmedic.model.leaks import Census, Footprint, Room, Variable
-from torchmedic.model.numerics import NonFinite
-from torchmedic.model.positions import Call, Group, Position
-from torchmedic.model.replicas import Pace, Stretch
-from torchmedic.model.series import Reading, Series
+from torchmedic.model.series import MetricValue, Series
+from torchmedic.probe.schema.base import Origin
+from torchmedic.probe.schema.curves import Curve, Point
+from torchmedic.probe.schema.memory import MemoryBreakdown, MemoryLimit, MemoryUse, Variable
+from torchmedic.probe.schema.numerics import NonFinite
+from torchmedic.probe.schema.positions import CollectiveCall, Position, ProcessGroup
+from torchmedic.probe.schema.replicas import RankTiming, TimingWindow
 from torchmedic.reports import html, phrases
 from torchmedic.reports.html import as_html
 from torchmedic.reports.markdown import as_markdown
@@ -90,8 +92,8 @@ def test_the_grid_of_4096_ranks_is_small_and_shows_who_is_missing():
 
 def test_the_grid_keeps_the_rank_at_fault_when_every_rank_stands_apart():
     def position(rank):
-        calls = (Call(operation=f"call{rank}", group="0", sequence=1),)
-        groups = (Group(name="0", reached=1),)
+        calls = (CollectiveCall(operation=f"call{rank}", group="0", sequence=1),)
+        groups = (ProcessGroup(name="0", reached=1),)
         return Position(origin=Origin(ranks=(rank,)), pending=calls, groups=groups)
 
     grid = shown(map(position, range(4096)), finding(code="stalled", ranks=(4000,)))
@@ -100,7 +102,7 @@ def test_the_grid_keeps_the_rank_at_fault_when_every_rank_stands_apart():
 
 
 def test_a_stall_that_passed_is_not_drawn_for_a_later_fault():
-    passed = [msgspec.structs.replace(each, recovered=True) for each in stuck(4, 1)]
+    passed = [dataclasses.replace(each, recovered=True) for each in stuck(4, 1)]
     assert "Ranks by collective" in shown(passed, finding(code="straggler", ranks=(1,))).text
     assert "Ranks by collective" not in shown(passed, finding(code="disk-full")).text
 
@@ -109,7 +111,7 @@ def test_a_watchdogs_lines_make_a_grid():
     facts = [
         Collective(operation="ALLREDUCE", sequence=7, group="0", origin=Origin(ranks=(0, 1))),
         Collective(operation="ALLREDUCE", sequence=7, origin=Origin(ranks=(3,))),
-        Standing(enqueued=6, completed=6, origin=Origin(ranks=(2,))),
+        CollectiveCounters(enqueued=6, completed=6, origin=Origin(ranks=(2,))),
     ]
     text = shown(facts, finding(code="collective-timeout", ranks=(2,))).text
     assert "ranks 0-1, 3 ALLREDUCE waiting rank 2 not started" in text
@@ -128,8 +130,8 @@ def test_an_explosion_is_cut_off_and_shown_close_up():
 
 def test_a_few_readings_load_no_library():
     few = Curve(points=tuple(Point(step, 1, 1, 1, step) for step in range(3)))
-    earlier = (Reading(value="0.52", step=10), Reading(value="88.1", step=20))
-    onset = Reading(value="nan", step=30)
+    earlier = (MetricValue(value="0.52", step=10), MetricValue(value="88.1", step=20))
+    onset = MetricValue(value="nan", step=30)
     table = shown(
         [few, Series(name="loss", quantity="loss", onset=onset, earlier=earlier)], finding()
     )
@@ -137,11 +139,13 @@ def test_a_few_readings_load_no_library():
 
 
 def test_a_leak_shows_its_growth_and_its_holder():
-    footprint = Footprint(
+    footprint = MemoryUse(
         used=900 * MIB,
         history=((0, 300 * MIB), (50, 600 * MIB), (100, 900 * MIB)),
-        room=Room(free=MIB, limit=1024 * MIB, kind="cgroup"),
-        census=Census(parameters=100 * MIB, variables=(Variable(name="losses", bytes=300 * MIB),)),
+        room=MemoryLimit(free=MIB, limit=1024 * MIB, kind="cgroup"),
+        census=MemoryBreakdown(
+            parameters=100 * MIB, variables=(Variable(name="losses", bytes=300 * MIB),)
+        ),
     )
     leak = shown([footprint], finding(code="memory-leak"))
     assert leak.figures[0]["data"][0]["y"] == [300, 600, 900]
@@ -153,8 +157,8 @@ def test_a_leak_shows_its_growth_and_its_holder():
 def test_a_straggler_is_set_beside_the_other_ranks():
     def pace(rank):
         working = 9.0 if rank == 5 else 2.0
-        spent = Stretch(steps=10, seconds=10, working=working, loading=0, waiting=10 - working)
-        return Pace(world=64, looks=100, stretches=(spent,), origin=Origin(ranks=(rank,)))
+        spent = TimingWindow(steps=10, seconds=10, working=working, loading=0, waiting=10 - working)
+        return RankTiming(world=64, looks=100, stretches=(spent,), origin=Origin(ranks=(rank,)))
 
     text = shown(map(pace, range(64)), finding(code="straggler", ranks=(5,))).text
     assert "rank 5 1.00 s ranks 0-4, 6-63 1.00 s" in text

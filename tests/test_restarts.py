@@ -4,10 +4,11 @@ import pytest
 
 from torchmedic.diagnosis.judge import judge
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Origin
-from torchmedic.model.raised import Raised
-from torchmedic.model.replicas import Restarted
+from torchmedic.model.facts import Exit
 from torchmedic.model.settings import Settings
+from torchmedic.probe.schema.base import Origin
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.probe.schema.replicas import Restarted
 
 RAISES = [
     Raised(type="KeyError", message="'lr'", origin=Origin(ranks=(0,))),

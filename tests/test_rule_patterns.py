@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from torchmedic.rules.kit.patterns import first_match
+from torchmedic.analysis.patterns import first_match
 
 ATOMS = ["a", "b", "B", "ab", ":", ".", "]", "{", r"\(", r"\|", r"\\", r"\w", r"\x61", "[]a]"]
 ATOMS += ["[^]|]", r"[(\]b]", "(a|b)", "(?:a(b|:)|B)", "(?i:a)", "(?!a)", r"(?:\))"]

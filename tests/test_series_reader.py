@@ -65,4 +65,4 @@ def test_a_recovery_is_seen_after_a_long_spell():
 
 def test_only_so_many_series_are_kept():
     names = map("".join, itertools.product("qwrz", repeat=4))
-    assert len(series_in(f"loss_{name}: nan" for name in names)) == series.MOST_SERIES
+    assert len(series_in(f"loss_{name}: nan" for name in names)) == series.MAX_SERIES

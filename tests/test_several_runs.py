@@ -6,13 +6,15 @@ from pathlib import Path
 import pytest
 
 import torchmedic
+from torchmedic.analysis.claims import Effect, claim
 from torchmedic.diagnosis.judge import judge
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Frame, Origin, Stack, Trained
-from torchmedic.model.raised import Raised
+from torchmedic.model.facts import Exit, Stack, Trained
 from torchmedic.model.settings import Settings
+from torchmedic.probe.schema.base import Frame, Origin
+from torchmedic.probe.schema.errors import Raised
 from torchmedic.reports import terminal
-from torchmedic.rules.kit.rule import Effect, claim, rule
+from torchmedic.rules.rule import rule
 
 STORED = Path(__file__).parent / "fixtures/format-1"
 

@@ -6,9 +6,10 @@ import pytest
 
 from torchmedic.diagnosis.judge import judge
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Frame, Line, Origin, Stack
-from torchmedic.model.raised import Raised
+from torchmedic.model.facts import Exit, Line, Stack
 from torchmedic.model.settings import Settings
+from torchmedic.probe.schema.base import Frame, Origin
+from torchmedic.probe.schema.errors import Raised
 
 LIVE = Origin(live=True)
 

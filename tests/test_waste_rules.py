@@ -1,23 +1,25 @@
 """When the waste in a live run is worth a warning, on hand-built facts."""
 
+from dataclasses import replace
+
 import pytest
-from msgspec.structs import replace
 
 from torchmedic.diagnosis.judge import judge
-from torchmedic.model import waste
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Frame, Line, Origin
+from torchmedic.model.facts import Line
 from torchmedic.model.findings import Proof
-from torchmedic.model.raised import Raised
 from torchmedic.model.settings import Settings
+from torchmedic.probe.schema import waste
+from torchmedic.probe.schema.base import Frame, Origin
+from torchmedic.probe.schema.errors import Raised
 
 LINE = Frame(file="train.py", line=7, function="main", code="trainer.train()", own=True)
-LINES = (waste.Costly(frame=LINE, seconds=1.0, calls=100, name=".item()"),)
+LINES = (waste.LineCost(frame=LINE, seconds=1.0, calls=100, name=".item()"),)
 
 
 def span(seconds, steps=100, **more):
     given = {"batches": steps, "looks": 200, "ran": seconds, "cores": 8, **more}
-    return waste.Span(seconds=seconds, steps=steps, **given)
+    return waste.TrainingSpan(seconds=seconds, steps=steps, **given)
 
 
 def found(*facts):
@@ -26,7 +28,7 @@ def found(*facts):
 
 def waiting(seconds, during, /, rank=None, **loader):
     origin = Origin(ranks=() if rank is None else (rank,), live=True)
-    loaders = (waste.Loader(built=LINE, **loader),)
+    loaders = (waste.LoaderTiming(built=LINE, **loader),)
     return waste.DataWait(span=during, seconds=seconds, loaders=loaders, origin=origin)
 
 

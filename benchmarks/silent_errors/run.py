@@ -17,7 +17,7 @@ from torchmedic.diagnosis.judge import judge
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.record import PROBE_FOLDER
 from torchmedic.model.settings import Settings
-from torchmedic.sources.run_folder.sheets import read_sheets
+from torchmedic.sources.run_folder.fact_files import read_fact_files
 from torchmedic.supervisor.environment import with_probe
 
 HERE = Path(__file__).resolve().parent
@@ -64,7 +64,7 @@ def run_alone(jobs, scratch):
         folder.mkdir(parents=True)
         for path in probe.glob(f"*-{pid}.*"):
             path.rename(folder / path.name)
-        findings = judge(Evidence(read_sheets(folder.parent)), Settings()).findings
+        findings = judge(Evidence(read_fact_files(folder.parent)), Settings()).findings
         yield (job, faulty), Result(effect, [f.code for f in findings if f.severity != "note"])
 
 

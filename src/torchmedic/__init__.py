@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torchmedic.api.watching import Watch, watch
     from torchmedic.model.errors import TorchmedicError
     from torchmedic.model.findings import Diagnosis, Finding
-    from torchmedic.probe.agreement import any_rank
+    from torchmedic.probe.any_rank import any_rank
 
 __all__ = [
     "Diagnosis",
@@ -30,7 +30,7 @@ _HOMES = {
     "Finding": "model.findings",
     "TorchmedicError": "model.errors",
     "Watch": "api.watching",
-    "any_rank": "probe.agreement",
+    "any_rank": "probe.any_rank",
     "explain": "api",
     "memory_timeline": "api.timeline",
     "watch": "api.watching",

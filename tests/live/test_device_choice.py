@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from torchmedic.probe.agreement import _own_index
-from torchmedic.probe.standstill import nccl
+from torchmedic.probe.any_rank import _own_index
+from torchmedic.probe.watchers.hangs import nccl
 
 
 @pytest.mark.parametrize(

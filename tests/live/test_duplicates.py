@@ -8,10 +8,10 @@ import pytest
 import jobs
 from known_cases import CASES
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.loading import EpochStart
+from torchmedic.probe.schema.duplicates import EpochStart
 from torchmedic.rules.training.duplicate_samples import diagnose
 from torchmedic.sources.run_folder import latest_record
-from torchmedic.sources.run_folder.sheets import read_sheets
+from torchmedic.sources.run_folder.fact_files import read_fact_files
 
 pytestmark = pytest.mark.warm
 
@@ -21,7 +21,7 @@ def by_dataset(scenarios):
     assert (result.status, result.report["gaps"]) == (0, [])
     record = latest_record(Path("out"))
     assert not list(record.glob("probe/*draws*"))
-    epochs = Evidence(read_sheets(record)).of(EpochStart)
+    epochs = Evidence(read_fact_files(record)).of(EpochStart)
     found = {}
     for name in {each.loader.dataset for each in epochs}:
         own = Evidence(each for each in epochs if each.loader.dataset == name)

@@ -34,7 +34,7 @@ JOURNAL = """
         return [kind for kind in ("progress", "error") if os.path.exists(journal.path(kind, pid))]
 
     def crowd():
-        for number in range(start := len(os.listdir(journal.folder)), start + journal.MOST_FILES):
+        for number in range(start := len(os.listdir(journal.folder)), start + journal.MAX_FILES):
             os.link(__file__, os.path.join(journal.folder, f"other-{number}.trail"))
 
     slate = journal.Slate("slate")

@@ -9,8 +9,8 @@ import torch
 from torch.torch_version import TorchVersion
 
 import jobs
-from torchmedic.probe.memory import meters
-from torchmedic.probe.standstill import recorder
+from torchmedic.probe.watchers.hangs import recorder
+from torchmedic.probe.watchers.memory import meters
 
 pytestmark = pytest.mark.warm
 

@@ -10,9 +10,9 @@ from jobs import script, watched
 from torchmedic.diagnosis.judge import judge
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
-from torchmedic.model.leaks import Growth
 from torchmedic.model.settings import Settings
-from torchmedic.sources.run_folder.sheets import read_sheets
+from torchmedic.probe.schema.memory import GrowingVariable
+from torchmedic.sources.run_folder.fact_files import read_fact_files
 
 pytestmark = [
     pytest.mark.xdist_group("leaks"),
@@ -64,7 +64,7 @@ def scenarios(tmp_path_factory):
         for kind in ("growths", "footprints"):
             for sheet in folder.glob(f"out/*/probe/*-{pid}.{kind}.json"):
                 shutil.copy(sheet, folder / name / "probe")
-        facts[name] = Evidence([*read_sheets(folder / name), Exit(status=0, of="job")])
+        facts[name] = Evidence([*read_fact_files(folder / name), Exit(status=0, of="job")])
     return facts
 
 
@@ -88,7 +88,7 @@ def test_the_call_that_feeds_a_meter_is_shown(scenarios):
 
 def test_only_a_graph_that_was_not_backpropagated_has_activations(scenarios):
     (freed,), (kept,) = (
-        scenarios[name].of(Growth) for name in ("kept_loss", "never_backpropagated")
+        scenarios[name].of(GrowingVariable) for name in ("kept_loss", "never_backpropagated")
     )
     assert freed.step_saved_bytes == 0
     assert kept.step_saved_bytes == pytest.approx(16384 * 8 * 4, rel=0.01)

@@ -9,10 +9,10 @@ import weakref
 import pytest
 import torch
 
-from torchmedic.probe import rng, threads, watcher
-from torchmedic.probe.ownership import Site
-from torchmedic.probe.training.tracing import Tracer
-from torchmedic.probe.waste import compiles
+from torchmedic.probe.core import rng, threads, watcher
+from torchmedic.probe.core.own_code import Site
+from torchmedic.probe.introspect.frame_tracer import Tracer
+from torchmedic.probe.watchers.waste import compiles
 
 
 @pytest.fixture

@@ -10,12 +10,12 @@ import jobs
 from torchmedic.experiments import proving, sandbox
 from torchmedic.experiments.proving_verdict import Lap, verdict
 from torchmedic.experiments.trial import Trial
-from torchmedic.model.findings import Diagnosis, Finding
+from torchmedic.model.findings import Diagnosis, Finding, Proved
 from torchmedic.model.settings import Settings
 from torchmedic.model.user import User
-from torchmedic.model.waste import AnomalyMode, Proved, Span
+from torchmedic.probe.schema.waste import AnomalyMode, TrainingSpan
+from torchmedic.sources.run_folder.fact_files import read_fact_files
 from torchmedic.sources.run_folder.files import decoded
-from torchmedic.sources.run_folder.sheets import read_sheets
 from torchmedic.supervisor import folder
 
 pytestmark = pytest.mark.warm
@@ -94,13 +94,15 @@ def test_runs_take_turns_and_a_fix_that_breaks_the_job_leaves_a_gap():
     assert "host-sync" in told[0]
     turns = ["unchanged" in line for line in told[1:]]
     assert turns == [True, False, False, False, True, True, False]
-    assert [each.proof for each in read_sheets(place.record) if isinstance(each, Proved)] == [proof]
+    assert [each.proof for each in read_fact_files(place.record) if isinstance(each, Proved)] == [
+        proof
+    ]
     assert len(list(Path(place.record).glob("proof-*"))) == 7
 
 
 def test_a_job_with_ranks_on_another_node_is_not_launched_again():
     place = folder.create("out")
-    fact = AnomalyMode(span=Span(seconds=1.0, steps=10, world=2))
+    fact = AnomalyMode(span=TrainingSpan(seconds=1.0, steps=10, world=2))
     sheet = {"rank": 0, "launch": "", "parent": "", "anomaly": [fact]}
     (place.record / "probe" / "host-1.anomaly.json").write_bytes(msgspec.json.encode(sheet))
     (gap,) = proving.prove(trial_of(TIMED), place, found("anomaly-mode-on"), 10, User()).gaps

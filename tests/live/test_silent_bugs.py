@@ -13,7 +13,7 @@ from torchmedic.diagnosis.judge import judge
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.record import PROBE_FOLDER
 from torchmedic.model.settings import Settings
-from torchmedic.sources.run_folder.sheets import read_sheets
+from torchmedic.sources.run_folder.fact_files import read_fact_files
 from torchmedic.supervisor.environment import with_probe
 
 FOLDER = Path(__file__).with_name("silent")
@@ -48,7 +48,7 @@ def test_scenario(runs, name, tmp_path):
     for path in probe.glob(f"*-{expected.pop('pid')}.*"):
         assert path.suffix != ".gaps", path.read_text()
         path.rename(tmp_path / PROBE_FOLDER / path.name)
-    findings = judge(Evidence(read_sheets(tmp_path)), Settings()).findings
+    findings = judge(Evidence(read_fact_files(tmp_path)), Settings()).findings
     if expected["code"] == "healthy":
         assert findings == ()
         return

@@ -11,7 +11,7 @@ import jobs
 from torchmedic.diagnosis.judge import judge
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.settings import Settings
-from torchmedic.sources.run_folder.sheets import read_sheets
+from torchmedic.sources.run_folder.fact_files import read_fact_files
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="the job forks"),
@@ -39,7 +39,7 @@ def scenes(tmp_path_factory):
             (home / name / "probe").mkdir(parents=True)
             for path in written.glob(f"*-{pid}.*.json"):
                 shutil.copy(path, home / name / "probe")
-            findings = judge(Evidence(read_sheets(home / name)), Settings()).findings
+            findings = judge(Evidence(read_fact_files(home / name)), Settings()).findings
             found[name] = [finding for finding in findings if finding.code in SPEED]
     return found
 

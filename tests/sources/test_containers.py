@@ -17,7 +17,7 @@ import pytest
 from sources.texts import CRASH, PLACES, STEPS, own_places
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.raised import Raised
+from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources import unpacking
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.paths import read_jobs

@@ -8,7 +8,7 @@ import pytest
 
 from sources.texts import CRASH, PLACES, STEPS, only_error, own_places, prefixed, read
 from torchmedic.model.facts import Line
-from torchmedic.model.raised import Raised
+from torchmedic.probe.schema.errors import Raised
 
 BAR = " 25%|██▌       | 18/72 [00:36<01:48, 2.01s/it]"
 

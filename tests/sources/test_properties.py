@@ -12,7 +12,7 @@ import known_cases
 from sources.texts import CRASH, STEPS, own_places, prefixed, read
 from torchmedic import api
 from torchmedic.model.errors import TorchmedicError
-from torchmedic.model.raised import Raised
+from torchmedic.probe.schema.errors import Raised
 
 quick = settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
 

@@ -5,8 +5,9 @@ import sys
 import pytest
 
 from sources.texts import only_error, output_of, own_places, read
-from torchmedic.model.facts import Exit, Layer, Stack
-from torchmedic.model.raised import Raised
+from torchmedic.model.facts import Exit, Stack
+from torchmedic.probe.schema.base import Layer
+from torchmedic.probe.schema.errors import Raised
 
 
 def test_chain_keeps_its_order_and_its_kinds_of_link():

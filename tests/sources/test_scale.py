@@ -8,8 +8,8 @@ import known_cases
 from sources.texts import CRASH, PLACES, STEPS, only_error, own_places, prefixed, read
 from torchmedic.diagnosis.judge import read_options
 from torchmedic.model.facts import Line
-from torchmedic.model.raised import Raised
 from torchmedic.model.settings import Settings
+from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.text import blocks, search
 from torchmedic.sources.text.reader import Cue
 from torchmedic.sources.text.readers import other_readers

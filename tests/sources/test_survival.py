@@ -4,7 +4,7 @@ import pytest
 
 from sources.texts import CRASH, STEPS, only_error, read
 from torchmedic.model.facts import Line
-from torchmedic.model.raised import Raised
+from torchmedic.probe.schema.errors import Raised
 
 CAUGHT = CRASH.replace("<module>", "main")  # also a paste without its outermost frame
 

@@ -10,8 +10,8 @@ import pytest
 import known_cases
 from sources.texts import CRASH, output_of, prefixed
 from torchmedic import api
-from torchmedic.model.raised import Raised
 from torchmedic.model.series import Series
+from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.text import read_text
 

@@ -6,7 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from torchmedic.model.raised import Raised
+from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.text import read_log
 

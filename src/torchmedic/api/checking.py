@@ -15,11 +15,12 @@ from torchmedic.diagnosis.judge import judge, read_options
 from torchmedic.experiments.launching import EAGER, obstruction_in
 from torchmedic.model import wording
 from torchmedic.model.findings import Diagnosis
-from torchmedic.model.preflight import Scan, Scanned, scan_of
+from torchmedic.model.preflight import Scan, scan_of
 from torchmedic.model.record import PROBE_FOLDER
 from torchmedic.model.user import User
+from torchmedic.probe.schema.preflight import ScannedLoader
 from torchmedic.sources.run_folder import read_record
-from torchmedic.sources.run_folder.sheets import read_sheets
+from torchmedic.sources.run_folder.fact_files import read_fact_files
 from torchmedic.supervisor import folder
 
 BUDGET_SECONDS = 120.0
@@ -106,7 +107,9 @@ class _Stages:
         if not self._scanning:  # then ranks rightly stand still, and wait for the slowest
             return self._hangs(pid)
         if self._progress:
-            facts = [fact for fact in read_sheets(self._record) if isinstance(fact, Scanned)]
+            facts = [
+                fact for fact in read_fact_files(self._record) if isinstance(fact, ScannedLoader)
+            ]
             if scan := scan_of(facts):
                 self._progress(scan)
         return ""

@@ -24,9 +24,9 @@ class Comparison:
         if time.monotonic() >= self._due:
             from torchmedic.diagnosis.judge import judge
             from torchmedic.model.evidence import Evidence
-            from torchmedic.sources.run_folder.sheets import read_sheets
+            from torchmedic.sources.run_folder.fact_files import read_fact_files
 
-            if facts := read_sheets(self._record):
+            if facts := read_fact_files(self._record):
                 for finding in judge(Evidence(facts), self._settings).findings:
                     if finding.confidence == "confirmed":
                         self._tell(finding)

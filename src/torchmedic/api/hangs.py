@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-from msgspec.structs import replace
 
 from torchmedic.model.record import End
 from torchmedic.model.settings import Settings
 from torchmedic.model.user import User
 
 if TYPE_CHECKING:
-    from torchmedic.model.positions import Position
+    from torchmedic.probe.schema.positions import Position
     from torchmedic.supervisor.stalls.monitor import Stalls
 
 DEADLOCKS = ("collective-mismatch", "rank-left-early")
@@ -39,8 +38,8 @@ class Hangs:
 
     def finish(self, end: End) -> None:
         """A rank that left early ends the job with no stall, and the log should say so too."""
+        from torchmedic.analysis.hangs.deadlocks import deadlock
         from torchmedic.model.evidence import Evidence
-        from torchmedic.rules.kit.deadlocks import deadlock
         from torchmedic.sources.run_folder.positions import read_positions
 
         self._monitor().finish()
@@ -63,13 +62,13 @@ class Hangs:
         return self._stalls
 
     def _judge(self) -> str:
+        from torchmedic.analysis.hangs.blockers import holdup
+        from torchmedic.analysis.hangs.deadlocks import deadlock
         from torchmedic.diagnosis.judge import judge
         from torchmedic.model.evidence import Evidence
-        from torchmedic.model.positions import Position
+        from torchmedic.probe.schema.positions import Position
         from torchmedic.reports.phrases import brief_where
         from torchmedic.reports.terminal import headline
-        from torchmedic.rules.kit.deadlocks import deadlock
-        from torchmedic.rules.kit.holdups import holdup
         from torchmedic.sources.run_folder.positions import read_positions
 
         evidence = Evidence(read_positions(self._record, self._settings.own_packages))
@@ -100,7 +99,7 @@ class Hangs:
 
     def _log(self, positions: list[Position]) -> None:
         """With these lines, the launcher's merged log is all that `explain` needs."""
-        from torchmedic.model.positions import by_rank, gathered
+        from torchmedic.probe.schema.positions import by_rank, merge_alike
         from torchmedic.reports.redaction import redacted
         from torchmedic.sources.text.position_lines import as_lines
 
@@ -114,7 +113,7 @@ class Hangs:
             if _gist(position) != _gist(self._logged.get(rank))
         }
         self._logged |= news
-        for line in as_lines(redacted(gathered(news.values()))):
+        for line in as_lines(redacted(merge_alike(news.values()))):
             self._user.tell(line)
 
 

@@ -97,10 +97,10 @@ def replay_record(
 
 
 def _hand_over_repro(attempt: Relaunched, target: Path) -> str | None:
-    from torchmedic.model.numerics import Trace
+    from torchmedic.probe.schema.numerics import ReplayTrace
     from torchmedic.supervisor.outputs import hand_out_repro
 
-    for trace in attempt.evidence.of(Trace):
+    for trace in attempt.evidence.of(ReplayTrace):
         if trace.repro:
             return str(hand_out_repro(attempt.record / Path(trace.repro.folder).name, target))
     return None

@@ -119,7 +119,7 @@ def _monitors(
 
     def tell_news() -> bool:
         from torchmedic.diagnosis.judge import judge, read_options
-        from torchmedic.model.numerics import NonFinite
+        from torchmedic.probe.schema.numerics import NonFinite
         from torchmedic.sources.run_folder import read_record
 
         evidence = read_record(place.record, read_options(settings))
@@ -159,7 +159,7 @@ def _conclude(
 ) -> Run:
     from torchmedic.diagnosis.judge import judge, read_options
     from torchmedic.model.evidence import Evidence
-    from torchmedic.model.numerics import NonFinite
+    from torchmedic.probe.schema.numerics import NonFinite
     from torchmedic.sources.run_folder import exit_of, read_record
     from torchmedic.sources.run_folder.output import ends_mid_line
 

@@ -43,7 +43,7 @@ def _timeline(prof: object, device: object) -> MemoryTimeline:
         raise TorchmedicError(
             f"no memory timeline: it needs a torch.profiler.profile, and got a {kind}"
         )
-    from torchmedic.probe.trials.profile import foreign
+    from torchmedic.probe.modes.profile import foreign
 
     try:
         recorded = foreign.allocations(prof, device)

@@ -12,9 +12,10 @@ from msgspec.structs import replace
 
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Attempt, Exit, Fact, Setting, Trained
+from torchmedic.model.facts import Attempt, Exit, Setting, Trained
 from torchmedic.model.findings import SEVERITIES, Diagnosis, Finding, Outcome, Verdict, worst
-from torchmedic.model.replicas import Restarted
+from torchmedic.probe.schema.base import Fact
+from torchmedic.probe.schema.replicas import Restarted
 
 
 def split(evidence: Evidence) -> dict[int, Evidence]:

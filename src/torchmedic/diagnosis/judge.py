@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from torchmedic.analysis.claims import Claim
 from torchmedic.diagnosis import attempts
 from torchmedic.diagnosis.ranking import Fault, rank
 from torchmedic.diagnosis.source_lines import (
@@ -16,7 +17,7 @@ from torchmedic.diagnosis.source_lines import (
 )
 from torchmedic.diagnosis.usage import memory_of, time_of
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, with_origin
+from torchmedic.model.facts import Exit
 from torchmedic.model.findings import (
     OUTCOMES,
     SEVERITIES,
@@ -25,13 +26,15 @@ from torchmedic.model.findings import (
     SavedCapsule,
     Verdict,
 )
-from torchmedic.model.numerics import Capsule
-from torchmedic.model.preflight import Scanned, scan_of
+from torchmedic.model.preflight import scan_of
 from torchmedic.model.record import Secrets
 from torchmedic.model.settings import Settings
+from torchmedic.probe.schema.base import with_origin
+from torchmedic.probe.schema.numerics import Capsule
+from torchmedic.probe.schema.preflight import ScannedLoader
 from torchmedic.reports.redaction import redacted
 from torchmedic.rules import all_rules
-from torchmedic.rules.kit.rule import Claim, Rule
+from torchmedic.rules.rule import Rule
 from torchmedic.sources.options import ReadOptions
 
 
@@ -84,7 +87,7 @@ def judge(evidence: Evidence, settings: Settings, rules: Sequence[Rule] | None =
         capsule=_capsule(evidence.of(Capsule)),
         time=time_of(evidence),
         memory=memory_of(evidence),
-        scan=scan_of(evidence.of(Scanned)),
+        scan=scan_of(evidence.of(ScannedLoader)),
     )
     return redacted(whole, evidence)
 

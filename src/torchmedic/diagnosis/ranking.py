@@ -10,13 +10,14 @@ from operator import itemgetter
 from msgspec import Struct
 from msgspec.structs import replace
 
+from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Origin
 from torchmedic.model.findings import CONFIDENCES, SEVERITIES, Consequence, Finding, Outcome
-from torchmedic.model.raised import Raised
-from torchmedic.rules.kit.rule import Claim, Effect, Rule
+from torchmedic.probe.schema.base import Origin
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules.rule import Rule
 
-MOST_SAMPLES = 50  # gathered from many ranks; one finding's own list is never cut
+MAX_SAMPLES = 50  # gathered from many ranks; one finding's own list is never cut
 # RELAYED is a launcher or a parent passing on that something failed; under a cause it is noise.
 CAUSE, MAY_FOLLOW, HEARSAY, RELAYED = range(4)
 
@@ -31,8 +32,8 @@ class Fault(Struct, eq=False):
     origin: Origin  # likewise
     follows: frozenset[Effect]
     outcome: Outcome
-    hearsay: bool
-    echo_title: str | None
+    secondhand: bool
+    consequence_title: str | None
     echoes: list[Fault] = []
 
     @property
@@ -65,10 +66,10 @@ def _fault(rule: Rule, claim: Claim, positions: dict[int, int]) -> Fault:
     follows = rule.follows if claim.follows is None else claim.follows
     finding = replace(claim.finding, code=rule.code)
     outcome = claim.outcome or rule.outcome
-    hearsay, title = claim.hearsay, claim.echo_title
+    secondhand, title = claim.secondhand, claim.consequence_title
     origin = claim.cites[0].origin
     return Fault(
-        rule, finding, set(cited), cited[0], origin, frozenset(follows), outcome, hearsay, title
+        rule, finding, set(cited), cited[0], origin, frozenset(follows), outcome, secondhand, title
     )
 
 
@@ -92,7 +93,7 @@ def _distance(fault: Fault) -> int:
         return CAUSE
     if fault.rule.last_resort:
         return RELAYED
-    return HEARSAY if fault.hearsay else MAY_FOLLOW
+    return HEARSAY if fault.secondhand else MAY_FOLLOW
 
 
 def _without_superseded(faults: list[Fault]) -> list[Fault]:
@@ -153,7 +154,7 @@ def _merge(group: list[Fault]) -> Fault:
     first.finding = replace(
         told,
         ranks=tuple(sorted({rank for finding in findings for rank in finding.ranks})),
-        samples=tuple(samples)[: max(MOST_SAMPLES, *(len(each.samples) for each in findings))],
+        samples=tuple(samples)[: max(MAX_SAMPLES, *(len(each.samples) for each in findings))],
         host=hosts.pop() if len(hosts) == 1 else None,
     )
     first.cited = first.cited.union(*(fault.cited for fault in group))
@@ -198,7 +199,7 @@ def _may_reach(cause: Fault, fault: Fault) -> bool:
 
 def _consequence(echo: Fault) -> Consequence:
     told = echo.finding
-    title = echo.echo_title or told.title
+    title = echo.consequence_title or told.title
     return Consequence(code=told.code, title=title, location=told.location, ranks=told.ranks)
 
 
@@ -207,7 +208,7 @@ def _finished(root: Fault) -> Finding:
     consequences = tuple(
         _consequence(echo)
         for echo in root.echoes
-        if echo.echo_title != "" and _distance(echo) != RELAYED
+        if echo.consequence_title != "" and _distance(echo) != RELAYED
     )
     return replace(
         root.finding, rank=ranks[0] if len(ranks) == 1 else None, consequences=consequences

@@ -13,9 +13,9 @@ from torchmedic.model import wording
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Line
-from torchmedic.model.numerics import NonFinite, Trace
-from torchmedic.model.preflight import Scanned
-from torchmedic.model.raised import Raised
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.probe.schema.numerics import NonFinite, ReplayTrace
+from torchmedic.probe.schema.preflight import ScannedLoader
 
 MAX_NAMED = 3
 ANCHORS = ("Permission denied", "Read-only file system")
@@ -79,13 +79,13 @@ def cause(evidence: Evidence, sandbox: Sandbox, denied: Sequence[Target], direct
 
 def _errors(evidence: Evidence) -> list[Raised]:
     """Those that ended the job, and those that `check` met in its scan."""
-    flaws = (flaw for scanned in evidence.of(Scanned) for flaw in scanned.flaws)
+    flaws = (flaw for scanned in evidence.of(ScannedLoader) for flaw in scanned.flaws)
     scanned = (link for flaw in flaws if flaw.error for link in flaw.error.chain())
     return [*evidence.failures(), *scanned]
 
 
 def _got_to_train(evidence: Evidence, errors: Sequence[Raised]) -> bool:
-    if evidence.steps or any(isinstance(fact, Trace | NonFinite) for fact in evidence.facts):
+    if evidence.steps or any(isinstance(fact, ReplayTrace | NonFinite) for fact in evidence.facts):
         return True
     return any(error.passes("/torch/nn/", "/torch/autograd/") for error in errors)
 

@@ -18,18 +18,18 @@ from torchmedic.experiments.proving_verdict import Lap, verdict
 from torchmedic.experiments.trial import Trial
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.findings import Diagnosis, Proof
+from torchmedic.model.findings import Diagnosis, Proof, Proved
 from torchmedic.model.record import PROBE_FOLDER
 from torchmedic.model.user import User
-from torchmedic.model.waste import Proved, Waste
+from torchmedic.probe.schema.waste import Waste
+from torchmedic.sources.run_folder.fact_files import read_fact_files
 from torchmedic.sources.run_folder.files import decoded
-from torchmedic.sources.run_folder.sheets import read_sheets
 from torchmedic.supervisor import folder
 from torchmedic.supervisor.monitors import time_limit
 
 PREFIX = "proof-"
 PROOFS_FILE, GAPS_FILE = "supervisor.proofs.json", "proofs.gaps"
-ROUNDS, MOST_ROUNDS = 3, 5
+ROUNDS, MAX_ROUNDS = 3, 5
 PROMISING = 0.85  # a fix that seems to leave less of a step than this earns the further rounds
 PATIENCE, SPARE_SECONDS = 5, 120.0  # a later run gets this many times the first one's time
 LARGEST_FILE = 64 << 10  # that is kept of a run that went well
@@ -53,7 +53,7 @@ def prove(
     trial: Trial, place: folder.RunFolder, diagnosis: Diagnosis, steps: int, user: User
 ) -> Evidence:
     """The proofs, and why others are missing. Both are saved in the record too, for `explain`."""
-    evidence = Evidence(read_sheets(place.record))
+    evidence = Evidence(read_fact_files(place.record))
     codes = dict.fromkeys(each.code for each in diagnosis.findings if each.severity != "note")
     fixes = [_Contender(code, change) for code in codes if (change := change_for(code, evidence))]
     if left := [code for code in codes if code not in {fix.code for fix in fixes}]:
@@ -89,10 +89,10 @@ class _Race:
 
     def run(self, fixes: list[_Contender]) -> dict[str, Proof]:
         proofs: dict[str, Proof] = {}
-        for turn in range(MOST_ROUNDS):
+        for turn in range(MAX_ROUNDS):
             # Every other round is run backwards, so that a drifting machine favours nobody.
             for each in [self._unchanged, *fixes][:: -1 if turn % 2 else 1]:
-                rounds = ROUNDS if turn < ROUNDS else MOST_ROUNDS
+                rounds = ROUNDS if turn < ROUNDS else MAX_ROUNDS
                 self._user.tell(f"proving, round {turn + 1} of {rounds}: {each.change.words}")
                 try:
                     each.laps.append(self._lap(each.change))
@@ -104,7 +104,7 @@ class _Race:
                     fixes = [fix for fix in fixes if fix not in out]
                 if not fixes:
                     return proofs
-            if turn + 1 in (ROUNDS, MOST_ROUNDS):
+            if turn + 1 in (ROUNDS, MAX_ROUNDS):
                 for fix in fixes:
                     proofs[fix.code] = verdict(fix.change.words, self._unchanged.laps, fix.laps)
                 fixes = [fix for fix in fixes if _is_undecided(proofs[fix.code])]

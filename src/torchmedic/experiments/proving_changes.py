@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.waste import DataWait, Respawns, Waste
+from torchmedic.probe.schema.waste import DataWait, Respawns, Waste
 
 WARM_UP_STEPS = 3
-LEAST_SECONDS = 1.0  # a shorter measurement is mostly noise
+MIN_SECONDS = 1.0  # a shorter measurement is mostly noise
 LONGEST_SECONDS = 120.0  # spent waiting for an epoch to end
-MOST_STEPS = 5000
+MAX_STEPS = 5000
 PREFETCHED = 2  # batches that each worker has ready after any pause
 STEPS_FOR_A_WORKER = 8  # so that those batches cannot pass for a gain
 
@@ -33,11 +33,9 @@ def change_for(code: str, evidence: Evidence) -> Change | None:
 def course(changes: Sequence[Change], evidence: Evidence, steps: int) -> dict[str, int]:
     """Counted in steps, never in seconds: all ranks and all runs must stop at the same one."""
     spans = [fact.span for fact in evidence.facts if isinstance(fact, Waste) and fact.span.steps]
-    step = max((span.seconds / span.steps for span in spans), default=0.0) or LEAST_SECONDS
+    step = max((span.seconds / span.steps for span in spans), default=0.0) or MIN_SECONDS
     workers = max(change.patch.get("workers", 0) for change in changes)
-    steps = max(
-        steps, min(math.ceil(LEAST_SECONDS / step), MOST_STEPS), STEPS_FOR_A_WORKER * workers
-    )
+    steps = max(steps, min(math.ceil(MIN_SECONDS / step), MAX_STEPS), STEPS_FOR_A_WORKER * workers)
     warm_up = WARM_UP_STEPS + PREFETCHED * workers
     if not any(change.whole_epochs for change in changes):
         return {"warm_up": warm_up, "least": warm_up + steps, "most": warm_up + steps}

@@ -10,7 +10,7 @@ from msgspec import Struct
 from torchmedic.model.findings import Proof
 
 UNIT = "seconds per step"
-LEAST_GAIN = 0.05  # a few runs can agree closely by chance
+MIN_GAIN = 0.05  # a few runs can agree closely by chance
 RUNS_TO_DROP_ONE = 5  # of this many, the slowest is put down to the machine
 
 
@@ -28,7 +28,7 @@ def verdict(change: str, unchanged: Sequence[Lap], changed: Sequence[Lap]) -> Pr
     slow, fast = _step_times(unchanged), _step_times(changed)
     before, after = median(slow), median(fast)
     spread = max(slow[-1] - slow[0], fast[-1] - fast[0])
-    proven = before - after > max(spread, LEAST_GAIN * before) and fast[-1] < slow[0]
+    proven = before - after > max(spread, MIN_GAIN * before) and fast[-1] < slow[0]
     same, weights = _weights(unchanged, changed)
     times = f"{_ms(before)} a step before, {_ms(after)} after"
     if proven:

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
-
-from msgspec.structs import replace
 
 from torchmedic.experiments.relaunch import Relaunched, Relauncher
 from torchmedic.model import wording
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.numerics import Capsule, NonFinite, Trace
-from torchmedic.model.raised import Raised, Swallowed
 from torchmedic.model.record import CAPSULE_FOLDER, REPLAY_PREFIX, REPRODUCED_FILE
 from torchmedic.model.user import User
+from torchmedic.probe.schema.errors import Raised, Swallowed
+from torchmedic.probe.schema.numerics import Capsule, NonFinite, ReplayTrace
 from torchmedic.sources.run_folder.files import content
 from torchmedic.sources.run_folder.replays import failure_of, same_errors
 from torchmedic.supervisor import folder
@@ -55,7 +53,7 @@ class Failure:
             steps = {a.origin.step for a in alike if a.origin.model == fact.origin.model}
             if capsule.origin.step not in steps:  # it is of an earlier fault
                 capsule = replace(capsule, feedable=False, weights=None)
-        sources = capsule.sources if capsule else {}
+        sources = (capsule and capsule.sources) or {}
         edited = any(_digest(file) != digest for file, digest in sources.items())
         caught = any(error and each.error == error.text for each in evidence.of(Swallowed))
         return cls(fact.origin.step or 0, alert, error, capsule, edited, caught)
@@ -96,7 +94,7 @@ class Replay:
         was_direct = self._was_reproduced_directly()
         plan = self._plan(direct=True, step=self.failure.step, weights=bool(capsule.weights))
         attempt = self._launch(plan, min(2 * capsule.seconds, LONGEST_START_SECONDS))
-        traces = attempt.evidence.of(Trace)
+        traces = attempt.evidence.of(ReplayTrace)
         loaded = any(trace.weights_loaded for trace in traces)
         given = f"the saved batch on {'the saved' if loaded else 'fresh'} weights"
         fed = {trace.fed for trace in traces}
@@ -170,7 +168,7 @@ class Replay:
         return self.relauncher.run(plan, self.time_limit or min(seconds, 7 * a_day) + SPARE_SECONDS)
 
     def _is_reproduced(self, attempt: Relaunched) -> bool:
-        traces, first = attempt.evidence.of(Trace), self.failure.error
+        traces, first = attempt.evidence.of(ReplayTrace), self.failure.error
         if first is None:
             bad = any(trace.result in ("loss", "gradients") or trace.birth for trace in traces)
             # A loss with finite gradients, on the way there, is not the fault that is sought.
@@ -214,7 +212,7 @@ class Replay:
 
 
 def _passed(attempt: Relaunched) -> bool:
-    results = {trace.result for trace in attempt.evidence.of(Trace)}
+    results = {trace.result for trace in attempt.evidence.of(ReplayTrace)}
     return bool(results) and results <= {"passed", "ended"} and not attempt.end.stopped
 
 
@@ -226,4 +224,6 @@ def _errors(attempt: Relaunched) -> list[Raised]:
 
 def _was_steered(attempt: Relaunched) -> bool:
     """Whether the replay had begun to feed or to trace the job when that failed."""
-    return any(trace.result == "raised" and trace.traced for trace in attempt.evidence.of(Trace))
+    return any(
+        trace.result == "raised" and trace.traced for trace in attempt.evidence.of(ReplayTrace)
+    )

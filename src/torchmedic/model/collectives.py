@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from torchmedic.model.facts import Fact, Frame
+from torchmedic.probe.schema.base import Fact, Frame
 
 
-class Collective(Fact, frozen=True, kw_only=True):
+class Collective(Fact):
     """An operation that timed out. `origin.ranks` are all that waited in this same one."""
 
     operation: str  # as NCCL names it: "ALLREDUCE"; empty in old wordings
@@ -19,7 +19,7 @@ class Collective(Fact, frozen=True, kw_only=True):
     text: str = ""
 
 
-class Standing(Fact, frozen=True, kw_only=True):
+class CollectiveCounters(Fact):
     """How far ranks had come when another one told them of its timeout."""
 
     enqueued: int
@@ -28,7 +28,7 @@ class Standing(Fact, frozen=True, kw_only=True):
     text: str = ""
 
 
-class Advanced(Fact, frozen=True, kw_only=True):
+class ProgressBarAdvanced(Fact):
     """A progress bar moved on at its usual pace while a collective timed out."""
 
     before: int

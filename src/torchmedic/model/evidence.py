@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from torchmedic.model.facts import Exit, F, Fact, Line, Setting, Trained, Unread
-from torchmedic.model.raised import Raised
+from torchmedic.model.facts import Exit, Line, Setting, Trained, Unread
+from torchmedic.probe.schema.base import F, Fact
+from torchmedic.probe.schema.errors import Raised
 
 
 class Evidence:

@@ -8,8 +8,9 @@ from typing import Literal
 from msgspec import Struct
 
 from torchmedic.model.preflight import Scan
-from torchmedic.model.scene import SampleId
 from torchmedic.model.usage import Memory, Time
+from torchmedic.probe.schema.base import Fact
+from torchmedic.probe.schema.error_context import SampleId
 
 Severity = Literal["error", "warning", "note"]
 Confidence = Literal["confirmed", "likely", "possible"]
@@ -129,3 +130,10 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
         """Whether any finding is at least this severe."""
         bar = SEVERITIES.index(severity)
         return any(SEVERITIES.index(finding.severity) <= bar for finding in self.findings)
+
+
+class Proved(Fact, file="proofs"):
+    """What `--prove` measured for a finding's fix."""
+
+    code: str
+    proof: Proof

@@ -1,26 +1,16 @@
-"""What `check` records, and how much of the data it covered."""
+"""How much of the data `check` covered."""
 
 from __future__ import annotations
 
 from collections import Counter
-from typing import Literal
 
 from msgspec import Struct
 
 from torchmedic.model import wording
-from torchmedic.model.facts import Fact, Frame
-from torchmedic.model.raised import Raised
-from torchmedic.model.scene import Loader, SampleId, Scene
+from torchmedic.probe.schema.error_context import Loader, SampleId
+from torchmedic.probe.schema.preflight import BadSampleGroup, BadSampleKind, Ending, ScannedLoader
 
-# reading: the job was ended meanwhile. error: the dataset or its sampler raised, and could not go
-# on. gone: the job had closed or deleted its data before the scan.
-Ending = Literal["whole", "budget", "error", "gone", "reading"]
-FlawKind = Literal[
-    "label", "embedding", "index", "position", "probability", "non-finite",
-    "load", "fatal", "stuck", "collate", "lone",
-]  # fmt: skip
-
-MOST_LISTED = 4  # loaders
+MAX_LISTED = 4  # loaders
 TESTS = {
     "label": "labels",
     "embedding": "embedding ids",
@@ -38,52 +28,8 @@ _ENDINGS = {
 }
 
 
-class Flaw(Struct, frozen=True, kw_only=True):
-    """One way in which samples of one dataset are bad."""
-
-    kind: FlawKind
-    scene: Scene  # as if the job had failed on them; `guilty` lists them
-    samples: int = 0  # how many there are
-    batches: int = 0  # bad ones; for a limit, only those in which no sample was to blame
-    site: Frame | None = None  # the line that would meet them
-    field: str = ""
-    values: tuple[int | float | str, ...] = ()
-    taker: str = ""  # the operation, where it is not the usual one
-    error: Raised | None = None  # the first one that loading or collating raised
-    epoch: int | None = None  # the samples in an epoch that ends with a batch of one
-    guard: Frame | None = None  # a branch by which the job may deal with them itself
-    assumed: bool = False  # the limit was learnt from another loader's batches
-    struck: bool = False  # one of the first steps met such a sample
-    computed: bool = False  # the loop works on the field first, and may make the values itself
-    as_labels: bool = False  # the same tokens are out of range as labels too
-
-
-class Scanned(Fact, frozen=True, kw_only=True):
-    """One process's reading of one loader's dataset. Without `loader`, it had none."""
-
-    loader: Loader | None = None
-    trained: bool = False
-    read: int = 0
-    total: int | None = None  # in this process's part
-    parts: int = 1  # the ranks that share the dataset out
-    stands_in: bool = False  # it failed, and so read the other ranks' parts as well
-    seconds: float = 0.0
-    ending: Ending = "reading"
-    tested: tuple[str, ...] = ()  # keys of TESTS
-    flaws: tuple[Flaw, ...] = ()
-
-
-class Flawed(Fact, frozen=True, kw_only=True):
-    """A scan found flaws of this kind.
-
-    Claims cite this, since ranking takes two that cite one fact for two accounts of one fault.
-    """
-
-    kind: FlawKind
-
-
 class BadSamples(Struct, frozen=True, kw_only=True):
-    kind: FlawKind
+    kind: BadSampleKind
     dataset: str
     field: str
     samples: tuple[SampleId, ...]
@@ -113,9 +59,9 @@ class Scan(Struct, frozen=True, kw_only=True):
     other_nodes: bool = False  # their ranks read the rest
 
 
-def by_loader(facts: list[Scanned]) -> list[list[Scanned]]:
+def by_loader(facts: list[ScannedLoader]) -> list[list[ScannedLoader]]:
     """Each loader's readings, one for each rank that counts. The training loaders come first."""
-    groups: dict[tuple[object, ...], list[Scanned]] = {}
+    groups: dict[tuple[object, ...], list[ScannedLoader]] = {}
     earlier: Counter[tuple[object, ...]] = Counter()
     for fact in facts:
         if loader := fact.loader:
@@ -126,12 +72,12 @@ def by_loader(facts: list[Scanned]) -> list[list[Scanned]]:
     return sorted(counted, key=lambda group: not any(fact.trained for fact in group))
 
 
-def _counted(group: list[Scanned]) -> list[Scanned]:
+def _counted(group: list[ScannedLoader]) -> list[ScannedLoader]:
     whole = [fact for fact in group if fact.stands_in]
     return [max(whole, key=lambda fact: fact.read)] if whole else group
 
 
-def scan_of(facts: list[Scanned]) -> Scan | None:
+def scan_of(facts: list[ScannedLoader]) -> Scan | None:
     if not facts:
         return None
     groups = by_loader(facts)
@@ -150,9 +96,9 @@ def _sum(numbers: list[int | None]) -> int | None:
     return None if None in numbers else sum(number or 0 for number in numbers)
 
 
-def _loader_scan(group: list[Scanned]) -> LoaderScan:
+def _loader_scan(group: list[ScannedLoader]) -> LoaderScan:
     loader = group[0].loader or Loader(dataset="")
-    bad: dict[tuple[FlawKind, str, str], set[SampleId]] = {}
+    bad: dict[tuple[BadSampleKind, str, str], set[SampleId]] = {}
     for flaw in (flaw for fact in group for flaw in fact.flaws if flaw.scene.guilty):
         bad.setdefault((flaw.kind, dataset_of(flaw), flaw.field), set()).update(flaw.scene.guilty)
     return LoaderScan(
@@ -172,7 +118,7 @@ def _loader_scan(group: list[Scanned]) -> LoaderScan:
     )
 
 
-def dataset_of(flaw: Flaw) -> str:
+def dataset_of(flaw: BadSampleGroup) -> str:
     return flaw.scene.batch.loader.dataset if flaw.scene.batch else ""
 
 
@@ -189,7 +135,7 @@ def coverage(scan: Scan) -> str:
         read = _amount(scan.loaders[0], " samples") + where
     else:
         parts = wording.listed(f"{_amount(each)} {_use(each)}" for each in scan.loaders)
-        parts = parts if len(scan.loaders) <= MOST_LISTED else f"{len(scan.loaders)} loaders"
+        parts = parts if len(scan.loaders) <= MAX_LISTED else f"{len(scan.loaders)} loaders"
         read = f"{'all ' * scan.complete}{wording.count(scan.samples, 'sample')}{where} ({parts})"
     short = dict.fromkeys(_ENDINGS[each.ending] for each in scan.loaders if each.ending != "whole")
     read += "".join(f"; {why}" for why in short)
@@ -213,6 +159,3 @@ def _use(loader: LoaderScan) -> str:
     if loader.trained:
         return "for training"
     return f"in the loader of line {loader.line}" if loader.line else f"of {loader.dataset}"
-
-
-SHEETS: dict[str, type[Fact]] = {"scans": Scanned, "flaws": Flawed}

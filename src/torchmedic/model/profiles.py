@@ -6,10 +6,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from torchmedic.model.facts import Fact, Frame
+from torchmedic.probe.schema.base import Fact, Frame
 
 
-class Profile(Struct, frozen=True, kw_only=True):
+class ProfileTable(Struct, frozen=True, kw_only=True):
     """One measurement: a table or a file."""
 
     number: int  # within its source, from 1
@@ -19,10 +19,10 @@ class Profile(Struct, frozen=True, kw_only=True):
     section: str = ""  # the one phase that it covers, if it is not of the whole run
 
 
-class Hotspot(Fact, frozen=True, kw_only=True):
+class Hotspot(Fact):
     """One row of a profile."""
 
-    profile: Profile
+    profile: ProfileTable
     name: str  # "extract", "{built-in method nt.stat}", "aten::item", "run_training_batch"
     file: str = ""  # with forward slashes; a profile may have stripped the folders
     calls: int = 0
@@ -32,7 +32,7 @@ class Hotspot(Fact, frozen=True, kw_only=True):
     text: str = ""  # the row as it was printed
 
 
-class Recompiled(Fact, frozen=True, kw_only=True):
+class Recompiled(Fact):
     """torch.compile compiled one function again. `origin.count` says how often."""
 
     function: Frame | None

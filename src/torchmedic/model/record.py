@@ -9,8 +9,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from torchmedic.model.facts import Fact
 from torchmedic.model.output import LostOutput
+from torchmedic.probe.schema.base import Fact
 
 FORMAT = 1
 RECORD_PREFIX = "record-"
@@ -38,7 +38,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     gaps: tuple[str, ...] = ()
 
 
-class Secrets(Fact, frozen=True, kw_only=True):
+class Secrets(Fact):
     """What the reports need to recognise the job's secrets. No rule reads it."""
 
     command: tuple[str, ...] = ()

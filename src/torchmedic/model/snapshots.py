@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from torchmedic.model.facts import Fact, Frame
 from torchmedic.model.usage import Held
+from torchmedic.probe.schema.base import Fact, Frame
 
 
-class Refusal(Fact, frozen=True, kw_only=True):
+class FailedAllocation(Fact):
     """The last request that the allocator could not meet, and its pool at that moment."""
 
     device: str
@@ -23,7 +23,7 @@ class Refusal(Fact, frozen=True, kw_only=True):
     steps_after: int = 0  # those that the job still finished
 
 
-class Accumulation(Fact, frozen=True, kw_only=True):
+class Accumulation(Fact):
     """A line whose blocks outlived the steps that made them, in step after step."""
 
     device: str
@@ -36,7 +36,7 @@ class Accumulation(Fact, frozen=True, kw_only=True):
     total_step_bytes: float  # how fast all the allocated memory rose
 
 
-class Pool(Fact, frozen=True, kw_only=True):
+class Pool(Fact):
     """How well the allocator's segments served the job."""
 
     device: str

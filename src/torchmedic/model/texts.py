@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
+
+from torchmedic.probe.schema.record import Record
 
 T = TypeVar("T")
 Change = Callable[[str, str], str]  # from a field's name and its text to the new text
@@ -20,12 +22,12 @@ def with_texts(data: T, change: Change) -> T:
 def _changed(value: Any, field: str, change: Change) -> Any:
     if isinstance(value, str):
         return change(field, value)
-    if isinstance(value, Struct):
-        old = asdict(value)
+    if isinstance(value, Struct | Record):
+        old = asdict(value) if isinstance(value, Struct) else vars(value)
         new = {name: _changed(each, name, change) for name, each in old.items()}
-        if new.get("span") and new["code"] != old["code"]:
+        if new.get("span") and new.get("code") != old.get("code"):
             new["span"] = _moved(new["span"], old["code"], new["code"], change)
-        return replace(value, **new)
+        return type(value)(**new)
     if isinstance(value, dict):
         return {key: _changed(each, field, change) for key, each in value.items()}
     if hasattr(value, "_fields"):

@@ -6,8 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from torchmedic.model.facts import Fact, Frame
 from torchmedic.model.usage import Spent
+from torchmedic.probe.schema.base import Fact, Frame
 
 WaitKind = Literal["read", "upload", "explicit", "free"]
 
@@ -57,7 +57,7 @@ class Launches(Struct, frozen=True, kw_only=True):
     commonest: tuple[Spent, ...] = ()  # by operator
 
 
-class Traced(Fact, frozen=True, kw_only=True):
+class ProfilerTrace(Fact):
     """One process's trace."""
 
     steps: tuple[Step, ...]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from torchmedic.model.facts import Fact, Frame
+from torchmedic.probe.schema.base import Fact, Frame
 
 PHASES = ("data", "forward", "backward", "optimizer", "communication", "other")
 CATEGORIES = ("parameters", "gradients", "optimizer", "activations", "inputs", "other")
@@ -66,14 +66,14 @@ class Memory(Struct, frozen=True, kw_only=True):
     ranks: tuple[Memory, ...] = ()
 
 
-class Timing(Fact, frozen=True, kw_only=True):
+class Timing(Fact):
     """One rank's steps, from `profile` or from a trace."""
 
     time: Time
     by_step: tuple[dict[str, float], ...] = ()  # seconds, under the names of `time.shares`
 
 
-class MemoryTimeline(Fact, frozen=True, kw_only=True):
+class MemoryTimeline(Fact):
     """One device's memory, thinned to a few thousand points that include the peak."""
 
     memory: Memory

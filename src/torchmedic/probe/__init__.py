@@ -59,13 +59,13 @@ def attach() -> None:
     """Called once `import torch` has finished."""
     import importlib
 
-    from . import attempts, journal
-    from .watcher import Watcher
+    from .core import attempts, journal
+    from .core.watcher import Watcher
 
     journal.announce()
     Watcher("attempts").guard(attempts.mark_start)()
     if sys.version_info >= (3, 12):
-        from . import threads
+        from .core import threads
 
         Watcher("threads").keep(threads.hide_from_fork_warning())
     was_default = sys.excepthook is sys.__excepthook__

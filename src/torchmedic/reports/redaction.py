@@ -12,10 +12,10 @@ from typing import TypeVar
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Line
-from torchmedic.model.raised import Raised
 from torchmedic.model.record import Secrets
 from torchmedic.model.texts import with_texts
-from torchmedic.probe.credentials import MIN_LENGTH, fingerprint, is_secret, secrets_in
+from torchmedic.probe.core.credentials import MIN_LENGTH, fingerprint, is_secret, secrets_in
+from torchmedic.probe.schema.errors import Raised
 
 T = TypeVar("T")
 Span = tuple[int, int]

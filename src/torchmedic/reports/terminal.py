@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 PIPE_WIDTH = 80
 WIDEST = 100  # longer lines are hard to read
 NARROWEST = 30
-MOST_FINDINGS = 5
-MOST_CONSEQUENCES = 3
-MOST_QUOTES = 2
+MAX_FINDINGS = 5
+MAX_CONSEQUENCES = 3
+MAX_QUOTES = 2
 MAX_VERDICTS = 8
 COLOURS = {"error": "1;31", "warning": "1;33", "note": "1;36"}
 GLUE = "\x00"  # stands for a space while lines are wrapped; `inert` leaves none in the text
@@ -72,9 +72,9 @@ def render(
         elif _ends_with_one_line(diagnosis, report):
             return "; ".join([*lines, *map(inert, diagnosis.gaps)]) + "\n"
     else:
-        for finding in diagnosis.findings[:MOST_FINDINGS]:
+        for finding in diagnosis.findings[:MAX_FINDINGS]:
             lines += [*page.finding(finding), ""]
-        if rest := diagnosis.findings[MOST_FINDINGS:]:
+        if rest := diagnosis.findings[MAX_FINDINGS:]:
             codes = wording.listed(dict.fromkeys(finding.code for finding in rest))
             lines += page.wrap("more    ", f"{len(rest)} in the JSON report: {codes}", FAINT)
     if measured:
@@ -268,12 +268,12 @@ def _context(finding: Finding) -> str:
 def _notes(finding: Finding) -> Iterator[tuple[str, str]]:
     for point in finding.explanation.splitlines():
         yield "note", point
-    for quote in phrases.quotes(finding)[:MOST_QUOTES]:
+    for quote in phrases.quotes(finding)[:MAX_QUOTES]:
         at = f" ({os.path.basename(quote.source)}:{quote.line})" if quote.line else ""
         yield "seen", wording.shortened(LONG_FOLDER.sub("...", quote.text), 190) + at
-    for led_to in finding.consequences[:MOST_CONSEQUENCES]:
+    for led_to in finding.consequences[:MAX_CONSEQUENCES]:
         at = where(led_to.location) if led_to.location else ""
         is_shown = not at or (finding.location and at == where(finding.location))
         yield "led to", led_to.title if is_shown else f"{led_to.title} (at {at})"
-    if more := finding.consequences[MOST_CONSEQUENCES:]:
+    if more := finding.consequences[MAX_CONSEQUENCES:]:
         yield "led to", f"{len(more)} more, listed in the JSON report"

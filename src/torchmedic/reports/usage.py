@@ -12,12 +12,12 @@ from torchmedic.model.preflight import coverage
 from torchmedic.model.usage import PHASES, Held, Memory, Spent, Time
 from torchmedic.reports import phrases, units
 
-MOST_ROWS = 3
-MOST_LINES = 4
-LEAST_SHARE = 0.01  # a row under this would push a dearer one off the screen
+MAX_ROWS = 3
+MAX_LINES = 4
+MIN_SHARE = 0.01  # a row under this would push a dearer one off the screen
 WRAPPER_SHARE = 0.9  # a module with this much of its time in one child only passes it on
 ALIKE_SHARES, ALIKE_SIZES = 0.1, 0.05  # ranks that differ by less are one group
-MOST_GROUPS = 16
+MAX_GROUPS = 16
 GPU_WORDS = {"compute": "computing", "non_compute": "copying or communicating", "idle": "idle"}
 
 
@@ -67,7 +67,7 @@ def split(shares: dict[str, float], most: int | None = None) -> str:
     return ", ".join(
         f"{name.replace('_', ' ')} {units.percent(share)}"
         for name, share in ordered
-        if share >= LEAST_SHARE / 2
+        if share >= MIN_SHARE / 2
     )
 
 
@@ -101,7 +101,7 @@ def alike_times(ranks: Sequence[Time]) -> list[list[Time]]:
     groups: list[list[Time]] = []
     for time in ranks:
         nearest = min(groups, key=lambda group: _distance(group[0], time), default=None)
-        if nearest and (_distance(nearest[0], time) < ALIKE_SHARES or len(groups) == MOST_GROUPS):
+        if nearest and (_distance(nearest[0], time) < ALIKE_SHARES or len(groups) == MAX_GROUPS):
             nearest.append(time)
         else:
             groups.append([time])
@@ -180,7 +180,7 @@ def _distance(one: Time, other: Time) -> float:
 def _time(time: Time) -> Iterator[Section]:
     def dearest(spent: Sequence[Spent], most: int) -> Iterator[tuple[Spent, str, str]]:
         for each in sorted(spent, key=lambda each: -each.seconds)[:most]:
-            if each.seconds >= LEAST_SHARE * time.step_seconds:
+            if each.seconds >= MIN_SHARE * time.step_seconds:
                 yield each, units.time(each.seconds), units.percent(each.seconds, time.step_seconds)
 
     yield Section("time", [*filter(None, [step_sentence(time), split(time.shares)])])
@@ -188,21 +188,21 @@ def _time(time: Time) -> Iterator[Section]:
     differs = abs(time.gpu.get("compute", 0.0) - time.shares.get("compute", 0.0)) > ALIKE_SHARES
     span = "from its first kernel to its last: " * differs
     yield Section("gpu", [span + gpu_sentence(time)] if time.gpu else [])
-    lines = dearest(by_line(time.lines), MOST_LINES)
+    lines = dearest(by_line(time.lines), MAX_LINES)
     yield Section("lines", rows=[Row(took, share, *_line(each)) for each, took, share in lines])
-    modules = dearest(telling_modules(time.modules), MOST_ROWS)
+    modules = dearest(telling_modules(time.modules), MAX_ROWS)
     yield Section(
         "modules", rows=[Row(took, share, phrases.module(m.name)) for m, took, share in modules]
     )
     kernels = [
         Row(took, share, _kernel(each.name), each.operator)
-        for each, took, share in dearest(time.kernels, MOST_ROWS)
+        for each, took, share in dearest(time.kernels, MAX_ROWS)
     ]
     yield Section("kernels", rows=kernels)
     groups = alike_times(time.ranks)
-    if len(groups) > MOST_ROWS:
-        rest = [each for group in groups[MOST_ROWS - 1 :] for each in group]
-        groups = [*groups[: MOST_ROWS - 1], rest]
+    if len(groups) > MAX_ROWS:
+        rest = [each for group in groups[MAX_ROWS - 1 :] for each in group]
+        groups = [*groups[: MAX_ROWS - 1], rest]
     means = [(named(group), mean_time(group)) for group in groups]
     rows = [Row(units.time(t.step_seconds), "", name, split(t.shares, 2)) for name, t in means]
     yield Section("ranks", rows=rows)
@@ -223,17 +223,17 @@ def _line(line: Spent) -> tuple[str, str]:
 
 def _memory(memory: Memory) -> Iterator[Section]:
     ordered = sorted(memory.at_peak.items(), key=lambda pair: -pair[1])
-    least = memory.peak_bytes * LEAST_SHARE / 10
+    least = memory.peak_bytes * MIN_SHARE / 10
     parts = ", ".join(f"{name} {units.size(held)}" for name, held in ordered if held > least)
     others = ", ".join(
         f"{units.size(group[0].peak_bytes)} on {named(group, memory.device != 'cpu')}"
-        for group in alike_memories(memory.ranks)[:MOST_ROWS]
+        for group in alike_memories(memory.ranks)[:MAX_ROWS]
     )
     sentences = [peak_sentence(memory), parts, allocator_sentence(memory)]
     yield Section("memory", [*filter(None, [*sentences, others and f"peaks: {others}"])])
     rows = [
         Row(units.size(held.bytes), units.percent(held.bytes, memory.peak_bytes), *_holder(held))
-        for held in memory.largest[:MOST_ROWS]
+        for held in memory.largest[:MAX_ROWS]
         if held.bytes > least
     ]
     yield Section("largest", rows=rows)

@@ -1,12 +1,13 @@
-"""Facts to findings. Each file in a group's folder is one diagnosis; `kit` is what they share."""
+"""Facts to findings. Each file in a group's folder is one diagnosis, or a `_private` helper."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import pkgutil
+import re
 
-from torchmedic.rules.kit.rule import Rule
+from torchmedic.rules.rule import Rule
 
 
 @functools.cache
@@ -14,6 +15,6 @@ def all_rules() -> tuple[Rule, ...]:
     """Every rule, found by its file: there is no table to keep."""
     found = []
     for module in pkgutil.walk_packages(__path__, f"{__name__}."):
-        if not module.ispkg and not module.name.startswith(f"{__name__}.kit."):
+        if re.fullmatch(r"\w+\.[a-z]\w*", module.name.removeprefix(f"{__name__}.")):
             found.append(importlib.import_module(module.name).diagnose)
     return tuple(found)

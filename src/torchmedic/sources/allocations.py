@@ -13,7 +13,7 @@ from torchmedic.model.profiled import Allocations, Label
 from torchmedic.model.usage import CATEGORIES, Held, Memory, MemoryTimeline
 
 FREE = 0  # as an event's size
-MOST_HELD = 25
+MAX_HELD = 25
 STRETCHES = 500  # by events, and as many by time; each keeps its highest, lowest and last point
 
 UNKNOWN = Label()
@@ -66,7 +66,7 @@ def replay(
     )
 
 
-def largest(blocks: Iterable[tuple[int, Label]], most: int = MOST_HELD) -> tuple[Held, ...]:
+def largest(blocks: Iterable[tuple[int, Label]], most: int = MAX_HELD) -> tuple[Held, ...]:
     """Grouped by category, module and line. A group is named after what holds most of it."""
     groups: dict[tuple[object, ...], list[tuple[int, Label]]] = {}
     for size, label in blocks:

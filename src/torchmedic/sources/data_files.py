@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.raised import Raised
+from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.text.blocks import CHUNK_BYTES, whole_lines
 
 _PACKED = r"(?:\.(?:gz|bz2|xz))*$"

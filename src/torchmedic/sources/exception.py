@@ -9,7 +9,7 @@ import traceback
 import msgspec
 
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.raised import Raised
+from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.text import read_log
 

@@ -8,15 +8,23 @@ import operator
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Frame, Origin, deepest_own
-from torchmedic.model.positions import MOST_RANKS, Call, Group, Position, Run, as_runs
-from torchmedic.probe.standstill.coalesced import complete_members
+from torchmedic.probe.schema.base import Frame, Origin, deepest_own
+from torchmedic.probe.schema.positions import (
+    MAX_RANKS,
+    CollectiveCall,
+    Position,
+    ProcessGroup,
+    RankRange,
+    as_rank_ranges,
+)
+from torchmedic.probe.watchers.hangs.coalesced import complete_members
 from torchmedic.sources import folders, isolation
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.ownership import brief, is_own, is_probe
@@ -24,10 +32,10 @@ from torchmedic.sources.plain_pickle import load_plain
 from torchmedic.sources.refusals import NotALog, read_whole
 
 LARGEST_DUMP = 64 << 20  # bytes; 2,000 entries with their stacks take under 10 million
-MOST_PENDING = 64  # a host can run thousands of collectives ahead of its stuck GPU
-MOST_KINDS = 8
-MOST_FRAMES = 200
-MOST_TENSORS = 16
+MAX_PENDING = 64  # a host can run thousands of collectives ahead of its stuck GPU
+MAX_KINDS = 8
+MAX_FRAMES = 200
+MAX_TENSORS = 16
 DEFAULT_GROUP = "0"
 
 _KEYS = (b"pg_config", b"pg_status", b"collective_seq_id", b"profiling_name", b"nccl_comm_state")
@@ -120,7 +128,7 @@ def _read(data: bytearray, source: str, rank: int, own_packages: tuple[str, ...]
     except (ValueError, TypeError, AttributeError, RecursionError, msgspec.MsgspecError) as error:
         raise NotALog(f"{source}: not a readable Flight Recorder dump: {error}") from None
     origin = Origin(source=source, ranks=(rank,))
-    return Evidence([msgspec.structs.replace(position, origin=origin)])
+    return Evidence([replace(position, origin=origin)])
 
 
 def position_in(dump: Dump, own_packages: tuple[str, ...]) -> Position:
@@ -141,7 +149,7 @@ def position_in(dump: Dump, own_packages: tuple[str, ...]) -> Position:
         reached[DEFAULT_GROUP, ""] = counters.pop("0")
     uncounted = descriptions.keys() - {name for name, _ in reached}
     groups = (
-        Group(
+        ProcessGroup(
             name=name,
             description=descriptions.get(name, "").replace("undefined", ""),
             members=_members(dump, name),
@@ -151,7 +159,7 @@ def position_in(dump: Dump, own_packages: tuple[str, ...]) -> Position:
         for name, backend in sorted({*reached, *((name, "") for name in uncounted)})
     )
     return Position(
-        pending=tuple(_call(entry, dump, own_packages) for entry in pending[:MOST_PENDING]),
+        pending=tuple(_call(entry, dump, own_packages) for entry in pending[:MAX_PENDING]),
         finished=_kinds(dump, own_packages),
         groups=tuple(groups),
         counters=tuple(counters.values()),
@@ -168,21 +176,21 @@ def _unnamed_counters(dump: Dump) -> dict[str, int]:
     }
 
 
-def _members(dump: Dump, group: str) -> tuple[Run, ...]:
+def _members(dump: Dump, group: str) -> tuple[RankRange, ...]:
     # gloo describes only one group, under an empty name.
     config = dump.pg_config.get(group) or dump.pg_config.get("" if group == DEFAULT_GROUP else "-")
     if config is None:
         return ()
-    return _parsed(config.ranks) if isinstance(config.ranks, str) else as_runs(config.ranks)
+    return _parsed(config.ranks) if isinstance(config.ranks, str) else as_rank_ranges(config.ranks)
 
 
 @functools.lru_cache(maxsize=256)  # thousands of ranks repeat the same long list
-def _parsed(ranks: str) -> tuple[Run, ...]:
-    return as_runs(map(int, re.findall(r"\d{1,7}", ranks)[:MOST_RANKS]))
+def _parsed(ranks: str) -> tuple[RankRange, ...]:
+    return as_rank_ranges(map(int, re.findall(r"\d{1,7}", ranks)[:MAX_RANKS]))
 
 
-def _kinds(dump: Dump, own_packages: tuple[str, ...]) -> tuple[Call, ...]:
-    kinds: dict[object, Call] = {}
+def _kinds(dump: Dump, own_packages: tuple[str, ...]) -> tuple[CollectiveCall, ...]:
+    kinds: dict[object, CollectiveCall] = {}
     latest: dict[object, _Entry] = {}
     for entry in reversed(dump.entries):
         if not (entry.is_p2p or entry.is_pending):
@@ -193,29 +201,29 @@ def _kinds(dump: Dump, own_packages: tuple[str, ...]) -> tuple[Call, ...]:
         kind = (entry.group, entry.profiling_name, site)
         if kind not in kinds:
             call = _call(entry, dump, own_packages)
-            kinds[kind] = msgspec.structs.replace(
+            kinds[kind] = replace(
                 call, frames=(site,) if site else (), timeout_seconds=None, backend=""
             )
-            if len(kinds) == MOST_KINDS:
+            if len(kinds) == MAX_KINDS:
                 break
     return tuple(reversed(kinds.values()))
 
 
-def _call(entry: _Entry, dump: Dump, own_packages: tuple[str, ...]) -> Call:
+def _call(entry: _Entry, dump: Dump, own_packages: tuple[str, ...]) -> CollectiveCall:
     backend, _, operation = entry.profiling_name.rpartition(":")
     peer = None
     if paired := _PAIRED.match(operation):
         members = [rank for run in _members(dump, entry.group) for rank in range(*run)]
         operation, peer = paired[1], next(iter(members[int(paired[2]) :]), None)
-    shapes = msgspec.convert(_first(entry.input_sizes, MOST_TENSORS), tuple[tuple[int, ...], ...])
+    shapes = msgspec.convert(_first(entry.input_sizes, MAX_TENSORS), tuple[tuple[int, ...], ...])
     dtypes = msgspec.convert(_first(entry.input_dtypes, 1), list[str])
     is_barrier = operation.endswith("barrier")  # NCCL's is "all_reduce_barrier"
-    return Call(
+    return CollectiveCall(
         operation="barrier" if is_barrier else operation.strip("_")[:60],
         group=entry.group,
         sequence=0 if entry.is_p2p else entry.sequence,
         backend=backend,
-        shapes=() if is_barrier else tuple(shape[:MOST_TENSORS] for shape in shapes),
+        shapes=() if is_barrier else tuple(shape[:MAX_TENSORS] for shape in shapes),
         dtype="" if is_barrier else "".join(dtypes),
         peer=peer,
         timeout_seconds=entry.timeout_ms and min(entry.timeout_ms, 1 << 50) / 1000,
@@ -226,7 +234,7 @@ def _call(entry: _Entry, dump: Dump, own_packages: tuple[str, ...]) -> Call:
 def _lines(entry: _Entry) -> bytes:
     """Tells two stacks apart far more cheaply than converting them."""
     try:
-        return array.array("q", map(_LINE, _first(entry.frames, MOST_FRAMES))).tobytes()
+        return array.array("q", map(_LINE, _first(entry.frames, MAX_FRAMES))).tobytes()
     except (TypeError, LookupError, OverflowError):
         raise msgspec.ValidationError("a frame has no line") from None
 
@@ -236,7 +244,7 @@ def _first(items: Any, most: int) -> Any:
 
 
 def _frames(entry: _Entry, own_packages: tuple[str, ...]) -> tuple[Frame, ...]:
-    raw = msgspec.convert(_first(entry.frames, MOST_FRAMES), tuple[_Frame, ...])
+    raw = msgspec.convert(_first(entry.frames, MAX_FRAMES), tuple[_Frame, ...])
     return _stack(raw, own_packages)
 
 

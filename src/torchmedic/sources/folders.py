@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from torchmedic.model.errors import TorchmedicError
 
-MOST_FILES = 20_000
+MAX_FILES = 20_000
 DEEPEST_FOLDER = 6
 
 # Code and prose quote errors that never happened, so within a folder they are not read.
@@ -54,8 +54,8 @@ def contents(folder: str, is_whole: Callable[[str], bool], gaps: list[str]) -> l
     paths = []
     for path in _walk(folder, is_whole, gaps, DEEPEST_FOLDER):
         paths.append(path)
-        if len(paths) > MOST_FILES:
-            raise TorchmedicError(f"{folder}: over {MOST_FILES:,} files; name the logs themselves")
+        if len(paths) > MAX_FILES:
+            raise TorchmedicError(f"{folder}: over {MAX_FILES:,} files; name the logs themselves")
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda run: run[0].zfill(20), path))
 
 

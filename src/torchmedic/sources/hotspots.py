@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from torchmedic.model.facts import Frame, Origin
-from torchmedic.model.profiles import Hotspot, Profile
+from torchmedic.model.profiles import Hotspot, ProfileTable
+from torchmedic.probe.schema.base import Frame, Origin
 
-MOST_ROWS = 500  # of one table; what is cheaper than all of these explains no slowness
-MOST_TABLES = 100  # Lightning's advanced profiler prints about 60
+MAX_ROWS = 500  # of one table; what is cheaper than all of these explains no slowness
+MAX_TABLES = 100  # Lightning's advanced profiler prints about 60
 ROW_CHARACTERS = 300
 
 
@@ -34,18 +34,18 @@ class Table:
 
     def add(self, row: Row) -> None:
         self.rows.append(row._replace(text=" ".join(row.text.split())[:ROW_CHARACTERS]))
-        if len(self.rows) >= 2 * MOST_ROWS:
+        if len(self.rows) >= 2 * MAX_ROWS:
             self.rows = self._dearest()
 
     def hotspots(self, number: int) -> Iterator[Hotspot]:
-        profile = Profile(
+        profile = ProfileTable(
             number=number, of=self.of, seconds=self.seconds or None, section=self.section
         )
         for row in self._dearest():
             yield Hotspot(profile=profile, **row._asdict())
 
     def _dearest(self) -> list[Row]:
-        return sorted(self.rows, key=lambda row: -row.seconds)[:MOST_ROWS]
+        return sorted(self.rows, key=lambda row: -row.seconds)[:MAX_ROWS]
 
 
 class Tables:
@@ -54,7 +54,7 @@ class Tables:
 
     def begin(self, table: Table) -> Table:
         """Past the limit the last place is reused: a run's final profile is its fullest."""
-        self._tables = [kept for kept in self._tables if kept.rows][: MOST_TABLES - 1]
+        self._tables = [kept for kept in self._tables if kept.rows][: MAX_TABLES - 1]
         self._tables.append(table)
         return table
 

@@ -12,8 +12,9 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Literal, NamedTuple
 
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, with_origin
-from torchmedic.model.raised import Raised
+from torchmedic.model.facts import Exit
+from torchmedic.probe.schema.base import with_origin
+from torchmedic.probe.schema.errors import Raised
 
 Kind = Literal["run folder", "log", "recording"]  # a recording is a dump, trace or profile
 

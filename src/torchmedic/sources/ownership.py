@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from torchmedic.model.facts import Frame
+from torchmedic.probe.schema.base import Frame
 
 BRIEF_FRAMES = 20
 

@@ -9,9 +9,9 @@ from typing import Annotated
 import msgspec
 
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Frame, Origin
+from torchmedic.probe.schema.base import Frame, Origin
 from torchmedic.sources import isolation
-from torchmedic.sources.hotspots import MOST_ROWS, Row, Table
+from torchmedic.sources.hotspots import MAX_ROWS, Row, Table
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.ownership import is_own
 from torchmedic.sources.refusals import NotALog
@@ -19,7 +19,7 @@ from torchmedic.sources.refusals import NotALog
 REFERABLE = 0x80  # a flag in marshal's type codes
 MAX_NAME = 500  # characters
 BUILT_IN = "~"  # in place of a file
-MOST_CALLERS = 60  # followed upwards in search of the user's code
+MAX_CALLERS = 60  # followed upwards in search of the user's code
 
 Seconds = Annotated[float, msgspec.Meta(ge=-1e12, le=1e12)]
 Number = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
@@ -50,7 +50,7 @@ def _read(data: bytes, source: str, own_packages: tuple[str, ...]) -> Evidence:
         raise NotALog(f"{source}: a profile that is cut short or damaged") from None
     callers = _Callers(stats, own_packages)
     table = Table("functions", sum(max(0.0, figures[2]) for figures in stats.values()))
-    for function in sorted(stats, key=lambda function: -stats[function][3])[:MOST_ROWS]:
+    for function in sorted(stats, key=lambda function: -stats[function][3])[:MAX_ROWS]:
         file, line, name = function[0][-MAX_NAME:], function[1], function[2][:MAX_NAME]
         _, calls, own, seconds, _ = stats[function]
         if file == BUILT_IN:  # named as in the printed table, so that one pattern serves both
@@ -73,7 +73,7 @@ class _Callers:
 
     def own(self, function: Function) -> Frame | None:
         """The user's function through which most of this one's time is reached."""
-        for _ in range(MOST_CALLERS * self._has_folders):
+        for _ in range(MAX_CALLERS * self._has_folders):
             caller = self._dearest(function)
             if caller is None:
                 break

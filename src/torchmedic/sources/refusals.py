@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.sources.text.blocks import SNIFF_BYTES
 
-MOST_CONTROL_BYTES = 0.04  # random bytes have 0.1
+MAX_CONTROL_BYTES = 0.04  # random bytes have 0.1
 
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a checkpoint, not a log; unpack it if it holds logs",
@@ -43,7 +43,7 @@ def refuse_binary(head: bytes, source: str) -> None:
     controls = len(sample) - len(sample.translate(None, _CONTROLS))
     torn = sample.decode(errors="replace").count("\ufffd")
     unbroken = b"\n" not in sample and b" " not in sample
-    if controls > len(sample) * MOST_CONTROL_BYTES or (unbroken and torn > len(sample) // 4):
+    if controls > len(sample) * MAX_CONTROL_BYTES or (unbroken and torn > len(sample) // 4):
         raise NotALog(f"{source}: binary data, not a log")
 
 

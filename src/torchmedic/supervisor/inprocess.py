@@ -20,7 +20,7 @@ from torchmedic.supervisor.folder import RunFolder
 from torchmedic.supervisor.record import begin, finish
 
 LOG_FILE = "stderr.0.log"  # Python's warnings, and the traceback
-MOST_WARNINGS = 200
+MAX_WARNINGS = 200
 _LAUNCHERS_ONLY = (probe.WATCH_STALLS, probe.CAPSULE_BYTES, probe.REPLAY, probe.TRIAL)
 
 _numbers = itertools.count(1)
@@ -64,7 +64,7 @@ class OwnProbe:
 
     def _warned(self, text: str) -> None:
         self._warnings += 1
-        if self._warnings <= MOST_WARNINGS:
+        if self._warnings <= MAX_WARNINGS:
             self._log += text
 
     @property

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from torchmedic.model.record import PROBE_FOLDER
-from torchmedic.probe.credentials import (
+from torchmedic.probe.core.credentials import (
     FINGERPRINTS,
     fingerprint,
     is_safe_to_fingerprint,

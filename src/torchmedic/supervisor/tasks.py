@@ -34,7 +34,7 @@ from torchmedic.supervisor.folder import RunFolder
 from torchmedic.supervisor.mirror import Mirror
 
 SPECIAL_STEPS = 0xFFFFFFF0  # from here on: the batch script, an interactive shell
-MOST_STEPS, MOST_COMMANDS = 100_000, 1000  # of one job, and of one step
+MAX_STEPS, MAX_COMMANDS = 100_000, 1000  # of one job, and of one step
 COPIES_A_SECOND, SHORTEST_INTERVAL = 20, 5.0  # all tasks together; each copy is a few small files
 POLLS_A_SECOND = 200  # likewise
 # Slurm kills a step 30 s after it has told it to end, and the diagnosis takes some of those.
@@ -62,7 +62,7 @@ def seat_in(environment: Mapping[str, str]) -> Seat | None:
     tasks = number("STEP_NUM_TASKS", "NTASKS") or 1
     if job is None or step is None or task is None or step >= SPECIAL_STEPS or tasks < 2:
         return None
-    return Seat(job, (number("RESTART_COUNT") or 0) * MOST_STEPS + step, task, tasks)
+    return Seat(job, (number("RESTART_COUNT") or 0) * MAX_STEPS + step, task, tasks)
 
 
 def join(out: str | None) -> Task | None:
@@ -92,8 +92,8 @@ class Task:
 
     def _take_seat(self, path: Path, by_job: bool) -> Path:
         """Every task arrives at the same record without asking the others."""
-        launch = self._seat.launch + by_job * self._seat.job * MOST_STEPS * MOST_COMMANDS
-        for number in itertools.count(launch * MOST_COMMANDS + 1):  # a task may run several jobs
+        launch = self._seat.launch + by_job * self._seat.job * MAX_STEPS * MAX_COMMANDS
+        for number in itertools.count(launch * MAX_COMMANDS + 1):  # a task may run several jobs
             record = path / f"{RECORD_PREFIX}{number}"
             for part in ("", TASKS_FOLDER, PROBE_FOLDER):
                 (record / part).mkdir(folder.PRIVATE_FOLDER, exist_ok=True)

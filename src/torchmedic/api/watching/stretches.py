@@ -8,27 +8,27 @@ import shutil
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from torchmedic.api.comparing import Comparison
 from torchmedic.api.watching.naming import in_process_words
 from torchmedic.diagnosis.judge import judge, read_options
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Fact, Origin, Trained
+from torchmedic.model.facts import Exit, Trained
 from torchmedic.model.findings import Diagnosis, Finding
-from torchmedic.model.numerics import NonFinite
-from torchmedic.model.raised import Raised
 from torchmedic.model.settings import Settings
 from torchmedic.probe.boot import sitecustomize as boot
+from torchmedic.probe.schema.base import Fact, Origin
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.probe.schema.numerics import NonFinite
 from torchmedic.sources.exception import read_exception
 from torchmedic.sources.run_folder import NEVER_ATTACHED, read_record
+from torchmedic.sources.run_folder.fact_files import read_fact_files
 from torchmedic.sources.run_folder.numerics import read_notes
-from torchmedic.sources.run_folder.sheets import read_sheets
 from torchmedic.supervisor.inprocess import OwnProbe
 from torchmedic.supervisor.monitors import Bell, Monitor
 
@@ -207,7 +207,7 @@ class Borrowed(Stretch):
 
 def _standing(record: Path) -> list[Fact]:
     """What the watchers have found so far, exceptions apart."""
-    return [*read_notes(record, []), *read_sheets(record)]
+    return [*read_notes(record, []), *read_fact_files(record)]
 
 
 def _exit(error: Exception | None) -> Exit:

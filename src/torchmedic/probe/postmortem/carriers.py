@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 import torch
 
-from ..fields import field_name, fields_of
-from ..ring import Delivery, Field, ring
-from .breach import Breach
+from ..core.batch_fields import field_name, fields_of
+from ..core.recent_batches import BatchRecord, Field, ring
+from ..introspect.tensors import is_readable
+from .out_of_range import Breach
 from .stack import Stack
-from .tensors import is_readable
 
-MOST_COLUMNS = 256
+MAX_COLUMNS = 256
 FEWEST_FOR_SHIFT = 4  # elements; fewer may differ by a constant by chance
 # How closely a field matches an operand.
 UNLIKE, SAME_SIZE, SLICED, SAME_OFFENDERS, DERIVED, EQUAL = range(6)
 
 
 class Carrier(NamedTuple):
-    delivery: Delivery
+    delivery: BatchRecord
     field: Field
     breach: Breach  # what counts as an offender in this field
     column: int | None = None  # the operand is `field[..., column]`
@@ -32,11 +32,11 @@ class Carrier(NamedTuple):
         return values.long() + self.shift if self.shift else values
 
 
-def batch_in_use(stack: Stack) -> Delivery | None:
+def batch_in_use(stack: Stack) -> BatchRecord | None:
     """The newest batch of which the failing code holds the most tensors."""
     held = _tensors_in_reach(stack)
 
-    def share(delivery: Delivery) -> int:
+    def share(delivery: BatchRecord) -> int:
         tensors = [field.tensor for field in delivery.fields if field.tensor is not None]
         return sum(max((_sameness(ours, theirs) for theirs in held), default=0) for ours in tensors)
 
@@ -74,13 +74,13 @@ def find(breach: Breach, stack: Stack) -> Carrier | None:
     return found
 
 
-def _longest_field(breach: Breach, delivery: Delivery) -> Carrier | None:
+def _longest_field(breach: Breach, delivery: BatchRecord) -> Carrier | None:
     long = [f for f in delivery.fields if max(f.shape[:2], default=0) >= (breach.length or 0)]
     long.sort(key=lambda field: (len(field.shape) < 2, "mask" in field_name(field.path)))
     return Carrier(delivery, long[0], breach) if long else None
 
 
-def _field_with_nan(breach: Breach, delivery: Delivery) -> Carrier | None:
+def _field_with_nan(breach: Breach, delivery: BatchRecord) -> Carrier | None:
     fields = (f for f in delivery.fields if f.tensor is not None and f.tensor.isnan().any())
     field = next(fields, None)
     return field and Carrier(delivery, field, replace(breach, kind="nan"))
@@ -121,7 +121,7 @@ def _derived(carrier: Carrier, operand: torch.Tensor) -> Carrier | None:
     if (tensor := _comparable(carrier.field)) is None:
         return None
     wanted, columns = _flat(operand), tensor.shape[-1] if tensor.dim() > 1 else 0
-    if 1 < columns <= MOST_COLUMNS and tensor.numel() == columns * len(wanted):
+    if 1 < columns <= MAX_COLUMNS and tensor.numel() == columns * len(wanted):
         fitting = [n for n in range(columns) if torch.equal(_flat(tensor[..., n]), wanted)]
         return carrier._replace(column=fitting[0]) if len(fitting) == 1 else None
     if tensor.numel() == len(wanted) >= FEWEST_FOR_SHIFT and len(torch.unique(wanted)) > 1:

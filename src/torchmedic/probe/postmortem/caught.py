@@ -6,9 +6,9 @@ import sys
 import traceback
 from typing import Any
 
-from ..loops import loops
-from ..ownership import is_own
-from ..progress import progress
+from ..core.own_code import is_own
+from ..core.progress import progress
+from ..core.training_loops import loops
 from . import Record, handlers
 
 MAX_KINDS = 1024

@@ -10,20 +10,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..fields import fields_of
-from ..ownership import Site
-from ..sheet import own_place
-from . import Record, source
+from ..core.batch_fields import fields_of
+from ..core.own_code import Site, frame_at
+from ..introspect import source
+from ..introspect.tensors import is_tensor
+from . import Record
 from .models import Models
 from .stack import Level, Stack
-from .tensors import is_tensor
 
 _DETACHING = {"detach", "detach_", "item", "numpy", "tolist", "data"}
 _NOT_DIFFERENTIABLE = {"argmax", "argmin", "argsort", "long", "int", "bool", "tensor", "Variable"}
 _GRAD_OFF = {"no_grad", "inference_mode"}
 _LOOPS = (ast.For, ast.While)
 _MODULE_TABLES = {"_parameters", "_buffers", "_modules"}
-MOST_CARRIED = 3
+MAX_CARRIED = 3
 
 
 class Binding(NamedTuple):
@@ -96,14 +96,14 @@ class _Flow:
         return source.look_up(ast.parse(name, mode="eval").body, self.level.names)
 
     def place(self, statement: ast.AST) -> Record | None:
-        return own_place(self.level.site._replace(line=getattr(statement, "lineno", 0)))
+        return frame_at(self.level.site._replace(line=getattr(statement, "lineno", 0)))
 
 
 def carried(stack: Stack, models: Models) -> list[Record]:
     """The variables through which this backward reaches a graph that an earlier one freed."""
     # A step in a function of its own gets its state from the loop that calls it.
     by_level = (_carried_in(level) for level in reversed(stack.levels) if level.own)
-    return [*next(filter(None, by_level), []), *_kept_on_modules(models)][:MOST_CARRIED]
+    return [*next(filter(None, by_level), []), *_kept_on_modules(models)][:MAX_CARRIED]
 
 
 def _carried_in(level: Level) -> list[Record]:
@@ -165,7 +165,7 @@ def _kept_on_modules(models: Models) -> Iterator[Record]:
                 yield {
                     "name": f"self.{name}",
                     "how": "carried",
-                    "frame": own_place(Site(file, statement.lineno, method)),
+                    "frame": frame_at(Site(file, statement.lineno, method)),
                     "is_sequence": isinstance(thing, (list, tuple)),
                 }
 
@@ -207,14 +207,14 @@ def _switched_off(site: Site, statement: ast.stmt) -> Record | None:
     for around in source.nesting(site.file, statement.lineno):
         for part in source.expressions(around):
             if switches := _words(part) & _GRAD_OFF:
-                return {"by": min(switches), "frame": own_place(site._replace(line=part.lineno))}
+                return {"by": min(switches), "frame": frame_at(site._replace(line=part.lineno))}
     return None
 
 
 def _left_off(site: Site) -> Record | None:
     for node in ast.walk(source.nesting(site.file, site.line)[0]):
         if isinstance(node, ast.Expr) and source.called(node.value) == "set_grad_enabled":
-            return {"by": "set_grad_enabled", "frame": own_place(Site(site.file, node.lineno, ""))}
+            return {"by": "set_grad_enabled", "frame": frame_at(Site(site.file, node.lineno, ""))}
     return None
 
 
@@ -235,6 +235,6 @@ def _cut_in(callee: Any) -> Record | None:
         if binding in returns or binding.targets & needed:
             site = Site(file, binding.statement.lineno, function.name)
             if stoppers := _stoppers(binding.statement) - {"long", "int", "bool"}:
-                found = {"by": min(stoppers), "frame": own_place(site)}
+                found = {"by": min(stoppers), "frame": frame_at(site)}
             found = _switched_off(site, binding.statement) or found
     return found

@@ -16,20 +16,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..fields import field_name
-from ..ownership import Site
-from ..passes import passes
-from ..ring import Delivery, Field, ring
-from ..sheet import own_place
-from . import Record, provenance, source
-from .breach import POSITIONAL, Breach, first_position, tokenizer_facts
+from ..core.backward_passes import passes
+from ..core.batch_fields import field_name
+from ..core.own_code import Site, frame_at
+from ..core.recent_batches import BatchRecord, Field, ring
+from ..introspect import source
+from ..introspect.tensors import is_tensor
+from . import Record, provenance
 from .carriers import Carrier
 from .models import Models
+from .out_of_range import POSITIONAL, Breach, first_position, tokenizer_facts
 from .stack import Stack
-from .tensors import is_tensor
 
 RECENT_BATCHES = 8  # an error surfaces within a step or two, of a few batches each
-MOST_GRAPH_NODES = 30
+MAX_GRAPH_NODES = 30
 _LABELS = r"(?i)label|target|class|^y$"
 _NOT_IDS = r"(?i)mask|length|index|idx|offset|position"
 _LOSSES = {"cross_entropy", "nll_loss"}
@@ -59,7 +59,7 @@ def _breaks(breach: Breach, field: Field) -> bool:
     return field.tensor is not None and bool(breach.offending(field.tensor).any())
 
 
-def _any_breaks(limits: _Limits, delivery: Delivery, like: Field) -> bool:
+def _any_breaks(limits: _Limits, delivery: BatchRecord, like: Field) -> bool:
     return any(f.path == like.path and _breaks(b, f) for f, b in limits.for_batch(delivery))
 
 
@@ -67,7 +67,7 @@ def _scene(carrier: Carrier, stack: Stack, models: Models, may_reload: bool) -> 
     breach = carrier.breach
     scene, more = provenance.in_batch(carrier, may_reload)
     described = {**breach.record(models), **more, "inferred": True}
-    described["site"] = own_place(_site(breach, stack))
+    described["site"] = frame_at(_site(breach, stack))
     if breach.kind == "embedding":
         described.update(tokenizer_facts(described["values"], stack))
     return {**scene, "breach": described}
@@ -82,7 +82,7 @@ class _Limits:
         self.tokens = [table for table in tables if table not in self.positions + self.segments]
         self.head, self.classes, self.ignored = _classes(stack, models)
 
-    def for_batch(self, delivery: Delivery) -> Iterator[tuple[Field, Breach]]:
+    def for_batch(self, delivery: BatchRecord) -> Iterator[tuple[Field, Breach]]:
         whole = [f for f in delivery.fields if f.dtype in (torch.int64, torch.int32) and f.shape]
         for field in whole:
             name, values = str(field.path[-1]) if field.path else "", field.tensor
@@ -133,7 +133,7 @@ def _width(layer: Any) -> int:
 def _loss_node(stack: Stack) -> Any:
     scalars = (t for _, t in stack.variables() if is_tensor(t) and t.dim() == 0)
     queue = deque(tensor.grad_fn for tensor in scalars)
-    for _ in range(MOST_GRAPH_NODES):
+    for _ in range(MAX_GRAPH_NODES):
         node = queue.popleft() if queue else None
         if type(node).__name__.startswith("NllLoss") and hasattr(node, "_input_metadata"):
             return node

@@ -9,9 +9,10 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from ..fields import Path, fields_of
-from ..watchers.samples import cursors
-from . import Record, source
+from ..core.batch_fields import Path, fields_of
+from ..core.sample_cursor import cursors
+from ..introspect import source
+from . import Record
 from .stack import Level, Stack
 
 ABSENT = "missing"

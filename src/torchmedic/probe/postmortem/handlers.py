@@ -13,11 +13,11 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from ..loops import Line, loops
-from ..ownership import Site, is_own
-from ..sheet import own_place
-from ..watcher import is_ours
-from . import Record, source
+from ..core.own_code import Site, frame_at, is_own
+from ..core.training_loops import Line, loops
+from ..core.watcher import is_ours
+from ..introspect import source
+from . import Record
 from .stack import locals_of
 
 _LOOPS = (ast.For, ast.While)
@@ -204,7 +204,7 @@ def describe(error: BaseException, catch: Catch) -> Record:
     site = caught and at in own and Site(at.file, caught.lineno, at.frame.f_code.co_name)
     return {
         "by": catch.by,
-        "at": own_place(site or None),
+        "at": frame_at(site or None),
         "exits": catch.exits,
         "meant": _is_meant(error, catch, [*around, *(loop for _, loop in left)], bool(training)),
         "left_loop": any(each in own for each, _ in left),
@@ -319,7 +319,7 @@ def _round(at: At, loop: Any) -> Record:
     now, *bounds = (source.look_up(n, names) for n in (loop.target, *loop.iter.args))  # type: ignore[attr-defined]
     if not all(type(each) is int for each in (now, *bounds)) or now not in range(*bounds):
         return {}
-    place = own_place(Site(at.file, loop.lineno, at.frame.f_code.co_name))
+    place = frame_at(Site(at.file, loop.lineno, at.frame.f_code.co_name))
     return {"loop": place, "round": range(*bounds).index(now), "rounds": len(range(*bounds))}
 
 

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from multiprocessing.connection import wait
 from typing import Any
 
-from .. import journal
-from ..feed import Feed
-from ..fields import field_name
-from ..watchers import batches, crashes, samples
-from . import Record, child, datasets, source
+from ..core import crash_stacks, journal, loaders, sample_cursor
+from ..core.batch_fields import field_name
+from ..core.loader_state import LoaderState
+from ..introspect import datasets, source
+from . import Record, guarded_child
 from .fetching import ABSENT, form_at, signature
 from .stack import Stack, dumped_frames
 
@@ -25,12 +25,12 @@ ODD_SHARE = 0.25  # above this the samples vary by nature, and none is at fault
 SLOWER_THAN_OTHERS = 50  # times; less is a slow dataset, not a stuck sample
 
 
-def feed_on(stack: Stack) -> Feed | None:
-    levels = stack.within(batches.LOADER_MODULES, "_next_data", "_process_data")
-    return batches.feed_of(levels[0].locals.get("self")) if levels else None
+def feed_on(stack: Stack) -> LoaderState | None:
+    levels = stack.within(loaders.LOADER_MODULES, "_next_data", "_process_data")
+    return loaders.feed_of(levels[0].locals.get("self")) if levels else None
 
 
-def of_fetch(seen: Record, feed: Feed | None, may_reload: bool) -> Record:
+def of_fetch(seen: Record, feed: LoaderState | None, may_reload: bool) -> Record:
     """The scene of an error that `fetching.observe` saw."""
     loading: Record = {
         key: seen[key] for key in ("stage", "worker", "file", "file_bytes") if key in seen
@@ -38,7 +38,9 @@ def of_fetch(seen: Record, feed: Feed | None, may_reload: bool) -> Record:
     if feed is None:
         return {"loading": loading}
     indices = datasets.indices_of(feed, feed.ordered.get(None))
-    may_reload = may_reload and bool(indices) and child.available() and feed.source() is not None
+    may_reload = (
+        may_reload and bool(indices) and guarded_child.available() and feed.source() is not None
+    )
     if seen["stage"] == "sample":
         rows, loading["retrial"] = _raising_rows(seen, feed, indices, may_reload)
     elif may_reload and (alone := _failing_alone(seen, feed, indices)):
@@ -59,7 +61,7 @@ def of_fetch(seen: Record, feed: Feed | None, may_reload: bool) -> Record:
     return {"loading": loading, "batch": batch, "guilty": guilty}
 
 
-def _named(rows: list[int], seen: Record, feed: Feed, indices: list[Any]) -> list[Any]:
+def _named(rows: list[int], seen: Record, feed: LoaderState, indices: list[Any]) -> list[Any]:
     if not feed.iterable:
         chosen = [indices[row] for row in rows if row < len(indices)]
         return datasets.sample_ids(feed, chosen, beside=next(iter(chosen), None))
@@ -71,7 +73,7 @@ def _named(rows: list[int], seen: Record, feed: Feed, indices: list[Any]) -> lis
 
 
 def _odd_rows(
-    seen: Record, feed: Feed, indices: list[Any], may_reload: bool
+    seen: Record, feed: LoaderState, indices: list[Any], may_reload: bool
 ) -> tuple[list[int], Record | None]:
     if "forms" not in seen:
         return [], None
@@ -82,7 +84,7 @@ def _odd_rows(
             if index not in indices:
                 yield form_at(_load(feed, index), path)
 
-    others = child.in_child(work, RETRIAL_SECONDS).answers if may_reload else []
+    others = guarded_child.in_child(work, RETRIAL_SECONDS).answers if may_reload else []
     counts = Counter([*forms, *others])
     (usual, usual_count), *odd = counts.most_common()
     compared = len(forms) + len(others)
@@ -98,7 +100,7 @@ def _odd_rows(
 
 
 def _failing_alone(
-    seen: Record, feed: Feed, indices: list[Any]
+    seen: Record, feed: LoaderState, indices: list[Any]
 ) -> tuple[list[int], Record | None] | None:
     """A collate function that tokenizes or decodes may fail on one sample, whatever the others."""
     if feed.keeps_order or not feed.batched or {"None", ABSENT} & set(seen.get("forms", ())):
@@ -108,7 +110,7 @@ def _failing_alone(
 
 
 def _raising_rows(
-    seen: Record, feed: Feed, indices: list[Any], may_reload: bool
+    seen: Record, feed: LoaderState, indices: list[Any], may_reload: bool
 ) -> tuple[list[int], Record | None]:
     observed = [] if seen.get("row") is None else [seen["row"]]
     suspects = observed or list(range(len(indices)))
@@ -120,7 +122,7 @@ def _raising_rows(
         for index in [*(indices[row] for row in suspects), *others]:
             yield _raised_by(feed, index, collated=seen["stage"] == "collate")
 
-    answers = child.in_child(work, RETRIAL_SECONDS).answers
+    answers = guarded_child.in_child(work, RETRIAL_SECONDS).answers
     ours, theirs = answers[: len(suspects)], answers[len(suspects) :]
     error = seen["error"]
     if len(ours) < len(suspects) or not all(_is_same(each, error) for each in ours if each):
@@ -145,7 +147,7 @@ def dead_worker(message: str, stack: Stack) -> int | None:
         return int(named[1])
     # A worker that dies with a batch in the queue breaks the handing over of its tensors.
     if stack.within("torch.multiprocessing.reductions", "rebuild_storage_fd"):
-        for level in stack.within(batches.LOADER_MODULES, "_try_get_data"):
+        for level in stack.within(loaders.LOADER_MODULES, "_try_get_data"):
             workers = source.attribute(level.locals.get("self"), "_workers")
             ended = wait([worker.sentinel for worker in workers], DYING_SECONDS)
             return next((worker.pid for worker in workers if worker.sentinel in ended), None)
@@ -154,21 +156,23 @@ def dead_worker(message: str, stack: Stack) -> int | None:
 
 def of_dead_worker(pid: int, may_reload: bool) -> Record:
     """The scene of a worker that ended without an exception."""
-    feed = next((feed for feed in reversed(batches.recent_feeds) if pid in feed.pids), None)
-    if feed is None or (state := samples.last_state(pid)) is None:
+    feed = next((feed for feed in reversed(loaders.recent_feeds) if pid in feed.pids), None)
+    if feed is None or (state := sample_cursor.last_state(pid)) is None:
         return {}
     stage, index, cpu_limit = state
     loading: Record = {
-        "stage": {samples.LOADING: "sample", samples.COLLATING: "collate"}.get(stage, "idle"),
+        "stage": {sample_cursor.LOADING: "sample", sample_cursor.COLLATING: "collate"}.get(
+            stage, "idle"
+        ),
         "worker": feed.pids.index(pid),
         "sample": None if index is None else next(iter(datasets.sample_ids(feed, [index])), None),
         "worker_died": True,
         "exit_status": _exit_status(pid),
         "cpu_limit": cpu_limit,
-        "frames": dumped_frames(journal.read(crashes.CRASH, pid).decode(errors="replace")),
+        "frames": dumped_frames(journal.read(crash_stacks.CRASH, pid).decode(errors="replace")),
     }
     guilty = []
-    if loading["sample"] is not None and may_reload and child.available():
+    if loading["sample"] is not None and may_reload and guarded_child.available():
         loading["retrial"], frames = _retry_fatal(feed, index)
         loading["frames"] = loading["frames"] or frames
         if loading["retrial"] and loading["retrial"]["result"] != "loads":
@@ -186,7 +190,7 @@ def _exit_status(pid: int) -> int | None:
     return ended and ended.si_status * (1 if ended.si_code == os.CLD_EXITED else -1)
 
 
-def _retry_fatal(feed: Feed, suspect: Any) -> tuple[Record | None, list[Record]]:
+def _retry_fatal(feed: LoaderState, suspect: Any) -> tuple[Record | None, list[Record]]:
     """Others go first: if they do not load in the child either, the suspect proves nothing."""
 
     def work() -> Iterator[Any]:
@@ -196,7 +200,7 @@ def _retry_fatal(feed: Feed, suspect: Any) -> tuple[Record | None, list[Record]]
             start = time.monotonic()
             yield _raised_by(feed, index), time.monotonic() - start
 
-    answers, ending, frames = child.in_child(work, RETRIAL_SECONDS)
+    answers, ending, frames = guarded_child.in_child(work, RETRIAL_SECONDS)
     if ending == "blocked" or not answers:
         return None, []
     others, *answers = answers
@@ -209,11 +213,11 @@ def _retry_fatal(feed: Feed, suspect: Any) -> tuple[Record | None, list[Record]]
     return {"result": result, "seconds": RETRIAL_SECONDS, "others_tried": others}, frames
 
 
-def _load(feed: Feed, index: Any) -> Any:
+def _load(feed: LoaderState, index: Any) -> Any:
     return datasets.load((feed.source() or [None])[0], index)
 
 
-def _raised_by(feed: Feed, index: Any, collated: bool = False) -> list[str] | None:
+def _raised_by(feed: LoaderState, index: Any, collated: bool = False) -> list[str] | None:
     try:
         sample = _load(feed, index)
         if collated and (origin := feed.source()):

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..fields import field_name, fields_of
-from ..sheet import own_place
-from ..watchers.layers import built
-from . import Record, source
+from ..core.batch_fields import field_name, fields_of
+from ..core.modules import built
+from ..core.own_code import frame_at
+from ..introspect import source
+from ..introspect.tensors import is_tensor, values
+from . import Record
 from .stack import Level, Stack
-from .tensors import is_tensor, values
 
-MOST_EMPTY = 8
-MOST_GRAPH_NODES = 40  # the output layer is a few views and activations away from the loss
+MAX_EMPTY = 8
+MAX_GRAPH_NODES = 40  # the output layer is a few views and activations away from the loss
 
 
 def _is_module(thing: object) -> bool:
@@ -42,7 +43,7 @@ class Models:
             "path": self.paths.get(id(module), ""),
             "kind": type(module).__name__,
             "arguments": _arguments(module),
-            "built": own_place(built.get(module)),
+            "built": frame_at(built.get(module)),
             "parameters": values(own_parameters(module).items()),
             "inputs": values(_inputs(module, call)) if call else [],
         }
@@ -54,7 +55,7 @@ class Models:
         """Those of the models that were running: another model's do not explain this error."""
         running = {id(m): m for root in self.called[:1] for _, m in _named_modules(root)}
         empty = (m for m in running.values() if _has_empty_weight(m))
-        return [self.layer(module) for module in empty][:MOST_EMPTY]
+        return [self.layer(module) for module in empty][:MAX_EMPTY]
 
     def parameters(self) -> list[torch.Tensor]:
         held = (p for module in self.modules for p in own_parameters(module).values())
@@ -68,7 +69,7 @@ class Models:
     def output_layer(self, logits: torch.Tensor, classes: int) -> nn.Module | None:
         """The nearest layer in the graph behind `logits` that has this many outputs."""
         queue: deque[Any] = deque([logits.grad_fn])
-        for _ in range(MOST_GRAPH_NODES):
+        for _ in range(MAX_GRAPH_NODES):
             if not queue:
                 break
             node = queue.popleft()

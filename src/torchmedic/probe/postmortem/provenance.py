@@ -9,18 +9,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..feed import Feed
-from ..fields import field_name, fields_of
-from ..ring import Field, ring
-from . import Record, carriers, child, datasets, source
-from .breach import Breach
+from ..core.batch_fields import field_name, fields_of
+from ..core.loader_state import LoaderState
+from ..core.recent_batches import Field, ring
+from ..introspect import datasets, source
+from ..introspect.tensors import true_rows
+from . import Record, carriers, guarded_child
 from .carriers import Carrier
+from .out_of_range import Breach
 from .stack import Stack
-from .tensors import true_rows
 
 SURVEY_SAMPLES, SURVEY_SECONDS = 10_000, 3.0
-MOST_DISTINCT = 64  # of one sample's values
-MOST_RECENT_ROWS = 256  # of each batch
+MAX_DISTINCT = 64  # of one sample's values
+MAX_RECENT_ROWS = 256  # of each batch
 _PADDING_COLLATORS = {
     "default_data_collator",
     "DefaultDataCollator",
@@ -52,7 +53,7 @@ def _in_table(breach: Breach, name: str, table: torch.Tensor) -> tuple[Record, R
     counted = torch.unique(table[breach.counted(table) & table.isfinite()]).tolist() or [0]
     rows = true_rows(breach.offending(table))
     seen = {"samples": len(table), "low": counted[0], "high": counted[-1], "whole_dataset": True}
-    return {"guilty": rows[: datasets.MOST_LISTED]}, {
+    return {"guilty": rows[: datasets.MAX_LISTED]}, {
         "table": name,
         "seen": {**seen, "distinct": len(counted), "bad_samples": len(rows)},
     }
@@ -96,7 +97,7 @@ def in_batch(carrier: Carrier, may_reload: bool) -> tuple[Record, Record]:
     }
 
 
-def _only_pads(feed: Feed) -> bool:
+def _only_pads(feed: LoaderState) -> bool:
     """Whether the collate function is one of transformers' that keep each row and its values."""
     collate = (feed.source() or (None, None))[1]
     collate = source.stored(collate).get("data_collator", collate)  # Trainer wraps it
@@ -142,7 +143,7 @@ def _read(carrier: Carrier, values: torch.Tensor, mask: Any = None) -> Reading |
     distinct = torch.unique(values[breach.counted(values) & values.isfinite()]).tolist()
     if not distinct:
         return Reading(0, 0, [], True) if offends else None
-    return Reading(distinct[0], distinct[-1], distinct[:MOST_DISTINCT], offends)
+    return Reading(distinct[0], distinct[-1], distinct[:MAX_DISTINCT], offends)
 
 
 def _length(carrier: Carrier, values: torch.Tensor) -> int:
@@ -155,7 +156,7 @@ def _recent(carrier: Carrier) -> Iterator[Reading]:
     for delivery in ring.newest_first() if carrier.breach.kind != "position" else ():
         for field in delivery.fields if delivery.feed is carrier.delivery.feed else ():
             if field.path == carrier.field.path and (tensor := field.tensor) is not None:
-                rows = tensor[:MOST_RECENT_ROWS] if tensor.dim() else [tensor]
+                rows = tensor[:MAX_RECENT_ROWS] if tensor.dim() else [tensor]
                 yield from filter(None, (_read(carrier, row) for row in rows))
 
 
@@ -165,7 +166,7 @@ def _reload(carrier: Carrier, indices: list[Any]) -> dict[tuple[str, int], Readi
     held = feed.source()
     # Reading any other stream again might consume what it reads.
     rereadable = held and type(held[0]).__module__.startswith("webdataset.") and feed.batched
-    if held is None or not child.available() or (feed.iterable and not rereadable):
+    if held is None or not guarded_child.available() or (feed.iterable and not rereadable):
         return {}
     dataset, collate = held
 
@@ -187,7 +188,7 @@ def _reload(carrier: Carrier, indices: list[Any]) -> dict[tuple[str, int], Readi
         for index in datasets.spread(feed, SURVEY_SAMPLES):
             yield "survey", index, read(datasets.load(dataset, index))
 
-    answers = child.in_child(work, SURVEY_SECONDS).answers
+    answers = guarded_child.in_child(work, SURVEY_SECONDS).answers
     return {(part, number): reading and Reading(*reading) for part, number, reading in answers}
 
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ..progress import progress
-from ..replicas.ledger import ledger
-from ..replicas.replica import Replica
-from ..sheet import own_place
-from ..watchers.layers import built
+from ..core.modules import built
+from ..core.own_code import frame_at
+from ..core.progress import progress
+from ..watchers.replicas.ledger import ledger
+from ..watchers.replicas.replica import Replica
 from . import Record
 from .stack import Stack
 
 MISSING = r"Parameter indices which did not receive grad for rank \d+:((?: \d+)+)"
 TWICE = r"Parameter at index (\d+) .*has been marked as ready twice"
-MOST_NAMES = 200
+MAX_NAMES = 200
 
 
 def examine(message: str, stack: Stack) -> Record | None:
@@ -33,16 +33,16 @@ def examine(message: str, stack: Stack) -> Record | None:
     current = dict(wrapper.module.named_parameters(remove_duplicate=False))
     modules = dict(wrapper.module.named_modules())
     return {
-        "names": [name for name, _ in named][:MOST_NAMES],
+        "names": [name for name, _ in named][:MAX_NAMES],
         "managed": len(managed),
         "layers": [
-            {"path": path, "kind": type(layer).__name__, "built": own_place(built.get(layer))}
+            {"path": path, "kind": type(layer).__name__, "built": frame_at(built.get(layer))}
             for path in _layers({name for name, _ in named}, [name for name, _ in managed])
             if (layer := modules.get(path)) is not None
         ],
         "frozen": bool(named) and all(p is not None and not p.requires_grad for _, p in named),
         "replaced": bool(named) and all(p is None or current.get(n) is not p for n, p in named),
-        "wrapped": own_place(replica.built),
+        "wrapped": frame_at(replica.built),
         "finds_unused": bool(wrapper.find_unused_parameters),
     }
 
@@ -74,7 +74,7 @@ def _layers(named: set[str], every: list[str]) -> list[str]:
     for name in (name for name in every if name in named):
         whole = (name[:at] for at in _dots(name) if name[:at] not in others)
         found[next(whole, name.rpartition(".")[0])] = True
-    return [path for path in found if path][:MOST_NAMES]
+    return [path for path in found if path][:MAX_NAMES]
 
 
 def _dots(name: str) -> list[int]:

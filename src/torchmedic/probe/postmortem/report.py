@@ -11,12 +11,13 @@ from typing import Any
 
 from torch._utils import ExceptionWrapper
 
-from .. import journal
-from ..progress import progress
-from ..quiet import no_warnings
-from . import Record, fetching, source
-from .child import no_collection
-from .scene import examine
+from ..core import journal
+from ..core.progress import progress
+from ..core.quiet_warnings import no_warnings
+from ..introspect import source
+from . import Record, fetching
+from .error_context import examine
+from .guarded_child import no_collection
 from .stack import Stack
 
 # A job may handle an error in every step. Only so many are examined, and only so many kinds kept.
@@ -82,7 +83,7 @@ def _record_fatal(error: Exception, ends_job: bool) -> None:
     journal.save("error.json", {**head, "raised": _chain(error, True, False, may_reload=False)})
     raised = _chain(error, fatal=True, deep=True, may_reload=ends_job)
     journal.save("error.json", {**head, "raised": raised})
-    from ..capsule.crash import save_for
+    from .capsule.crash import save_for
 
     save_for(raised)
 

@@ -10,15 +10,15 @@ from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
-from .. import hidden_hook
-from ..frames import MAY_DROP_WHILE_TRACED, drop_snapshot
-from ..ownership import Site, is_own, is_own_file
-from ..sheet import own_place
-from ..watcher import HOME, is_ours
-from . import Record, source
-from .tensors import values
+from ..core import hidden_hook
+from ..core.own_code import Site, frame_at, is_own, is_own_file
+from ..core.watcher import HOME, is_ours
+from ..introspect import source
+from ..introspect.frame_locals import MAY_DROP_WHILE_TRACED, drop_snapshot
+from ..introspect.tensors import values
+from . import Record
 
-MOST_FRAMES = 200  # half from each end, for a runaway recursion
+MAX_FRAMES = 200  # half from each end, for a runaway recursion
 
 
 class Level:
@@ -80,7 +80,7 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
 
 
 def _place(site: Site, own: bool) -> Record:
-    return {**(own_place(site) or {}), "own": own}
+    return {**(frame_at(site) or {}), "own": own}
 
 
 class Stack:
@@ -91,8 +91,8 @@ class Stack:
             if not is_ours(entry.tb_frame.f_code):
                 levels.append(Level(entry))
             entry = entry.tb_next
-        half = MOST_FRAMES // 2
-        self.levels = levels if len(levels) <= MOST_FRAMES else levels[:half] + levels[-half:]
+        half = MAX_FRAMES // 2
+        self.levels = levels if len(levels) <= MAX_FRAMES else levels[:half] + levels[-half:]
         self.own = next((level for level in reversed(self.levels) if level.own), None)
 
     def within(self, module: str | tuple[str, ...], *functions: str) -> list[Level]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 _GONE = ".torchmedic-gone"  # in a shadow folder: an empty file for each real entry deleted
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_MOST_LINKS = 40  # as in Linux
+_MAX_LINKS = 40  # as in Linux
 
 
 class _Place(NamedTuple):
@@ -53,7 +53,7 @@ class Shadow:
             content = self._content(seen, deleted)
             changed = changed or content != seen
             if (follow or names) and os.path.islink(content):
-                if (links := links + 1) > _MOST_LINKS:
+                if (links := links + 1) > _MAX_LINKS:
                     raise _error(errno.ELOOP, path)
                 target = os.path.join(os.path.dirname(seen), os.readlink(content))
                 names = [*target.removeprefix(self._root).split("/"), *names]

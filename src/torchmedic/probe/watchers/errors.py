@@ -22,12 +22,12 @@ from torch._utils import ExceptionWrapper
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import get_worker_info
 
-from ..loops import loops
-from ..ownership import is_own
-from ..passes import passes
-from ..progress import progress
-from ..watcher import DEVICE_FAILED, Watcher, is_ours
-from . import batches
+from ..core import loaders
+from ..core.backward_passes import passes
+from ..core.own_code import is_own
+from ..core.progress import progress
+from ..core.training_loops import loops
+from ..core.watcher import DEVICE_FAILED, Watcher, is_ours
 
 # These format an exception because it has ended a child process.
 _LAST_RITES = {("multiprocessing.process", "_bootstrap"), ("torch.multiprocessing.spawn", "_wrap")}
@@ -140,7 +140,7 @@ def handled(error: Any, shown: str) -> bool:
             _defer(error, fatal=False, handling=handling)
         else:
             _record(error, fatal=False, handling=handling)
-            batches.release_datasets()
+            loaders.release_datasets()
         return True
     finally:
         del _noticing.busy

@@ -16,11 +16,11 @@ from typing import Any
 
 import torch
 
-from .. import ENDED, REPLAY, RUNNING, TRIAL, journal
-from ..progress import progress
-from ..sheet import own_place, site_of
-from ..watcher import Hook, Watcher, is_ours
-from . import crashes
+from .. import ENDED, REPLAY, RUNNING, TRIAL
+from ..core import crash_stacks, journal
+from ..core.own_code import frame_at, site_of
+from ..core.progress import progress
+from ..core.watcher import Hook, Watcher, is_ours
 
 _ENDING_SIGNALS = {getattr(signal, f"SIG{name}", 0) for name in ("TERM", "KILL", "INT", "HUP")}
 
@@ -61,7 +61,7 @@ def _announce(*_: object) -> None:
     if _announced != os.getpid():
         _announced = os.getpid()
         if _announced != _first_pid:
-            crashes.arm_in_fork()
+            crash_stacks.arm_in_fork()
         told = {
             "born": _born,
             "argv": [str(word)[:200] for word in getattr(sys, "argv", ())[:1]],
@@ -134,7 +134,7 @@ def _save_exit(status: int, call: str) -> None:
 
         if not (frame and in_training_loop(frame)):
             return
-    told = {} if relayed else {"call": call, "at": own_place(site_of(frame))}
+    told = {} if relayed else {"call": call, "at": frame_at(site_of(frame))}
     journal.save("exit.json", {"status": status, "events": progress.events, **told})
 
 

@@ -11,26 +11,25 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from .. import optimizers
-from ..ownership import Site, builder_of
-from ..passes import Lane, passes
-from ..progress import progress
-from ..sheet import Sheet, own_place, site_of
-from ..side_table import SideTable
-from ..watcher import Watcher
-from . import batches
+from ..core import loaders, optimizers
+from ..core.backward_passes import Epoch, passes
+from ..core.own_code import Site, builder_of, frame_at, site_of
+from ..core.progress import progress
+from ..core.sheet import Sheet
+from ..core.side_table import SideTable
+from ..core.watcher import Watcher
 
 # These pass a sampler's order on. A batch sampler of the job's own may shuffle it again.
 KEEP_ORDER = ("torch.utils.data.sampler", "accelerate.data_loader")
-MOST_DECKS = 8
+MAX_DECKS = 8
 FEWEST_BATCHES = 2  # in one batch the order does not matter
-MOST_STEPS_A_BATCH = 3  # a loader that is read more seldom feeds an evaluation
+MAX_STEPS_A_BATCH = 3  # a loader that is read more seldom feeds an evaluation
 
 Args = tuple[Any, ...]
 
 
-class Epoch(NamedTuple):
-    lane: Lane
+class ShuffledEpoch(NamedTuple):
+    lane: Epoch
     step: int  # its first
     loop: Site | None
     number: object  # the sampler's own count
@@ -41,7 +40,7 @@ class Epoch(NamedTuple):
         used = [batch.feed for made in list(passes.recent) for batch in made.batches if batch]
         return (
             dealt >= FEWEST_BATCHES
-            and 0 < steps <= MOST_STEPS_A_BATCH * dealt
+            and 0 < steps <= MAX_STEPS_A_BATCH * dealt
             and (self.lane in passes.lanes or self.lane.feed in used)
         )
 
@@ -51,19 +50,21 @@ class Deck:
 
     def __init__(self, built: Site | None) -> None:
         self.built = built
-        self._open: Epoch | None = None
+        self._open: ShuffledEpoch | None = None
         self._previous: tuple[object, ...] = ()
         self._dataset: Callable[[], object] | None = None
         self.record: dict[str, Any] = {}
 
-    def begin(self, sampler: Any, lane: Lane) -> None:
+    def begin(self, sampler: Any, lane: Epoch) -> None:
         if self._dataset and self._dataset() is None:  # other data now has its address
             self._previous = ()
         with contextlib.suppress(TypeError):  # a list
             self._dataset = weakref.ref(sampler.dataset)
         # A new optimizer, as in cross-validation, may well start from the same order.
         order = sampler.epoch, sampler.seed, sampler.rank, sampler.total_size, optimizers.newest
-        self._open = Epoch(lane, progress.steps, site_of(sys._getframe()), sampler.epoch, order)
+        self._open = ShuffledEpoch(
+            lane, progress.steps, site_of(sys._getframe()), sampler.epoch, order
+        )
 
     def close(self) -> bool:
         """Whether the epoch that has ended repeated the one before."""
@@ -74,8 +75,8 @@ class Deck:
         if previous != epoch.order:
             return False
         self.record = self.record or {
-            "built": own_place(self.built),
-            "loop": own_place(epoch.loop),
+            "built": frame_at(self.built),
+            "loop": frame_at(epoch.loop),
             "epoch": epoch.number if type(epoch.number) is int else None,
             "step": epoch.step,
             "epochs": 1,
@@ -101,14 +102,14 @@ class Dealer:
             self._watcher.at_end(self._exiting)
 
     def _began(self, args: Args, iterator: object) -> None:
-        sampler, lane = _shuffler_of(args[0]), batches.lane_of(iterator)
+        sampler, lane = _shuffler_of(args[0]), loaders.lane_of(iterator)
         if sampler is None or lane is None or not torch.is_grad_enabled():
             return
         # Not by sampler: a job may build a new one over the same data in each epoch.
         built = self._built.get(sampler)
         key = built, id(sampler.dataset)
         deck = self._decks[key] = self._decks.pop(key, Deck(built))
-        if len(self._decks) > MOST_DECKS:
+        if len(self._decks) > MAX_DECKS:
             del self._decks[next(iter(self._decks))]
         self._close(deck)
         deck.begin(sampler, lane)

@@ -29,16 +29,17 @@ from typing import Any
 import torch
 from torch.utils.data import dataloader, get_worker_info
 
-from .. import REPLAY, TRIAL, journal
-from ..allowance import Allowance
-from ..feed import Feed
-from ..loops import loops
-from ..ownership import is_own
-from ..passes import passes
-from ..progress import progress
-from ..training import tracing
-from ..watcher import Watcher, named
-from . import batches, errors
+from .. import REPLAY, TRIAL
+from ..core import journal, loaders
+from ..core.allowance import Allowance
+from ..core.backward_passes import passes
+from ..core.loader_state import LoaderState
+from ..core.own_code import is_own
+from ..core.progress import progress
+from ..core.training_loops import loops
+from ..core.watcher import Watcher, named
+from ..introspect import frame_tracer
+from . import errors
 
 IDLE_BATCHES = (2, 8, 32, 128)  # a loader may read one ahead
 CLEAN_BATCHES, MAX_CLEAN_BATCHES = 4, 32  # each error has this many more batches followed
@@ -71,8 +72,8 @@ def install(watcher: Watcher) -> None:
     follower = Follower(watcher)
     watcher.wrap(torch.optim.Optimizer, "__init__", after=follower.optimizer_built)
     listener = watcher.guard(follower.epoch_began)
-    batches.epoch_listeners.append(listener)
-    watcher.keep(lambda: batches.epoch_listeners.remove(listener))
+    loaders.epoch_listeners.append(listener)
+    watcher.keep(lambda: loaders.epoch_listeners.remove(listener))
 
 
 def _note_training_lines(watcher: Watcher) -> None:
@@ -125,7 +126,7 @@ def _task_failed(args: Args, _: object) -> None:
 def _result_raised(args: Args, error: object) -> None:
     """By its text, since the task may have run in another process."""
     if isinstance(error, Exception) and error is args[0]._exception and len(_asked) < MAX_ASKED:
-        from ..postmortem.source import text_of
+        from ..introspect.source import text_of
 
         if (text := f"{type(error).__name__}: {text_of(error)[:200]}") not in _asked:
             _asked[text] = None
@@ -146,7 +147,7 @@ def _file_has_handlers(file: str) -> bool:
 class Follower:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
-        self._tracer = tracing.Tracer(watcher)
+        self._tracer = frame_tracer.Tracer(watcher)
         self._allowance = Allowance(free_seconds=0.5, share=0.001)
         self._iterators: set[weakref.ref[Any]] = set()
         self._counts_batches = self._has_read_source = self._awaits_backward = False
@@ -178,7 +179,7 @@ class Follower:
             self._blocks_left += 1
             self._follow_if_caught()
 
-    def epoch_began(self, feed: Feed) -> None:
+    def epoch_began(self, feed: LoaderState) -> None:
         iterator = feed.iterator and feed.iterator()
         if iterator is None or get_worker_info() or not _has_handlers(sys._getframe()):
             return
@@ -215,7 +216,7 @@ class Follower:
         elif isinstance(error, Exception):
             self._follow_if_caught()
 
-    def _iterator_gone(self, feed: Feed, reference: weakref.ref[Any]) -> None:
+    def _iterator_gone(self, feed: LoaderState, reference: weakref.ref[Any]) -> None:
         """An error on its way up is out of a callback's reach, so `break` looks the same."""
         self._iterators.discard(reference)
         if not (feed.ended or sys.is_finalizing()):
@@ -230,7 +231,7 @@ class Follower:
 
     def _follow(self, brief: bool) -> None:
         """`brief`: only up to the job's next line. Else up to the next batch."""
-        tracing.stop_all()  # another watcher may await a step that is not coming
+        frame_tracer.stop_all()  # another watcher may await a step that is not coming
         if self._tracer.start(self._see, is_own):
             self._thread, self._began = threading.get_ident(), perf_counter()
             self._brief, self._done, self._awaits_backward = brief, False, False

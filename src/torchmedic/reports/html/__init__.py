@@ -10,19 +10,20 @@ from markupsafe import Markup
 from msgspec.structs import replace
 
 from torchmedic.model import wording
-from torchmedic.model.collectives import Collective, Standing
-from torchmedic.model.curves import Curve
+from torchmedic.model.collectives import Collective, CollectiveCounters
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Fact, Setting
+from torchmedic.model.facts import Setting
 from torchmedic.model.findings import Diagnosis
-from torchmedic.model.leaks import Footprint, Growth
-from torchmedic.model.numerics import NonFinite
-from torchmedic.model.positions import Position
 from torchmedic.model.preflight import coverage
-from torchmedic.model.replicas import Pace
 from torchmedic.model.series import Series
 from torchmedic.model.usage import MemoryTimeline, Timing
 from torchmedic.model.version import __version__
+from torchmedic.probe.schema.base import Fact
+from torchmedic.probe.schema.curves import Curve
+from torchmedic.probe.schema.memory import GrowingVariable, MemoryUse
+from torchmedic.probe.schema.numerics import NonFinite
+from torchmedic.probe.schema.positions import Position
+from torchmedic.probe.schema.replicas import RankTiming
 from torchmedic.reports import phrases
 from torchmedic.reports.html import curves, growth, heading, memory, ranks, timing
 from torchmedic.reports.html.heading import Context
@@ -35,8 +36,16 @@ __all__ = ["Context", "as_fragment", "as_html", "prepare"]
 
 LONGEST_SUBJECT = 300
 # The facts that a page shows. No other reaches its sections, since only these are redacted.
-DRAWN: tuple[type[Fact], ...] = (Curve, NonFinite, Series, Position, Collective, Standing, Pace)
-DRAWN += (Growth, Footprint, MemoryTimeline, Timing, Setting)
+DRAWN: tuple[type[Fact], ...] = (
+    Curve,
+    NonFinite,
+    Series,
+    Position,
+    Collective,
+    CollectiveCounters,
+    RankTiming,
+)
+DRAWN += (GrowingVariable, MemoryUse, MemoryTimeline, Timing, Setting)
 
 
 def as_html(

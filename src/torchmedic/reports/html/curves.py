@@ -7,25 +7,24 @@ import math
 from collections.abc import Sequence
 
 from markupsafe import Markup
-from msgspec.structs import replace
 
-from torchmedic.model.curves import Curve, Point
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
-from torchmedic.model.numerics import NonFinite
 from torchmedic.model.series import Series
+from torchmedic.probe.schema.curves import Curve, Point
+from torchmedic.probe.schema.numerics import NonFinite
 from torchmedic.reports.html import plots
 from torchmedic.reports.html.palette import BLUE, GREEN, VERMILION, faded
 from torchmedic.reports.html.plots import Plots, Spec
 from torchmedic.reports.html.templating import render
 
-LEAST_POINTS, LEAST_BEFORE_NAN = 10, 2  # fewer show no course
-MOST_MARKERS = 60
+MIN_POINTS, MIN_BEFORE_NAN = 10, 2  # fewer show no course
+MAX_MARKERS = 60
 LOG_RATIO = 200  # over a wider range a linear axis flattens all but the top
 CLOSE_UP_STEPS = 30
 HEADROOM = 10  # above the highest loss before those steps
 SPIKE = 2  # times the first loss and the last: worth a mention
-MOST_SERIES = 4
+MAX_SERIES = 4
 
 Mark = tuple[int, str]
 
@@ -58,7 +57,7 @@ def _chart(
     width = curve.width if curve else 1
     # The job may have been killed before its curve was written again.
     points += [each for each in last_steps if not points or each.step >= points[-1].step + width]
-    if len(points) < (LEAST_BEFORE_NAN if alerts else LEAST_POINTS):
+    if len(points) < (MIN_BEFORE_NAN if alerts else MIN_POINTS):
         return Markup()
     mark = _mark(diagnosis)
     if name:  # the steps are counted over all models, so another's failure may lie among them
@@ -67,7 +66,7 @@ def _chart(
     ceiling = _ceiling(points) if last_steps and last_steps[-1].step >= points[-1].step else None
     whole = charts.add("the loss at each step", *_figure(points, mark, ceiling))
     close_up = last_steps[-CLOSE_UP_STEPS:] if ceiling or width > 1 else []
-    close_up = [replace(point, rate=None) for point in close_up]
+    close_up = [point._replace(rate=None) for point in close_up]
     top = max(points, key=lambda point: point.high)
     return render(
         "curves.html",
@@ -89,7 +88,7 @@ def _chart(
 
 def _printed(series: Sequence[Series]) -> Markup:
     """A log yields only the few readings before the first bad one, which a table shows best."""
-    shown = [each for each in series if len(each.earlier) >= LEAST_BEFORE_NAN][:MOST_SERIES]
+    shown = [each for each in series if len(each.earlier) >= MIN_BEFORE_NAN][:MAX_SERIES]
     return render("curves.html", series=shown) if shown else Markup()
 
 
@@ -165,7 +164,7 @@ def _loss(points: Sequence[Point], steps: list[int]) -> list[Spec]:
     mean: Spec = {
         "x": steps,
         "y": [point.mean for point in points],
-        "mode": "lines+markers" if len(points) <= MOST_MARKERS else "lines",
+        "mode": "lines+markers" if len(points) <= MAX_MARKERS else "lines",
         "line": {"color": BLUE, "width": 1.6, "simplify": False},
         "marker": {"size": 5},
         "hovertemplate": "loss %{y:.5g}<extra></extra>",

@@ -7,14 +7,20 @@ from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from torchmedic.model import wording
-from torchmedic.model.collectives import Collective, Standing
+from torchmedic.model.collectives import Collective, CollectiveCounters
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.positions import Call, Group, Position, Run, by_rank
+from torchmedic.probe.schema.positions import (
+    CollectiveCall,
+    Position,
+    ProcessGroup,
+    RankRange,
+    by_rank,
+)
 
 WORLD = "0"  # the default group's name
-MOST_COLUMNS = 6
-MOST_EARLIER = 2  # finished collectives, shown for their rhythm where there is room
-MOST_WEIGHED = 8  # ranks at fault by which the columns are chosen
+MAX_COLUMNS = 6
+MAX_EARLIER = 2  # finished collectives, shown for their rhythm where there is room
+MAX_WEIGHED = 8  # ranks at fault by which the columns are chosen
 
 # other: waiting in a different call. outside: not a member of the group.
 State = Literal["finished", "waiting", "other", "absent", "unknown", "outside"]
@@ -38,7 +44,7 @@ class Grid:
         if not any(position.pending for position in self.at.values()):
             self.at = {**self.at, **_from_log(evidence)}
         self.descriptions: dict[str, str] = {}
-        self._members: dict[str, set[Run]] = defaultdict(set)
+        self._members: dict[str, set[RankRange]] = defaultdict(set)
         self._lowest: dict[str, int] = {}
         self._alike = {id(position): position for position in self.at.values()}
         for position in self._alike.values():
@@ -55,14 +61,14 @@ class Grid:
         waiters = Counter(
             column for position in self.at.values() for column in self._stops(position)
         )
-        weighed = sorted(blamed)[:MOST_WEIGHED]
+        weighed = sorted(blamed)[:MAX_WEIGHED]
 
         def weight(column: Column) -> tuple[bool, bool, bool, int]:
             states = {self.cell(rank, column).state for rank in weighed}
             lacking = self._lowest.get(column.group, column.sequence) < column.sequence
             return "absent" in states, "waiting" in states, lacking, waiters[column]
 
-        chosen = sorted(waiters, key=weight, reverse=True)[:MOST_COLUMNS]
+        chosen = sorted(waiters, key=weight, reverse=True)[:MAX_COLUMNS]
         if len({column.group for column in chosen}) != 1:
             return chosen
         group, first = min(chosen)
@@ -72,7 +78,7 @@ class Grid:
             for call in position.finished
             if call.group == group and 0 < call.sequence < first
         }
-        return sorted([*sorted(finished)[-MOST_EARLIER:], *chosen])[-MOST_COLUMNS:]
+        return sorted([*sorted(finished)[-MAX_EARLIER:], *chosen])[-MAX_COLUMNS:]
 
     def cell(self, rank: int, column: Column, with_operands: bool = False) -> Cell:
         position = self.at.get(rank, Position())
@@ -112,7 +118,7 @@ class Grid:
         return list(dict.fromkeys([*numbered[:1], *lacking.values()]))
 
 
-def _operands(call: Call) -> str:
+def _operands(call: CollectiveCall) -> str:
     shapes = [wording.shape(shape) for shape in call.shapes[:2]]
     return " ".join(filter(None, [call.dtype, *shapes, "..." * (len(call.shapes) > 2)]))
 
@@ -129,15 +135,15 @@ def _from_log(evidence: Evidence) -> dict[int, Position]:
         and len(groups) < 2
         and not any(each.in_subgroup for each in evidence.of(Collective))
     ):
-        for standing in evidence.of(Standing):
-            unfinished = Call(operation="", group=sole, sequence=standing.completed + 1)
+        for standing in evidence.of(CollectiveCounters):
+            unfinished = CollectiveCall(operation="", group=sole, sequence=standing.completed + 1)
             position = Position(
                 pending=(unfinished,) * (standing.enqueued > standing.completed),
-                groups=(Group(name=sole, reached=standing.enqueued),),
+                groups=(ProcessGroup(name=sole, reached=standing.enqueued),),
             )
             found.update(dict.fromkeys(standing.origin.ranks, position))
     for timeout in reversed(timeouts):  # a rank's first timeout prevails
-        call = Call(
+        call = CollectiveCall(
             operation=timeout.operation,
             group=timeout.group or sole,
             sequence=timeout.sequence or 0,

@@ -6,7 +6,7 @@ from markupsafe import Markup
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
-from torchmedic.model.leaks import HOST, Footprint, Growth
+from torchmedic.probe.schema.memory import HOST, GrowingVariable, MemoryUse
 from torchmedic.reports import units
 from torchmedic.reports.html import plots
 from torchmedic.reports.html.bars import segments
@@ -15,7 +15,7 @@ from torchmedic.reports.html.plots import Plots
 from torchmedic.reports.html.templating import render
 
 CODES = ("memory-leak", "host-out-of-memory", "gpu-out-of-memory")
-LEAST_READINGS = 3
+MIN_READINGS = 3
 NEAR = 3  # a limit of more than this many times the use would flatten the line
 
 
@@ -23,12 +23,12 @@ def section(diagnosis: Diagnosis, evidence: Evidence, charts: Plots) -> Markup:
     finding = next((each for each in diagnosis.findings if each.code in CODES), None)
     if finding is None or diagnosis.memory:
         return Markup()
-    largest = max(evidence.of(Growth), key=lambda growth: growth.bytes, default=None)
+    largest = max(evidence.of(GrowingVariable), key=lambda growth: growth.bytes, default=None)
     on_host = finding.code == "host-out-of-memory" or (
         finding.code == "memory-leak" and (largest is None or largest.device == HOST)
     )
     footprint = max(
-        (each for each in evidence.of(Footprint) if (each.device == HOST) == on_host),
+        (each for each in evidence.of(MemoryUse) if (each.device == HOST) == on_host),
         key=lambda each: (each.origin.rank in finding.ranks, each.used),
         default=None,
     )
@@ -51,9 +51,9 @@ def section(diagnosis: Diagnosis, evidence: Evidence, charts: Plots) -> Markup:
     )
 
 
-def _history(footprint: Footprint, charts: Plots) -> Markup:
+def _history(footprint: MemoryUse, charts: Plots) -> Markup:
     readings = sorted(dict(footprint.history).items())
-    if len(readings) < LEAST_READINGS:
+    if len(readings) < MIN_READINGS:
         return Markup()
     most = max(used for _, used in readings)
     unit, scale = units.size_unit(most)

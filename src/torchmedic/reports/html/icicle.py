@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from torchmedic.model.usage import Time
 from torchmedic.reports import phrases
 
-LEAST_SHARE = 0.004  # of the whole; a narrower tile is under four pixels
-MOST_LEVELS = 8  # the innermost are kept
+MIN_SHARE = 0.004  # of the whole; a narrower tile is under four pixels
+MAX_LEVELS = 8  # the innermost are kept
 
 
 @dataclass
@@ -31,7 +31,7 @@ def icicle(time: Time, blamed: Collection[tuple[str, int]]) -> Tile | None:
     root = Tile("")
     for spent in time.lines:
         path = [root]
-        for site in spent.stack[-MOST_LEVELS:]:
+        for site in spent.stack[-MAX_LEVELS:]:
             key = site.file, site.line
             kind = "blamed" if key in blamed else "line"
             made = Tile(phrases.brief_where(site), site.code or phrases.function_of(site), kind)
@@ -46,10 +46,10 @@ def icicle(time: Time, blamed: Collection[tuple[str, int]]) -> Tile | None:
                 tile.phases[spent.name] = tile.phases.get(spent.name, 0.0) + spent.seconds
     rest = time.step_seconds - root.seconds
     root.seconds = max(root.seconds, time.step_seconds)
-    _prune(root, root.seconds * LEAST_SHARE)
+    _prune(root, root.seconds * MIN_SHARE)
     if all(tile.kind == "call" for tile in root.children.values()):
         return None
-    if rest > root.seconds * LEAST_SHARE:
+    if rest > root.seconds * MIN_SHARE:
         root.children[None] = Tile("elsewhere", "", "rest", rest, rest / root.seconds)
     return root
 

@@ -16,9 +16,9 @@ from torchmedic.reports.html.palette import VERMILION, colours, faded
 from torchmedic.reports.html.plots import Plots
 from torchmedic.reports.html.templating import render
 
-MOST_ROWS = 40
-MOST_BARS = 16
-MOST_STEP_RULES = 50
+MAX_ROWS = 40
+MAX_BARS = 16
+MAX_STEP_RULES = 50
 # What stays from step to step lies at the bottom, so that what comes and goes has a level floor.
 STACKING = ("parameters", "optimizer", "gradients", "inputs", "activations")
 
@@ -40,12 +40,12 @@ def section(diagnosis: Diagnosis, evidence: Evidence, charts: Plots) -> Markup:
         usage=usage,
         categories=_segments(memory.at_peak),
         chart=timeline and _timeline(timeline, charts),
-        steps=timeline and 0 < len(timeline.step_starts) <= MOST_STEP_RULES,
+        steps=timeline and 0 < len(timeline.step_starts) <= MAX_STEP_RULES,
         layers=[name for name in _stacked(timeline.sizes) if any(timeline.sizes[name])]
         if timeline
         else [],
         ranks=_bars(memory),
-        largest=memory.largest[:MOST_ROWS],
+        largest=memory.largest[:MAX_ROWS],
         colours=colours(
             [
                 *(timeline.sizes if timeline else ()),
@@ -66,7 +66,7 @@ def _segments(at_peak: Mapping[str, int]) -> list[Segment]:
 
 
 def _bars(memory: Memory) -> list[Bar]:
-    groups = usage.alike_memories(memory.ranks)[:MOST_BARS]
+    groups = usage.alike_memories(memory.ranks)[:MAX_BARS]
     fullest = max((group[0].peak_bytes for group in groups), default=0) or 1
     return [
         Bar(
@@ -106,7 +106,7 @@ def _timeline(timeline: MemoryTimeline, charts: Plots) -> Markup:
         }
         traces.append(trace)
     peak = moments[totals.index(max(totals))]
-    starts = timeline.step_starts if len(timeline.step_starts) <= MOST_STEP_RULES else ()
+    starts = timeline.step_starts if len(timeline.step_starts) <= MAX_STEP_RULES else ()
     leftwards = peak > (moments[0] + moments[-1]) / 2
     layout = {
         "xaxis": plots.x_axis(

@@ -10,15 +10,15 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Frame, deepest_own
 from torchmedic.model.findings import Diagnosis
-from torchmedic.model.positions import Position
+from torchmedic.probe.schema.base import Frame, deepest_own
+from torchmedic.probe.schema.positions import Position
 from torchmedic.reports.html.grid import WORLD, Cell, Column, Grid
 from torchmedic.reports.html.plots import Plots
 from torchmedic.reports.html.templating import render
 
-MOST_ROWS = 20
-LEAST_FOR_MAP, MOST_SQUARES = 33, 4096
+MAX_ROWS = 20
+MIN_FOR_MAP, MAX_SQUARES = 33, 4096
 ACTIVITIES = {
     "working": "working",
     "computing": "computing",
@@ -69,17 +69,17 @@ def section(diagnosis: Diagnosis, evidence: Evidence, _charts: Plots) -> Markup:
     if len(rows) < 2 or not (columns or diagnosis.outcome == "hung") or not grid.at:
         return Markup()
     ordered = sorted(rows, key=lambda row: (not row.blamed, -len(rows[row])))
-    kept = sorted(ordered[:MOST_ROWS], key=rows.__getitem__)
+    kept = sorted(ordered[:MAX_ROWS], key=rows.__getitem__)
     shown = [(rows[row], _set_apart(row, rows)) for row in kept]
     return render(
         "ranks.html",
         columns=[(column, _group_name(column, grid)) for column in columns],
         rows=shown,
-        left_out=sum(len(rows[row]) for row in ordered[MOST_ROWS:]),
+        left_out=sum(len(rows[row]) for row in ordered[MAX_ROWS:]),
         count=len(ranks),
         standings=any(row.doing or row.frame for row in rows),
         states={cell.state for _, row in shown for cell in row.cells},
-        map=_map(rows, ranks[-1] + 1, grid) if len(ranks) >= LEAST_FOR_MAP else None,
+        map=_map(rows, ranks[-1] + 1, grid) if len(ranks) >= MIN_FOR_MAP else None,
     )
 
 
@@ -115,7 +115,7 @@ def _standing(position: Position | None) -> tuple[str, Frame | None]:
 
 
 def _map(rows: dict[Row, list[int]], world: int, grid: Grid) -> Map:
-    each = math.ceil(world / MOST_SQUARES)
+    each = math.ceil(world / MAX_SQUARES)
     across = 128 if world > 1024 else 64
     states = ("unknown", "finished", "waiting", "absent", "blamed")  # a square shows its worst
     squares = [0] * math.ceil(world / each)

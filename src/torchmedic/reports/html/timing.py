@@ -9,8 +9,8 @@ from markupsafe import Markup
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
-from torchmedic.model.replicas import Pace
 from torchmedic.model.usage import Spent, Time, Timing
+from torchmedic.probe.schema.replicas import RankTiming
 from torchmedic.reports import units, usage
 from torchmedic.reports.html import plots
 from torchmedic.reports.html.bars import Bar, segments
@@ -19,17 +19,17 @@ from torchmedic.reports.html.palette import colours
 from torchmedic.reports.html.plots import Plots
 from torchmedic.reports.html.templating import render
 
-MOST_ROWS = 40
-MOST_STEPS = 200  # beyond that, the slowest of every few
-LEAST_STEPS = 3
-MOST_SINGLE_RANKS = 8
+MAX_ROWS = 40
+MAX_STEPS = 200  # beyond that, the slowest of every few
+MIN_STEPS = 3
+MAX_SINGLE_RANKS = 8
 
 
 def section(diagnosis: Diagnosis, evidence: Evidence, charts: Plots) -> Markup:
     blamed = {rank for finding in diagnosis.findings for rank in finding.ranks}
     time = diagnosis.time
     if time is None:
-        return _paces(diagnosis, evidence.of(Pace), blamed)
+        return _paces(diagnosis, evidence.of(RankTiming), blamed)
     timing = next((each for each in evidence.of(Timing) if each.origin.rank == time.rank), None)
     places = {(f.location.file, f.location.line) for f in diagnosis.findings if f.location}
     return render(
@@ -48,11 +48,11 @@ def section(diagnosis: Diagnosis, evidence: Evidence, charts: Plots) -> Markup:
 
 
 def _dearest(spent: Sequence[Spent]) -> list[Spent]:
-    return sorted(spent, key=lambda each: -each.seconds)[:MOST_ROWS]
+    return sorted(spent, key=lambda each: -each.seconds)[:MAX_ROWS]
 
 
 def _bars(ranks: Sequence[Time], blamed: set[int]) -> list[Bar]:
-    few = len(ranks) <= MOST_SINGLE_RANKS
+    few = len(ranks) <= MAX_SINGLE_RANKS
     groups = [[time] for time in ranks] if few else usage.alike_times(ranks)
     means = [usage.mean_time(group) for group in groups]
     longest = max((mean.step_seconds for mean in means), default=0.0) or 1.0
@@ -68,7 +68,7 @@ def _bars(ranks: Sequence[Time], blamed: set[int]) -> list[Bar]:
     ]
 
 
-def _paces(diagnosis: Diagnosis, paces: Sequence[Pace], blamed: set[int]) -> Markup:
+def _paces(diagnosis: Diagnosis, paces: Sequence[RankTiming], blamed: set[int]) -> Markup:
     """What `run` sampled of each rank, if one of them holds up the others."""
     if not any(finding.code == "straggler" for finding in diagnosis.findings):
         return Markup()
@@ -85,10 +85,10 @@ def _paces(diagnosis: Diagnosis, paces: Sequence[Pace], blamed: set[int]) -> Mar
 
 
 def _steps(by_step: Sequence[dict[str, float]], phases: list[str], charts: Plots) -> Markup:
-    if len(by_step) < LEAST_STEPS:
+    if len(by_step) < MIN_STEPS:
         return Markup()
     totals = [sum(step.values()) for step in by_step]
-    stride = math.ceil(len(totals) / MOST_STEPS)
+    stride = math.ceil(len(totals) / MAX_STEPS)
     shown = [
         max(range(start, min(start + stride, len(totals))), key=totals.__getitem__)
         for start in range(0, len(totals), stride)

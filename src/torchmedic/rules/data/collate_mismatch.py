@@ -15,14 +15,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis import bad_samples, error_context
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches, raised_matches
+from torchmedic.analysis.message_text import found, numbers_in
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.scene import Oddity, Scene
-from torchmedic.rules.kit import flaws, scenes
-from torchmedic.rules.kit.loading import stage_of
-from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, raised_sightings, sightings
-from torchmedic.rules.kit.text import found, numbers_in
+from torchmedic.probe.schema.error_context import CollateDifference, ErrorContext
+from torchmedic.rules.data._loader_stage import stage_of
+from torchmedic.rules.rule import rule
 
 STACK = (
     r"stack expects each tensor to be equal size, but got (\[[\d, ]*\]) at entry \d+ and"
@@ -57,11 +58,11 @@ IMAGE_CHANNELS = {1, 2, 3, 4}
     refines=("shape-mismatch", "dtype-mismatch", "sample-load-error"),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    return flaws.with_scan(evidence, ("collate",), _scanned, _met(evidence))
+    return bad_samples.with_scan(evidence, ("collate",), _scanned, _met(evidence))
 
 
-def _scanned(spot: flaws.Spot) -> flaws.Told:
-    flaw, related = spot.flaw, [scenes.data_place(spot.scene)]
+def _scanned(spot: bad_samples.Spot) -> bad_samples.Told:
+    flaw, related = spot.flaw, [error_context.data_place(spot.scene)]
     oddity = spot.scene.loading.oddity if spot.scene.loading else None
     at = flaw.error.own_frame if flaw.error else None
     if oddity is None:
@@ -69,46 +70,46 @@ def _scanned(spot: flaws.Spot) -> flaws.Told:
         title = f"{spot.subject('fails', 'fail')} in the collate function: {error}"
         why = "Their samples are alike in form, and none of them fails alone."
         fix = "Mend the collate function: it must take any mix and any number of samples."
-        return flaws.Told(title, [why], [fix], related, at=at)
+        return bad_samples.Told(title, [why], [fix], related, at=at)
     title, explanation, fix = _odd_ones(spot.scene, oddity)
     if flaw.samples > 1 and oddity.odd:
-        who = scenes.sample_names(spot.scene, spot.scene.guilty)
+        who = error_context.sample_names(spot.scene, spot.scene.guilty)
         title = title.replace(who, f"{flaw.samples:,} samples{spot.of_dataset}")
     hint = _hint(oddity.usual, oddity.odd[0]) if oddity.odd else ""
     fixes = [fix, NOT_ONE if fix in (PAD, PAD_OR_LIST) else ""]
-    return flaws.Told(title, [spot.extent() or explanation, hint], fixes, related, at=at)
+    return bad_samples.Told(title, [spot.extent() or explanation, hint], fixes, related, at=at)
 
 
 def _met(evidence: Evidence) -> Iterator[Claim]:
-    for seen in raised_sightings(evidence, STACK, *ONLY_COLLATE, IN_COLLATE, ""):
+    for seen in raised_matches(evidence, STACK, *ONLY_COLLATE, IN_COLLATE, ""):
         if not _is_collating(seen):
             continue
-        loading = scenes.scene_of(seen).loading
+        loading = error_context.scene_of(seen).loading
         if loading and loading.oddity:
             yield _measured(seen, loading.oddity)
         elif seen.match[0]:
             yield _from_message(seen)
-    if not raised_sightings(evidence, *ONLY_COLLATE):
-        yield from map(_from_message, sightings(evidence, *ONLY_COLLATE))
+    if not raised_matches(evidence, *ONLY_COLLATE):
+        yield from map(_from_message, error_matches(evidence, *ONLY_COLLATE))
 
 
-def _is_collating(seen: Sighting) -> bool:
+def _is_collating(seen: ErrorMatch) -> bool:
     pattern = seen.match.re.pattern
     # A fragment without frames that speaks of a stack is most often about a batch.
     typical = pattern == STACK or "resize storage" in seen.match[0]
-    if pattern in ONLY_COLLATE or (typical and not scenes.frames_of(seen)):
+    if pattern in ONLY_COLLATE or (typical and not error_context.frames_of(seen)):
         return True
     if not any(stage_of(link) == "collate" for link in seen.links):
         return False
     if seen.passes("torch/utils/data/_utils/collate.py"):
         return True
     # The job's own collate function may look up words or classes as well as fields.
-    loading = scenes.scene_of(seen).loading
+    loading = error_context.scene_of(seen).loading
     forms = (loading.oddity.usual, *loading.oddity.odd) if loading and loading.oddity else ()
     return "missing" in forms if seen.match[0] == "KeyError" else bool(seen.match[0])
 
 
-def _odd_ones(scene: Scene, oddity: Oddity) -> tuple[str, str, str]:
+def _odd_ones(scene: ErrorContext, oddity: CollateDifference) -> tuple[str, str, str]:
     """The title, the explanation and the fix."""
     field = f"field `{oddity.field}`" if oddity.field else "the sample"
     odd = wording.listed(oddity.odd, 3)
@@ -116,7 +117,7 @@ def _odd_ones(scene: Scene, oddity: Oddity) -> tuple[str, str, str]:
         title = f"{field} is {oddity.usual}, which cannot be put in a batch"
         explanation, fix = "", _alien_fix(oddity.usual)
     elif scene.guilty:
-        who = scenes.sample_names(scene, scene.guilty)
+        who = error_context.sample_names(scene, scene.guilty)
         fits = "do not fit their" if len(scene.guilty) > 1 else "does not fit its"
         title = f"{who} {fits} batch: {field} is {odd}, not {oddity.usual}"
         if oddity.usual == "a sample":
@@ -137,15 +138,15 @@ def _odd_ones(scene: Scene, oddity: Oddity) -> tuple[str, str, str]:
     return title, explanation, fix
 
 
-def _measured(seen: Sighting, oddity: Oddity) -> Claim:
-    scene = scenes.scene_of(seen)
+def _measured(seen: ErrorMatch, oddity: CollateDifference) -> Claim:
+    scene = error_context.scene_of(seen)
     title, explanation, fix = _odd_ones(scene, oddity)
     return claim(
         *seen.cites,
         title=title,
         explanation=[explanation, _hint(oddity.usual, oddity.odd[0]) if oddity.odd else ""],
         fix=[fix, NOT_ONE if fix in (PAD, PAD_OR_LIST) else ""],
-        related=[scenes.data_place(scene)],
+        related=[error_context.data_place(scene)],
         samples=scene.guilty,
         quotes=seen.quotes,
     )
@@ -200,7 +201,7 @@ def _alien_fix(kind: str) -> str:
     return "Return tensors, numbers or strings from the dataset, or write a `collate_fn` for it."
 
 
-def _from_message(seen: Sighting) -> Claim:
+def _from_message(seen: ErrorMatch) -> Claim:
     pattern, hint, fix = seen.match.re.pattern, "", [PAD, NOT_ONE]
     if pattern == STACK:
         first, second = seen.match.groups()
@@ -222,6 +223,6 @@ def _from_message(seen: Sighting) -> Claim:
         title=title,
         explanation=[hint, "" if seen.fact.origin.live else "The log does not say which sample."],
         fix=fix,
-        confidence="confirmed" if scenes.frames_of(seen) else "likely",
+        confidence="confirmed" if error_context.frames_of(seen) else "likely",
         quotes=seen.quotes,
     )

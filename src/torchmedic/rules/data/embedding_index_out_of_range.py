@@ -18,13 +18,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis import bad_samples, error_context, out_of_range
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.cuda import kernel_asserts
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.raised import Raised
-from torchmedic.model.scene import Breach, Scene
-from torchmedic.rules.kit import breaches, flaws, kernels, scenes
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, sightings
+from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules.rule import rule
 
 CHECKS = r"srcIndex < srcSelectDimSize|input_idx < numRows"
 ERRORS = (
@@ -43,43 +45,52 @@ OR_POSITIONS = "A sequence longer than the model's position table fails in the s
 
 @rule(
     "embedding-index-out-of-range",
-    anchors=(*kernels.ANCHORS, "index out of range in self", "Tried to access index"),
+    anchors=(*kernel_asserts.ANCHORS, "index out of range in self", "Tried to access index"),
     refines=("index-out-of-range", "label-out-of-range"),
     leads_to=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     # A language model meets a bad token as a label if that token is masked, or comes last.
-    twofold = any(spot.flaw.as_labels for spot in flaws.spots(evidence, KINDS))
+    twofold = any(spot.flaw.as_labels for spot in bad_samples.spots(evidence, KINDS))
     as_labels = [raised for raised in evidence.failures() if twofold and _is_of_a_label(raised)]
-    return flaws.with_scan(evidence, KINDS, flaws.of_breach(_scanned), _met(evidence), as_labels)
+    return bad_samples.with_scan(
+        evidence, KINDS, bad_samples.of_breach(_scanned), _met(evidence), as_labels
+    )
 
 
 def _is_of_a_label(raised: Raised) -> bool:
     return bool(raised.scene and raised.scene.breach and raised.scene.breach.kind == "label")
 
 
-def _scanned(spot: flaws.Spot, breach: Breach) -> flaws.Told:
+def _scanned(spot: bad_samples.Spot, breach: OutOfRange) -> bad_samples.Told:
     table, rows = _table(breach), breach.limit
     explanation, fix = _cause(spot.scene, breach, table)
-    return flaws.Told(
+    return bad_samples.Told(
         f"{spot.subject('holds', 'hold')} {_ids(breach)}, but {table} has {rows} rows"
         f" (0..{rows - 1})",
-        [explanation, flaws.made_later(spot), "" if _is_miscounted(breach) else spot.extent()],
+        [
+            explanation,
+            bad_samples.made_later(spot),
+            "" if _is_miscounted(breach) else spot.extent(),
+        ],
         fix,
-        [scenes.built(breach.layer, f"gets {rows} rows"), scenes.data_place(spot.scene)],
+        [
+            error_context.built(breach.layer, f"gets {rows} rows"),
+            error_context.data_place(spot.scene),
+        ],
         breach.layer.path if breach.layer else None,
         blames_samples=not _is_miscounted(breach),
     )
 
 
 def _met(evidence: Evidence) -> Iterator[Claim]:
-    yield from breaches.breach_claims(evidence, "embedding", _measured)
-    for seen in sightings(evidence, *ERRORS):
-        frames = scenes.frames_of(seen)
+    yield from out_of_range.breach_claims(evidence, "embedding", _measured)
+    for seen in error_matches(evidence, *ERRORS):
+        frames = error_context.frames_of(seen)
         by_hand = bool(frames) and "index_select" in frames[-1].code
-        if scenes.scene_of(seen).breach is None and not by_hand:
+        if error_context.scene_of(seen).breach is None and not by_hand:
             yield _from_message(seen)
-    for assertion in kernels.assertions(evidence, f"{CHECKS}|vectorized gather kernel"):
+    for assertion in kernel_asserts.assertions(evidence, f"{CHECKS}|vectorized gather kernel"):
         at_table = assertion.echo is not None and assertion.echo.calls("embedding")
         if at_table or "gather" not in assertion.check:
             yield assertion.claim(
@@ -88,12 +99,12 @@ def _met(evidence: Evidence) -> Iterator[Claim]:
                     "This check is in the kernel behind `nn.Embedding` and `index_select`.",
                     OR_POSITIONS,
                 ],
-                [GENERAL_FIX, NO_CLAMP, kernels.TO_SEE_VALUES],
+                [GENERAL_FIX, NO_CLAMP, kernel_asserts.TO_SEE_VALUES],
                 confidence="confirmed" if at_table else "likely",
             )
 
 
-def _measured(raised: Raised, scene: Scene, breach: Breach) -> Claim:
+def _measured(raised: Raised, scene: ErrorContext, breach: OutOfRange) -> Claim:
     path = breach.layer.path if breach.layer else None
     table, ids, miscounted = _table(breach), _ids(breach), _is_miscounted(breach)
     explanation, fix = _cause(scene, breach, table)
@@ -102,36 +113,41 @@ def _measured(raised: Raised, scene: Scene, breach: Breach) -> Claim:
         title=f"{ids} reached an embedding table of {breach.limit} rows (0..{breach.limit - 1})",
         explanation=[
             f"The table is {table}. {explanation}" if path else explanation,
-            *(() if miscounted else breaches.whereabouts(scene, breach)),
+            *(() if miscounted else out_of_range.whereabouts(scene, breach)),
         ],
         fix=fix,
-        related=[scenes.built(breach.layer, f"gets {breach.limit} rows"), scenes.data_place(scene)],
+        related=[
+            error_context.built(breach.layer, f"gets {breach.limit} rows"),
+            error_context.data_place(scene),
+        ],
         module=path,
-        samples=() if miscounted else breaches.culprits(scene, breach),
+        samples=() if miscounted else out_of_range.culprits(scene, breach),
         quotes=(),
     )
 
 
-def _table(breach: Breach) -> str:
-    return scenes.name_of(breach.layer) if breach.layer and breach.layer.path else "the table"
+def _table(breach: OutOfRange) -> str:
+    return (
+        error_context.name_of(breach.layer) if breach.layer and breach.layer.path else "the table"
+    )
 
 
-def _ids(breach: Breach) -> str:
+def _ids(breach: OutOfRange) -> str:
     many = "s" * (len(breach.values) > 1)
-    ids = f"{'token ' * bool(breach.vocabulary)}id{many} {breaches.offenders(breach)}"
+    ids = f"{'token ' * bool(breach.vocabulary)}id{many} {out_of_range.offenders(breach)}"
     return f"{ids} ({wording.listed(map(repr, breach.tokens), 3)})" if breach.tokens else ids
 
 
-def _is_miscounted(breach: Breach) -> bool:
+def _is_miscounted(breach: OutOfRange) -> bool:
     """Then the samples are sound: it is the code that miscounts."""
-    one_based = breaches.is_one_based(breach) and breaches.is_widespread(breach)
-    return bool(breaches.needless_shift(breach) or one_based)
+    one_based = out_of_range.is_one_based(breach) and out_of_range.is_widespread(breach)
+    return bool(out_of_range.needless_shift(breach) or one_based)
 
 
-def _cause(scene: Scene, breach: Breach, table: str) -> tuple[str, list[str]]:
+def _cause(scene: ErrorContext, breach: OutOfRange, table: str) -> tuple[str, list[str]]:
     rows, seen = breach.limit, breach.seen
     high = int(max(seen.high if seen else 0, breach.high or 0))
-    if shifted := breaches.needless_shift(breach):
+    if shifted := out_of_range.needless_shift(breach):
         return shifted[0], [shifted[1]]
     if (breach.low or 0) < 0:
         return "A negative id usually marks padding, or a value that is missing or unknown.", [
@@ -154,7 +170,7 @@ def _cause(scene: Scene, breach: Breach, table: str) -> tuple[str, list[str]]:
             f"Give {table} {rows + 1} rows or, unless 0 pads them, subtract 1 from the ids.",
             NO_CLAMP,
         ]
-    rare = seen is not None and not breaches.is_widespread(breach)
+    rare = seen is not None and not out_of_range.is_widespread(breach)
     return f"The largest id read is {high}.", [
         f"Give {table} at least {high + 1} rows, or map the ids to 0..{rows - 1}.",
         "If the id itself is a mistake in the data, correct or drop its sample." if rare else "",
@@ -162,9 +178,9 @@ def _cause(scene: Scene, breach: Breach, table: str) -> tuple[str, list[str]]:
     ]
 
 
-def _from_message(seen: Sighting) -> Claim:
+def _from_message(seen: ErrorMatch) -> Claim:
     figures = seen.match.groupdict()
-    name = scenes.called_name(seen)
+    name = error_context.called_name(seen)
     if figures.get("id"):
         rows = int(figures["last"]) + 1
         title = f"id {figures['id']} reached an embedding table of {rows} rows (0..{rows - 1})"

@@ -12,12 +12,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis import bad_samples, error_context, out_of_range
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.cuda import kernel_asserts
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.scene import Breach
-from torchmedic.rules.kit import breaches, flaws, kernels, scenes
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, sightings
-from torchmedic.rules.kit.text import found
+from torchmedic.probe.schema.error_context import OutOfRange
+from torchmedic.rules.rule import rule
 
 CHECKS = (
     r"index out of bounds|indexValue >= 0 && indexValue <|dstIndex < dst\w+DimSize"
@@ -48,36 +50,38 @@ NO_CLAMP = "Do not clamp the index: that silently picks a wrong element."
 
 @rule(
     "index-out-of-range",
-    anchors=kernels.ANCHORS,
+    anchors=kernel_asserts.ANCHORS,
     leads_to=(Effect.BREAKS_CUDA,),
     follows=(Effect.YIELDS_NAN,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    return flaws.with_scan(evidence, ("index",), flaws.of_breach(_scanned), _met(evidence))
+    return bad_samples.with_scan(
+        evidence, ("index",), bad_samples.of_breach(_scanned), _met(evidence)
+    )
 
 
-def _scanned(spot: flaws.Spot, breach: Breach) -> flaws.Told:
+def _scanned(spot: bad_samples.Spot, breach: OutOfRange) -> bad_samples.Told:
     hint, fix = _reading(int(breach.values[-1]), breach.limit)
-    strays = bool(spot.flaw.samples) and not breaches.is_widespread(breach)
-    if shifted := breaches.needless_shift(breach):
+    strays = bool(spot.flaw.samples) and not out_of_range.is_widespread(breach)
+    if shifted := out_of_range.needless_shift(breach):
         (hint, fix), strays = shifted, False
     elif strays:
-        fix = f"{breaches.correct_samples(spot.scene, breach, 'index')} Or enlarge the tensor."
-    return flaws.Told(
-        f"{spot.subject('holds', 'hold')} {breaches.offenders(breach)}{spot.in_field}, which"
+        fix = f"{out_of_range.correct_samples(spot.scene, breach, 'index')} Or enlarge the tensor."
+    return bad_samples.Told(
+        f"{spot.subject('holds', 'hold')} {out_of_range.offenders(breach)}{spot.in_field}, which"
         f" indexes a dimension of size {breach.limit}",
-        [hint, spot.extent() if strays else flaws.made_later(spot)],
+        [hint, spot.extent() if strays else bad_samples.made_later(spot)],
         [fix, NO_CLAMP],
-        [scenes.data_place(spot.scene)],
+        [error_context.data_place(spot.scene)],
         blames_samples=strays,
     )
 
 
 def _met(evidence: Evidence) -> Iterator[Claim]:
-    for seen in sightings(evidence, *ERRORS):
+    for seen in error_matches(evidence, *ERRORS):
         if seen.last or "ssertion" not in seen.fact.text:
             yield _raised(seen)
-    for assertion in kernels.assertions(evidence, CHECKS):
+    for assertion in kernel_asserts.assertions(evidence, CHECKS):
         user = next((name for mark, name in KERNELS.items() if mark in assertion.check), "indexing")
         size = found(r"0 <= \w+ < (\d+)", assertion.check)
         yield assertion.claim(
@@ -86,13 +90,13 @@ def _met(evidence: Evidence) -> Iterator[Claim]:
             [
                 "Compare the smallest and largest index with that dimension's size: token ids with"
                 " the vocabulary, labels with the number of classes.",
-                kernels.TO_SEE_VALUES,
+                kernel_asserts.TO_SEE_VALUES,
             ],
         )
 
 
-def _raised(seen: Sighting) -> Claim:
-    scene, figures = scenes.scene_of(seen), seen.match.groupdict()
+def _raised(seen: ErrorMatch) -> Claim:
+    scene, figures = error_context.scene_of(seen), seen.match.groupdict()
     breach = scene.breach
     if not figures.get("index"):
         title, hint = "an index is outside the tensor that it selects from", ""
@@ -102,13 +106,13 @@ def _raised(seen: Sighting) -> Claim:
         title = f"index {index} is outside a dimension of size {size}"
         hint, fix = _reading(index, size)
     traced = breach if breach and breach.seen else None
-    if traced and (shifted := breaches.needless_shift(traced)):
+    if traced and (shifted := out_of_range.needless_shift(traced)):
         (hint, fix), traced = shifted, None
-    elif traced and breaches.is_one_based(traced):
+    elif traced and out_of_range.is_one_based(traced):
         hint = f"The indices read lie in 1..{traced.limit} and none is 0: they look 1-based."
         fix, traced = "Subtract 1 where they are decoded.", None
-    elif traced and breaches.has_strays(traced):
-        fix = f"{breaches.correct_samples(scene, traced, 'index')} Or enlarge the tensor."
+    elif traced and out_of_range.has_strays(traced):
+        fix = f"{out_of_range.correct_samples(scene, traced, 'index')} Or enlarge the tensor."
     return claim(
         *seen.cites,
         title=title,
@@ -116,13 +120,13 @@ def _raised(seen: Sighting) -> Claim:
             hint,
             f"`{breach.operand.name}` runs from {breach.low} to {breach.high} here."
             if breach
-            else scenes.described(scenes.operands(seen), "shape"),
-            *(breaches.whereabouts(scene, traced) if traced else ()),
+            else error_context.described(error_context.operands(seen), "shape"),
+            *(out_of_range.whereabouts(scene, traced) if traced else ()),
         ],
         fix=[fix, NO_CLAMP],
-        related=[scenes.data_place(scene) if scene.guilty else None],
+        related=[error_context.data_place(scene) if scene.guilty else None],
         module=scene.layers[-1].path if scene.layers else None,
-        samples=breaches.culprits(scene, traced) if traced else (),
+        samples=out_of_range.culprits(scene, traced) if traced else (),
         quotes=() if seen.fact.origin.live else seen.quotes,
     )
 

@@ -20,12 +20,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torchmedic.analysis import bad_samples, error_context, out_of_range
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.cuda import kernel_asserts
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.raised import Raised
-from torchmedic.model.scene import Breach, Scene
-from torchmedic.rules.kit import breaches, flaws, kernels, scenes
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, sightings
+from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules.rule import rule
 
 CHECKS = r"(?:t|cur_target) >= 0 && (?:t|cur_target) < n_classes|target index is out of bounds"
 ERRORS = (
@@ -51,29 +53,36 @@ class Verdict(NamedTuple):
 
 @rule(
     "label-out-of-range",
-    anchors=(*kernels.ANCHORS, " is out of bounds.", "Class values must be", "< n_classes' failed"),
+    anchors=(
+        *kernel_asserts.ANCHORS,
+        " is out of bounds.",
+        "Class values must be",
+        "< n_classes' failed",
+    ),
     refines=("index-out-of-range",),
     leads_to=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    return flaws.with_scan(evidence, ("label",), flaws.of_breach(_scanned), _met(evidence))
+    return bad_samples.with_scan(
+        evidence, ("label",), bad_samples.of_breach(_scanned), _met(evidence)
+    )
 
 
-def _scanned(spot: flaws.Spot, breach: Breach) -> flaws.Told:
+def _scanned(spot: bad_samples.Spot, breach: OutOfRange) -> bad_samples.Told:
     verdict = _verdict(spot.scene, breach)
-    labels = f"label{'s' * (len(breach.values) > 1)} {breaches.offenders(breach)}"
+    labels = f"label{'s' * (len(breach.values) > 1)} {out_of_range.offenders(breach)}"
     taker = "`one_hot`" if spot.flaw.taker == "one_hot" else "the loss"
-    return flaws.Told(
+    return bad_samples.Told(
         f"{spot.subject('has', 'have')} {labels}, but {taker} has only classes"
         f" 0..{breach.limit - 1}",
         [
-            flaws.made_later(spot) or verdict.explanation,
+            bad_samples.made_later(spot) or verdict.explanation,
             spot.extent() if verdict.blames_samples else "",
         ],
         verdict.fix,
         [
-            scenes.built(breach.layer, f"is built with {breach.limit} outputs"),
-            scenes.data_place(spot.scene),
+            error_context.built(breach.layer, f"is built with {breach.limit} outputs"),
+            error_context.data_place(spot.scene),
         ],
         breach.layer.path if breach.layer else None,
         blames_samples=verdict.blames_samples,
@@ -81,44 +90,44 @@ def _scanned(spot: flaws.Spot, breach: Breach) -> flaws.Told:
 
 
 def _met(evidence: Evidence) -> Iterator[Claim]:
-    yield from breaches.breach_claims(evidence, "label", _measured)
-    for seen in sightings(evidence, *ERRORS):
-        if scenes.scene_of(seen).breach is None:
+    yield from out_of_range.breach_claims(evidence, "label", _measured)
+    for seen in error_matches(evidence, *ERRORS):
+        if error_context.scene_of(seen).breach is None:
             yield _from_message(seen)
-    for assertion in kernels.assertions(evidence, CHECKS):
+    for assertion in kernel_asserts.assertions(evidence, CHECKS):
         yield assertion.claim(
             "a class label is outside the range that the loss takes",
             ["With C outputs the labels must lie in 0..C-1. The GPU does not print the bad one."],
-            [BOTH_FIXES, NO_CLAMP, kernels.TO_SEE_VALUES],
+            [BOTH_FIXES, NO_CLAMP, kernel_asserts.TO_SEE_VALUES],
         )
 
 
-def _measured(raised: Raised, scene: Scene, breach: Breach) -> Claim:
+def _measured(raised: Raised, scene: ErrorContext, breach: OutOfRange) -> Claim:
     verdict = _verdict(scene, breach)
-    labels = f"label{'s' * (len(breach.values) > 1)} {breaches.offenders(breach)}"
+    labels = f"label{'s' * (len(breach.values) > 1)} {out_of_range.offenders(breach)}"
     taker = "a `one_hot`" if "Class values" in raised.message else "a loss"
     return claim(
         raised,
         title=f"{labels} reached {taker} that has only classes 0..{breach.limit - 1}",
         explanation=[
             verdict.explanation,
-            *(breaches.whereabouts(scene, breach) if verdict.blames_samples else ()),
+            *(out_of_range.whereabouts(scene, breach) if verdict.blames_samples else ()),
         ],
         fix=verdict.fix,
-        label=f"`{breach.operand.name}` holds {breaches.offenders(breach)}",
+        label=f"`{breach.operand.name}` holds {out_of_range.offenders(breach)}",
         related=[
-            scenes.built(breach.layer, f"is built with {breach.limit} outputs"),
-            scenes.data_place(scene),
+            error_context.built(breach.layer, f"is built with {breach.limit} outputs"),
+            error_context.data_place(scene),
         ],
         module=breach.layer.path if breach.layer else None,
-        samples=breaches.culprits(scene, breach) if verdict.blames_samples else (),
+        samples=out_of_range.culprits(scene, breach) if verdict.blames_samples else (),
         quotes=(),
     )
 
 
-def _verdict(scene: Scene, breach: Breach) -> Verdict:
+def _verdict(scene: ErrorContext, breach: OutOfRange) -> Verdict:
     seen, classes = breach.seen, breach.limit
-    head = scenes.name_of(breach.layer) if breach.layer else "the last layer"
+    head = error_context.name_of(breach.layer) if breach.layer else "the last layer"
     marker = breach.values[0] if len(breach.values) == 1 and breach.values[0] in MARKERS else None
     if seen is None or breach.loads_clean:
         span = f"This batch's labels lie in {breach.low}..{breach.high}."
@@ -127,24 +136,24 @@ def _verdict(scene: Scene, breach: Breach) -> Verdict:
         fix = _ignore(marker) if marker is not None else usual
         shift = "If the code subtracts 1 from labels that start at 0, take that out."
         return Verdict(span, (fix, shift if marker == -1 else "", NO_CLAMP), blames_samples=True)
-    if shifted := breaches.needless_shift(breach):
+    if shifted := out_of_range.needless_shift(breach):
         return Verdict(shifted[0], (shifted[1],))
     low, high = int(seen.low), int(seen.high)
     read = f"All {seen.samples:,} samples{'' if seen.whole_dataset else ' read'} have labels in"
     span = f"{read} {low}..{high}"
     if (low, high) == (1, classes):
         merges = f"Do not clamp them: that would merge classes {classes - 1} and {classes}."
-        if breaches.is_one_based(breach):
+        if out_of_range.is_one_based(breach):
             return Verdict(
                 f"{span} and none is 0: they look 1-based.",
                 ("Subtract 1 where the labels are decoded.", merges),
             )
         few = f"{span}. None is 0, but so few may lack it by chance."
         return Verdict(few, (BOTH_FIXES, merges), blames_samples=True)
-    if breaches.has_strays(breach):
+    if out_of_range.has_strays(breach):
         unless = f"If {high} is a real class, give {head} {high + 1} outputs instead."
         other = _ignore(marker) if marker is not None else unless if high == classes else ""
-        fix = breaches.correct_samples(scene, breach, "label")
+        fix = out_of_range.correct_samples(scene, breach, "label")
         return Verdict("", (fix, other, NO_CLAMP), blames_samples=True)
     if marker is not None:
         if marker == 255 and seen.distinct == 2 and classes == 2:
@@ -185,7 +194,7 @@ def _ignore(marker: object) -> str:
     return f'If {marker} means "no label", pass `ignore_index={marker}` to the loss.'
 
 
-def _from_message(seen: Sighting) -> Claim:
+def _from_message(seen: ErrorMatch) -> Claim:
     label = seen.match.groupdict().get("label")
     if label is None:
         title = "a class label is outside 0..C-1, where C is the number of classes"

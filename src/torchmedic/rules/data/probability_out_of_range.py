@@ -15,13 +15,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis import bad_samples, error_context, out_of_range
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.cuda import kernel_asserts
+from torchmedic.analysis.error_matches import error_matches
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.raised import Raised
-from torchmedic.model.scene import Breach, Scene
-from torchmedic.rules.kit import breaches, flaws, kernels, scenes
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import sightings
+from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules.rule import rule
 
 LOSS_CHECKS = r"(?:input|target)_val >= zero|input >= 0\. &&"
 SAMPLING_CHECKS = r"0 <= p4? && p4? <= 1|val >= zero|sum > accZero"
@@ -53,37 +55,40 @@ SAMPLING = (
 
 @rule(
     "probability-out-of-range",
-    anchors=(*kernels.ANCHORS, "should be between 0"),
+    anchors=(*kernel_asserts.ANCHORS, "should be between 0"),
     leads_to=(Effect.BREAKS_CUDA,),
     follows=(Effect.YIELDS_NAN,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    return flaws.with_scan(evidence, ("probability",), flaws.of_breach(_scanned), _met(evidence))
+    return bad_samples.with_scan(
+        evidence, ("probability",), bad_samples.of_breach(_scanned), _met(evidence)
+    )
 
 
-def _scanned(spot: flaws.Spot, breach: Breach) -> flaws.Told:
-    strays = bool(spot.flaw.samples) and not breaches.is_widespread(breach)
-    span = f"The targets run from {breaches.number(breach.low)} to {breaches.number(breach.high)}."
-    return flaws.Told(
-        f"{spot.subject('has', 'have')} a target of {breaches.offenders(breach)}, but binary"
+def _scanned(spot: bad_samples.Spot, breach: OutOfRange) -> bad_samples.Told:
+    strays = bool(spot.flaw.samples) and not out_of_range.is_widespread(breach)
+    low, high = out_of_range.number(breach.low), out_of_range.number(breach.high)
+    span = f"The targets run from {low} to {high}."
+    return bad_samples.Told(
+        f"{spot.subject('has', 'have')} a target of {out_of_range.offenders(breach)}, but binary"
         " cross-entropy takes only 0..1",
-        [spot.extent() if strays else span, flaws.made_later(spot)],
-        [breaches.correct_samples(spot.scene, breach, "target") if strays else MAP_TARGETS],
-        [scenes.data_place(spot.scene)],
+        [spot.extent() if strays else span, bad_samples.made_later(spot)],
+        [out_of_range.correct_samples(spot.scene, breach, "target") if strays else MAP_TARGETS],
+        [error_context.data_place(spot.scene)],
         blames_samples=strays,
     )
 
 
 def _met(evidence: Evidence) -> Iterator[Claim]:
-    yield from breaches.breach_claims(evidence, "probability", _measured)
-    for seen in sightings(evidence, *LOSS_ERRORS):
-        if scenes.scene_of(seen).breach is None:
+    yield from out_of_range.breach_claims(evidence, "probability", _measured)
+    for seen in error_matches(evidence, *LOSS_ERRORS):
+        if error_context.scene_of(seen).breach is None:
             title, explanation, fix = _unmeasured(seen.match["operand"])
             yield claim(*seen.cites, title=title, explanation=explanation, fix=fix)
-    for assertion in kernels.assertions(evidence, f"{LOSS_CHECKS}|{SAMPLING_CHECKS}"):
+    for assertion in kernel_asserts.assertions(evidence, f"{LOSS_CHECKS}|{SAMPLING_CHECKS}"):
         operand = next((word for word in ("target", "input") if word in assertion.check), None)
         yield assertion.claim(*(_unmeasured(operand) if operand else SAMPLING))
-    for seen in sightings(evidence, SAMPLING_ERRORS):
+    for seen in error_matches(evidence, SAMPLING_ERRORS):
         if not re.search(r"\bnan\b", seen.fact.text):  # that is `non-finite`
             yield claim(*seen.cites, title=SAMPLING[0], explanation=SAMPLING[1], fix=SAMPLING[2])
 
@@ -96,10 +101,10 @@ def _unmeasured(operand: str) -> tuple[str, list[str], list[str]]:
     return title, ["It takes probabilities, not raw outputs."], [USE_LOGITS, IF_NAN, NO_CLAMP]
 
 
-def _measured(raised: Raised, scene: Scene, breach: Breach) -> Claim:
+def _measured(raised: Raised, scene: ErrorContext, breach: OutOfRange) -> Claim:
     operand, span = (
         breach.operand,
-        f"{breaches.number(breach.low)} to {breaches.number(breach.high)}",
+        f"{out_of_range.number(breach.low)} to {out_of_range.number(breach.high)}",
     )
     if "nan" in breach.values:
         title = f"binary cross-entropy got NaN in its {operand.name}"
@@ -114,11 +119,13 @@ def _measured(raised: Raised, scene: Scene, breach: Breach) -> Claim:
                 " the model, or lower the learning rate."
             ]
     elif operand.name == "target":
-        title = f"binary cross-entropy takes targets in 0..1, and got {breaches.offenders(breach)}"
+        title = (
+            f"binary cross-entropy takes targets in 0..1, and got {out_of_range.offenders(breach)}"
+        )
         explanation = f"This batch's targets run from {span}."
         fix = [
-            breaches.correct_samples(scene, breach, "target")
-            if breaches.has_strays(breach)
+            out_of_range.correct_samples(scene, breach, "target")
+            if out_of_range.has_strays(breach)
             else MAP_TARGETS
         ]
     else:
@@ -129,13 +136,13 @@ def _measured(raised: Raised, scene: Scene, breach: Breach) -> Claim:
         fix = [USE_LOGITS, NO_CLAMP]
     from_data = breach.field is not None or breach.table is not None
     # Where many targets are out of range, their encoding is at fault, not any sample.
-    blamed = from_data and ("nan" in breach.values or not breaches.is_widespread(breach))
+    blamed = from_data and ("nan" in breach.values or not out_of_range.is_widespread(breach))
     return claim(
         raised,
         title=title,
-        explanation=[explanation, *(breaches.whereabouts(scene, breach) if blamed else ())],
+        explanation=[explanation, *(out_of_range.whereabouts(scene, breach) if blamed else ())],
         fix=fix,
-        related=[scenes.data_place(scene) if from_data else None],
-        samples=breaches.culprits(scene, breach) if blamed else (),
+        related=[error_context.data_place(scene) if from_data else None],
+        samples=out_of_range.culprits(scene, breach) if blamed else (),
         quotes=(),
     )

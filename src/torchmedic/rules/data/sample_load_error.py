@@ -14,16 +14,17 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis import bad_samples, error_context
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.error_matches import quoted
+from torchmedic.analysis.message_text import found
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import deepest_own
-from torchmedic.model.raised import Raised
-from torchmedic.model.scene import Loading, Scene
-from torchmedic.rules.kit import flaws, scenes
-from torchmedic.rules.kit.loading import stage_of
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import quoted
-from torchmedic.rules.kit.text import found
+from torchmedic.probe.schema.base import deepest_own
+from torchmedic.probe.schema.error_context import ErrorContext, LoadFailure
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules.data._loader_stage import stage_of
+from torchmedic.rules.rule import rule
 
 STOPS = ("KeyboardInterrupt", "SystemExit", "StopIteration", "SignalException")
 # These read one sample's file, whoever calls them.
@@ -47,12 +48,12 @@ BAD_INDEX = r"^(?:IndexError|KeyError)"
     leads_to=(Effect.ENDS_WORKER,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    return flaws.with_scan(evidence, ("load", "stuck"), _scanned, _met(evidence))
+    return bad_samples.with_scan(evidence, ("load", "stuck"), _scanned, _met(evidence))
 
 
-def _scanned(spot: flaws.Spot) -> flaws.Told:
+def _scanned(spot: bad_samples.Spot) -> bad_samples.Told:
     scene, raised = spot.scene, spot.flaw.error
-    loading = scene.loading or Loading(stage="sample")
+    loading = scene.loading or LoadFailure(stage="sample")
     if raised is None:
         return _stuck(spot, loading)
     error = wording.shortened(raised.text, 110)
@@ -60,7 +61,7 @@ def _scanned(spot: flaws.Spot) -> flaws.Told:
     subject = spot.subject("fails", "fail") if spot.flaw.samples else "the dataset fails"
     first = f"The first was sample {loading.sample}. " * (spot.flaw.samples > 1)
     is_stream = bool(scene.batch and scene.batch.loader.iterable and not spot.is_whole)
-    return flaws.Told(
+    return bad_samples.Told(
         f"{subject} to load{' at the first try' * flaky}: {error}",
         [
             "A stream cannot go on after an error, so what follows is unread."
@@ -70,16 +71,16 @@ def _scanned(spot: flaws.Spot) -> flaws.Told:
             _second_try(loading) if flaky else "",
         ],
         _fix(raised, scene, loading, spot.is_universal),
-        [] if _in_dataset(raised) else [scenes.data_place(scene)],
+        [] if _in_dataset(raised) else [error_context.data_place(scene)],
         at=raised.own_frame,
         blames_samples=not flaky,
         severity="warning" if flaky else "error",
     )
 
 
-def _stuck(spot: flaws.Spot, loading: Loading) -> flaws.Told:
+def _stuck(spot: bad_samples.Spot, loading: LoadFailure) -> bad_samples.Told:
     seconds = loading.retrial.seconds if loading.retrial else 0
-    return flaws.Told(
+    return bad_samples.Told(
         f"{spot.subject('was', 'were')} still loading after {seconds:g} s",
         ["The others load in a fraction of that time.", spot.extent()],
         ["Bound the loop or the wait that it is stuck in, or remove such samples."],
@@ -107,8 +108,8 @@ def _decoding(raised: Raised) -> bool:
 
 
 def _claim(raised: Raised, last: Raised) -> Claim:
-    scene = raised.scene or Scene()
-    loading = scene.loading or Loading(stage="sample")
+    scene = raised.scene or ErrorContext()
+    loading = scene.loading or LoadFailure(stage="sample")
     error = raised.text if len(raised.text) <= 110 and "\n" not in raised.text else raised.name
     named = scene.guilty or (() if loading.sample is None else (loading.sample,))
     retrial = loading.retrial
@@ -116,9 +117,8 @@ def _claim(raised: Raised, last: Raised) -> Claim:
     if all_fail:
         title = f"every sample tried fails to load: {error}"
     else:
-        title = (
-            f"{scenes.sample_names(scene, named) if named else 'a sample'} failed to load: {error}"
-        )
+        which = error_context.sample_names(scene, named) if named else "a sample"
+        title = f"{which} failed to load: {error}"
     return claim(
         raised,
         last,
@@ -129,7 +129,7 @@ def _claim(raised: Raised, last: Raised) -> Claim:
             "" if raised.origin.live else _unnamed(raised),
         ],
         fix=_fix(raised, scene, loading, all_fail),
-        related=[] if _in_dataset(raised) else [scenes.data_place(scene)],
+        related=[] if _in_dataset(raised) else [error_context.data_place(scene)],
         samples=scene.guilty,
         quotes=quoted(raised) if len(raised.text) > len(error) else (),
     )
@@ -143,14 +143,14 @@ def _in_dataset(raised: Raised) -> bool:
     )
 
 
-def _file(loading: Loading) -> str:
+def _file(loading: LoadFailure) -> str:
     if loading.file is None:
         return ""
     size = "does not exist" if loading.file_bytes is None else f"has {loading.file_bytes:,} bytes"
     return f"It was reading {loading.file}, which {size}."
 
 
-def _second_try(loading: Loading) -> str:
+def _second_try(loading: LoadFailure) -> str:
     retrial = loading.retrial
     if retrial is None:
         return ""
@@ -169,7 +169,7 @@ def _unnamed(raised: Raised) -> str:
     return f"It was raised in {where}. The log does not say which sample; `torchmedic run` does."
 
 
-def _fix(raised: Raised, scene: Scene, loading: Loading, all_fail: bool) -> list[str]:
+def _fix(raised: Raised, scene: ErrorContext, loading: LoadFailure, all_fail: bool) -> list[str]:
     text = "\n".join(link.text for link in raised.chain())
     if loading.retrial and loading.retrial.result == "loads":
         return [

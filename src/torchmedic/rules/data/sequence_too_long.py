@@ -13,12 +13,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis import bad_samples, error_context, out_of_range
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.cuda import kernel_asserts
+from torchmedic.analysis.error_matches import ErrorMatch, Known, raised_matches, told
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.raised import Raised
-from torchmedic.model.scene import Breach, Scene
-from torchmedic.rules.kit import breaches, flaws, kernels, scenes
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Known, Sighting, raised_sightings, told
+from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules.rule import rule
 
 SIZES = (
     r"The size of tensor a \((\d{1,9})\) must match the size of tensor b \((\d{1,9})\)",
@@ -52,37 +54,41 @@ REFUSED = Known(
     leads_to=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    return flaws.with_scan(evidence, ("position",), flaws.of_breach(_scanned), _met(evidence))
+    return bad_samples.with_scan(
+        evidence, ("position",), bad_samples.of_breach(_scanned), _met(evidence)
+    )
 
 
-def _scanned(spot: flaws.Spot, breach: Breach) -> flaws.Told:
+def _scanned(spot: bad_samples.Spot, breach: OutOfRange) -> bad_samples.Told:
     usable, longest = breach.limit - breach.first_position, breach.length or 0
     up_to = "up to " * (len(breach.values) > 1)
     padded = not spot.flaw.samples
-    return flaws.Told(
+    return bad_samples.Told(
         f"{spot.subject('has', 'have')} {up_to}{longest} tokens, but the model has positions for"
         f" {usable}",
         [_the_limit(breach), PADDED if padded else spot.extent()],
         _measured_fix(breach, longest, padded),
         [
-            scenes.built(breach.layer, f"gets {breach.limit} positions"),
-            scenes.data_place(spot.scene),
+            error_context.built(breach.layer, f"gets {breach.limit} positions"),
+            error_context.data_place(spot.scene),
         ],
         breach.layer.path if breach.layer else None,
     )
 
 
 def _met(evidence: Evidence) -> Iterator[Claim]:
-    yield from breaches.breach_claims(evidence, "position", _measured)
-    yield from (told(REFUSED, seen) for seen in raised_sightings(evidence, REFUSED.pattern))
+    yield from out_of_range.breach_claims(evidence, "position", _measured)
+    yield from (told(REFUSED, seen) for seen in raised_matches(evidence, REFUSED.pattern))
     _, warned = next(evidence.lines(WARNED), (None, None))
-    for seen in raised_sightings(evidence, STATED, *SIZES, LOOKUP):
-        quoted_line = not scenes.frames_of(seen) and any(evidence.lines(POSITIONS))
-        if scenes.scene_of(seen).breach is None and (quoted_line or _at_positions(seen, warned)):
+    for seen in raised_matches(evidence, STATED, *SIZES, LOOKUP):
+        quoted_line = not error_context.frames_of(seen) and any(evidence.lines(POSITIONS))
+        if error_context.scene_of(seen).breach is None and (
+            quoted_line or _at_positions(seen, warned)
+        ):
             yield _from_message(seen, warned)
     if warned is None:
         return
-    for assertion in kernels.assertions(evidence, TABLE_CHECKS):
+    for assertion in kernel_asserts.assertions(evidence, TABLE_CHECKS):
         yield assertion.claim(
             _title(int(warned[1]), int(warned[2])),
             ["The tokenizer warned of this length, and then a table lookup failed on the GPU."],
@@ -103,9 +109,9 @@ def _fix(usable: int | str) -> list[str]:
     ]
 
 
-def _the_limit(breach: Breach) -> str:
+def _the_limit(breach: OutOfRange) -> str:
     first = breach.first_position
-    table = scenes.name_of(breach.layer) if breach.layer else "the position table"
+    table = error_context.name_of(breach.layer) if breach.layer else "the position table"
     if not first:
         return f"The limit is that of {table}."
     return (
@@ -114,7 +120,7 @@ def _the_limit(breach: Breach) -> str:
     )
 
 
-def _measured_fix(breach: Breach, longest: int, padded: bool) -> list[str]:
+def _measured_fix(breach: OutOfRange, longest: int, padded: bool) -> list[str]:
     first, usable = breach.first_position, breach.limit - breach.first_position
     return [
         *([f"Pad to at most {usable} tokens."] if padded else _fix(usable)),
@@ -122,7 +128,7 @@ def _measured_fix(breach: Breach, longest: int, padded: bool) -> list[str]:
     ]
 
 
-def _measured(raised: Raised, scene: Scene, breach: Breach) -> Claim:
+def _measured(raised: Raised, scene: ErrorContext, breach: OutOfRange) -> Claim:
     usable = breach.limit - breach.first_position
     longest = int(max(breach.length or 0, breach.seen.high if breach.seen else 0))
     padded = bool(breach.field and breach.seen and breach.seen.high <= usable) or breach.loads_clean
@@ -131,23 +137,23 @@ def _measured(raised: Raised, scene: Scene, breach: Breach) -> Claim:
         title=_title(breach.length, usable),
         explanation=[
             _the_limit(breach),
-            *([PADDED] if padded else breaches.whereabouts(scene, breach)),
+            *([PADDED] if padded else out_of_range.whereabouts(scene, breach)),
         ],
         fix=_measured_fix(breach, longest, padded),
         related=[
-            scenes.built(breach.layer, f"gets {breach.limit} positions"),
-            scenes.data_place(scene),
+            error_context.built(breach.layer, f"gets {breach.limit} positions"),
+            error_context.data_place(scene),
         ],
         module=breach.layer.path if breach.layer else None,
-        samples=() if padded else breaches.culprits(scene, breach),
+        samples=() if padded else out_of_range.culprits(scene, breach),
         quotes=(),
     )
 
 
-def _at_positions(seen: Sighting, warned: re.Match[str] | None) -> bool:
+def _at_positions(seen: ErrorMatch, warned: re.Match[str] | None) -> bool:
     if seen.match.re.pattern == STATED:
         return True
-    frames = [frame for frame in scenes.frames_of(seen) if not frame.within("torch/nn/")]
+    frames = [frame for frame in error_context.frames_of(seen) if not frame.within("torch/nn/")]
     if frames and re.search(POSITIONS, frames[-1].code):
         # A vision transformer's patches, or a wrong width, are not a long text.
         wrong_axis = re.search(r"non-singleton dimension [2-9]", seen.fact.text)
@@ -155,7 +161,7 @@ def _at_positions(seen: Sighting, warned: re.Match[str] | None) -> bool:
     return warned is not None and warned.groups() == seen.match.groups()
 
 
-def _from_message(seen: Sighting, warned: re.Match[str] | None) -> Claim:
+def _from_message(seen: ErrorMatch, warned: re.Match[str] | None) -> Claim:
     figures = seen.match.groups() if seen.match.re.pattern != LOOKUP else warned and warned.groups()
     if figures:
         usable, length = sorted(map(int, figures))

@@ -13,12 +13,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis import bad_samples, error_context
+from torchmedic.analysis.claims import Claim, claim, place
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.message_text import continuing
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.scene import Batch
-from torchmedic.rules.kit import flaws, scenes
-from torchmedic.rules.kit.rule import Claim, claim, place, rule
-from torchmedic.rules.kit.sightings import Sighting, sightings
-from torchmedic.rules.kit.text import continuing
+from torchmedic.probe.schema.error_context import Batch
+from torchmedic.rules.rule import rule
 
 ERROR = (
     r"Expected more than 1 value per channel when training, got input size"
@@ -31,30 +32,30 @@ IF_INFERENCE = "If this is evaluation or inference, call `model.eval()` first."
 
 @rule("single-sample-batch", anchors=("Expected more than 1 value per channel",))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    return flaws.with_scan(evidence, ("lone",), _scanned, _met(evidence))
+    return bad_samples.with_scan(evidence, ("lone",), _scanned, _met(evidence))
 
 
-def _scanned(spot: flaws.Spot) -> flaws.Told:
-    layer = scenes.innermost(spot.scene)
+def _scanned(spot: bad_samples.Spot) -> bad_samples.Told:
+    layer = error_context.innermost(spot.scene)
     norm = f"{layer.kind} `{layer.path}`" if layer and layer.path else "BatchNorm"
     loader = spot.scene.batch.loader if spot.scene.batch else None
     size = f" in batches of {loader.batch_size}" if loader and loader.batch_size else ""
-    return flaws.Told(
+    return bad_samples.Told(
         f"{spot.flaw.epoch or 0:,} samples{size} leave a last batch of one, which {norm} refuses",
         ["In training it cannot compute a variance from one value per channel, and raises."],
         [DROP_LAST, "" if any(fact.trained for fact in spot.facts) else IF_INFERENCE],
         [
             place(loader.built if loader else None, "this loader makes the batch"),
-            scenes.built(layer, "is built here"),
+            error_context.built(layer, "is built here"),
         ],
         layer.path if layer else None,
     )
 
 
 def _met(evidence: Evidence) -> Iterator[Claim]:
-    for seen in sightings(evidence, ERROR):
-        scene = scenes.scene_of(seen)
-        layer = scenes.innermost(scene)
+    for seen in error_matches(evidence, ERROR):
+        scene = error_context.scene_of(seen)
+        layer = error_context.innermost(scene)
         norm = f"{layer.kind} `{layer.path}`" if layer and layer.path else "BatchNorm"
         explanation, fix = _cause(seen, scene.batch)
         yield claim(
@@ -66,14 +67,14 @@ def _met(evidence: Evidence) -> Iterator[Claim]:
                 place(scene.batch.loader.built, "this loader made the batch")
                 if scene.batch and scene.batch.size == 1
                 else None,
-                scenes.built(layer, "is built here"),
+                error_context.built(layer, "is built here"),
             ],
             module=layer.path if layer else None,
             quotes=() if layer else seen.quotes,
         )
 
 
-def _cause(seen: Sighting, batch: Batch | None) -> tuple[str, list[str]]:
+def _cause(seen: ErrorMatch, batch: Batch | None) -> tuple[str, list[str]]:
     if any(link.via == "replica" for link in seen.links):
         return "DataParallel splits each batch among the GPUs, and one got a single sample.", [
             f"{DROP_LAST} Make the batch size a multiple of the GPUs, with at least 2 for each."

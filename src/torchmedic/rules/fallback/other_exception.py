@@ -17,20 +17,22 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Line, Passed, Value
-from torchmedic.model.raised import Raised
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import (
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.error_matches import (
     OTHER_FRAMEWORK,
     SHRUGGED_OFF,
     Known,
-    line_sightings,
+    line_matches,
     quoted,
     told,
 )
-from torchmedic.rules.kit.signals import comes_after, interrupted
+from torchmedic.analysis.signals import comes_after, interrupted
+from torchmedic.model import wording
+from torchmedic.model.evidence import Evidence
+from torchmedic.model.facts import ErrorLine, Exit, Line
+from torchmedic.probe.schema.base import Value
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules.rule import rule
 
 # Raised because a child process or another rank failed, or because someone stopped the job.
 RELAYED = {
@@ -138,7 +140,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         if not (aftermath or any(map(_is_a_stop, raised.chain()))):
             yield _unknown(raised)
     refused = [
-        told(known, seen) for known in REFUSALS for seen in line_sightings(evidence, known.pattern)
+        told(known, seen) for known in REFUSALS for seen in line_matches(evidence, known.pattern)
     ]
     yield from refused
     if stopped or refused or any(not raised.is_launchers for raised in fatal):
@@ -209,7 +211,7 @@ def _values(raised: Raised) -> tuple[Value, ...]:
 
 
 def _error_lines(evidence: Evidence) -> list[Line]:
-    lines = (seen.fact for seen in line_sightings(evidence, *ERROR_LINES))
+    lines = (seen.fact for seen in line_matches(evidence, *ERROR_LINES))
     exits = {(ended.origin.source, ended.origin.line) for ended in evidence.of(Exit)}
     return [
         line
@@ -249,7 +251,7 @@ def _passed(evidence: Evidence) -> Iterator[Claim]:
     """Errors after which the log goes on, as one finding."""
     errors = [
         each
-        for each in evidence.of(Passed)
+        for each in evidence.of(ErrorLine)
         if each.traceback or any(re.search(pattern, each.text) for pattern in ERROR_LINES)
         if each.text and (each.traceback or not re.search(HARMLESS, each.text))
     ]

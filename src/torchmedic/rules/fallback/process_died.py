@@ -15,13 +15,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.memory.holders import with_holders
+from torchmedic.analysis.ranks import who
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
-from torchmedic.model.raised import Died
-from torchmedic.rules.kit.holdings import with_holders
-from torchmedic.rules.kit.ranks import who
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
+from torchmedic.probe.schema.errors import ProcessDied
+from torchmedic.rules.rule import rule
 
 HIDDEN = "The command exited with 0 all the same: a shell, a pipe or a parent hid this."
 SHOW_IT = "Use `set -eo pipefail` in a shell, and check the exit status of each child process."
@@ -33,7 +34,7 @@ LEAVE_LOOP = (
 @rule("process-died", last_resort=True)
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     stopped = any(ended.of == "job" and ended.status for ended in evidence.of(Exit))
-    for died in () if stopped else evidence.of(Died):
+    for died in () if stopped else evidence.of(ProcessDied):
         steps = died.origin.step
         when = f"after {wording.count(steps, 'step')}" if steps else "before any step"
         title = f"{who(died.origin.ranks, 'a process')} {_how(died)} {when}"
@@ -63,7 +64,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             )
 
 
-def _how(died: Died) -> str:
+def _how(died: ProcessDied) -> str:
     if died.error:
         return "died"
     if died.status is None:
@@ -75,7 +76,7 @@ def _how(died: Died) -> str:
     )
 
 
-def _killed(died: Died, title: str) -> Claim:
+def _killed(died: ProcessDied, title: str) -> Claim:
     return claim(
         died,
         title=title,

@@ -23,17 +23,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis import signals
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.error_matches import ended_well
+from torchmedic.analysis.hangs.blockers import holdup
+from torchmedic.analysis.hangs.deadlocks import deadlock
+from torchmedic.analysis.hangs.rank_locations import aftermath, own_errors
+from torchmedic.analysis.hangs.timeouts import standstill
+from torchmedic.analysis.timing.profile_rows import duration
+from torchmedic.analysis.timing.rank_traces import Waste, wastes
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.traces import Traced
-from torchmedic.rules.kit import signals
-from torchmedic.rules.kit.deadlocks import deadlock
-from torchmedic.rules.kit.holdups import holdup
-from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import ended_well
-from torchmedic.rules.kit.standstill import standstill
-from torchmedic.rules.kit.timings import duration
-from torchmedic.rules.kit.trace_jobs import Waste, wastes
-from torchmedic.rules.kit.whereabouts import aftermath, own_errors
+from torchmedic.model.traces import ProfilerTrace
+from torchmedic.rules.rule import rule
 
 
 @rule("stalled", refines=("preempted",), outcome="hung")
@@ -79,7 +80,7 @@ def _has_another_end(evidence: Evidence) -> bool:
     return bool(own_errors(evidence) or crashes) and not signals.interrupted(evidence)
 
 
-def _idling(trace: Traced) -> float:
+def _idling(trace: ProfilerTrace) -> float:
     """The idle time, if the reader pointed out long pauses: "no fault found" would mislead."""
     return trace.part("idle") if trace.complete and trace.paused else 0.0
 

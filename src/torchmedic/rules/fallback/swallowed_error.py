@@ -16,10 +16,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, Effect, claim, place
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.raised import Swallowed
-from torchmedic.rules.kit.rule import Claim, Effect, claim, place, rule
+from torchmedic.probe.schema.errors import Swallowed
+from torchmedic.rules.rule import rule
 
 
 @rule("swallowed-error")

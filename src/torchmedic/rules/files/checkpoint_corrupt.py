@@ -16,11 +16,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.memory.sizes import size_of
+from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, sightings
-from torchmedic.rules.kit.sizes import size_of
-from torchmedic.rules.kit.text import found
+from torchmedic.rules.rule import rule
 
 BAD_BYTE = r"invalid load key, '(\\x[0-9a-f]{2}|.{1,2}?)'|Unsupported operand (\d{1,3})\b"
 CUT_SHORT = (
@@ -74,7 +75,7 @@ FIRST_BYTES = {
     refines=("checkpoint-weights-only",),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for seen in sightings(evidence, CUT_SHORT, BAD_BYTE, NO_LFS, UNREADABLE, NOT_THE_FORMAT):
+    for seen in error_matches(evidence, CUT_SHORT, BAD_BYTE, NO_LFS, UNREADABLE, NOT_THE_FORMAT):
         if seen.last is None and "operand" in seen.match[0]:
             # The safe loader gives its reason after blank lines, which can end a pasted message.
             refusal = next((raised for raised, _ in evidence.errors("Weights only load")), None)
@@ -97,7 +98,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             yield _damaged(seen)
 
 
-def _is_a_sample(seen: Sighting) -> bool:
+def _is_a_sample(seen: ErrorMatch) -> bool:
     return seen.passes("utils/data/_utils/fetch.py") and seen.calls("__getitem__")
 
 
@@ -107,7 +108,7 @@ def _byte(match: re.Match[str]) -> int:
     return int(match[1][2:], 16) if re.fullmatch(r"\\x\w\w", match[1]) else ord(match[1][0])
 
 
-def _something_else(seen: Sighting, byte: int | None) -> Claim:
+def _something_else(seen: ErrorMatch, byte: int | None) -> Claim:
     if "deserializing header" in seen.text:
         other = "It may be empty, a Git LFS pointer, a web page, or a `torch.save` file renamed."
         unknown = "has no valid safetensors header", other, LOOK
@@ -130,7 +131,7 @@ def _something_else(seen: Sighting, byte: int | None) -> Claim:
     )
 
 
-def _damaged(seen: Sighting) -> Claim:
+def _damaged(seen: ErrorMatch) -> Claim:
     if "locating file constants.pkl" in seen.text:
         return claim(
             *seen.cites,

@@ -21,18 +21,19 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.error_matches import (
+    ErrorMatch,
+    Known,
+    all_lines,
+    error_matches,
+    known_errors,
+)
+from torchmedic.analysis.message_text import found, numbers_in
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Line
-from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import (
-    Known,
-    Sighting,
-    all_lines,
-    known_errors,
-    sightings,
-)
-from torchmedic.rules.kit.text import found, numbers_in
+from torchmedic.rules.rule import rule
 
 # "size mismatch for" alone is not among them: lenient loaders print it and go on.
 FAILED = (
@@ -148,9 +149,9 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     details = "\n".join(line.text for line in all_lines(evidence, f"{FAILED}|size mismatch for"))
     tolerated = all_lines(evidence, "do not match exactly")
     compare = functools.cache(_compare)
-    failed = sightings(evidence, FAILED) or [
+    failed = error_matches(evidence, FAILED) or [
         seen
-        for seen in sightings(evidence, f"^{RESIZED}")
+        for seen in error_matches(evidence, f"^{RESIZED}")
         if not (isinstance(seen.fact, Line) and seen.fact.outlived) and not tolerated
     ]
     for seen in failed:
@@ -158,7 +159,9 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         title, explanation, fix = compare(seen.fact.text if whole else details)
         yield claim(*seen.cites, title=title, explanation=explanation, fix=fix, quotes=())
     yield from known_errors(evidence, *OTHERS)
-    for seen in sightings(evidence, r"No module named '([\w.]+)'|Can't get attribute '([\w.]+)'"):
+    for seen in error_matches(
+        evidence, r"No module named '([\w.]+)'|Can't get attribute '([\w.]+)'"
+    ):
         frames = [frame for link in seen.links for frame in link.frames]
         if any(f.within("torch/serialization.py") and f.function != "<module>" for f in frames):
             yield _class_is_gone(seen)
@@ -318,7 +321,7 @@ def _some(keys: list[str], most: int = 2) -> str:
     return wording.listed([*names, "others"] if len(keys) > most else names, most + 1)
 
 
-def _class_is_gone(seen: Sighting) -> Claim:
+def _class_is_gone(seen: ErrorMatch) -> Claim:
     name = next(filter(None, seen.match.groups()))
     return claim(
         *seen.cites,

@@ -14,10 +14,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.error_matches import ErrorMatch, all_lines, error_matches
+from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, all_lines, sightings
-from torchmedic.rules.kit.text import found
+from torchmedic.rules.rule import rule
 
 REFUSED = r"Weights only load failed|WeightsUnpickler error|Cannot use ``weights_only=True`` with"
 GLOBAL = r"GLOBAL ([\w.]{1,200}) w|Unsupported class ([\w.]{1,200})|got <class '([\w.]{1,200})'"
@@ -35,7 +36,7 @@ BLOCKED = r"whose module (\w{1,40}) is blocked"
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     details = "\n".join(line.text for line in all_lines(evidence, f"{GLOBAL}|{BLOCKED}"))
-    for seen in sightings(evidence, REFUSED):
+    for seen in error_matches(evidence, REFUSED):
         text = f"{seen.text}\n{details}"
         name = found(GLOBAL, text)
         held = f"a checkpoint that holds `{name}`" if name else "this checkpoint"
@@ -56,7 +57,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         )
 
 
-def _ways_to_load(seen: Sighting, name: str) -> list[str]:
+def _ways_to_load(seen: ErrorMatch, name: str) -> list[str]:
     frames = seen.last.frames if seen.last else ()
     callers = [frame for frame in frames if not frame.within("/torch/")]
     switch = (

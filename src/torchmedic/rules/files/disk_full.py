@@ -14,11 +14,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.message_text import found
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, sightings
-from torchmedic.rules.kit.text import found
+from torchmedic.rules.rule import rule
 
 QUOTA = r"Dis[kc] quota exceeded|QuotaExceeded, message"
 FULL = (
@@ -40,14 +41,14 @@ SAVING = ("save", "_save", "_legacy_save", "save_file", "save_checkpoint", "save
     refines=("sample-load-error", "compile-failed", "download-failed"),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for seen in sightings(evidence, QUOTA, FULL, WRITE_FAILED, WHILE_SAVING):
+    for seen in error_matches(evidence, QUOTA, FULL, WRITE_FAILED, WHILE_SAVING):
         saving = seen.calls(*SAVING) or "inline_container" in seen.text
         unrelated = seen.match.re.pattern == WHILE_SAVING and not saving
         if not (unrelated or found(NOT_A_DISK, seen.text)):
             yield _claim(seen, saving)
 
 
-def _claim(seen: Sighting, saving: bool) -> Claim:
+def _claim(seen: ErrorMatch, saving: bool) -> Claim:
     stated = seen.match.re.pattern in (QUOTA, FULL)
     path = wording.shortened(found(r"\[Errno \d+\] [^:\n]{1,60}: '([^'\n]+)'", seen.text), 90)
     what = path or ("a checkpoint" if saving else "a file")

@@ -16,11 +16,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.error_matches import ErrorMatch, all_lines, error_matches, raised_matches
+from torchmedic.analysis.message_text import found
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, all_lines, raised_sightings, sightings
-from torchmedic.rules.kit.text import found
+from torchmedic.rules.rule import rule
 
 GATED = r"GatedRepoError|Cannot access gated repo|trying to access a gated repo"
 NO_REPO = r"RepositoryNotFoundError|is not a local folder and is not a valid model identifier"
@@ -55,15 +56,15 @@ BEFOREHAND = "Download it once before the job, and give the job the local path."
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     # Mirrors and retries print the other wordings in healthy runs, so only an exception counts.
-    every = raised_sightings(evidence, GATED, NO_REPO, CERTIFICATE, DAMAGED, STATUS, UNREACHABLE)
-    for seen in every or sightings(evidence, GATED, NO_REPO):
+    every = raised_matches(evidence, GATED, NO_REPO, CERTIFICATE, DAMAGED, STATUS, UNREACHABLE)
+    for seen in every or error_matches(evidence, GATED, NO_REPO):
         if seen.passes(*NOT_FETCHING) or seen.calls(*SENDING):
             continue
         title, explanation, fix = _wording(evidence, seen)
         yield claim(*seen.cites, title=title, explanation=[explanation], fix=fix, quotes=())
 
 
-def _wording(evidence: Evidence, seen: Sighting) -> tuple[str, str, list[str]]:
+def _wording(evidence: Evidence, seen: ErrorMatch) -> tuple[str, str, list[str]]:
     kind = seen.match.re.pattern
     # Only the host: the rest of an address can hold a token.
     host = found(
@@ -108,7 +109,7 @@ def _wording(evidence: Evidence, seen: Sighting) -> tuple[str, str, list[str]]:
     )
 
 
-def _on_the_hub(evidence: Evidence, seen: Sighting) -> tuple[str, str, list[str]]:
+def _on_the_hub(evidence: Evidence, seen: ErrorMatch) -> tuple[str, str, list[str]]:
     text = "\n".join([seen.text, *(line.text for line in all_lines(evidence, GATED))])
     name = found(
         r"(\S{1,120}) is not a local folder|Access to \w+ (\S{1,120}) is restricted"

@@ -12,11 +12,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, claim
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
 from torchmedic.model.output import LostOutput
-from torchmedic.rules.kit.rule import Claim, claim, rule
+from torchmedic.rules.rule import rule
 
 STREAMS = {"stdout": "standard output", "stderr": "standard error", "output": "output"}
 

@@ -13,11 +13,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.error_matches import (
+    ErrorMatch,
+    Known,
+    cited_once,
+    error_matches,
+    known_errors,
+)
+from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Known, Sighting, cited_once, known_errors, sightings
-from torchmedic.rules.kit.text import found
-from torchmedic.rules.kit.workers import loader_echoes
+from torchmedic.rules.loader._worker_failures import loader_echoes
+from torchmedic.rules.rule import rule
 
 STATED = r"Cannot re-initialize (?:CUDA|XPU|MPS|NPU|MTIA) in forked subprocess"
 # What a GPU tensor that the fork inherited says when it is read or freed.
@@ -40,7 +47,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from known_errors(evidence, REFUSED)
     echoes = loader_echoes(evidence)
     cites = cited_once(echoes)
-    for seen in sightings(evidence, STATED, INHERITED):
+    for seen in error_matches(evidence, STATED, INHERITED):
         stated = seen.match.re.pattern == STATED
         in_loader = bool(echoes) or _in_worker(seen)
         if not (stated or in_loader):
@@ -70,5 +77,5 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         )
 
 
-def _in_worker(seen: Sighting) -> bool:
+def _in_worker(seen: ErrorMatch) -> bool:
     return any(link.via == "worker" for link in seen.links) or seen.calls("_worker_loop")

@@ -19,10 +19,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, Effect, claim, place
+from torchmedic.analysis.error_matches import error_matches
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.kit.rule import Claim, Effect, claim, place, rule
-from torchmedic.rules.kit.sightings import sightings
-from torchmedic.rules.kit.workers import loader_echoes
+from torchmedic.rules.loader._worker_failures import loader_echoes
+from torchmedic.rules.rule import rule
 
 # Several workers print at once, so any one of these may be torn.
 WORDS = (
@@ -40,7 +41,7 @@ WORDS = (
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     torn = [each for each in evidence.failures() if each.calls("_check_not_importing_main")]
-    facts = [fact for seen in sightings(evidence, *WORDS) for fact in seen.cites] + torn
+    facts = [fact for seen in error_matches(evidence, *WORDS) for fact in seen.cites] + torn
     if not facts:
         return
     echoes = loader_echoes(evidence)

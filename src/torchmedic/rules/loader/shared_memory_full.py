@@ -17,15 +17,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from torchmedic.analysis import signals
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.error_matches import ErrorMatch, all_lines, cited_once
+from torchmedic.analysis.memory.sizes import size_of
+from torchmedic.analysis.message_text import found
+from torchmedic.analysis.ranks import ranks_of, who
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Fact
-from torchmedic.rules.kit import signals
-from torchmedic.rules.kit.ranks import ranks_of, who
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, all_lines, cited_once
-from torchmedic.rules.kit.sizes import size_of
-from torchmedic.rules.kit.text import found
-from torchmedic.rules.kit.workers import background_sightings, loader_echoes
+from torchmedic.model.facts import Exit
+from torchmedic.probe.schema.base import Fact
+from torchmedic.rules.loader._worker_failures import background_sightings, loader_echoes
+from torchmedic.rules.rule import rule
 
 IN_NCCL = (
     r"failed to extend /dev/shm/|posix_fallocate failed ?: No space"
@@ -80,7 +82,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         yield _ranks_died(evidence, ranked)
 
 
-def _in_nccl(seen: Sighting, echoes: Sequence[Fact]) -> Claim:
+def _in_nccl(seen: ErrorMatch, echoes: Sequence[Fact]) -> Claim:
     wanted = found(r"to (\d{1,20}) bytes|\(size (\d{1,20})\)", seen.fact.text)
     size = f" of {size_of(int(wanted))}" if wanted else ""
     return claim(
@@ -95,7 +97,7 @@ def _in_nccl(seen: Sighting, echoes: Sequence[Fact]) -> Claim:
     )
 
 
-def _in_loader(seen: Sighting, echoes: Sequence[Fact]) -> Claim:
+def _in_loader(seen: ErrorMatch, echoes: Sequence[Fact]) -> Claim:
     inferred = seen.match.re.pattern == BUS_ERROR
     return claim(
         *seen.cites,

@@ -15,12 +15,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.error_matches import ErrorMatch, cited_once
+from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Fact
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, cited_once
-from torchmedic.rules.kit.text import found
-from torchmedic.rules.kit.workers import background_sightings, loader_echoes
+from torchmedic.probe.schema.base import Fact
+from torchmedic.rules.loader._worker_failures import background_sightings, loader_echoes
+from torchmedic.rules.rule import rule
 
 STATED = r"Too many open files|received 0 items of ancdata"
 # Old versions give no reason; newer ones append it after a colon.
@@ -45,7 +46,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         yield (_by_tensors if shared else _by_files)(seen, next(echoes))
 
 
-def _by_tensors(seen: Sighting, echoes: Sequence[Fact]) -> Claim:
+def _by_tensors(seen: ErrorMatch, echoes: Sequence[Fact]) -> Claim:
     return claim(
         *seen.cites,
         *echoes,
@@ -65,7 +66,7 @@ def _by_tensors(seen: Sighting, echoes: Sequence[Fact]) -> Claim:
     )
 
 
-def _by_files(seen: Sighting, echoes: Sequence[Fact]) -> Claim:
+def _by_files(seen: ErrorMatch, echoes: Sequence[Fact]) -> Claim:
     return claim(
         *seen.cites,
         *echoes,

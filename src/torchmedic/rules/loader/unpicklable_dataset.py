@@ -14,12 +14,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.error_matches import ErrorMatch, cited_once
+from torchmedic.analysis.message_text import found
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, cited_once
-from torchmedic.rules.kit.text import found
-from torchmedic.rules.kit.workers import background_sightings, loader_echoes
+from torchmedic.rules.loader._worker_failures import background_sightings, loader_echoes
+from torchmedic.rules.rule import rule
 
 FUNCTION = (
     r"Can't (?:pickle|get) local object (?:'|<function |<class ')(?P<name>[\w.<>]{1,200}?)[' ]"
@@ -68,7 +69,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             )
 
 
-def _wording(seen: Sighting) -> tuple[str, str, str]:
+def _wording(seen: ErrorMatch) -> tuple[str, str, str]:
     name = wording.shortened(next(filter(None, seen.match.groups())), 80)
     if seen.match.re.pattern == NOT_IMPORTABLE:
         return (

@@ -18,14 +18,15 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from torchmedic.analysis import error_context
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.error_matches import ErrorMatch, Known, error_matches, raised_matches, told
+from torchmedic.analysis.memory.holders import with_holders
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import deepest_own
-from torchmedic.model.scene import Loading, Scene
-from torchmedic.rules.kit import scenes
-from torchmedic.rules.kit.fatal_samples import fatal_samples
-from torchmedic.rules.kit.holdings import with_holders
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Known, Sighting, raised_sightings, sightings, told
+from torchmedic.probe.schema.base import deepest_own
+from torchmedic.probe.schema.error_context import ErrorContext, LoadFailure
+from torchmedic.rules.loader._fatal_samples import fatal_samples
+from torchmedic.rules.rule import rule
 
 BY_SIGNAL = r"DataLoader worker \(pid \d+\) is killed by signal: (?P<signal>[A-Z][a-zA-Z /-]{2,40})"
 EXITED = (
@@ -78,24 +79,26 @@ RETRIALS = {
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from (replace(made, follows=()) for made in fatal_samples(evidence))
-    for seen in sightings(evidence, POOL_LOST_ONE.pattern):
+    for seen in error_matches(evidence, POOL_LOST_ONE.pattern):
         lost = told(POOL_LOST_ONE, seen, located=False)
-        yield replace(lost, follows=(*FOLLOWS, Effect.ENDS_RANK), hearsay=True)
-    if noticed := sightings(evidence, BY_SIGNAL, EXITED):
+        yield replace(lost, follows=(*FOLLOWS, Effect.ENDS_RANK), secondhand=True)
+    if noticed := error_matches(evidence, BY_SIGNAL, EXITED):
         for made in map(_claim, noticed):
             for_memory = made.finding.fix == SAVE_MEMORY
             yield with_holders(made, evidence, on_host=True) if for_memory else made
         return
     # The main process may trip over a dead worker's last batch before torch notices the death.
-    for seen in raised_sightings(evidence, HANDOVER_BROKE):
+    for seen in raised_matches(evidence, HANDOVER_BROKE):
         if seen.calls("rebuild_storage_fd") and seen.calls("_try_get_data"):
             yield replace(_claim(seen), follows=(*FOLLOWS, Effect.ENDS_RANK))
 
 
-def _claim(seen: Sighting) -> Claim:
+def _claim(seen: ErrorMatch) -> Claim:
     measured = (link.scene for link in seen.links if link.scene)
-    scene = next((each for each in measured if each.loading and each.loading.worker_died), Scene())
-    loading = scene.loading or Loading(stage="idle")
+    scene = next(
+        (each for each in measured if each.loading and each.loading.worker_died), ErrorContext()
+    )
+    loading = scene.loading or LoadFailure(stage="idle")
     figures = seen.match.groupdict("")
     signal = figures.get("signal", "").strip() or SIGNALS.get(-(loading.exit_status or 0), "")
     death, meaning, fix = _death(signal, figures.get("status", ""), loading.cpu_limit)
@@ -116,15 +119,15 @@ def _claim(seen: Sighting) -> Claim:
         at=stood,
         located=False,
         label="it stood here when it was stopped" if stuck else "it died here",
-        related=[] if stood else [scenes.data_place(scene)],
+        related=[] if stood else [error_context.data_place(scene)],
         samples=scene.guilty,
         quotes=seen.quotes,
     )
 
 
-def _doing(scene: Scene, loading: Loading) -> str:
+def _doing(scene: ErrorContext, loading: LoadFailure) -> str:
     if loading.sample is not None:
-        return f" while loading {scenes.sample_names(scene, (loading.sample,))}"
+        return f" while loading {error_context.sample_names(scene, (loading.sample,))}"
     return {"sample": " while loading", "collate": " while collating a batch"}.get(
         loading.stage, ""
     )

@@ -17,27 +17,28 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.snapshots import Pool, Refusal
-from torchmedic.rules.kit import gpu_memory, snapshots
-from torchmedic.rules.kit.rule import Claim, Effect, rule
+from torchmedic.model.snapshots import FailedAllocation, Pool
+from torchmedic.rules.memory import _gpu_message, _snapshots
+from torchmedic.rules.rule import rule
 
 
 @rule(
     "gpu-memory-fragmented",
     anchors=("out of memory",),
-    refines=(*gpu_memory.RAISED_IN, "gpu-out-of-memory"),
+    refines=(*_gpu_message.RAISED_IN, "gpu-out-of-memory"),
     leads_to=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    refusals = evidence.of(Refusal)
-    yield from map(snapshots.broken_up, filter(snapshots.is_fragmented, refusals))
+    refusals = evidence.of(FailedAllocation)
+    yield from map(_snapshots.broken_up, filter(_snapshots.is_fragmented, refusals))
     if all(refusal.steps_after for refusal in refusals):
-        yield from filter(None, map(snapshots.wasteful, evidence.of(Pool)))
-    shortage = gpu_memory.shortage(evidence)
+        yield from filter(None, map(_snapshots.wasteful, evidence.of(Pool)))
+    shortage = _gpu_message.shortage(evidence)
     if not (shortage and (figures := shortage.figures) and figures.verdict == "fragmented"):
         return
-    setting = gpu_memory.allocator_setting(shortage.seen.fact.text)
+    setting = _gpu_message.allocator_setting(shortage.seen.fact.text)
     yield shortage.claim(
         f"{figures.request} did not fit on {figures.gpu}, though {figures.unused} is reserved "
         "and unused",

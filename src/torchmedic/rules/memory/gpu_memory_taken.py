@@ -16,14 +16,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, Effect
+from torchmedic.analysis.cuda.error_names import BUSY
+from torchmedic.analysis.error_matches import Known, known_errors
+from torchmedic.analysis.memory.sizes import size_of
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.kit import gpu_memory
-from torchmedic.rules.kit.cuda_errors import BUSY
-from torchmedic.rules.kit.gpu_memory import Figures, Shortage
-from torchmedic.rules.kit.rule import Claim, Effect, rule
-from torchmedic.rules.kit.sightings import Known, known_errors
-from torchmedic.rules.kit.sizes import size_of
+from torchmedic.rules.memory import _gpu_message
+from torchmedic.rules.memory._gpu_message import Figures, Shortage
+from torchmedic.rules.rule import rule
 
 FIND_THE_HOLDER = (
     "Find the holder with `nvidia-smi`. Stop it if it is yours, or choose a free GPU with "
@@ -45,16 +46,16 @@ LOCKED = Known(
 @rule(
     "gpu-memory-taken",
     anchors=("out of memory", "busy or unavailable"),
-    refines=(*gpu_memory.RAISED_IN, "gpu-out-of-memory"),
+    refines=(*_gpu_message.RAISED_IN, "gpu-out-of-memory"),
     leads_to=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from known_errors(evidence, LOCKED)
-    shortage = gpu_memory.shortage(evidence)
+    shortage = _gpu_message.shortage(evidence)
     if shortage and (figures := shortage.figures) and figures.verdict == "taken":
         named = figures.held_by_others.bytes >= figures.outside.bytes / 2
         yield _by_processes(shortage, figures) if named else _by_subtraction(shortage, figures)
-    elif shortage and gpu_memory.at_start_up(shortage.seen):
+    elif shortage and _gpu_message.at_start_up(shortage.seen):
         yield shortage.claim(
             "the GPU had no room even for this process's CUDA context",
             ["That is the first thing a process puts there, so something else has filled it."],
@@ -66,7 +67,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 def _by_processes(shortage: Shortage, figures: Figures) -> Claim:
     pids = [pid for pid, _ in figures.others]
     who = f"process {pids[0]} holds" if len(pids) == 1 else f"{len(pids)} other processes hold"
-    messages = (gpu_memory.read_figures(seen.fact.text) for seen in shortage.every)
+    messages = (_gpu_message.read_figures(seen.fact.text) for seen in shortage.every)
     gpus = {each.gpu for each in messages if each and pids[0] in dict(each.others)}
     holders = wording.listed((f"{pid} ({size})" for pid, size in figures.others), 3)
     return shortage.claim(

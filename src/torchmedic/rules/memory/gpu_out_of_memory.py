@@ -25,18 +25,19 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.cuda.error_names import OUT_OF_MEMORY
+from torchmedic.analysis.error_matches import FINISHED, ErrorMatch, all_lines, quoted
+from torchmedic.analysis.memory.holders import with_holders
+from torchmedic.analysis.memory.sizes import size_in, size_of
+from torchmedic.analysis.message_text import found
+from torchmedic.analysis.signals import comes_after
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.raised import Raised
-from torchmedic.model.snapshots import Refusal
-from torchmedic.rules.kit import gpu_memory, snapshots
-from torchmedic.rules.kit.cuda_errors import OUT_OF_MEMORY
-from torchmedic.rules.kit.gpu_memory import Figures, Shortage
-from torchmedic.rules.kit.holdings import with_holders
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import FINISHED, Sighting, all_lines, quoted
-from torchmedic.rules.kit.signals import comes_after
-from torchmedic.rules.kit.sizes import size_in, size_of
-from torchmedic.rules.kit.text import found
+from torchmedic.model.snapshots import FailedAllocation
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules.memory import _gpu_message, _snapshots
+from torchmedic.rules.memory._gpu_message import Figures, Shortage
+from torchmedic.rules.rule import rule
 
 AFTERMATH_LINES = 60  # room for one traceback between a skipped batch and the error it caused
 LEFT_UNSET = r"^UnboundLocalError|^(?:AttributeError|TypeError): .{0,80}'NoneType'"
@@ -87,17 +88,17 @@ STAGES: dict[str, tuple[str, tuple[str, ...]]] = {
     "gpu-out-of-memory",
     anchors=(
         *("out of memory", "Failed to CUDA", "_OUT_OF_MEMORY", "hipErrorOutOfMemory"),
-        *("CallbackErrorOutOfMemory", "_OUT_OF_RESOURCES", gpu_memory.WAITED, *FINISHED),
+        *("CallbackErrorOutOfMemory", "_OUT_OF_RESOURCES", _gpu_message.WAITED, *FINISHED),
     ),
-    refines=gpu_memory.RAISED_IN,
+    refines=_gpu_message.RAISED_IN,
     leads_to=(Effect.BREAKS_CUDA,),
     follows=(Effect.GROWS_MEMORY,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for refusal in evidence.of(Refusal):
-        if not snapshots.is_fragmented(refusal):
-            yield snapshots.too_big(refusal, *STAGES.get(refusal.phase, STAGES[""]))
-    shortage = gpu_memory.shortage(evidence)
+    for refusal in evidence.of(FailedAllocation):
+        if not _snapshots.is_fragmented(refusal):
+            yield _snapshots.too_big(refusal, *STAGES.get(refusal.phase, STAGES[""]))
+    shortage = _gpu_message.shortage(evidence)
     if not (shortage and shortage.seen.last) and (resurfaced := _resurfaced(evidence)):
         yield resurfaced
     elif shortage and shortage.figures is None:
@@ -130,10 +131,10 @@ def _too_big(shortage: Shortage, figures: Figures) -> Claim:
             ["Raise or remove `torch.cuda.set_per_process_memory_fraction`.", *fix],
         )
     gaps_matter = (
-        figures.unused.bytes >= gpu_memory.FRAGMENTED_SHARE * total.bytes
+        figures.unused.bytes >= _gpu_message.FRAGMENTED_SHARE * total.bytes
         and figures.unused.bytes + figures.free.bytes >= request.bytes
     )
-    setting = gpu_memory.allocator_setting(shortage.seen.fact.text)
+    setting = _gpu_message.allocator_setting(shortage.seen.fact.text)
     return shortage.claim(
         f"{request} more did not fit on {gpu}: tensors already hold {figures.allocated} of {total}",
         [
@@ -149,7 +150,7 @@ def _too_big(shortage: Shortage, figures: Figures) -> Claim:
 
 
 def _elsewhere(figures: Figures) -> str:
-    worth_saying = max(2 * gpu_memory.CONTEXT_BYTES, 0.1 * figures.total.bytes)
+    worth_saying = max(2 * _gpu_message.CONTEXT_BYTES, 0.1 * figures.total.bytes)
     if figures.outside.bytes >= worth_saying:
         return f"Another {figures.outside} is held outside PyTorch: `nvidia-smi` shows by whom."
     if figures.free.bytes > figures.request.bytes:
@@ -157,7 +158,7 @@ def _elsewhere(figures: Figures) -> str:
     return ""
 
 
-def _stage(seen: Sighting) -> tuple[str, tuple[str, ...]]:
+def _stage(seen: ErrorMatch) -> tuple[str, tuple[str, ...]]:
     """What was running, and what saves memory there."""
     if seen.calls("backward", "_engine_run_backward"):
         return STAGES["backward"]

@@ -21,16 +21,17 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis import signals
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.error_matches import ErrorMatch, Known, error_matches, recognised, told
+from torchmedic.analysis.memory.holders import footprint_of, with_holders
+from torchmedic.analysis.memory.sizes import GIB
+from torchmedic.analysis.message_text import found
+from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
-from torchmedic.rules.kit import signals
-from torchmedic.rules.kit.holdings import footprint_of, with_holders
-from torchmedic.rules.kit.host_memory import REFUSED, bytes_asked, request_in
-from torchmedic.rules.kit.ranks import ranks_of
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Known, Sighting, recognised, sightings, told
-from torchmedic.rules.kit.sizes import GIB
-from torchmedic.rules.kit.text import found
+from torchmedic.rules.memory._host_message import REFUSED, bytes_asked, request_in
+from torchmedic.rules.rule import rule
 
 ABSURD_BYTES = 256 * GIB  # more in one array than most machines have in all
 USE_LESS = (
@@ -101,8 +102,8 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     kills = signals.deaths_by(evidence, "SIGKILL")
     stated = [
         *(told(known, seen, located=False) for known, seen in recognised(evidence, [PAGING_FILE])),
-        *(_refused(evidence, seen) for seen in sightings(evidence, REFUSED)),
-        *(told(PINNED, seen) for seen in sightings(evidence, PINNED.pattern) if _pinning(seen)),
+        *(_refused(evidence, seen) for seen in error_matches(evidence, REFUSED)),
+        *(told(PINNED, seen) for seen in error_matches(evidence, PINNED.pattern) if _pinning(seen)),
         *(
             with_holders(each, evidence, on_host=True)
             for each in _killed_for_memory(evidence, kills)
@@ -121,11 +122,11 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         yield _bare_kill(evidence, lone[:1], ())
 
 
-def _pinning(seen: Sighting) -> bool:
+def _pinning(seen: ErrorMatch) -> bool:
     return seen.calls("pin_memory", "pin_memory_batch")
 
 
-def _refused(evidence: Evidence, seen: Sighting) -> Claim:
+def _refused(evidence: Evidence, seen: ErrorMatch) -> Claim:
     text = seen.fact.text
     count, size = bytes_asked(text), request_in(text)
     shape = found(r"with shape (\([\d, ]{1,80}\))", text)
@@ -165,7 +166,7 @@ def _refused(evidence: Evidence, seen: Sighting) -> Claim:
 
 def _killed_for_memory(evidence: Evidence, kills: list[Exit]) -> Iterator[Claim]:
     for pattern, killer, ask_for_more in KILLERS:
-        every = sightings(evidence, pattern)
+        every = error_matches(evidence, pattern)
         if not every:
             continue
         text = "\n".join(seen.fact.text for seen in every)

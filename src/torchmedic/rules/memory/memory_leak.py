@@ -24,21 +24,23 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torchmedic.analysis.claims import Claim, Effect, claim, place
+from torchmedic.analysis.memory import holders
+from torchmedic.analysis.memory.sizes import size_of
+from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.leaks import HOST, Footprint, Growth
-from torchmedic.rules.kit import holdings, leaks, snapshots
-from torchmedic.rules.kit.leaks import Death
-from torchmedic.rules.kit.ranks import ranks_of
-from torchmedic.rules.kit.rule import Claim, Effect, claim, place, rule
-from torchmedic.rules.kit.sizes import size_of
+from torchmedic.probe.schema.memory import HOST, GrowingVariable, MemoryUse
+from torchmedic.rules.memory import _leaks, _snapshots
+from torchmedic.rules.memory._leaks import Death
+from torchmedic.rules.rule import rule
 
 FAR_OFF_SECONDS = 30 * 86_400  # no job runs for that long
 
 
 class Leak(NamedTuple):
-    growth: Growth
-    footprint: Footprint | None
+    growth: GrowingVariable
+    footprint: MemoryUse | None
     fatal: bool
 
 
@@ -50,19 +52,19 @@ class Telling(NamedTuple):
 
 @rule("memory-leak", leads_to=(Effect.GROWS_MEMORY,))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from snapshots.leaks(evidence)
-    growths = evidence.of(Growth)
-    death = leaks.death_of(evidence) if growths else None
+    yield from _snapshots.leaks(evidence)
+    growths = evidence.of(GrowingVariable)
+    death = _leaks.death_of(evidence) if growths else None
     found = []
     for growth in growths:
-        footprint = leaks.footprint_for(evidence, growth)
-        fatal = leaks.caused(death, growth, footprint)
-        if leaks.is_leak(growth, leaks.has_ended(evidence, growth), fatal):
+        footprint = _leaks.footprint_for(evidence, growth)
+        fatal = _leaks.caused(death, growth, footprint)
+        if _leaks.is_leak(growth, _leaks.has_ended(evidence, growth), fatal):
             found.append(Leak(growth, footprint, fatal))
     if found:
         found.sort(key=lambda each: (not each.fatal, not each.growth.adder, -each.growth.bytes))
         yield _claim(evidence, found, death)
-    elif rising := leaks.unexplained_rise(evidence):
+    elif rising := _leaks.unexplained_rise(evidence):
         yield _unnamed(*rising)
 
 
@@ -73,9 +75,9 @@ def _claim(evidence: Evidence, found: list[Leak], death: Death | None) -> Claim:
     beside = {each.growth.adder: each.growth for each in reversed(found) if each.growth.adder}
     others = [each for at, each in reversed(beside.items()) if at != growth.adder][:2]
     ranks = ranks_of(each.growth for each in found)
-    everywhere = ranks >= ranks_of(evidence.of(Footprint))
+    everywhere = ranks >= ranks_of(evidence.of(MemoryUse))
     unproven = fatal and death is not None and not death.certain
-    doubt = holdings.doubt(footprint) if unproven and footprint else ""
+    doubt = holders.doubt(footprint) if unproven and footprint else ""
     return claim(
         growth,
         title=f"{name} {telling.keeps}: {_pace(growth)}"
@@ -100,7 +102,7 @@ def _claim(evidence: Evidence, found: list[Leak], death: Death | None) -> Claim:
     )
 
 
-def _unnamed(footprint: Footprint, step_bytes: float) -> Claim:
+def _unnamed(footprint: MemoryUse, step_bytes: float) -> Claim:
     """Only a note: an allocator's own growth, or pages that are first touched, look the same."""
     where = "main memory" if footprint.device == HOST else f"memory on {footprint.device}"
     return claim(
@@ -119,11 +121,11 @@ def _unnamed(footprint: Footprint, step_bytes: float) -> Claim:
     )
 
 
-def _is_surely_unmeant(growth: Growth) -> bool:
-    return leaks.keeps_graphs(growth) or growth.form == "hooks" or growth.epochs == "more"
+def _is_surely_unmeant(growth: GrowingVariable) -> bool:
+    return _leaks.keeps_graphs(growth) or growth.form == "hooks" or growth.epochs == "more"
 
 
-def _name(growth: Growth) -> str:
+def _name(growth: GrowingVariable) -> str:
     if growth.form == "hooks":
         return f"`{growth.name.rpartition('.')[0] or growth.name}`"
     if growth.written.startswith("self.") and growth.owner:
@@ -131,20 +133,20 @@ def _name(growth: Growth) -> str:
     return f"`{growth.written or growth.name}`"
 
 
-def _pace(growth: Growth) -> str:
-    if growth.form == "hooks" and growth.bytes < leaks.LEAST_BYTES:
+def _pace(growth: GrowingVariable) -> str:
+    if growth.form == "hooks" and growth.bytes < _leaks.MIN_BYTES:
         return f"{growth.items:,} after {wording.count(growth.origin.step or 0, 'step')}"
     # Without activations it is only the graph's nodes, whose size is an estimate.
-    rough = leaks.keeps_graphs(growth) and not _has_activations(growth)
+    rough = _leaks.keeps_graphs(growth) and not _has_activations(growth)
     where = "" if growth.device == HOST else f" on {growth.device}"
     return f"{'about ' * rough}{size_of(growth.step_bytes)} more{where} a step"
 
 
-def _has_activations(growth: Growth) -> bool:
+def _has_activations(growth: GrowingVariable) -> bool:
     return growth.step_saved_bytes > growth.step_bytes / 2
 
 
-def _telling(growth: Growth) -> Telling:
+def _telling(growth: GrowingVariable) -> Telling:
     variable = growth.written or growth.name
     if growth.form == "hooks":
         return Telling(
@@ -152,7 +154,7 @@ def _telling(growth: Growth) -> Telling:
             "Each one stays, with all that it refers to, and runs in every later step.",
             ("Register the hook once, before the loop, or call `.remove()` on its handle.",),
         )
-    if not leaks.keeps_graphs(growth):
+    if not _leaks.keeps_graphs(growth):
         never = "The code that should empty it did not." if growth.bound else ""
         spans = "It went on growing when a new epoch began." if growth.epochs == "more" else ""
         return Telling(
@@ -192,8 +194,8 @@ def _telling(growth: Growth) -> Telling:
     )
 
 
-def _so_far(growth: Growth) -> str:
-    if growth.form == "hooks" and growth.bytes < leaks.LEAST_BYTES:
+def _so_far(growth: GrowingVariable) -> str:
+    if growth.form == "hooks" and growth.bytes < _leaks.MIN_BYTES:
         return ""
     counted = {"container": "item", "hooks": "hook", "chain": "graph"}.get(growth.form)
     items = f" in {wording.count(growth.items, counted)}" if counted else ""
@@ -202,17 +204,17 @@ def _so_far(growth: Growth) -> str:
     return f"After {steps} {holder} held {size_of(growth.bytes)}{items}."
 
 
-def _at_death(footprint: Footprint | None) -> str:
+def _at_death(footprint: MemoryUse | None) -> str:
     if footprint is None or footprint.room is None:
         return ""
-    return f"The process held {size_of(footprint.used)}, under {holdings.limit_of(footprint.room)}."
+    return f"The process held {size_of(footprint.used)}, under {holders.limit_of(footprint.room)}."
 
 
-def _outlook(growth: Growth, footprint: Footprint | None) -> str:
+def _outlook(growth: GrowingVariable, footprint: MemoryUse | None) -> str:
     if growth.released:
         return "The job empties it now and then, and it grows for as long as that takes."
     room = footprint and footprint.room
-    if not (footprint and room) or growth.step_bytes < leaks.LEAST_STEP_BYTES / 4:
+    if not (footprint and room) or growth.step_bytes < _leaks.MIN_STEP_BYTES / 4:
         return ""
     steps = room.free / (growth.step_bytes * room.sharers)
     if steps * growth.step_seconds > FAR_OFF_SECONDS:
@@ -221,6 +223,6 @@ def _outlook(growth: Growth, footprint: Footprint | None) -> str:
     shared = f" on each of {room.sharers} ranks" if room.sharers > 1 else ""
     unless = " and unless it is emptied" if growth.bound and growth.epochs != "more" else ""
     return (
-        f"At this rate{shared}{unless}, {holdings.limit_of(room)} would run out near step "
+        f"At this rate{shared}{unless}, {holders.limit_of(room)} would run out near step "
         f"{end:,.0f}, after another {wording.duration(steps * growth.step_seconds)}."
     )

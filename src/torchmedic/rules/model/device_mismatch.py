@@ -13,13 +13,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis import error_context
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.error_matches import ErrorMatch, Known, error_matches, known_errors
+from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Value
-from torchmedic.model.scene import Scene
-from torchmedic.rules.kit import scenes
-from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import Known, Sighting, known_errors, sightings
-from torchmedic.rules.kit.text import found
+from torchmedic.probe.schema.base import Value
+from torchmedic.probe.schema.error_context import ErrorContext
+from torchmedic.rules.rule import rule
 
 _DEVICE = r"(?:cpu|cuda|mps|xpu|meta|hip|xla|npu)(?::\d{1,3})?"
 _ONE, _OTHER = rf"(?P<one>{_DEVICE})", rf"(?P<other>{_DEVICE})"
@@ -123,30 +124,32 @@ MADE_ON_CPU = (
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from known_errors(evidence, *ONE_DEVICE_ONLY)
-    for seen in sightings(evidence, INPUT_AND_WEIGHT, INDICES, TO_NUMPY, *PAIRS, UNNAMED):
+    for seen in error_matches(evidence, INPUT_AND_WEIGHT, INDICES, TO_NUMPY, *PAIRS, UNNAMED):
         if told := _reading(seen):
-            scene = scenes.scene_of(seen)
-            layer = scenes.innermost(scene)
+            scene = error_context.scene_of(seen)
+            layer = error_context.innermost(scene)
             stock = layer if layer and layer.arguments else None
-            values = (*stock.inputs, *stock.parameters[:1]) if stock else scenes.operands(seen)
+            values = (
+                (*stock.inputs, *stock.parameters[:1]) if stock else error_context.operands(seen)
+            )
             cause, fix = _left_behind(scene, values) or told[1:]
             yield claim(
                 *seen.cites,
                 title=told[0],
-                explanation=[scenes.described(values, "device"), cause],
+                explanation=[error_context.described(values, "device"), cause],
                 fix=fix,
-                related=[scenes.built(stock, "is built here")],
+                related=[error_context.built(stock, "is built here")],
                 module=layer.path if layer else None,
                 quotes=seen.quotes,
             )
 
 
-def _left_behind(scene: Scene, values: tuple[Value, ...]) -> tuple[str, list[str]] | None:
+def _left_behind(scene: ErrorContext, values: tuple[Value, ...]) -> tuple[str, list[str]] | None:
     """From the devices measured: which operand stayed on the CPU, and why."""
     behind = [value for value in values if value.device == "cpu" and value.shape]
     if not behind or all(value.device in ("cpu", "") for value in values):
         return None
-    stray, layer = behind[0], scenes.innermost(scene)
+    stray, layer = behind[0], error_context.innermost(scene)
     if layer and stray in layer.parameters:
         if layer.path or len(scene.layers) == 1:
             return "The layer's weights were not moved.", [MOVE_MODEL]
@@ -166,12 +169,12 @@ def _home(tensor_type: str) -> str:
     return found(r"(?i)(cuda|mps|xpu|meta)", tensor_type).lower() or "cpu"
 
 
-def _reading(seen: Sighting) -> tuple[str, str, list[str]] | None:
+def _reading(seen: ErrorMatch) -> tuple[str, str, list[str]] | None:
     figures, pattern = seen.match.groupdict(""), seen.match.re.pattern
     one, other = figures.get("one", "").lower(), figures.get("other", "").lower()
     if pattern == INPUT_AND_WEIGHT:
         one, other = _home(figures["input"]), _home(figures["weight"])
-        layer = scenes.called_name(seen) or "a layer"
+        layer = error_context.called_name(seen) or "a layer"
         title = f"{layer} has its weights on {other}, but its input is on {one}"
         return (title, "", [MOVE_INPUT if one == "cpu" else MOVE_MODEL]) if one != other else None
     if pattern == INDICES:
@@ -190,7 +193,7 @@ def _reading(seen: Sighting) -> tuple[str, str, list[str]] | None:
     )
 
 
-def _cause(seen: Sighting, devices: set[str], argument: str) -> tuple[str, list[str]]:
+def _cause(seen: ErrorMatch, devices: set[str], argument: str) -> tuple[str, list[str]]:
     text = seen.fact.text
     if "meta" in devices or "meta tensor" in text or "meta device" in text:
         return "A meta tensor has a shape but no data, as when a weight is not yet loaded.", [

@@ -13,16 +13,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis import error_context
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.error_matches import ErrorMatch, Known, error_matches, known_errors
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Layer
-from torchmedic.rules.kit import scenes
-from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import (
-    Known,
-    Sighting,
-    known_errors,
-    sightings,
-)
+from torchmedic.probe.schema.base import Layer
+from torchmedic.rules.rule import rule
 
 _TYPE = r"[\w:.]{3,40}(?: (?:char|int))?"
 _GOT, _WANTED = rf"(?P<got>{_TYPE})", rf"(?P<wanted>{_TYPE})"
@@ -148,7 +144,7 @@ HALVES = {"float16", "bfloat16"}
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from known_errors(evidence, *SPECIAL)
-    for seen in sightings(evidence, *SIDED, *UNSIDED, UNSUPPORTED, UNNAMED):
+    for seen in error_matches(evidence, *SIDED, *UNSIDED, UNSUPPORTED, UNNAMED):
         figures = seen.match.groupdict("")
         got, wanted = _dtype(figures.get("got", "")), _dtype(figures.get("wanted", ""))
         if not got or got != wanted:  # equal ones differ in their device
@@ -162,11 +158,15 @@ def _dtype(name: str) -> str:
     return NAMES.get(word, word)
 
 
-def _claim(seen: Sighting, got: str, wanted: str) -> Claim:
-    scene, pattern = scenes.scene_of(seen), seen.match.re.pattern
-    layer = scenes.innermost(scene)
-    name = scenes.name_of(layer) if layer and layer.arguments else scenes.called_name(seen)
-    name = name or scenes.function_name(seen)
+def _claim(seen: ErrorMatch, got: str, wanted: str) -> Claim:
+    scene, pattern = error_context.scene_of(seen), seen.match.re.pattern
+    layer = error_context.innermost(scene)
+    name = (
+        error_context.name_of(layer)
+        if layer and layer.arguments
+        else error_context.called_name(seen)
+    )
+    name = name or error_context.function_name(seen)
     operation = seen.match.groupdict().get("operation", "")
     if measured := _input_against_weight(layer):
         got, wanted = measured
@@ -193,14 +193,14 @@ def _claim(seen: Sighting, got: str, wanted: str) -> Claim:
         *seen.cites,
         title=title,
         explanation=[
-            "" if measured else scenes.described(scenes.operands(seen), "dtype"),
+            "" if measured else error_context.described(error_context.operands(seen), "dtype"),
             f"The loader already delivers {field}{got}." if from_loader else "",
             meaning,
         ],
         fix=fix,
         related=[
-            scenes.data_place(scene) if fields else None,
-            scenes.built(layer, f"has {wanted} weights")
+            error_context.data_place(scene) if fields else None,
+            error_context.built(layer, f"has {wanted} weights")
             if measured and "float" in wanted
             else None,
         ],

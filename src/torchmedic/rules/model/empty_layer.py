@@ -14,13 +14,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis import error_context
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches, quoted
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Layer
-from torchmedic.model.training import EmptyLayers
-from torchmedic.rules.kit import scenes
-from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, quoted, sightings
+from torchmedic.probe.schema.base import Layer
+from torchmedic.probe.schema.training import EmptyLayers
+from torchmedic.rules.rule import rule
 
 ERRORS = (
     r"size mismatch, got \d+, \d+x(?P<inputs>\d{1,18}), ?0\b",
@@ -40,8 +41,8 @@ MEND = (
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     printed = [layer for layer in evidence.of(Layer) if _is_empty(layer)]
     crashed = False
-    for seen in sightings(evidence, *ERRORS, EMPTY_OPERAND):
-        scene = scenes.scene_of(seen)
+    for seen in error_matches(evidence, *ERRORS, EMPTY_OPERAND):
+        scene = error_context.scene_of(seen)
         layers = _fitting(seen, list(scene.empty_layers) or printed)
         sharded = seen.passes("deepspeed/", "/fsdp/")  # their stand-in weights are empty too
         if layers or (seen.match.re.pattern in ERRORS and not scene.layers and not sharded):
@@ -53,7 +54,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 def _title(layer: Layer) -> str:
     sizes = ", ".join(re.findall(r"\b\d+\b", layer.arguments)[:2])
-    return f"{scenes.name_of(layer)} is {layer.kind}({sizes}): a layer with no weights"
+    return f"{error_context.name_of(layer)} is {layer.kind}({sizes}): a layer with no weights"
 
 
 def _trained_through(fact: EmptyLayers) -> Claim:
@@ -64,13 +65,15 @@ def _trained_through(fact: EmptyLayers) -> Claim:
         explanation=[
             "A size came out as 0, as `int(n * ratio)` does with a small ratio. The layer runs "
             "without an error, but its output is empty, and nothing is learnt through it.",
-            f"Also empty: {wording.listed(map(scenes.name_of, others), 2)}." if others else "",
+            f"Also empty: {wording.listed(map(error_context.name_of, others), 2)}."
+            if others
+            else "",
         ],
         fix=[MEND],
         severity="warning",
         at=layer.built or fact.backward,
         label="is built with 0 outputs" if layer.built else "runs through it",
-        related=[scenes.built(other, "is built here") for other in others[:2]],
+        related=[error_context.built(other, "is built here") for other in others[:2]],
         module=layer.path,
     )
 
@@ -80,9 +83,9 @@ def _is_empty(layer: Layer) -> bool:
     return sized and bool(re.search(ZERO_SIZE, layer.arguments))
 
 
-def _fitting(seen: Sighting, layers: list[Layer]) -> list[Layer]:
+def _fitting(seen: ErrorMatch, layers: list[Layer]) -> list[Layer]:
     """The one that was being called comes first, then those with the error's input size."""
-    called = [layer.path for layer in scenes.scene_of(seen).layers[-1:]]
+    called = [layer.path for layer in error_context.scene_of(seen).layers[-1:]]
     inputs = seen.match.groupdict().get("inputs")
     return sorted(
         layers,
@@ -93,15 +96,15 @@ def _fitting(seen: Sighting, layers: list[Layer]) -> list[Layer]:
     )
 
 
-def _claim(seen: Sighting, layers: list[Layer]) -> Claim:
+def _claim(seen: ErrorMatch, layers: list[Layer]) -> Claim:
     layer = layers[0] if layers else None
     if layer:
         title = _title(layer)
     else:
         inputs = seen.match.groupdict().get("inputs")
-        name = scenes.called_name(seen) or "a layer"
+        name = error_context.called_name(seen) or "a layer"
         title = f"{name} has a weight with no elements" + f" ({inputs} inputs)" * bool(inputs)
-    others = wording.listed((scenes.name_of(other) for other in layers[1:]), 2)
+    others = wording.listed((error_context.name_of(other) for other in layers[1:]), 2)
     replicated = any(link.via == "replica" for link in seen.links) or seen.calls("parallel_apply")
     return claim(
         *seen.cites,
@@ -120,7 +123,7 @@ def _claim(seen: Sighting, layers: list[Layer]) -> Claim:
             "Going back to one GPU would hide the error and keep the bug." if replicated else "",
         ],
         confidence="confirmed" if layer else "likely",
-        related=[scenes.built(layer, "is built here")],
+        related=[error_context.built(layer, "is built here")],
         module=layer.path if layer else None,
         quotes=quoted(seen.fact),
     )

@@ -15,13 +15,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis import error_context, non_finite_operations
+from torchmedic.analysis.claims import Claim, claim, place
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Place
-from torchmedic.model.numerics import Trace
-from torchmedic.model.scene import Carried
-from torchmedic.rules.kit import operations, scenes
-from torchmedic.rules.kit.rule import Claim, claim, place, rule
-from torchmedic.rules.kit.sightings import Sighting, sightings
+from torchmedic.probe.schema.error_context import CarriedTensor
+from torchmedic.probe.schema.numerics import ReplayTrace
+from torchmedic.rules.rule import rule
 
 ERROR = "Trying to backward through the graph a second time"
 NO_RETAIN = (
@@ -32,11 +33,13 @@ NO_RETAIN = (
 
 @rule("graph-freed", anchors=(ERROR,))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    freed = next((trace.rewrite.saver for trace in evidence.of(Trace) if trace.rewrite), None)
-    label = f"this `{operations.name_of(freed.name)}` is in the freed graph" if freed else ""
+    freed = next((trace.rewrite.saver for trace in evidence.of(ReplayTrace) if trace.rewrite), None)
+    label = (
+        f"this `{non_finite_operations.name_of(freed.name)}` is in the freed graph" if freed else ""
+    )
     made = place(freed.frame, label) if freed else None
-    for seen in sightings(evidence, ERROR):
-        if carried := scenes.scene_of(seen).carried:
+    for seen in error_matches(evidence, ERROR):
+        if carried := error_context.scene_of(seen).carried:
             yield _traced(seen, carried[0], made)
         else:
             yield claim(
@@ -57,7 +60,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             )
 
 
-def _traced(seen: Sighting, carried: Carried, made: Place | None) -> Claim:
+def _traced(seen: ErrorMatch, carried: CarriedTensor, made: Place | None) -> Claim:
     name = carried.name
     detached = f"tuple(t.detach() for t in {name})" if carried.is_sequence else f"{name}.detach()"
     if carried.how == "carried" and f"{name}.append(" in carried.frame.code:

@@ -16,17 +16,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis import non_finite_operations
+from torchmedic.analysis.claims import Claim, claim, place
+from torchmedic.analysis.error_matches import ErrorMatch, Known, error_matches, known_errors
+from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.numerics import Rewrite, Trace
-from torchmedic.rules.kit import operations
-from torchmedic.rules.kit.rule import Claim, claim, place, rule
-from torchmedic.rules.kit.sightings import (
-    Known,
-    Sighting,
-    known_errors,
-    sightings,
-)
-from torchmedic.rules.kit.text import found
+from torchmedic.probe.schema.numerics import InPlaceWrite, ReplayTrace
+from torchmedic.rules.rule import rule
 
 SAVED = r"variables needed for gradient|gradient computation has been modified"
 NO_DATA = "Do not go through `.data`: that silences the check and gives wrong gradients."
@@ -61,16 +57,18 @@ AT_ONCE = (
 @rule("inplace-modified", anchors=("modified by an inplace operation",))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     traced = [
-        trace.rewrite for trace in evidence.of(Trace) if trace.rewrite and trace.rewrite.writer
+        trace.rewrite
+        for trace in evidence.of(ReplayTrace)
+        if trace.rewrite and trace.rewrite.writer
     ]
-    for seen in sightings(evidence, SAVED):
+    for seen in error_matches(evidence, SAVED):
         yield _traced(seen, traced[0]) if traced else _saved_tensor(seen)
     yield from known_errors(evidence, *AT_ONCE)
 
 
-def _traced(seen: Sighting, rewrite: Rewrite) -> Claim:
+def _traced(seen: ErrorMatch, rewrite: InPlaceWrite) -> Claim:
     saver, writer = rewrite.saver, rewrite.writer or rewrite.saver
-    saved_by = f"`{operations.name_of(saver.name)}`"
+    saved_by = f"`{non_finite_operations.name_of(saver.name)}`"
     if rewrite.by_optimizer:
         title = f"the optimizer changed a weight that {saved_by} had saved for a later backward"
         fix = REORDER
@@ -92,7 +90,7 @@ def _traced(seen: Sighting, rewrite: Rewrite) -> Claim:
     )
 
 
-def _saved_tensor(seen: Sighting) -> Claim:
+def _saved_tensor(seen: ErrorMatch) -> Claim:
     text = seen.fact.text
     shape = found(r"Tensor (\[[\d, ]{0,120}\])\]|Type (\[[\d, ]{0,120}\])\]", text)
     maker = found(r"which is output \d+ of (\w{1,80})", text)

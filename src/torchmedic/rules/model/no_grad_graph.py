@@ -12,11 +12,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis import error_context
+from torchmedic.analysis.claims import Claim, claim, place
+from torchmedic.analysis.error_matches import Known, error_matches, known_errors
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.scene import Scene
-from torchmedic.rules.kit import scenes
-from torchmedic.rules.kit.rule import Claim, claim, place, rule
-from torchmedic.rules.kit.sightings import Known, known_errors, sightings
+from torchmedic.probe.schema.error_context import ErrorContext
+from torchmedic.rules.rule import rule
 
 ERROR = r"element \d+ of (?:tensors|variables) does not require grad and does not have a grad_fn"
 CHECKPOINTED = "None of the inputs have requires_grad=True"
@@ -50,8 +51,8 @@ OUTSIDE_THE_GRAPH = (
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from known_errors(evidence, *OUTSIDE_THE_GRAPH)
     checkpointed = any(evidence.lines(CHECKPOINTED))
-    for seen in sightings(evidence, ERROR):
-        scene = scenes.scene_of(seen)
+    for seen in error_matches(evidence, ERROR):
+        scene = error_context.scene_of(seen)
         cause, explanation, fix = _cause(scene, checkpointed)
         yield claim(
             *seen.cites,
@@ -64,7 +65,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         )
 
 
-def _cause(scene: Scene, checkpointed: bool) -> tuple[str, str, str]:
+def _cause(scene: ErrorContext, checkpointed: bool) -> tuple[str, str, str]:
     if scene.parameters and scene.trainable == 0:
         return (
             ": every parameter is frozen",

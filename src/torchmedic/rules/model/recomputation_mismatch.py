@@ -16,10 +16,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.error_matches import error_matches
+from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import sightings
-from torchmedic.rules.kit.text import found
+from torchmedic.rules.rule import rule
 
 STATED = (
     r"Recomputed values for the following tensors have different metadata"
@@ -39,7 +40,7 @@ NO_SILENCING = "Do not switch to `use_reentrant=True` for this: it may give wron
     refines=("shape-mismatch", "dtype-mismatch"),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for seen in sightings(evidence, STATED):
+    for seen in error_matches(evidence, STATED):
         difference, fix = _difference(seen.text)
         yield claim(
             *seen.cites,

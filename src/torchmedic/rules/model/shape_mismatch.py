@@ -15,15 +15,17 @@ import math
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis import error_context
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.error_matches import ErrorMatch, Known, error_matches
+from torchmedic.analysis.message_text import continuing, numbers_in
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Layer, Value
-from torchmedic.model.scene import SampleId, Scene
-from torchmedic.rules.kit import scenes, shape_errors
-from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.shape_errors import Expectation
-from torchmedic.rules.kit.sightings import Known, Sighting, sightings
-from torchmedic.rules.kit.text import continuing, numbers_in
+from torchmedic.probe.schema.base import Layer, Value
+from torchmedic.probe.schema.error_context import ErrorContext, SampleId
+from torchmedic.rules.model import _shape_errors
+from torchmedic.rules.model._shape_errors import Expectation
+from torchmedic.rules.rule import rule
 
 LAST_AXIS = "features"
 
@@ -34,33 +36,33 @@ LAST_AXIS = "features"
     refines=("compile-failed",),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    expectations = {each.pattern: each for each in shape_errors.EXPECTATIONS}
-    clashes = {known.pattern: known for known in shape_errors.CLASHES}
-    for seen in sightings(evidence, *expectations, *clashes):
+    expectations = {each.pattern: each for each in _shape_errors.EXPECTATIONS}
+    clashes = {known.pattern: known for known in _shape_errors.CLASHES}
+    for seen in error_matches(evidence, *expectations, *clashes):
         pattern = seen.match.re.pattern
         if pattern in clashes:
             yield _clash(seen, clashes[pattern])
         elif expectations[pattern].kind == "Linear" and not _in_linear(seen):
-            yield _clash(seen, shape_errors.PRODUCT)
+            yield _clash(seen, _shape_errors.PRODUCT)
         else:
             yield _unmet(seen, expectations[pattern])
 
 
-def _in_linear(seen: Sighting) -> bool:
+def _in_linear(seen: ErrorMatch) -> bool:
     """Most such errors are a Linear layer's, so it counts as one unless a product shows."""
-    frames = scenes.frames_of(seen)
+    frames = error_context.frames_of(seen)
     if not frames or frames[-1].within("torch/nn/") or "linear" in frames[-1].code.lower():
         return True
     return not re.search(r"@|matmul|mm\(", frames[-1].code)
 
 
-def _unmet(seen: Sighting, expectation: Expectation) -> Claim:
-    scene, figures = scenes.scene_of(seen), seen.match.groupdict("")
+def _unmet(seen: ErrorMatch, expectation: Expectation) -> Claim:
+    scene, figures = error_context.scene_of(seen), seen.match.groupdict("")
     layer = scene.layers[-1] if scene.layers and scene.layers[-1].arguments else None
     name = (
-        scenes.name_of(layer)
+        error_context.name_of(layer)
         if layer
-        else scenes.called_name(seen) or f"a {expectation.kind} layer"
+        else error_context.called_name(seen) or f"a {expectation.kind} layer"
     )
     wanted, got, unit = figures["wanted"], figures["got"], expectation.unit
     shape = (
@@ -81,8 +83,8 @@ def _unmet(seen: Sighting, expectation: Expectation) -> Claim:
         ],
         fix=fix,
         related=[
-            scenes.built(layer, f"is built for {wanted} {unit}"),
-            scenes.data_place(scene) if changed else None,
+            error_context.built(layer, f"is built for {wanted} {unit}"),
+            error_context.data_place(scene) if changed else None,
         ],
         samples=_lone_sample(scene) if changed else (),
         module=scene.layers[-1].path if scene.layers else None,
@@ -90,14 +92,14 @@ def _unmet(seen: Sighting, expectation: Expectation) -> Claim:
     )
 
 
-def _changed_input(scene: Scene) -> tuple[str, list[str]] | None:
+def _changed_input(scene: ErrorContext) -> tuple[str, list[str]] | None:
     """The model took the earlier batches, so it is this batch that is wrong."""
     if scene.batch is None or not scene.batch.usual:
         return None
     usual = scene.batch.usual[0]
     now = next(field for field in scene.batch.fields if field.name == usual.name)
     lone = _lone_sample(scene)
-    whose = scenes.sample_names(scene, lone) if lone else "this batch"
+    whose = error_context.sample_names(scene, lone) if lone else "this batch"
     return (
         f"Earlier batches had samples of shape {wording.shape(usual.shape[1:])}, but {whose} has"
         f" {wording.shape(now.shape[1:])}.",
@@ -105,7 +107,7 @@ def _changed_input(scene: Scene) -> tuple[str, list[str]] | None:
     )
 
 
-def _lone_sample(scene: Scene) -> tuple[SampleId, ...]:
+def _lone_sample(scene: ErrorContext) -> tuple[SampleId, ...]:
     """The first batch of another loader may only be the first of many."""
     batch = scene.batch
     return batch.samples if batch and batch.size == 1 and batch.number else ()
@@ -166,22 +168,22 @@ def _per_sample(values: tuple[Value, ...], figures: dict[str, str]) -> str:
     return f"Each sample has {size} values, not {asked[1]}: the next layer must take {size} too."
 
 
-def _clash(seen: Sighting, known: Known) -> Claim:
-    scene, figures = scenes.scene_of(seen), seen.match.groupdict("")
-    layer = scenes.innermost(scene)
+def _clash(seen: ErrorMatch, known: Known) -> Claim:
+    scene, figures = error_context.scene_of(seen), seen.match.groupdict("")
+    layer = error_context.innermost(scene)
     stock = layer if layer and layer.arguments else None
-    values = stock.inputs if stock else scenes.operands(seen)
+    values = stock.inputs if stock else error_context.operands(seen)
     known = known.filled(seen)
     return claim(
         *seen.cites,
         title=known.title,
         explanation=[
-            scenes.described(values, "shape"),
+            error_context.described(values, "shape"),
             _per_sample(values, figures) if "viewed as" in known.title else "",
             *known.explanation,
         ],
         fix=known.fix,
-        related=[scenes.built(stock, "is built here")],
+        related=[error_context.built(stock, "is built here")],
         module=layer.path if layer else None,
         quotes=seen.quotes,
     )

@@ -20,11 +20,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.error_matches import Known, known_errors
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.training import MissedUpdates, Scaling
-from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import Known, known_errors
+from torchmedic.probe.schema.training import MissedUpdates, ScalingMistake
+from torchmedic.rules.rule import rule
 
 ORDER = "Call `scaler.scale(loss).backward()`, `scaler.step(optimizer)`, then `scaler.update()`."
 MISUSES = (
@@ -93,14 +94,14 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from known_errors(evidence, *MISUSES)
     # Weights that round their updates away have the same cure, and are the larger fault.
     rounded = {fact.origin.model for fact in evidence.of(MissedUpdates) if fact.why == "rounded"}
-    for fact in evidence.of(Scaling):
+    for fact in evidence.of(ScalingMistake):
         if fact.mistake == "clipped":
             yield _clipped(fact)
         elif fact.origin.model not in rounded:
             yield _unscaled(fact)
 
 
-def _clipped(fact: Scaling) -> Claim:
+def _clipped(fact: ScalingMistake) -> Claim:
     return claim(
         fact,
         title=f"`{fact.function}` clips gradients that are still multiplied by {fact.scale:,.0f}",
@@ -118,7 +119,7 @@ def _clipped(fact: Scaling) -> Claim:
     )
 
 
-def _unscaled(fact: Scaling) -> Claim:
+def _unscaled(fact: ScalingMistake) -> Claim:
     return claim(
         fact,
         title="the backward pass runs in float16, and no GradScaler scales the loss",

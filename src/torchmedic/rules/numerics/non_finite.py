@@ -27,22 +27,24 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.cuda.late_errors import echo_of
+from torchmedic.analysis.error_matches import ErrorMatch, line_matches, raised_matches
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Fact, Stack
+from torchmedic.model.facts import Stack
 from torchmedic.model.findings import Quote
-from torchmedic.model.numerics import NonFinite, Trace
-from torchmedic.model.raised import Raised
-from torchmedic.model.series import Reading, Series
-from torchmedic.rules.kit.cuda import echo_of
-from torchmedic.rules.kit.non_finite_live import live_claims
-from torchmedic.rules.kit.non_finite_samples import non_finite_samples
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, line_sightings, raised_sightings
+from torchmedic.model.series import MetricValue, Series
+from torchmedic.probe.schema.base import Fact
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.probe.schema.numerics import NonFinite, ReplayTrace
+from torchmedic.rules.numerics._bad_samples import non_finite_samples
+from torchmedic.rules.numerics._live_run import live_claims
+from torchmedic.rules.rule import rule
 
-LEAST_GRADIENT_SPELL = 3
+MIN_GRADIENT_SPELL = 3
 SCALER_SPELL = 20  # by then a GradScaler has halved its first scale of 65536 to well below 1
-LEAST_RECURRING = 5  # fewer lost batches than this do a run no harm
+MIN_RECURRING = 5  # fewer lost batches than this do a run no harm
 GROWTH = 3  # times the earliest of the last few readings
 FP16_MAX = 65504
 QUOTED_CHARACTERS = 150
@@ -97,13 +99,13 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from non_finite_samples(evidence)
     errors = [
         seen
-        for seen in raised_sightings(evidence, BACKWARD, SCALE_GONE, STATED, REFUSED)
+        for seen in raised_matches(evidence, BACKWARD, SCALE_GONE, STATED, REFUSED)
         if not seen.passes("data/_utils/fetch.py")  # a sample's fault, not the model's
     ]
-    errors = errors or list(filter(_asserts_finite, raised_sightings(evidence, "^AssertionError")))
-    stated = errors or line_sightings(evidence, BACKWARD, SAMPLED) or _last_words(evidence)
+    errors = errors or list(filter(_asserts_finite, raised_matches(evidence, "^AssertionError")))
+    stated = errors or line_matches(evidence, BACKWARD, SAMPLED) or _last_words(evidence)
     broken = sorted(filter(_is_broken, evidence.of(Series)), key=_weight)
-    alerts, traces = evidence.of(NonFinite), evidence.of(Trace)
+    alerts, traces = evidence.of(NonFinite), evidence.of(ReplayTrace)
     printed = [fact for seen in stated for fact in seen.cites]
     ended = any(isinstance(fact, Raised) and fact.fatal for fact in printed)
     live = list(live_claims(alerts, traces, broken, printed))
@@ -119,23 +121,23 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         yield _intermittent(passing[0])
 
 
-def _asserts_finite(seen: Sighting) -> bool:
+def _asserts_finite(seen: ErrorMatch) -> bool:
     """A bare `assert` has no message, so only its line says what it checked."""
     code = seen.links[-1].frames[-1].code if seen.links[-1].frames else ""
     return bool(re.match(ASSERTED, code)) and not seen.passes("data/_utils/fetch.py")
 
 
-def _last_words(evidence: Evidence) -> list[Sighting]:
+def _last_words(evidence: Evidence) -> list[ErrorMatch]:
     """Trainers print these as warnings and skipped steps, though the training is over."""
     patterns = (SCALE_GONE, STOPPED)
-    return [Sighting(*hit) for pattern in patterns for hit in evidence.lines(pattern)]
+    return [ErrorMatch(*hit) for pattern in patterns for hit in evidence.lines(pattern)]
 
 
 def _is_broken(series: Series) -> bool:
     if series.recovered:
         return False
     if series.quantity == "gradient":
-        lasting = series.spell >= (SCALER_SPELL if series.relapse else LEAST_GRADIENT_SPELL)
+        lasting = series.spell >= (SCALER_SPELL if series.relapse else MIN_GRADIENT_SPELL)
         return lasting or _loss_hidden(series)
     if "inf" in series.onset.value.lower() and series.spell == 1:  # a record's starting value
         return bool(series.earlier)
@@ -163,7 +165,7 @@ def _weight(series: Series) -> tuple[int, int, float]:
     )
 
 
-def _when(reading: Reading) -> str:
+def _when(reading: MetricValue) -> str:
     step = "" if reading.step is None else f"step {reading.step}"
     epoch = reading.epoch and f"epoch {reading.epoch}"
     return f" at {' of '.join(filter(None, (step, epoch)))}" if step or epoch else ""
@@ -259,14 +261,14 @@ def _intermittent(series: Series) -> Claim:
             "so the NaN did not stay in the weights, or the job was restarted."
         ],
         fix=["Look at those batches for bad inputs or no valid labels.", PRECISION],
-        severity="warning" if series.count >= LEAST_RECURRING else "note",
+        severity="warning" if series.count >= MIN_RECURRING else "note",
         step=series.onset.step,
         ranks=(),
         quotes=[_quote(series)],
     )
 
 
-def _stated(evidence: Evidence, every: list[Sighting], broken: list[Series]) -> Claim:
+def _stated(evidence: Evidence, every: list[ErrorMatch], broken: list[Series]) -> Claim:
     seen = every[0]
     pattern = seen.match.re.pattern
     forward = echo = None
@@ -313,5 +315,5 @@ def _stated(evidence: Evidence, every: list[Sighting], broken: list[Series]) -> 
     )
 
 
-def _words(seen: Sighting) -> str:
+def _words(seen: ErrorMatch) -> str:
     return seen.fact.text.partition(": ")[2] or seen.fact.text

@@ -17,18 +17,19 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.raised import Raised
-from torchmedic.rules.kit.cuda_errors import NO_GPU
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import (
-    Sighting,
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.cuda.error_names import NO_GPU
+from torchmedic.analysis.error_matches import (
+    ErrorMatch,
     cited_once,
-    raised_sightings,
-    sightings,
+    error_matches,
+    raised_matches,
     survived,
 )
-from torchmedic.rules.kit.text import found
+from torchmedic.analysis.message_text import found
+from torchmedic.model.evidence import Evidence
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules.rule import rule
 
 TOO_OLD = (
     r"NVIDIA driver on your system is too old|driver version is insufficient for CUDA runtime"
@@ -59,9 +60,9 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     broken = (TOO_OLD, MIXED, NO_FABRIC, WEDGED)
     echoes = [raised for raised, _ in evidence.errors(f"{NO_GPU}|nvmlInit|ncclSystemError")]
     # A machine without a driver is no fault until the job asks for a GPU.
-    if every := raised_sightings(evidence, *broken, ABSENT):
+    if every := raised_matches(evidence, *broken, ABSENT):
         yield from map(_claim, every, cited_once(echoes))
-    elif every := sightings(evidence, *broken):
+    elif every := error_matches(evidence, *broken):
         # `nvidia-smi` in a job script can fail while CUDA itself works.
         only_nvml = every[0].fact.text.startswith("Failed to initialize NVML") and not echoes
         yield _claim(every[0], echoes, fatal=not only_nvml)
@@ -69,11 +70,11 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         for pattern in broken:
             for line, match in evidence.lines(pattern):
                 if survived(line) and (echoes or "CUDA initialization" in line.text):
-                    yield _claim(Sighting(line, match), echoes, fatal=bool(echoes))
+                    yield _claim(ErrorMatch(line, match), echoes, fatal=bool(echoes))
                     return
 
 
-def _claim(seen: Sighting, echoes: Sequence[Raised], fatal: bool = True) -> Claim:
+def _claim(seen: ErrorMatch, echoes: Sequence[Raised], fatal: bool = True) -> Claim:
     title, explanation, fix = _wording(seen)
     inferred = seen.match.re.pattern == WEDGED or re.search("Triton|PTX|API call", seen.match[0])
     on_cpu = not fatal and "CUDA initialization" in seen.fact.text
@@ -92,7 +93,7 @@ def _claim(seen: Sighting, echoes: Sequence[Raised], fatal: bool = True) -> Clai
     )
 
 
-def _wording(seen: Sighting) -> tuple[str, str, str]:
+def _wording(seen: ErrorMatch) -> tuple[str, str, str]:
     host = seen.fact.origin.host or "the job's machine"
     kind = seen.match.re.pattern
     if kind == TOO_OLD:

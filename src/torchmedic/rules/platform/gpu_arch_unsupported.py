@@ -16,21 +16,22 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmedic.model.evidence import Evidence
-from torchmedic.rules.kit.cuda import ECHO
-from torchmedic.rules.kit.cuda_errors import NO_KERNEL
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import (
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.cuda.error_names import NO_KERNEL
+from torchmedic.analysis.cuda.late_errors import ECHO
+from torchmedic.analysis.error_matches import (
+    ErrorMatch,
     Known,
-    Sighting,
     all_lines,
     ended_well,
+    error_matches,
     known_errors,
     quoted,
-    raised_sightings,
-    sightings,
+    raised_matches,
 )
-from torchmedic.rules.kit.text import found
+from torchmedic.analysis.message_text import found
+from torchmedic.model.evidence import Evidence
+from torchmedic.rules.rule import rule
 
 INCOMPATIBLE = r"(?P<gpu>[\w -]{1,60}) with CUDA capability sm_(?P<sm>\d{2,3}) is not compatible"
 # This one is also printed for cards that work, so it only adds figures to a failure.
@@ -90,9 +91,9 @@ FEATURES = (
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from known_errors(evidence, *FEATURES)
     warned = next(evidence.lines(INCOMPATIBLE), None)
-    failures = sightings(evidence, NO_KERNEL, NO_ROCBLAS_KERNEL)
+    failures = error_matches(evidence, NO_KERNEL, NO_ROCBLAS_KERNEL)
     if warned and not failures:
-        failures = [s for s in raised_sightings(evidence, ECHO) if "out of memory" not in s.text]
+        failures = [s for s in raised_matches(evidence, ECHO) if "out of memory" not in s.text]
     card = warned or next(evidence.lines(OUT_OF_RANGE), None)
     figures = _figures(evidence, card[1]) if card and failures else None
     for seen in failures:
@@ -110,7 +111,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         )
 
 
-def _on_nvidia(seen: Sighting, figures: tuple[str, str, list[str]] | None) -> Claim:
+def _on_nvidia(seen: ErrorMatch, figures: tuple[str, str, list[str]] | None) -> Claim:
     if figures:
         title, explanation, fix = figures
     else:
@@ -148,7 +149,7 @@ def _figures(evidence: Evidence, card: re.Match[str]) -> tuple[str, str, list[st
     )
 
 
-def _on_amd(seen: Sighting) -> Claim:
+def _on_amd(seen: ErrorMatch) -> Claim:
     target = found(r"\b(gfx[0-9a-f]{3,4})\b", seen.text)
     return claim(
         *seen.cites,

@@ -14,11 +14,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.cuda.error_names import BAD_ECC, BAD_NVLINK, BAD_PEER_ACCESS
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.kit.cuda_errors import BAD_ECC, BAD_NVLINK, BAD_PEER_ACCESS
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, sightings
-from torchmedic.rules.kit.text import found
+from torchmedic.rules.rule import rule
 
 XID = r"NVRM: Xid \([^)\n]{1,40}\): "
 GPU_HANG = r"HW Exception by GPU node.{0,80}GPU Hang"
@@ -49,10 +50,10 @@ DOUBTS = {
     leads_to=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from map(_claim, sightings(evidence, *FAULTS))
+    yield from map(_claim, error_matches(evidence, *FAULTS))
 
 
-def _claim(seen: Sighting) -> Claim:
+def _claim(seen: ErrorMatch) -> Claim:
     host = seen.fact.origin.host
     doubt = DOUBTS.get(seen.match.re.pattern)
     xid = found(rf"{XID}(\d+),", seen.fact.text)

@@ -18,12 +18,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis import error_context
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.cuda.error_names import BAD_ADDRESS
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.kit import scenes
-from torchmedic.rules.kit.cuda_errors import BAD_ADDRESS
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, sightings
-from torchmedic.rules.kit.text import found
+from torchmedic.rules.rule import rule
 
 OWN_KERNELS = ("flash_attn", "xformers", "bitsandbytes", "apex", "triton", "mmcv", "mamba_ssm")
 
@@ -36,11 +37,11 @@ OWN_KERNELS = ("flash_attn", "xformers", "bitsandbytes", "apex", "triton", "mmcv
     follows=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for seen in sightings(evidence, BAD_ADDRESS):
+    for seen in error_matches(evidence, BAD_ADDRESS):
         yield _claim(evidence, seen)
 
 
-def _claim(evidence: Evidence, seen: Sighting) -> Claim:
+def _claim(evidence: Evidence, seen: ErrorMatch) -> Claim:
     amd = bool(found(r"(HIP|HSA_|fault by GPU)", seen.text))
     blocking = evidence.setting("CUDA_LAUNCH_BLOCKING") == "1"
     in_embedding = "unique_by_key" in seen.text and seen.calls("backward", "_engine_run_backward")
@@ -59,7 +60,7 @@ def _claim(evidence: Evidence, seen: Sighting) -> Claim:
     first, second = _candidates(evidence, seen, in_embedding)
     serialise = "AMD_SERIALIZE_KERNEL=3" if amd else "CUDA_LAUNCH_BLOCKING=1"
     sanitise = "`PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python ...` names the kernel."
-    in_range, next_run = scenes.all_in_range(seen)
+    in_range, next_run = error_context.all_in_range(seen)
     decides = (
         f"The run that decides: set `{serialise}`, and the traceback stops at the guilty call."
     )
@@ -86,7 +87,7 @@ def _claim(evidence: Evidence, seen: Sighting) -> Claim:
     )
 
 
-def _candidates(evidence: Evidence, seen: Sighting, in_embedding: bool) -> tuple[str, str]:
+def _candidates(evidence: Evidence, seen: ErrorMatch, in_embedding: bool) -> tuple[str, str]:
     version = evidence.setting("torch")
     torch = f"torch {version}" if version else "torch"
     package = next((name for name in OWN_KERNELS if seen.passes(f"/{name}/")), None)

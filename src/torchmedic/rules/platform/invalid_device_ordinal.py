@@ -12,12 +12,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.cuda.error_names import BAD_ORDINAL, NO_GPU
+from torchmedic.analysis.error_matches import ErrorMatch, Known, error_matches, recognised, told
+from torchmedic.analysis.ranks import ranks_of, who
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.kit.cuda_errors import BAD_ORDINAL, NO_GPU
-from torchmedic.rules.kit.ranks import ranks_of, who
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Known, Sighting, recognised, sightings, told
+from torchmedic.rules.rule import rule
 
 TO_THE_CPU = 'Load it with `map_location="cpu"`, and move the model afterwards.'
 NUMBERED_FROM_0 = "Visible GPUs are numbered from 0, whatever `CUDA_VISIBLE_DEVICES` calls them."
@@ -65,7 +66,7 @@ OTHERS = (
     leads_to=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    every = sightings(evidence, WRONG_NUMBER)
+    every = error_matches(evidence, WRONG_NUMBER)
     ranks = ranks_of(seen.fact for seen in every)
     subject, first = who(ranks, "the job"), min(ranks, default=None)
     for seen in every:
@@ -75,7 +76,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             yield told(known, seen)
 
 
-def _wrong_number(seen: Sighting, subject: str, first: int | None) -> Claim:
+def _wrong_number(seen: ErrorMatch, subject: str, first: int | None) -> Claim:
     return claim(
         *seen.cites,
         title=f"{subject} asked for a GPU number that does not exist",

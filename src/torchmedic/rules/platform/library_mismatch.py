@@ -17,17 +17,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.model.evidence import Evidence
-from torchmedic.rules.kit.cuda import ECHO
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import (
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.cuda.late_errors import ECHO
+from torchmedic.analysis.error_matches import (
+    ErrorMatch,
     Known,
-    Sighting,
-    line_sightings,
-    raised_sightings,
+    line_matches,
+    raised_matches,
     recognised,
     told,
 )
+from torchmedic.model.evidence import Evidence
+from torchmedic.rules.rule import rule
 
 INSTALLATION = "This is not your code, but the installation."
 TOGETHER = "Reinstall torch and its companions with one command, from one index."
@@ -297,18 +298,18 @@ FAST_MOVING = (
     leads_to=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for seen in line_sightings(evidence, CUDNN_PART.pattern)[:1]:
+    for seen in line_matches(evidence, CUDNN_PART.pattern)[:1]:
         yield told(CUDNN_PART, seen, *(raised for raised, _ in evidence.errors(ECHO)))
     exact = [(k, seen) for k, seen in recognised(evidence, STATED + RAISED) if seen.last]
     for known, seen in exact or recognised(evidence, STATED):
         yield told(known, seen)
     if not exact:
-        for seen in raised_sightings(evidence, *NO_SUCH_NAME):
+        for seen in raised_matches(evidence, *NO_SUCH_NAME):
             if _is_version_gap(seen):
                 yield _no_such_name(evidence, seen)
 
 
-def _is_version_gap(seen: Sighting) -> bool:
+def _is_version_gap(seen: ErrorMatch) -> bool:
     last = seen.links[0]
     if seen.fact is not last and not last.explicit_cause:
         return False  # a fallback import, after which something else went wrong
@@ -320,7 +321,7 @@ def _is_version_gap(seen: Sighting) -> bool:
     return "no attribute" not in seen.match[0] or bool(askers and not askers[-1].own)
 
 
-def _no_such_name(evidence: Evidence, seen: Sighting) -> Claim:
+def _no_such_name(evidence: Evidence, seen: ErrorMatch) -> Claim:
     module, name = seen.match["module"], seen.match["name"]
     package = module.split(".")[0]
     version = evidence.setting(package)

@@ -19,14 +19,16 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from torchmedic.analysis import error_context
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.cuda import kernel_asserts
+from torchmedic.analysis.cuda.error_names import SELF_EXPLAINING
+from torchmedic.analysis.cuda.late_errors import ECHO, LATE
+from torchmedic.analysis.error_matches import ErrorMatch, line_matches, quoted, raised_matches
+from torchmedic.analysis.message_text import found
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.kit import kernels, scenes
-from torchmedic.rules.kit.cuda import ECHO, LATE
-from torchmedic.rules.kit.cuda_errors import SELF_EXPLAINING
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, line_sightings, quoted, raised_sightings
-from torchmedic.rules.kit.text import found
+from torchmedic.rules.rule import rule
 
 KERNEL_ASSERT = r"thread: \[[\d,]{5,20}\] Assertion `?(?P<check>[^`\n]{1,300}?)`? failed"
 # Not "device-side assertions": torch adds a footer with those words to every CUDA error.
@@ -97,7 +99,7 @@ CAUSES = (
 @rule(
     "masked-cuda-error",
     anchors=(
-        *kernels.ANCHORS,
+        *kernel_asserts.ANCHORS,
         "CUDA error: ",
         "HIP error: ",
         "cuDNN error: ",
@@ -107,22 +109,20 @@ CAUSES = (
     follows=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    every = raised_sightings(evidence, ECHO, OTHER_LIBRARIES) or line_sightings(
-        evidence, STATED_ERROR
-    )
+    every = raised_matches(evidence, ECHO, OTHER_LIBRARIES) or line_matches(evidence, STATED_ERROR)
     symptoms = [seen for seen in every if not _explains_itself(seen)]
-    asserts = line_sightings(evidence, KERNEL_ASSERT)
+    asserts = line_matches(evidence, KERNEL_ASSERT)
     for seen in symptoms:
         yield _with_assertion(asserts[0], seen) if asserts else _symptom(seen)
     if asserts and not symptoms:
         yield _with_assertion(asserts[0], None)
 
 
-def _explains_itself(seen: Sighting) -> bool:
+def _explains_itself(seen: ErrorMatch) -> bool:
     return any(re.search(pattern, seen.text) for pattern in SELF_EXPLAINING)
 
 
-def _name(seen: Sighting) -> str:
+def _name(seen: ErrorMatch) -> str:
     text = seen.fact.text
     if status := found(r"\b((?:[A-Z]{5,9}_STATUS_|CUFFT_|miopenStatus)\w{1,60})", text):
         return status
@@ -136,14 +136,14 @@ def _name(seen: Sighting) -> str:
     return f'the CUDA error "{words.strip()}"' if words else "a CUDA error"
 
 
-def _symptom(seen: Sighting) -> Claim:
+def _symptom(seen: ErrorMatch) -> Claim:
     text = seen.fact.text
     causes, fix = next((causes, fix) for words, causes, fix in CAUSES if re.search(words, text))
     if "watchdog" in text:
         late = "NCCL's watchdog only passed the error on: this is no timeout or network fault."
     else:
         late = LATE
-    in_range, next_run = scenes.all_in_range(seen)
+    in_range, next_run = error_context.all_in_range(seen)
     alone = claim(
         *seen.cites,
         title=f"{_name(seen)}, a symptom that does not name its cause",
@@ -152,17 +152,17 @@ def _symptom(seen: Sighting) -> Claim:
         confidence="likely",
         quotes=seen.quotes,
     )
-    return replace(alone, echo_title=_name(seen))
+    return replace(alone, consequence_title=_name(seen))
 
 
-def _with_assertion(assertion: Sighting, symptom: Sighting | None) -> Claim:
+def _with_assertion(assertion: ErrorMatch, symptom: ErrorMatch | None) -> Claim:
     check = wording.shortened(assertion.match["check"], 70)
     source = found(r"[\\/](\w{1,60}\.(?:cu|cuh|h|hip|py):\d{1,6})", assertion.fact.text)
     if symptom is None:
         title = f"a GPU kernel's check failed: `{check}`"
     else:
         title = f"{_name(symptom)}, after a GPU kernel's check failed: `{check}`"
-    in_range, next_run = scenes.all_in_range(symptom) if symptom else ("", "")
+    in_range, next_run = error_context.all_in_range(symptom) if symptom else ("", "")
     stated = claim(
         *(symptom.cites if symptom else ()),
         assertion.fact,
@@ -177,4 +177,4 @@ def _with_assertion(assertion: Sighting, symptom: Sighting | None) -> Claim:
         quotes=quoted(assertion.fact),
     )
     # A cause that names the assertion has said all but which error came of it.
-    return replace(stated, echo_title=_name(symptom) if symptom else "")
+    return replace(stated, consequence_title=_name(symptom) if symptom else "")

@@ -17,13 +17,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis import signals
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.error_matches import all_lines, ended_well, line_matches, quoted
+from torchmedic.analysis.message_text import found
+from torchmedic.analysis.ranks import ranks_of, who
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Fact, Stack
-from torchmedic.rules.kit import signals
-from torchmedic.rules.kit.ranks import ranks_of, who
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import all_lines, ended_well, line_sightings, quoted
-from torchmedic.rules.kit.text import found
+from torchmedic.model.facts import Exit, Stack
+from torchmedic.probe.schema.base import Fact
+from torchmedic.rules.rule import rule
 
 # How shells, faulthandler and Windows name each crash, and what it means.
 CRASHES = {
@@ -83,7 +85,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         return
     stacks = [stack for stack in evidence.of(Stack) if _named_in(stack.reason)]
     ends = [ended for ended in evidence.of(Exit) if _crash_of(ended) and not ended.requested]
-    lines = [seen.fact for seen in line_sightings(evidence, ANNOUNCED, HEAP_DAMAGE)]
+    lines = [seen.fact for seen in line_matches(evidence, ANNOUNCED, HEAP_DAMAGE)]
     signs: list[tuple[Fact, str]] = [
         *((stack, _named_in(stack.reason)) for stack in stacks),
         *((ended, _crash_of(ended)) for ended in ends),

@@ -21,15 +21,17 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torchmedic.analysis import signals
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.error_matches import all_lines, ended_well, quoted
+from torchmedic.analysis.message_text import found
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Fact, Line
+from torchmedic.model.facts import Exit, Line
 from torchmedic.model.findings import Confidence
-from torchmedic.model.raised import Raised
-from torchmedic.rules.kit import signals
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import all_lines, ended_well, quoted
-from torchmedic.rules.kit.text import found
+from torchmedic.probe.schema.base import Fact
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules.rule import rule
 
 RECEIVED = (
     r"Received (?:Signals\.)?(\w{1,10}) death signal|Process \d{1,10} got signal: (\d{1,2})\b"

@@ -19,23 +19,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmedic.model import wording
-from torchmedic.model.collectives import Collective
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Fact, deepest_own
-from torchmedic.model.positions import Position
-from torchmedic.model.replicas import Replica
-from torchmedic.rules.kit import peers, signals, whereabouts
-from torchmedic.rules.kit.deadlocks import Deadlock, deadlock
-from torchmedic.rules.kit.ranks import ranks_of, says, who
-from torchmedic.rules.kit.rule import Claim, Effect, claim, place, rule
-from torchmedic.rules.kit.sightings import (
-    Known,
-    Sighting,
-    known_errors,
-    sightings,
-)
-from torchmedic.rules.kit.standstill import (
+from torchmedic.analysis import signals
+from torchmedic.analysis.claims import Claim, Effect, claim, place
+from torchmedic.analysis.error_matches import ErrorMatch, Known, error_matches, known_errors
+from torchmedic.analysis.hangs import peer_errors, rank_locations
+from torchmedic.analysis.hangs.deadlocks import Deadlock, deadlock
+from torchmedic.analysis.hangs.timeouts import (
     IN_A_STEP,
     NEVER_MATCH,
     Standstill,
@@ -45,7 +34,15 @@ from torchmedic.rules.kit.standstill import (
     quote_of,
     standstill,
 )
-from torchmedic.rules.kit.text import found
+from torchmedic.analysis.message_text import found
+from torchmedic.analysis.ranks import ranks_of, says, who
+from torchmedic.model import wording
+from torchmedic.model.collectives import Collective
+from torchmedic.model.evidence import Evidence
+from torchmedic.probe.schema.base import Fact, deepest_own
+from torchmedic.probe.schema.positions import Position
+from torchmedic.probe.schema.replicas import Replica
+from torchmedic.rules.rule import rule
 
 FINGERPRINTS = r"Detected mismatch between collectives on ranks"
 RUNNING = r"Rank (\d{1,7}) is running (?:inconsistent )?collective:\s*(?:CollectiveFingerPrint\()?"
@@ -58,7 +55,7 @@ NCCL_NOTICED = (
 # These pair ranks in twos, or give each its own amount, so they may differ.
 UNEVEN = ("SEND", "RECV", "COALESCED", "ALLTOALL", "GATHER", "SCATTER", "UNKNOWN")
 POINT_TO_POINT = ("SEND", "RECV", "COALESCED")
-MOST_SIDES = 3
+MAX_SIDES = 3
 SAME_CALLS = (
     "Make every rank reach the same collectives. Look for one under `if rank == 0:` (a forward "
     "through DDP, a synced metric, a save), a skipped batch, or unequal numbers of batches."
@@ -93,7 +90,7 @@ FSDP_ORDER = Known(
         *("mismatch between collectives", "op.preamble.length", "Mismatched collective"),
         *("essage truncated : ", "collective mismatch error"),
     ),
-    refines=(*whereabouts.AFTERMATH_CODES, "nccl-transport", "ranks-diverged"),
+    refines=(*rank_locations.AFTERMATH_CODES, "nccl-transport", "ranks-diverged"),
     leads_to=(Effect.ENDS_RANK,),
     follows=(Effect.ENDS_RANK,),
 )
@@ -103,10 +100,10 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             yield _deadlocked(evidence, proven)
         return
     yield from known_errors(evidence, FSDP_ORDER)
-    stated = sightings(evidence, FINGERPRINTS, WRONG_SIZE, NCCL_NOTICED)
+    stated = error_matches(evidence, FINGERPRINTS, WRONG_SIZE, NCCL_NOTICED)
     still = standstill(evidence)
     if stated:
-        also = [*peers.cited(stated), *(still.cites if still else ())]
+        also = [*peer_errors.cited(stated), *(still.cites if still else ())]
         if stated[0].match.re.pattern == FINGERPRINTS:
             yield _fingerprints(stated[0], also)
         else:
@@ -121,24 +118,25 @@ def _deadlocked(evidence: Evidence, proven: Deadlock) -> Claim:
     odd, usual, block = proven.odd, proven.usual, proven.block
     a, b = who(odd.ranks), who(usual.ranks)
     title = (
-        f"{says(odd.ranks, 'waits')} in {whereabouts.call_name(odd)} and {b} in "
-        f"{whereabouts.call_name(usual)}, each for the other"
+        f"{says(odd.ranks, 'waits')} in {rank_locations.call_name(odd)} and {b} in "
+        f"{rank_locations.call_name(usual)}, each for the other"
     )
     at, label = odd.site, f"{says(odd.ranks, 'waits')} here"
     related = [
-        whereabouts.where_they_wait(usual),
-        whereabouts.called_from(odd.frames),
+        rank_locations.where_they_wait(usual),
+        rank_locations.called_from(odd.frames),
     ]
     cause, fix = "", SAME_CALLS
     if proven.turn == "sizes":
         title = (
-            f"{a} gave {whereabouts.call_name(odd)} {whereabouts.tensor_of(odd.call)} and {b} gave "
-            f"it {whereabouts.tensor_of(usual.call)}"
+            f"{a} gave {rank_locations.call_name(odd)} "
+            f"{rank_locations.tensor_of(odd.call)} and {b} gave "
+            f"it {rank_locations.tensor_of(usual.call)}"
         )
         fix = SAME_TENSORS
     elif proven.extra:
         at, label = deepest_own(proven.extra.frames), f"only {a} made this call"
-        related = [whereabouts.where_they_wait(odd), whereabouts.where_they_wait(usual)]
+        related = [rank_locations.where_they_wait(odd), rank_locations.where_they_wait(usual)]
         title = f"{a} made an extra `{proven.extra.operation}`, and the ranks are out of step"
         cause = (
             f"As collective {proven.extra.sequence} it was paired with another call of {b}, so "
@@ -150,17 +148,17 @@ def _deadlocked(evidence: Evidence, proven: Deadlock) -> Claim:
         related.reverse()
         fix = OUT_OF_THE_BRANCH
     return claim(
-        *whereabouts.cited_by(proven, evidence),
+        *rank_locations.cited_by(proven, evidence),
         *(evidence.of(Replica) if proven.extra else ()),  # the weights drift apart after it
         title=title,
         explanation=[
             cause,
-            whereabouts.proof(proven),
+            rank_locations.proof(proven),
             "" if proven.is_blamed else "Nothing shows which side took the wrong turn.",
-            whereabouts.bystanders(proven.lineup, odd.ranks, usual.ranks),
+            rank_locations.bystanders(proven.lineup, odd.ranks, usual.ranks),
         ],
         fix=[SAME_ORDER if odd.call and not odd.call.sequence else fix, NEVER_MATCH],
-        confidence=whereabouts.confidence(proven),
+        confidence=rank_locations.confidence(proven),
         at=at,
         located=False,
         label=label,
@@ -245,10 +243,10 @@ def _tracebacks(still: Standstill) -> Iterator[Claim]:
     )
 
 
-def _fingerprints(seen: Sighting, also: list[Fact]) -> Claim:
+def _fingerprints(seen: ErrorMatch, also: list[Fact]) -> Claim:
     parts = re.split(RUNNING, seen.fact.text)
     sides = []
-    for rank, call in list(zip(parts[1::2], parts[2::2], strict=True))[:MOST_SIDES]:
+    for rank, call in list(zip(parts[1::2], parts[2::2], strict=True))[:MAX_SIDES]:
         operation = found(r"OpType=([A-Z_]+)|^([A-Z_]{4,})\b", call) or "a collective"
         shape = found(r"TensorShape=(\[[\d, ]{0,100}\])", call)
         dtype = found(r"TensorDtypes=(\w+)", call)
@@ -276,7 +274,7 @@ def _fingerprints(seen: Sighting, also: list[Fact]) -> Claim:
     )
 
 
-def _wrong_size(evidence: Evidence, seen: Sighting, also: list[Fact]) -> Claim:
+def _wrong_size(evidence: Evidence, seen: ErrorMatch, also: list[Fact]) -> Claim:
     got, room = (seen.match.groupdict().get(name) for name in ("got", "room"))
     # The rank that notices aborts with no traceback; its peers' show the call.
     peer = next((r for r, _ in evidence.errors(r"(?:closed|reset) by peer") if r.own_frame), None)
@@ -299,7 +297,7 @@ def _wrong_size(evidence: Evidence, seen: Sighting, also: list[Fact]) -> Claim:
         fix=[SAME_SIZES],
         at=peer.own_frame if peer else None,
         ranks=(),
-        quotes=peers.its_words(seen),
+        quotes=peer_errors.its_words(seen),
     )
 
 
@@ -332,7 +330,7 @@ def _aborted(evidence: Evidence, aborted: Position, cites: list[Fact], pieces: s
     is_pair = len(others) == 1 and len(ranks_of([aborted, *others])) == 2
     larger = who(others[0].origin.ranks) if is_pair else "another rank"
     if is_pair and others[0].pending:
-        larger += f", whose tensor is {whereabouts.tensor_of(others[0].pending[-1])}"
+        larger += f", whose tensor is {rank_locations.tensor_of(others[0].pending[-1])}"
     return claim(
         *cites,
         title=f"{who(smaller)} gave {call} a smaller tensor than {larger}",

@@ -26,16 +26,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.findings import Confidence
-from torchmedic.rules.kit import signals
-from torchmedic.rules.kit.deadlocks import deadlock
-from torchmedic.rules.kit.holdups import Holdup, holdup
-from torchmedic.rules.kit.ranks import who
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import raised_sightings
-from torchmedic.rules.kit.standstill import (
+from torchmedic.analysis import signals
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.error_matches import raised_matches
+from torchmedic.analysis.hangs.blockers import Holdup, holdup
+from torchmedic.analysis.hangs.deadlocks import deadlock
+from torchmedic.analysis.hangs.timeouts import (
     ANCHORS,
     FLIGHT_RECORDER,
     NOT_LONGER,
@@ -45,9 +41,14 @@ from torchmedic.rules.kit.standstill import (
     payload,
     standstill,
 )
+from torchmedic.analysis.ranks import who
+from torchmedic.model import wording
+from torchmedic.model.evidence import Evidence
+from torchmedic.model.findings import Confidence
+from torchmedic.rules.rule import rule
 
 FIRST_COLLECTIVES = 3  # wrapping a model in DDP takes this many, before any data is read
-MOST_PLACES = 3
+MAX_PLACES = 3
 
 
 class Absent(NamedTuple):
@@ -70,9 +71,9 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         if seen and seen.waiting and not seen.position.recovered:
             yield _held_up(still, seen)
             return
-        yield replace(_timed_out(still), hearsay=_a_rank_died_first(still))
+        yield replace(_timed_out(still), secondhand=_a_rank_died_first(still))
         return
-    for aborted in raised_sightings(evidence, r"NCCL communicator was aborted(?!.*reason)")[:1]:
+    for aborted in raised_matches(evidence, r"NCCL communicator was aborted(?!.*reason)")[:1]:
         made = claim(
             *aborted.cites,
             title="NCCL's communicator was aborted, and the reason is not in this text",
@@ -81,7 +82,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             confidence="possible",
             ranks=(),
         )
-        yield replace(made, hearsay=True)
+        yield replace(made, secondhand=True)
 
 
 def _held_up(still: Standstill, seen: Holdup) -> Claim:
@@ -199,7 +200,7 @@ def _where(still: Standstill) -> str:
     others = [each for each in still.collectives if named(each) != named(first)]
     if others:
         told = (f"{who(each.origin.ranks)} in {named(each)}" for each in others)
-        return f"Others waited elsewhere: {wording.listed(told, MOST_PLACES)}."
+        return f"Others waited elsewhere: {wording.listed(told, MAX_PLACES)}."
     if not first.elements_in:
         return ""
     kind = f": {payload(first)}" if payload(first) else ""

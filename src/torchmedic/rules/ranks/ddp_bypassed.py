@@ -16,24 +16,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, claim, place
+from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.replicas import Replica
-from torchmedic.rules.kit import drift
-from torchmedic.rules.kit.ranks import ranks_of
-from torchmedic.rules.kit.rule import Claim, claim, place, rule
+from torchmedic.probe.schema.replicas import Replica
+from torchmedic.rules.ranks import _replica_drift
+from torchmedic.rules.rule import rule
 
 
 @rule("ddp-bypassed", refines=("ranks-diverged",), outcome="degraded")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for copies in drift.models(evidence):
-        bypassing = [copy for copy in copies if drift.has_bypassed(copy)]
-        apart = drift.drift(copies)
+    for copies in _replica_drift.models(evidence):
+        bypassing = [copy for copy in copies if _replica_drift.has_bypassed(copy)]
+        apart = _replica_drift.drift(copies)
         if bypassing and (apart or (len(copies) == 1 and bypassing[0].forward)):
             yield _bypassed(bypassing, copies, apart)
 
 
-def _bypassed(bypassing: list[Replica], copies: list[Replica], apart: drift.Drift | None) -> Claim:
+def _bypassed(
+    bypassing: list[Replica], copies: list[Replica], apart: _replica_drift.Drift | None
+) -> Claim:
     copy = next((copy for copy in bypassing if copy.forward), bypassing[0])
     every = copy.unsynced == copy.updates
     steps = f"{'any' if every else f'{copy.unsynced:,}'} of the first {copy.updates:,} updates"

@@ -12,10 +12,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.error_matches import line_matches, raised_matches
+from torchmedic.analysis.hangs import peer_errors
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.kit import peers
-from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import line_sightings, raised_sightings
+from torchmedic.rules.rule import rule
 
 DUPLICATE = (
     r"Duplicate GPU detected ?: rank (?P<a>\d{1,7}) and rank (?P<b>\d{1,7}) both on "
@@ -36,14 +37,14 @@ FIX = (
     refines=("nccl-transport",),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    errors = raised_sightings(evidence, DUPLICATE, SAME_GPU, INVALID_USAGE)
-    every = [*errors, *line_sightings(evidence, DUPLICATE, SAME_GPU)]
+    errors = raised_matches(evidence, DUPLICATE, SAME_GPU, INVALID_USAGE)
+    every = [*errors, *line_matches(evidence, DUPLICATE, SAME_GPU)]
     stated = [seen for seen in every if seen.match.re.pattern != INVALID_USAGE]
     if stated:
         words = stated[0].match.groupdict()
         pair = sorted(int(words[side]) for side in "ab") if words else []
         yield claim(
-            *peers.cited(every),
+            *peer_errors.cited(every),
             title=f"ranks {pair[0]} and {pair[1]} both use the GPU at bus id {words['bus']}"
             if pair
             else "two ranks use the same GPU",
@@ -57,7 +58,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         )
     elif errors and not any(r"Last error:" in seen.text for seen in errors):
         yield claim(
-            *peers.cited(errors),
+            *peer_errors.cited(errors),
             title='NCCL reports "invalid usage", most often two ranks on one GPU',
             explanation=["It does not give its reason here; a run with `NCCL_DEBUG=WARN` does."],
             fix=FIX,

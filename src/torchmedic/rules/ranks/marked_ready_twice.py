@@ -15,11 +15,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, claim, place
+from torchmedic.analysis.error_context import scene_of
+from torchmedic.analysis.error_matches import Known, error_matches, known_errors
+from torchmedic.analysis.hangs import peer_errors
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.kit import peers
-from torchmedic.rules.kit.rule import Claim, claim, place, rule
-from torchmedic.rules.kit.scenes import scene_of
-from torchmedic.rules.kit.sightings import Known, known_errors, sightings
+from torchmedic.rules.rule import rule
 
 TWICE = r"Expected to mark a variable ready only once|has been marked as ready twice"
 IN_ZERO = Known(
@@ -36,8 +37,8 @@ LONGEST_IN_TITLE = 40
 @rule("marked-ready-twice", anchors=("mark a variable ready only once", "marked as ready twice"))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from known_errors(evidence, IN_ZERO)
-    for seen in sightings(evidence, TWICE):
-        which = peers.details(evidence, seen.fact, WHICH)
+    for seen in error_matches(evidence, TWICE):
+        which = peer_errors.details(evidence, seen.fact, WHICH)
         name = which["name"] or "" if which else ""
         reduction = scene_of(seen).reduction
         name = reduction.names[0] if reduction and reduction.names else name

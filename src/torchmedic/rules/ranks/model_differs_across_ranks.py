@@ -13,9 +13,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, sightings
+from torchmedic.rules.rule import rule
 
 COUNTS = (
     r"same model across all ranks, but Rank (?P<here>\d+) has (?P<mine>\d{1,20}) params, "
@@ -25,7 +26,7 @@ SHAPES = (
     r"\[(?P<index>\d+)\] in this process with (?P<what>sizes|strides) (?P<sizes>\[[\d, ]*\]) "
     r"appears not to match (?:sizes|strides) of the same param"
 )
-MOST_TENSORS = 1_000_000  # a larger count is uninitialised memory
+MAX_TENSORS = 1_000_000  # a larger count is uninitialised memory
 COMPARE = (
     "Print the names and shapes of the trainable parameters on each rank just before this line, "
     "and compare them."
@@ -41,14 +42,14 @@ CAUSES = (
     anchors=("same model across all ranks", "of the same param in process"),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for seen in sightings(evidence, COUNTS, SHAPES):
+    for seen in error_matches(evidence, COUNTS, SHAPES):
         yield _counts(seen) if seen.match.re.pattern == COUNTS else _shapes(seen)
 
 
-def _counts(seen: Sighting) -> Claim:
+def _counts(seen: ErrorMatch) -> Claim:
     here, mine, there, theirs = seen.match.group("here", "mine", "there", "theirs")
     title = f"rank {here} has {mine} trainable parameters and rank {there} reports {theirs}"
-    if 0 < int(theirs) < MOST_TENSORS:
+    if 0 < int(theirs) < MAX_TENSORS:
         return claim(
             *seen.cites,
             title=title,
@@ -76,7 +77,7 @@ def _counts(seen: Sighting) -> Claim:
     )
 
 
-def _shapes(seen: Sighting) -> Claim:
+def _shapes(seen: ErrorMatch) -> Claim:
     index, what, sizes = seen.match.group("index", "what", "sizes")
     return claim(
         *seen.cites,

@@ -18,17 +18,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis import signals
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.error_matches import ErrorMatch, Known, error_matches
+from torchmedic.analysis.hangs import peer_errors
+from torchmedic.analysis.message_text import found
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Quote
-from torchmedic.rules.kit import peers, signals
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import (
-    Known,
-    Sighting,
-    sightings,
-)
-from torchmedic.rules.kit.text import found
+from torchmedic.rules.rule import rule
 
 NOT_YOURS = "This is probably not your code."
 NO_ANSWER = f"{NOT_YOURS} A link, a switch or the peer stopped answering, or RoCE is misconfigured."
@@ -132,9 +130,9 @@ MEANINGS = {"12": "retries ran out", "5": "it was flushed after an earlier error
     follows=(Effect.ENDS_RANK,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    errors = sightings(evidence, ANY_FAILURE)
+    errors = error_matches(evidence, ANY_FAILURE)
     for known in (*FATAL, *(DETAILS if errors else ())):
-        every = sightings(evidence, known.pattern)
+        every = error_matches(evidence, known.pattern)
         if every := [seen for seen in every if seen.last or "NCCL INFO" not in seen.text]:
             yield _failed(evidence, known, every[0], [*every, *errors])
             return
@@ -147,12 +145,12 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         yield _failed(evidence, UNEXPLAINED, vague[0], vague)
 
 
-def _failed(evidence: Evidence, known: Known, seen: Sighting, every: list[Sighting]) -> Claim:
+def _failed(evidence: Evidence, known: Known, seen: ErrorMatch, every: list[ErrorMatch]) -> Claim:
     meaning = MEANINGS.get(seen.match.groupdict("").get("code", ""))
     last_error = found(r"Last error:\s*(\S.*)", seen.text) if known is UNEXPLAINED else ""
     known, origin = known.filled(seen), seen.fact.origin
     return claim(
-        *peers.cited(every),
+        *peer_errors.cited(every),
         *signals.exits_by(evidence, "SIGABRT"),
         title=known.title + (f": {meaning}" if meaning else ""),
         explanation=[

@@ -12,12 +12,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.error_matches import ErrorMatch, all_lines, error_matches
+from torchmedic.analysis.hangs import peer_errors
+from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
-from torchmedic.rules.kit import peers
-from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import Sighting, all_lines, sightings
-from torchmedic.rules.kit.text import found
+from torchmedic.rules.rule import rule
 
 TAKEN = (
     r"(?:server socket has failed|RuntimeError|DistNetworkError).{0,400}?"
@@ -33,13 +34,13 @@ PORT = r"bind to \S*:(\d{1,5})\b|\bport:? `?(\d{1,5})\b"
     refines=("rendezvous-failed",),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    every = [seen for seen in sightings(evidence, TAKEN) if _is_fatal(evidence, seen)]
+    every = [seen for seen in error_matches(evidence, TAKEN) if _is_fatal(evidence, seen)]
     if not every:
         return
     texts = [seen.text for seen in every] + [line.text for line in all_lines(evidence, TAKEN)]
     port = found(PORT, "\n".join(texts))
     yield claim(
-        *peers.cited(every),
+        *peer_errors.cited(every),
         title=f"{f'port {port}' if port else 'the port'} for the rendezvous is already in use",
         explanation=[
             "Another job or a leftover process of an earlier run holds it, or two processes of "
@@ -55,7 +56,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     )
 
 
-def _is_fatal(evidence: Evidence, seen: Sighting) -> bool:
+def _is_fatal(evidence: Evidence, seen: ErrorMatch) -> bool:
     """Launchers that share a machine all try the port, and those that lose it log that and join."""
     if seen.last or "[c10d]" not in seen.fact.text:
         return True

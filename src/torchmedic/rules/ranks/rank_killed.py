@@ -15,14 +15,16 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from torchmedic.analysis import signals
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.error_matches import Known, error_matches, quoted, told
+from torchmedic.analysis.hangs import peer_errors
+from torchmedic.analysis.memory.holders import with_holders
+from torchmedic.analysis.ranks import ranks_of, who
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
-from torchmedic.model.replicas import Reached
-from torchmedic.rules.kit import peers, signals
-from torchmedic.rules.kit.holdings import with_holders
-from torchmedic.rules.kit.ranks import ranks_of, who
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Known, quoted, sightings, told
+from torchmedic.probe.schema.replicas import StepReached
+from torchmedic.rules.rule import rule
 
 RAY_WORKER = Known(
     r"Worker unexpectedly exits with a connection error|its worker process has died"
@@ -57,17 +59,17 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             made = _killed(evidence, name, at_fault, killed)
             yield with_holders(made, evidence, on_host=True) if name == "SIGKILL" else made
             return
-    if died := sightings(evidence, RAY_WORKER.pattern):
+    if died := error_matches(evidence, RAY_WORKER.pattern):
         relayed = [raised for raised, _ in evidence.errors("The actor died unexpectedly")]
-        made = told(RAY_WORKER, died[0], *peers.cited(died), *relayed, located=False)
-        yield replace(made, hearsay=True)
+        made = told(RAY_WORKER, died[0], *peer_errors.cited(died), *relayed, located=False)
+        yield replace(made, secondhand=True)
 
 
 def _killed(evidence: Evidence, name: str, first: list[Exit], killed: list[Exit]) -> Claim:
     ranks = ranks_of(first)
     host = next((ended.origin.host for ended in first if ended.origin.host), None)
     # After a restart a rank has come to several steps, and which was this one's is not known.
-    steps = {at.origin.step for at in evidence.of(Reached) if at.origin.rank in ranks}
+    steps = {at.origin.step for at in evidence.of(StepReached) if at.origin.rank in ranks}
     relayed = [raised for raised, _ in evidence.errors(rf"terminated with signal {name}")]
     # No other rank's error can have sent a SIGKILL that came before all other exits.
     is_own_cause = name == "SIGKILL" and any(ended.first for ended in first)

@@ -18,16 +18,12 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Fact, Line
-from torchmedic.model.positions import MOST_RANKS
-from torchmedic.rules.kit import peers, signals, whereabouts
-from torchmedic.rules.kit.deadlocks import Deadlock, deadlock
-from torchmedic.rules.kit.ranks import ranks_of, says, who
-from torchmedic.rules.kit.rule import Claim, Effect, claim, place, rule
-from torchmedic.rules.kit.sightings import Sighting, all_lines, quoted, sightings
-from torchmedic.rules.kit.standstill import (
+from torchmedic.analysis import signals
+from torchmedic.analysis.claims import Claim, Effect, claim, place
+from torchmedic.analysis.error_matches import ErrorMatch, all_lines, error_matches, quoted
+from torchmedic.analysis.hangs import peer_errors, rank_locations
+from torchmedic.analysis.hangs.deadlocks import Deadlock, deadlock
+from torchmedic.analysis.hangs.timeouts import (
     IN_A_STEP,
     NEVER_MATCH,
     Standstill,
@@ -35,10 +31,17 @@ from torchmedic.rules.kit.standstill import (
     places,
     standstill,
 )
-from torchmedic.rules.kit.text import found, numbers_in, sentence
+from torchmedic.analysis.message_text import found, numbers_in, sentence
+from torchmedic.analysis.ranks import ranks_of, says, who
+from torchmedic.model import wording
+from torchmedic.model.evidence import Evidence
+from torchmedic.model.facts import Exit, Line
+from torchmedic.probe.schema.base import Fact
+from torchmedic.probe.schema.positions import MAX_RANKS
+from torchmedic.rules.rule import rule
 
 CLOSED = r"(?:Connection (?:was likely )?(?:closed|reset)|Broken pipe|failed to recv, got 0 bytes)"
-ID_LOST = rf"(?i){peers.AWAITS_ID}.{{0,200}}?{CLOSED}"
+ID_LOST = rf"(?i){peer_errors.AWAITS_ID}.{{0,200}}?{CLOSED}"
 GLOO_LOST = (
     r"gloo/transport/.{0,200}?(?:Connection (?:closed|reset) by peer|Broken pipe|Socket closed)"
 )
@@ -75,7 +78,7 @@ DEATHS = ("SIGKILL", "SIGSEGV", "SIGBUS", "SIGABRT")
     anchors=(
         *("Connection closed by", "ncclUniqueId from", "ncclRemoteError", "arly stopping"),
         *("was not called before program exit", "has NOT been destroyed", "exited with code 0"),
-        *("exits successfully", *peers.SIZE_ANCHORS),
+        *("exits successfully", *peer_errors.SIZE_ANCHORS),
     ),
     refines=("collective-timeout", "collective-mismatch", "straggler", "native-crash"),
     leads_to=(Effect.ENDS_RANK,),
@@ -92,13 +95,13 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     timeouts = {id(fact) for fact in still.cites} if still else set()
     lost = [
         seen
-        for seen in sightings(evidence, ID_LOST, GLOO_LOST, STORE_LOST, NCCL_LOST, BARE)
+        for seen in error_matches(evidence, ID_LOST, GLOO_LOST, STORE_LOST, NCCL_LOST, BARE)
         if _is_a_lost_peer(evidence, seen) and timeouts.isdisjoint(map(id, seen.cites))
     ]
     if left:
         yield left
     if lost:
-        yield replace(_lost(evidence, lost), hearsay=True)
+        yield replace(_lost(evidence, lost), secondhand=True)
 
 
 def _has_its_own_error(evidence: Evidence, proven: Deadlock) -> bool:
@@ -108,7 +111,7 @@ def _has_its_own_error(evidence: Evidence, proven: Deadlock) -> bool:
 
 def _failed(evidence: Evidence) -> set[int]:
     """The ranks that raised an error of their own, crashed or were killed."""
-    return ranks_of([*whereabouts.own_errors(evidence), *signals.deaths_by(evidence, *DEATHS)])
+    return ranks_of([*rank_locations.own_errors(evidence), *signals.deaths_by(evidence, *DEATHS)])
 
 
 def _proven(evidence: Evidence, proven: Deadlock) -> Claim:
@@ -122,17 +125,16 @@ def _proven(evidence: Evidence, proven: Deadlock) -> Claim:
     after = f" after {wording.count(steps, 'step')}" if steps else ""
     if ending:
         went = {"died": "died", "failed": "failed"}.get(ending, "left the job")
-        title = (
-            f"{left} {went}{after} while {stayed} still needed it in {whereabouts.call_name(usual)}"
-        )
-        proof = f"It never started {whereabouts.slot_name(proven.lineup, usual.call)}."
+        needed = rank_locations.call_name(usual)
+        title = f"{left} {went}{after} while {stayed} still needed it in {needed}"
+        proof = f"It never started {rank_locations.slot_name(proven.lineup, usual.call)}."
         if ending == "died":
             proof = "Its process is gone, and it raised no exception."
     else:
         title = f"{left} left the training loop{after} while {stayed} went on"
         proof = sentence(
-            f"{says(odd.ranks, 'waits')} in {whereabouts.call_name(odd)} and {stayed} "
-            f"in {whereabouts.call_name(usual)}, each for the other"
+            f"{says(odd.ranks, 'waits')} in {rank_locations.call_name(odd)} and {stayed} "
+            f"in {rank_locations.call_name(usual)}, each for the other"
         )
     if ending in ("died", "failed"):
         fix = [f"Read the log of {left}. If it ends without an error, look for a kill in `dmesg`."]
@@ -141,15 +143,15 @@ def _proven(evidence: Evidence, proven: Deadlock) -> Claim:
     else:
         fix = [AGREE, EVEN]
     return claim(
-        *whereabouts.cited_by(proven, evidence),
+        *rank_locations.cited_by(proven, evidence),
         title=title,
         explanation=[
             proof,
-            "" if ending else whereabouts.proof(proven),
-            whereabouts.bystanders(proven.lineup, odd.ranks, usual.ranks),
+            "" if ending else rank_locations.proof(proven),
+            rank_locations.bystanders(proven.lineup, odd.ranks, usual.ranks),
         ],
         fix=fix,
-        confidence=whereabouts.confidence(proven),
+        confidence=rank_locations.confidence(proven),
         at=odd.site or usual.site,
         located=False,
         label=f"{left} left here"
@@ -159,7 +161,7 @@ def _proven(evidence: Evidence, proven: Deadlock) -> Claim:
             place(exits[0], "a rank can leave the loop here")
             if exits
             else place(loop.head if loop else None, f"this loop ended sooner on {left}"),
-            whereabouts.where_they_wait(usual),
+            rank_locations.where_they_wait(usual),
         ],
         ranks=odd.ranks,
         quotes=(),
@@ -167,7 +169,7 @@ def _proven(evidence: Evidence, proven: Deadlock) -> Claim:
     )
 
 
-def _is_a_lost_peer(evidence: Evidence, seen: Sighting) -> bool:
+def _is_a_lost_peer(evidence: Evidence, seen: ErrorMatch) -> bool:
     pattern = seen.match.re.pattern
     if pattern == BARE and not (seen.passes("torch/distributed/") or "[" in seen.match[0]):
         return False
@@ -175,8 +177,8 @@ def _is_a_lost_peer(evidence: Evidence, seen: Sighting) -> bool:
     logged = isinstance(seen.fact, Line) and re.search(r"\[c10d\]|NCCL (?:WARN|INFO)", seen.text)
     if logged and not any(ended.status for ended in evidence.of(Exit)):
         return False
-    fabric = pattern == NCCL_LOST and peers.details(evidence, seen.fact, "Got completion")
-    return not (fabric or peers.is_meeting(seen))
+    fabric = pattern == NCCL_LOST and peer_errors.details(evidence, seen.fact, "Got completion")
+    return not (fabric or peer_errors.is_meeting(seen))
 
 
 def _early_stop(evidence: Evidence) -> list[Line]:
@@ -243,8 +245,8 @@ def _finished_quietly(evidence: Evidence, victims: set[int]) -> set[int]:
     failed = [ended for ended in evidence.of(Exit) if ended.status and ended.origin.ranks]
     if not failed or not victims:
         return set()
-    known = peers.launched(evidence)
-    rest = (known | set(range(min(max(known), MOST_RANKS)))) - victims - ranks_of(failed)
+    known = peer_errors.launched(evidence)
+    rest = (known | set(range(min(max(known), MAX_RANKS)))) - victims - ranks_of(failed)
     return rest if len(rest) == 1 else set()
 
 
@@ -262,8 +264,8 @@ def _quit_first(evidence: Evidence, victims: set[int]) -> list[Exit]:
     ][:1]
 
 
-def _lost(evidence: Evidence, lost: list[Sighting]) -> Claim:
-    seen, facts = lost[0], peers.cited(lost)
+def _lost(evidence: Evidence, lost: list[ErrorMatch]) -> Claim:
+    seen, facts = lost[0], peer_errors.cited(lost)
     victims = ranks_of(facts) or set(numbers_in(found(r"\[(\d+)\] is set", seen.text)))
     holder = seen.match.groupdict().get("peer")
     failed = _failed(evidence) - victims if victims and not holder else set()
@@ -291,7 +293,7 @@ def _lost(evidence: Evidence, lost: list[Sighting]) -> Claim:
     return claim(
         *facts,
         *quit_first,
-        *peers.plain_exits(evidence, facts),
+        *peer_errors.plain_exits(evidence, facts),
         title=f"{peer} went away while {who(victims, 'this one')} still needed "
         + ("them" if len(gone) > 1 else "it")
         + (f" in `{call}`" if call else ""),
@@ -309,5 +311,5 @@ def _lost(evidence: Evidence, lost: list[Sighting]) -> Claim:
         confidence="likely" if gone or finished else "possible",
         label="lost its peer here",
         ranks=gone,
-        quotes=[*peers.its_words(seen), *quoted(*clean[-1:])],
+        quotes=[*peer_errors.its_words(seen), *quoted(*clean[-1:])],
     )

@@ -21,14 +21,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Frame
-from torchmedic.model.replicas import Replica
-from torchmedic.rules.kit import drift
-from torchmedic.rules.kit.rule import Claim, claim, place, rule
+from torchmedic.probe.schema.base import Frame
+from torchmedic.probe.schema.replicas import Replica
+from torchmedic.rules.ranks import _replica_drift
+from torchmedic.rules.rule import rule
 
-MOST_NAMES = 3
+MAX_NAMES = 3
 
 
 class _Cause(NamedTuple):
@@ -42,12 +43,12 @@ class _Cause(NamedTuple):
 
 @rule("ranks-diverged", outcome="degraded")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for copies in drift.models(evidence):
-        if apart := drift.drift(copies):
+    for copies in _replica_drift.models(evidence):
+        if apart := _replica_drift.drift(copies):
             yield _diverged(copies, apart)
 
 
-def _diverged(copies: list[Replica], apart: drift.Drift) -> Claim:
+def _diverged(copies: list[Replica], apart: _replica_drift.Drift) -> Claim:
     cause = _cause(copies, apart)
     whose = f"those of {wording.ranks(apart.odd_ranks)}" if apart.odd_ranks else "they"
     return claim(
@@ -72,14 +73,14 @@ def _diverged(copies: list[Replica], apart: drift.Drift) -> Claim:
     )
 
 
-def _cause(copies: list[Replica], apart: drift.Drift) -> _Cause:
+def _cause(copies: list[Replica], apart: _replica_drift.Drift) -> _Cause:
     copy = copies[0]
     kinds = {parameter.kind for parameter in apart.parameters}
     late = [parameter.name for parameter in apart.parameters if parameter.kind == "late"]
     if apart.rates:
         rates = (f"{rate:g} on {wording.ranks(ranks)}" for rate, ranks in apart.rates.items())
         return _Cause(
-            f"The learning rate was {wording.listed(rates, MOST_NAMES)}.",
+            f"The learning rate was {wording.listed(rates, MAX_NAMES)}.",
             "Step the scheduler on every rank. If it follows a metric, `all_reduce` that first.",
             copy.optimizer,
             "its learning rate differs between the ranks",
@@ -87,7 +88,7 @@ def _cause(copies: list[Replica], apart: drift.Drift) -> _Cause:
     if late and "managed" not in kinds:
         layers = {name.rpartition(".")[0] for name in late}
         return _Cause(
-            f"DDP does not average {wording.listed((f'`{name}`' for name in late), MOST_NAMES)}: "
+            f"DDP does not average {wording.listed((f'`{name}`' for name in late), MAX_NAMES)}: "
             "it knows only the parameters that were trainable when it wrapped the model.",
             "Add, replace and unfreeze layers before wrapping the model, or wrap it again after.",
             copy.built,
@@ -95,7 +96,7 @@ def _cause(copies: list[Replica], apart: drift.Drift) -> _Cause:
             layers.pop() if len(layers) == 1 else None,
         )
     if kinds == {"outside"}:
-        shapes = wording.listed((parameter.name for parameter in apart.parameters), MOST_NAMES)
+        shapes = wording.listed((parameter.name for parameter in apart.parameters), MAX_NAMES)
         return _Cause(
             "The optimizer also trains parameters outside the wrapped model, whose gradients DDP "
             f"does not average. Only these differ; by shape: {shapes}.",

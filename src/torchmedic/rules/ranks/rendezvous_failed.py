@@ -17,11 +17,12 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.error_matches import ErrorMatch, Known, line_matches, raised_matches
+from torchmedic.analysis.hangs import peer_errors
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Line
-from torchmedic.rules.kit import peers
-from torchmedic.rules.kit.rule import Claim, Effect, claim, rule
-from torchmedic.rules.kit.sightings import Known, Sighting, line_sightings, raised_sightings
+from torchmedic.rules.rule import rule
 
 ADDRESS = r"\(?(?P<address>[^,()\s]{1,200})(?:, |:)(?P<port>\d{1,5})\)?"
 SAME_ADDRESS = "Give every machine the same address and port, those of the machine with rank 0."
@@ -155,10 +156,10 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     table = {known.pattern: known for known in (*STATED, NOT_ALL_CAME, STORE_LOST, NO_ANSWER)}
     errors = [
         seen
-        for seen in raised_sightings(evidence, *table)
-        if seen.match.re.pattern != NO_ANSWER.pattern or peers.is_meeting(seen)
+        for seen in raised_matches(evidence, *table)
+        if seen.match.re.pattern != NO_ANSWER.pattern or peer_errors.is_meeting(seen)
     ]
-    lines = line_sightings(evidence, *(known.pattern for known in (*STATED, NOT_ALL_CAME)))
+    lines = line_matches(evidence, *(known.pattern for known in (*STATED, NOT_ALL_CAME)))
     if not errors:  # without an error, an attempt that was repeated may have succeeded
         lines = [seen for seen in lines if not _is_warning(seen)]
     every = [*errors, *lines]
@@ -166,19 +167,19 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         seen = min(every, key=lambda seen: list(table).index(seen.match.re.pattern))
         known = LEFT_WAITING if seen.calls("_exit_barrier") else table[seen.match.re.pattern]
         secondhand = known in (STORE_LOST, LEFT_WAITING)
-        yield replace(_failed(evidence, known, seen, every), hearsay=secondhand)
+        yield replace(_failed(evidence, known, seen, every), secondhand=secondhand)
 
 
-def _is_warning(seen: Sighting) -> bool:
+def _is_warning(seen: ErrorMatch) -> bool:
     return isinstance(seen.fact, Line) and bool(re.search(r"\[W\d* |Waiting in", seen.fact.text))
 
 
-def _failed(evidence: Evidence, known: Known, seen: Sighting, every: list[Sighting]) -> Claim:
+def _failed(evidence: Evidence, known: Known, seen: ErrorMatch, every: list[ErrorMatch]) -> Claim:
     follows = () if known is NO_LAUNCHER else None
     known = known.filled(seen)
-    unresolved = peers.details(evidence, seen.fact, UNRESOLVED)
+    unresolved = peer_errors.details(evidence, seen.fact, UNRESOLVED)
     return claim(
-        *peers.cited(every),
+        *peer_errors.cited(every),
         title=known.title,
         explanation=[
             *known.explanation,

@@ -13,9 +13,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.replicas import RepeatedOrder
-from torchmedic.rules.kit.rule import Claim, claim, place, rule
+from torchmedic.probe.schema.replicas import RepeatedOrder
+from torchmedic.rules.rule import rule
 
 
 @rule("sampler-epoch-not-set", outcome="degraded")

@@ -19,14 +19,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, Effect, claim, place
+from torchmedic.analysis.hangs.timeouts import Standstill, standstill
+from torchmedic.analysis.ranks import ranks_of, who
+from torchmedic.analysis.timing import rank_traces, stragglers
+from torchmedic.analysis.timing.profile_rows import duration
 from torchmedic.model import wording
-from torchmedic.model.collectives import Advanced
+from torchmedic.model.collectives import ProgressBarAdvanced
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.kit import paces, trace_jobs
-from torchmedic.rules.kit.ranks import ranks_of, who
-from torchmedic.rules.kit.rule import Claim, Effect, claim, place, rule
-from torchmedic.rules.kit.standstill import Standstill, standstill
-from torchmedic.rules.kit.timings import duration
+from torchmedic.rules.rule import rule
 
 # Context managers that hold the other ranks back while the first one works.
 FIRST_GOES_ALONE = (
@@ -75,12 +76,14 @@ LONGER = "If the work must stay on one rank, raise `timeout=` in `init_process_g
     outcome="hung",
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from map(_slow, paces.lags(evidence))
-    yield from map(_slow_in_traces, filter(None, map(trace_jobs.lag_in, trace_jobs.jobs(evidence))))
+    yield from map(_slow, stragglers.lags(evidence))
+    yield from map(
+        _slow_in_traces, filter(None, map(rank_traces.lag_in, rank_traces.jobs(evidence)))
+    )
     still = standstill(evidence)
     if still is None or 0 in still.waiting:
         return
-    if moving := evidence.of(Advanced):
+    if moving := evidence.of(ProgressBarAdvanced):
         yield _busy(
             still,
             f"A progress bar went on from {moving[0].before} to {moving[0].after} of "
@@ -97,11 +100,11 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         )
 
 
-def _slow(lag: paces.Lag) -> Claim:
+def _slow(lag: stragglers.Lag) -> Claim:
     slowest, others = lag.slow[0], wording.ranks(ranks_of(lag.others))
     name = wording.ranks(slowest.origin.ranks)
     loading = lag.line is not None and lag.line.doing == "loading"
-    steps = paces.steps_of(slowest)
+    steps = stragglers.steps_of(slowest)
     return claim(
         *lag.slow,
         title=f"{name} is slow{' to load its data' * loading}, and costs the other ranks "
@@ -129,7 +132,7 @@ def _slow(lag: paces.Lag) -> Claim:
     )
 
 
-def _slow_in_traces(lag: trace_jobs.TraceLag) -> Claim:
+def _slow_in_traces(lag: rank_traces.TraceLag) -> Claim:
     slowest, step = lag.slow[0], lag.slow[0].step_seconds
     name, others = wording.ranks(slowest.origin.ranks), wording.ranks(ranks_of(lag.others))
     doing, fix = PARTS[lag.part]
@@ -141,9 +144,9 @@ def _slow_in_traces(lag: trace_jobs.TraceLag) -> Claim:
         f"{share:.0%} of each step",
         explanation=[
             f"{name.capitalize()} spends {duration(slowest.part(lag.part))} a step {doing}, "
-            f"against {duration(trace_jobs.mean_part(lag.others, lag.part))} on {others}.",
+            f"against {duration(rank_traces.mean_part(lag.others, lag.part))} on {others}.",
             f"The others wait for it in collectives, where they spend "
-            f"{duration(trace_jobs.mean_part(lag.others, 'communication'))} and it spends "
+            f"{duration(rank_traces.mean_part(lag.others, 'communication'))} and it spends "
             f"{duration(slowest.part('communication'))}.",
             f"Also slow: {wording.ranks(also)}." if also else "",
             f"A fix saves at most {duration(lag.seconds)} of a {duration(step)} step.",
@@ -152,7 +155,7 @@ def _slow_in_traces(lag: trace_jobs.TraceLag) -> Claim:
         severity="warning",
         # The ranks' profilers do not start at the same moment, which one step cannot rule out.
         confidence="confirmed" if len(slowest.steps) > 1 else "possible",
-        at=trace_jobs.located(slowest.loader_caller) if loading else None,
+        at=rank_traces.located(slowest.loader_caller) if loading else None,
         label="waits for the next batch",
         share=share,
         ranks=ranks_of(lag.slow),
@@ -161,7 +164,7 @@ def _slow_in_traces(lag: trace_jobs.TraceLag) -> Claim:
     )
 
 
-def _busy(still: Standstill, why: str, fix: str, *also: Advanced) -> Claim:
+def _busy(still: Standstill, why: str, fix: str, *also: ProgressBarAdvanced) -> Claim:
     return claim(
         *still.cites,
         *also,

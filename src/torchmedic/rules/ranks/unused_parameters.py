@@ -20,14 +20,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, claim, place
+from torchmedic.analysis.error_context import scene_of
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.hangs import peer_errors
+from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.scene import Reduction
-from torchmedic.rules.kit import peers
-from torchmedic.rules.kit.ranks import ranks_of
-from torchmedic.rules.kit.rule import Claim, claim, place, rule
-from torchmedic.rules.kit.scenes import scene_of
-from torchmedic.rules.kit.sightings import Sighting, sightings
+from torchmedic.probe.schema.error_context import DdpReduction
+from torchmedic.rules.rule import rule
 
 UNUSED = (
     r"Expected to have finished reduction in the prior iteration"
@@ -38,7 +39,7 @@ UNUSED = (
 NAMES = r"Parameters which did not receive grad for rank \d+:\s*([\w.]+(?:, *[\w.]+)*)"
 INDICES = r"Parameter indices which did not receive grad for rank \d+:((?: \d+)+)( *\.\.\.)?"
 ALREADY_SEARCHING = r"Since `?find_unused_parameters=True`? is enabled|detection is already enabled"
-MOST_LAYERS = 4
+MAX_LAYERS = 4
 
 
 @rule(
@@ -46,7 +47,7 @@ MOST_LAYERS = 4
     anchors=("Expected to have finished reduction", "which did not receive grad"),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    every = sightings(evidence, UNUSED)
+    every = error_matches(evidence, UNUSED)
     for seen in every:
         if (reduction := scene_of(seen).reduction) and reduction.names:
             yield _named(seen, reduction, every)
@@ -56,25 +57,25 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         yield _unused(evidence, max(every, key=lambda seen: len(seen.fact.text)), every)
 
 
-def _named(seen: Sighting, reduction: Reduction, every: list[Sighting]) -> Claim:
+def _named(seen: ErrorMatch, reduction: DdpReduction, every: list[ErrorMatch]) -> Claim:
     names, layers = reduction.names, reduction.layers
     everything = len(names) == reduction.managed
     shown = [layer.path for layer in layers] or names
-    what = wording.listed((f"`{name}`" for name in shown), MOST_LAYERS)
+    what = wording.listed((f"`{name}`" for name in shown), MAX_LAYERS)
     more = "At least " if re.search(r"\d \.\.\.", seen.fact.text) else ""
     why, fix = _diagnosis(reduction, seen)
     built = None if everything or not layers else layers[0].built
     raised_at = seen.last.own_frame if seen.last else None
     return claim(
         *seen.cites,
-        *peers.cited(every),
+        *peer_errors.cited(every),
         title=f"{'no parameter got a' if everything else f'{what} got no'} gradient, so DDP could "
         "not finish the step",
         explanation=[
             ""
             if everything
             else f"{more}{len(names)} of the {reduction.managed} parameters that DDP waits for got "
-            f"none: {wording.listed((f'`{name}`' for name in names), MOST_LAYERS)}.",
+            f"none: {wording.listed((f'`{name}`' for name in names), MAX_LAYERS)}.",
             why,
         ],
         fix=fix,
@@ -85,12 +86,12 @@ def _named(seen: Sighting, reduction: Reduction, every: list[Sighting]) -> Claim
             place(reduction.wrapped, "the model is wrapped here"),
         ],
         module=layers[0].path if len(layers) == 1 and not everything else None,
-        ranks=ranks_of(peers.cited(every)),
+        ranks=ranks_of(peer_errors.cited(every)),
         quotes=(),
     )
 
 
-def _diagnosis(reduction: Reduction, seen: Sighting) -> tuple[str, list[str]]:
+def _diagnosis(reduction: DdpReduction, seen: ErrorMatch) -> tuple[str, list[str]]:
     if reduction.frozen or reduction.replaced:
         verb, done = ("Freeze", "frozen") if reduction.frozen else ("Replace", "replaced")
         return (
@@ -107,14 +108,14 @@ def _diagnosis(reduction: Reduction, seen: Sighting) -> tuple[str, list[str]]:
     return why, _advice(seen.text)
 
 
-def _unused(evidence: Evidence, seen: Sighting, every: list[Sighting]) -> Claim:
-    named = peers.details(evidence, seen.fact, NAMES)
-    numbered = peers.details(evidence, seen.fact, INDICES)
+def _unused(evidence: Evidence, seen: ErrorMatch, every: list[ErrorMatch]) -> Claim:
+    named = peer_errors.details(evidence, seen.fact, NAMES)
+    numbered = peer_errors.details(evidence, seen.fact, INDICES)
     names = re.split(r", *", named[1]) if named else []
     indices = numbered[1].split() if numbered else []
     layers = sorted({name.rpartition(".")[0] or name for name in names})
     if layers:
-        what = wording.listed((f"`{layer}`" for layer in layers), MOST_LAYERS)
+        what = wording.listed((f"`{layer}`" for layer in layers), MAX_LAYERS)
     elif indices:
         more = "at least " if numbered and numbered[2] else ""
         what = more + wording.count(len(indices), "parameter")
@@ -122,7 +123,7 @@ def _unused(evidence: Evidence, seen: Sighting, every: list[Sighting]) -> Claim:
         what = "some trainable parameters"
     return claim(
         *seen.cites,
-        *peers.cited(every),
+        *peer_errors.cited(every),
         title=f"{what} got no gradient, so DDP could not finish the step",
         explanation=[
             f"DDP waits for every trainable parameter; {wording.count(len(names), 'is', 'are')} "
@@ -142,7 +143,7 @@ def _unused(evidence: Evidence, seen: Sighting, every: list[Sighting]) -> Claim:
             *_advice(seen.text),
         ],
         module=layers[0] if len(layers) == 1 else None,
-        ranks=ranks_of(peers.cited(every)),
+        ranks=ranks_of(peer_errors.cited(every)),
         quotes=(),
     )
 

@@ -18,17 +18,18 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.timing.profile_rows import TORCH, Cost, Timings, duration, timings
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.raised import Raised
-from torchmedic.model.waste import AnomalyMode
-from torchmedic.rules.kit import waste
-from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.timings import TORCH, Cost, Timings, duration, timings
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.probe.schema.waste import AnomalyMode
+from torchmedic.rules.rule import rule
+from torchmedic.rules.speed import _waste
 
-LEAST_SHARE = 0.1
-LEAST_SECONDS_ON, LEAST_SHARE_ON = 0.2, 0.25  # less is a look at a few steps
+MIN_SHARE = 0.1
+MIN_SECONDS_ON, MIN_SHARE_ON = 0.2, 0.25  # less is a look at a few steps
 SMALL_SHARE = 0.05
-LEAST_STACKS = 200  # logging and warnings take a few stacks; one for each op makes thousands
+MIN_STACKS = 200  # logging and warnings take a few stacks; one for each op makes thousands
 WHOLE = r"(?:^|/)traceback\.py:format_stack$"
 RECORDING = r"(?:^|/)traceback\.py:(?:extract_stack|extract|_extract_from_extended_frame_gen)$"
 FORMATTING = r"(?:^|/)traceback\.py:(?:format_list|format|format_frame_summary)$"
@@ -44,7 +45,7 @@ FIX = (
 
 @rule("anomaly-mode-on", anchors=ANNOUNCED, outcome="degraded")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from waste.first_of(evidence, "anomaly-mode-on", _live(evidence), _read(evidence))
+    yield from _waste.first_of(evidence, "anomaly-mode-on", _live(evidence), _read(evidence))
 
 
 def _live(evidence: Evidence) -> Iterator[Claim]:
@@ -52,24 +53,24 @@ def _live(evidence: Evidence) -> Iterator[Claim]:
     # After a failure it was most likely on to find that.
     if not facts or any(raised.name != "KeyboardInterrupt" for raised in evidence.failures()):
         return
-    fact = max(facts, key=waste.share_of)
-    span, share = fact.span, waste.share_of(fact)
+    fact = max(facts, key=_waste.share_of)
+    span, share = fact.span, _waste.share_of(fact)
     looks = max(span.looks, 1)
     at_most = share + 2 * math.sqrt(share / looks) + 3 / looks  # what the samples cannot rule out
     flag = fact.switched is not None and "lightning" in fact.library
-    proof = waste.proof_of(evidence, "anomaly-mode-on")
+    proof = _waste.proof_of(evidence, "anomaly-mode-on")
     saved = 1 - proof.after / proof.before if proof and proof.proven else 0.0
     yield claim(
         *facts,
         title=f"anomaly detection is on, and takes {saved:.0%} of each step"
         if saved
-        else f"anomaly detection is on, and takes at least {share:.0%} of {waste.whole(span)}"
+        else f"anomaly detection is on, and takes at least {share:.0%} of {_waste.whole(span)}"
         if share >= SMALL_SHARE
-        else f"anomaly detection is on for {waste.share_of(fact, fact.on_seconds):.0%} of "
-        f"{waste.whole(span)}",
+        else f"anomaly detection is on for {_waste.share_of(fact, fact.on_seconds):.0%} of "
+        f"{_waste.whole(span)}",
         explanation=[
             "Autograd records a Python stack for each op"
-            + (f", which alone takes {waste.of_run(fact)}." if share > 0 else "."),
+            + (f", which alone takes {_waste.of_run(fact)}." if share > 0 else "."),
             "It also checks each gradient for NaN"
             + (", and waits for the device each time." if span.on_device else ".")
             + ("" if saved else " `torchmedic profile --prove` measures the whole cost."),
@@ -80,16 +81,16 @@ def _live(evidence: Evidence) -> Iterator[Claim]:
         at=fact.switched,
         label="this leads to it" if fact.library and not flag else "switched on here",
         share=share,
-        ranks=waste.at_fault(facts),
+        ranks=_waste.at_fault(facts),
     )
 
 
 def _was_left_on(fact: AnomalyMode) -> bool:
     span = fact.span
-    least = waste.TRIAL_SECONDS if span.cut_short else LEAST_SECONDS_ON
-    much = waste.share_of(fact, fact.on_seconds) >= LEAST_SHARE_ON
-    long = span.steps >= waste.FEWEST_STEPS and fact.on_seconds * waste.unqueued(span) >= least
-    return long and (much or waste.share_of(fact) >= LEAST_SHARE)
+    least = _waste.TRIAL_SECONDS if span.cut_short else MIN_SECONDS_ON
+    much = _waste.share_of(fact, fact.on_seconds) >= MIN_SHARE_ON
+    long = span.steps >= _waste.FEWEST_STEPS and fact.on_seconds * _waste.unqueued(span) >= least
+    return long and (much or _waste.share_of(fact) >= MIN_SHARE)
 
 
 def _live_fix(fact: AnomalyMode, flag: bool) -> str:
@@ -119,8 +120,8 @@ def _recording(table: Timings) -> Cost:
 
 def _is_autograd(table: Timings, cost: Cost) -> bool:
     return (
-        cost.share >= LEAST_SHARE
-        and cost.calls >= LEAST_STACKS
+        cost.share >= MIN_SHARE
+        and cost.calls >= MIN_STACKS
         and bool(table.matching(TORCH))
         and table.outermost(OTHER_RECORDERS).seconds < cost.seconds / 2
     )

@@ -15,14 +15,22 @@ from __future__ import annotations
 from collections.abc import Iterator
 from statistics import fmean, median_low
 
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.timing.profile_rows import duration
+from torchmedic.analysis.timing.rank_traces import (
+    MIN_SECONDS,
+    Waste,
+    aligned,
+    exposed,
+    jobs,
+    number,
+)
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.traces import Traced
-from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.timings import duration
-from torchmedic.rules.kit.trace_jobs import LEAST_SECONDS, Waste, aligned, exposed, jobs, number
+from torchmedic.model.traces import ProfilerTrace
+from torchmedic.rules.rule import rule
 
-LEAST_SHARE = 0.2  # the last bucket of gradients can never be hidden
+MIN_SHARE = 0.2  # the last bucket of gradients can never be hidden
 FIXES = (
     (
         ("all_to_all", "alltoall"),
@@ -59,7 +67,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from map(_exposed, sorted(found, key=lambda waste: -waste.share))
 
 
-def _waste(job: list[Traced], among_other_jobs: bool) -> Waste | None:
+def _waste(job: list[ProfilerTrace], among_other_jobs: bool) -> Waste | None:
     job = [trace for trace in job if trace.complete and not trace.gpu_unseen]
     if not job:
         return None
@@ -68,7 +76,7 @@ def _waste(job: list[Traced], among_other_jobs: bool) -> Waste | None:
     usual = median_low(exposed(step) / step.seconds if step.seconds else 0.0 for step in least)
     seconds = fmean(map(exposed, least))
     trace = min(job, key=lambda trace: trace.part("communication"))
-    if usual < LEAST_SHARE or seconds < LEAST_SECONDS or not trace.collectives:
+    if usual < MIN_SHARE or seconds < MIN_SECONDS or not trace.collectives:
         return None
     return Waste(trace, seconds, job, job, among_other_jobs)
 

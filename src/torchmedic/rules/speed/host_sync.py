@@ -19,19 +19,20 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, claim, place
+from torchmedic.analysis.timing.profile_rows import BACKWARD, Cost, Timings, duration, timings
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.waste import HostReads
-from torchmedic.rules.kit import waste
-from torchmedic.rules.kit.rule import Claim, claim, place, rule
-from torchmedic.rules.kit.timings import BACKWARD, Cost, Timings, duration, timings
-from torchmedic.rules.kit.traces import host_sync_in_trace
+from torchmedic.probe.schema.waste import HostReads
+from torchmedic.rules.rule import rule
+from torchmedic.rules.speed import _waste
+from torchmedic.rules.speed._traces import host_sync_in_trace
 
-LEAST_CALLS = 20  # the first copy pays for starting CUDA, and the profiler itself waits once
-LEAST_SHARE_OF_MANY = 0.15
-LEAST_SHARE_OF_FEW = 0.4  # higher, since a few long waits are mostly the model's own work
+MIN_CALLS = 20  # the first copy pays for starting CUDA, and the profiler itself waits once
+MIN_SHARE_OF_MANY = 0.15
+MIN_SHARE_OF_FEW = 0.4  # higher, since a few long waits are mostly the model's own work
 MANY_PER_STEP = 10
 SHORT_WAIT = 0.001  # seconds; too short to be a forward or backward pass draining
-BAR = waste.Bar(seconds=0.3, short_share=0.3, long_share=LEAST_SHARE_OF_MANY)
+BAR = _waste.Bar(seconds=0.3, short_share=0.3, long_share=MIN_SHARE_OF_MANY)
 READS = (
     r"'(?:item|cpu|tolist|nonzero)' of 'torch|method (?:torch\.)?nonzero\}|_cuda_synchronize"
     r"|^:(?:aten::)?(?:item|_local_scalar_dense|is_nonzero|nonzero)$"
@@ -43,7 +44,7 @@ COPIES = r"'(?:to|cuda)' of 'torch|^:(?:cudaMemcpyAsync|hipMemcpyWithStream)$"
 @rule("host-sync", refines=("stalled",), outcome="degraded")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     sources = _live(evidence), host_sync_in_trace(evidence), _profiled(evidence)
-    yield from waste.first_of(evidence, "host-sync", *sources)
+    yield from _waste.first_of(evidence, "host-sync", *sources)
 
 
 def _live(evidence: Evidence) -> Iterator[Claim]:
@@ -64,7 +65,7 @@ def _live(evidence: Evidence) -> Iterator[Claim]:
             "Each read waits for all queued work, and the device then waits for Python.",
         ],
         fix=[
-            waste.FEWER_READS,
+            _waste.FEWER_READS,
             "To read many values, stack them and call `.tolist()` once.",
         ],
         severity="warning",
@@ -77,7 +78,7 @@ def _live(evidence: Evidence) -> Iterator[Claim]:
             if other.seconds >= fact.seconds / 10
         ],
         share=_share(fact),
-        ranks=waste.at_fault(facts),
+        ranks=_waste.at_fault(facts),
     )
 
 
@@ -89,7 +90,7 @@ def _matters(fact: HostReads) -> bool:
     span = fact.span
     if not (span.on_device and fact.lines and fact.steps > 0 and fact.step_seconds > 0):
         return False
-    seconds = _share(fact) * span.seconds * waste.unqueued(span)
+    seconds = _share(fact) * span.seconds * _waste.unqueued(span)
     return fact.calls >= MANY_PER_STEP * fact.steps and BAR.is_met(span, seconds, _share(fact))
 
 
@@ -98,8 +99,8 @@ def _profiled(evidence: Evidence) -> Iterator[Claim]:
         (table, cost, pattern)
         for table in timings(evidence, "functions", "operators")
         for pattern in (READS, COPIES)
-        if (cost := table.outermost(pattern)).calls >= LEAST_CALLS
-        and cost.share >= (LEAST_SHARE_OF_MANY if _are_many(table, cost) else LEAST_SHARE_OF_FEW)
+        if (cost := table.outermost(pattern)).calls >= MIN_CALLS
+        and cost.share >= (MIN_SHARE_OF_MANY if _are_many(table, cost) else MIN_SHARE_OF_FEW)
     ]
     if dear:
         table, cost, pattern = max(dear, key=lambda found: (found[2] == READS, found[1].share))
@@ -134,8 +135,8 @@ def _waiting(table: Timings, cost: Cost, copies: bool) -> Claim:
             "for it. Expect to save far less than that.",
         ],
         fix=[
-            waste.FEWER_UPLOADS if copies else waste.FEWER_READS,
-            waste.FIND_WAITS,
+            _waste.FEWER_UPLOADS if copies else _waste.FEWER_READS,
+            _waste.FIND_WAITS,
         ],
         severity="warning",
         confidence="likely" if many and not copies else "possible",

@@ -20,13 +20,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.findings import CONFIDENCES, Confidence
-from torchmedic.model.waste import Costly, DataWait, Respawns
-from torchmedic.rules.kit import data_waits, waste
-from torchmedic.rules.kit.rule import Claim, claim, place, rule
-from torchmedic.rules.kit.timings import (
+from torchmedic.analysis.claims import Claim, claim, place
+from torchmedic.analysis.timing.profile_rows import (
     BACKWARD,
     BLOCKED,
     LOADER_NEXT,
@@ -38,10 +33,16 @@ from torchmedic.rules.kit.timings import (
     stalls,
     timings,
 )
-from torchmedic.rules.kit.traces import input_bound_in_trace
+from torchmedic.model import wording
+from torchmedic.model.evidence import Evidence
+from torchmedic.model.findings import CONFIDENCES, Confidence
+from torchmedic.probe.schema.waste import DataWait, LineCost, Respawns
+from torchmedic.rules.rule import rule
+from torchmedic.rules.speed import _data_waits, _waste
+from torchmedic.rules.speed._traces import input_bound_in_trace
 
-LEAST_SHARE = 0.25
-LEAST_SHARE_OF_A_LINE = 0.15
+MIN_SHARE = 0.25
+MIN_SHARE_OF_A_LINE = 0.15
 MOSTLY_ASLEEP = 0.4  # of the loading time on a core
 FETCH_PHASE = r"train_dataloader_next|get_train_batch|fetch_next_train_batch|train_dataloader_idx"
 TRAIN_PHASE = r"run_training_batch|optimizer_step_and_closure|training_step_and_backward"
@@ -70,26 +71,26 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     on_cpu = any(not fact.span.on_device for fact in judged)
     traced = () if on_cpu else input_bound_in_trace(evidence)
     sources = _live(evidence), traced, _profiled(evidence)
-    yield from waste.first_of(evidence, "input-bound", *sources)
+    yield from _waste.first_of(evidence, "input-bound", *sources)
 
 
 def _live(evidence: Evidence) -> Iterator[Claim]:
-    facts = data_waits.starved(evidence)
+    facts = _data_waits.starved(evidence)
     if not facts:
         return
     fact = facts[0]
     span, loader = fact.span, fact.loaders[0]
     sampled = sum(line.seconds for line in loader.lines) or 1.0
-    lines = [line for line in loader.lines if line.seconds >= LEAST_SHARE_OF_A_LINE * sampled]
-    top = lines[0] if lines else Costly(seconds=0.0)
+    lines = [line for line in loader.lines if line.seconds >= MIN_SHARE_OF_A_LINE * sampled]
+    top = lines[0] if lines else LineCost(seconds=0.0)
     where = f"`{top.frame.function}`" if top.frame else _callee(top)
     workers = wording.count(loader.workers, "worker")
     yield claim(
         *facts,
-        title=f"{waste.share_of(fact):.0%} of {waste.whole(span)} is spent waiting for data"
+        title=f"{_waste.share_of(fact):.0%} of {_waste.whole(span)} is spent waiting for data"
         + (f", most of it for {where}" if where and 2 * top.seconds > sampled else ""),
         explanation=[
-            f"The wait is {waste.of_run(fact)}: {duration(fact.seconds / span.batches)} a batch.",
+            f"The wait is {_waste.of_run(fact)}: {duration(fact.seconds / span.batches)} a batch.",
             f"The loader has {workers}, and a worker takes "
             f"{duration(loader.seconds / max(loader.batches, 1))} to make a batch."
             if loader.workers
@@ -109,22 +110,22 @@ def _live(evidence: Evidence) -> Iterator[Claim]:
             or place(fact.loop, "the job waits here"),
             *(place(line.frame, _part(line, sampled)) for line in lines[1:3]),
         ],
-        share=waste.share_of(fact),
-        ranks=waste.at_fault(facts),
+        share=_waste.share_of(fact),
+        ranks=_waste.at_fault(facts),
     )
 
 
-def _callee(line: Costly) -> str:
+def _callee(line: LineCost) -> str:
     package, _, function = line.name.partition(":")
     return f"`{function}` of {package}" if function else ""
 
 
-def _part(line: Costly, sampled: float) -> str:
+def _part(line: LineCost, sampled: float) -> str:
     callee = f", mostly in {_callee(line)}" if line.name else ""
     return f"{line.seconds / sampled:.0%} of the loading time{callee}"
 
 
-def _cheaper(fact: DataWait, line: Costly) -> str:
+def _cheaper(fact: DataWait, line: LineCost) -> str:
     if fact.computing() < MOSTLY_ASLEEP:
         return (
             "Loading mostly waits, as for a disk or a server. Cache the samples locally, or "
@@ -134,7 +135,7 @@ def _cheaper(fact: DataWait, line: Costly) -> str:
         return "Make that line cheaper: do its work once, ahead of time, or on whole arrays."
     if line.name.startswith("torch:"):
         return "For tensors that are in memory, slice whole batches: `x[order[i : i + size]]`."
-    return waste.CHEAPER_SAMPLES
+    return _waste.CHEAPER_SAMPLES
 
 
 def _more_workers(fact: DataWait) -> str:
@@ -142,14 +143,14 @@ def _more_workers(fact: DataWait) -> str:
     if needed <= loader.workers:
         cores = wording.count(fact.span.cores, "core")
         return f"More workers would not help: this process has {cores}."
-    setting = waste.option(f"num_workers={needed}", loader.built)
+    setting = _waste.option(f"num_workers={needed}", loader.built)
     split = " Split the stream between them, or each deals all of it." * loader.iterable
     return f"Or load more in parallel: try {setting}.{split}"
 
 
 def _profiled(evidence: Evidence) -> Iterator[Claim]:
     tables = timings(evidence, "functions", "operators", "phases")
-    waits = [wait for wait in map(_wait, tables) if wait and wait.cost.share >= LEAST_SHARE]
+    waits = [wait for wait in map(_wait, tables) if wait and wait.cost.share >= MIN_SHARE]
     if waits:
         # An operator table leaves out the time in Python, so the longest profile is the truest.
         yield _starved(max(waits, key=lambda wait: wait.table.seconds), waits, tables)
@@ -227,10 +228,10 @@ def _advice(wait: Wait, tables: list[Timings]) -> list[str]:
     run = [table for table in tables if table.profile.section] or [wait.table]
     if any(table.matching(WITH_WORKERS) or table.added(BLOCKED).share > 0.5 for table in run):
         return [
-            waste.MORE_WORKERS,
-            f"{waste.CHEAPER_SAMPLES} One profile with `num_workers=0` shows what is dear.",
+            _waste.MORE_WORKERS,
+            f"{_waste.CHEAPER_SAMPLES} One profile with `num_workers=0` shows what is dear.",
         ]
     if any(table.matching(f"{IN_PROCESS}|{DECODING}") for table in run):
         needed = wait.cost.share / max(1 - wait.cost.share, 0.01)
-        return [waste.first_workers(needed), waste.CHEAPER_SAMPLES]
-    return ["Raise the loader's `num_workers` if cores are free.", waste.CHEAPER_SAMPLES]
+        return [_waste.first_workers(needed), _waste.CHEAPER_SAMPLES]
+    return ["Raise the loader's `num_workers` if cores are free.", _waste.CHEAPER_SAMPLES]

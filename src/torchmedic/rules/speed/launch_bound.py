@@ -20,16 +20,17 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.timing.profile_rows import duration
+from torchmedic.analysis.timing.rank_traces import Waste, number, usual_share, wastes
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.traces import Step, Traced
-from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.timings import duration
-from torchmedic.rules.kit.trace_jobs import Waste, number, usual_share, wastes
-from torchmedic.rules.kit.traces import sync_saving
+from torchmedic.model.traces import ProfilerTrace, Step
+from torchmedic.rules.rule import rule
+from torchmedic.rules.speed._traces import sync_saving
 
-LEAST_SHARE = 0.3  # of the step as it would be without the profiler
-MOST_OVERHEAD = 0.75  # of the pauses; beyond it, what is left is within the estimate's error
+MIN_SHARE = 0.3  # of the step as it would be without the profiler
+MAX_OVERHEAD = 0.75  # of the pauses; beyond it, what is left is within the estimate's error
 FEWEST_LAUNCHES = 100  # in a step; fewer take a millisecond or two
 LONGEST_KERNEL = 50e-6  # seconds, the median; a launch takes the host a fraction of this
 OPTIMIZER_SHARE = 0.25  # of the launches; a fused optimizer needs a handful
@@ -40,7 +41,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from map(_starved, wastes(evidence, _cost))
 
 
-def _cost(trace: Traced) -> float:
+def _cost(trace: ProfilerTrace) -> float:
     launches = trace.launches
     many_and_short = launches.count >= FEWEST_LAUNCHES and launches.median_seconds <= LONGEST_KERNEL
     if not (trace.complete and many_and_short):
@@ -52,7 +53,7 @@ def _cost(trace: Traced) -> float:
 
     starved = fmean(step.starved for step in trace.steps)
     usual = usual_share(map(unprofiled, trace.steps), lambda step: step.starved)
-    return starved if usual >= LEAST_SHARE and trace.overhead <= MOST_OVERHEAD * starved else 0.0
+    return starved if usual >= MIN_SHARE and trace.overhead <= MAX_OVERHEAD * starved else 0.0
 
 
 def _starved(waste: Waste) -> Claim:

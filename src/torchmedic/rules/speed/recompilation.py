@@ -23,18 +23,19 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, claim, place
+from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.profiles import Recompiled
-from torchmedic.model.raised import Raised
-from torchmedic.model.waste import Recompiles
-from torchmedic.rules.kit import waste
-from torchmedic.rules.kit.ranks import ranks_of
-from torchmedic.rules.kit.rule import Claim, claim, place, rule
-from torchmedic.rules.kit.traces import recompilation_in_trace
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.probe.schema.waste import Recompiles
+from torchmedic.rules.rule import rule
+from torchmedic.rules.speed import _waste
+from torchmedic.rules.speed._traces import recompilation_in_trace
 
-LEAST_RECOMPILES = 5  # dynamic shapes, evaluation and a short last batch each take one
-BAR = waste.Bar(seconds=0.2, short_share=0.25, long_share=0.1)
+MIN_RECOMPILES = 5  # dynamic shapes, evaluation and a short last batch each take one
+BAR = _waste.Bar(seconds=0.2, short_share=0.25, long_share=0.1)
 LIMIT_ERROR = (
     r"FailOn(?:Recompile|Cache)LimitHit|(?:Recompile|Cache)LimitExceeded|\bRecompileError"
     r"|(?:cache_size|recompile)_limit reached"
@@ -72,7 +73,7 @@ UNKNOWN_GUARD = ("", "Run with `TORCH_LOGS=recompiles` to see every guard that f
 @rule("recompilation", refines=("compile-failed",), outcome="degraded")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     sources = _seen(evidence), recompilation_in_trace(evidence)
-    yield from waste.first_of(evidence, "recompilation", *sources)
+    yield from _waste.first_of(evidence, "recompilation", *sources)
 
 
 def _seen(evidence: Evidence) -> Iterator[Claim]:
@@ -80,7 +81,7 @@ def _seen(evidence: Evidence) -> Iterator[Claim]:
     repeated = [
         fact
         for fact in evidence.of(Recompiled)
-        if fact.limit is not None or fact.origin.count >= LEAST_RECOMPILES
+        if fact.limit is not None or fact.origin.count >= MIN_RECOMPILES
     ]
     repeated.sort(key=lambda fact: (fact.limit is None, not (fact.function and fact.function.own)))
     timed = [fact for fact in evidence.of(Recompiles) if _matters(fact)]
@@ -93,9 +94,9 @@ def _seen(evidence: Evidence) -> Iterator[Claim]:
 
 
 def _matters(fact: Recompiles) -> bool:
-    seconds = fact.seconds * waste.unqueued(fact.span)
-    dear = BAR.is_met(fact.span, seconds, waste.share_of(fact))
-    return fact.limit is not None or (fact.times >= LEAST_RECOMPILES and dear)
+    seconds = fact.seconds * _waste.unqueued(fact.span)
+    dear = BAR.is_met(fact.span, seconds, _waste.share_of(fact))
+    return fact.limit is not None or (fact.times >= MIN_RECOMPILES and dear)
 
 
 def _guard(reasons: tuple[str, ...]) -> tuple[str, str, str]:
@@ -111,18 +112,18 @@ def _timed(timed: list[Recompiles], logged: list[Recompiled]) -> Claim:
     name = f"`{fact.function.function}`" if fact.function.own else "the compiled model"
     guard, meaning, fix = _guard(fact.reasons)
     alike = [other for other in timed if other.span == fact.span]  # of the same process
-    share = waste.share_of(fact, sum(other.seconds for other in alike))
+    share = _waste.share_of(fact, sum(other.seconds for other in alike))
     return claim(
         fact,
         *logged,
         title=f"torch.compile gave up on {name} after compiling it {fact.limit} times"
         if fact.limit
         else f"torch.compile recompiled {name} {fact.times} times, in {share:.0%} of "
-        f"{waste.whole(fact.span)}",
+        f"{_waste.whole(fact.span)}",
         explanation=[
             f"The guard that failed last is `{guard}`." if guard else "",
             meaning,
-            f"Compiling it again took {waste.of_run(fact)}."
+            f"Compiling it again took {_waste.of_run(fact)}."
             + " New inputs now run uncompiled." * bool(fact.limit),
             f"{wording.count(len(alike) - 1, 'other function')} met the same fate."
             if alike[1:]
@@ -134,7 +135,7 @@ def _timed(timed: list[Recompiles], logged: list[Recompiled]) -> Claim:
         label="this function" if fact.function.own else "called here",
         related=[place(fact.called, "called here")],
         share=share,
-        ranks=waste.at_fault(timed),
+        ranks=_waste.at_fault(timed),
     )
 
 

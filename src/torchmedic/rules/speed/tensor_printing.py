@@ -16,15 +16,16 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, claim, place
+from torchmedic.analysis.timing.profile_rows import duration, timings
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.waste import Printing
-from torchmedic.rules.kit import waste
-from torchmedic.rules.kit.rule import Claim, claim, place, rule
-from torchmedic.rules.kit.timings import duration, timings
+from torchmedic.probe.schema.waste import Printing
+from torchmedic.rules.rule import rule
+from torchmedic.rules.speed import _waste
 
-LEAST_SHARE = 0.05
-LEAST_TENSORS = 20  # a few printed at the start or the end do not grow with the run
-BAR = waste.Bar(seconds=0.3, short_share=0.3, long_share=0.1)
+MIN_SHARE = 0.05
+MIN_TENSORS = 20  # a few printed at the start or the end do not grow with the run
+BAR = _waste.Bar(seconds=0.3, short_share=0.3, long_share=0.1)
 FEWEST_LIVE_CALLS = 3
 LOGS = r"\.(?:debug|info|log|trace|warning)\("
 PRINTING = r"(?:^|/)_tensor_str\.py:|(?:^|torch/)_?tensor\.py:__repr__$"
@@ -33,7 +34,7 @@ PER_TENSOR = r"_tensor_str\.py:(?:_str|_str_intern|_tensor_str|__init__)$|tensor
 
 @rule("tensor-printing", refines=("host-sync",), outcome="degraded")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from waste.first_of(evidence, "tensor-printing", _live(evidence), _profiled(evidence))
+    yield from _waste.first_of(evidence, "tensor-printing", _live(evidence), _profiled(evidence))
 
 
 def _live(evidence: Evidence) -> Iterator[Claim]:
@@ -42,19 +43,19 @@ def _live(evidence: Evidence) -> Iterator[Claim]:
         for fact in evidence.of(Printing)
         if fact.lines
         and fact.calls >= FEWEST_LIVE_CALLS
-        and BAR.is_met(fact.span, fact.cpu_seconds, waste.share_of(fact))
+        and BAR.is_met(fact.span, fact.cpu_seconds, _waste.share_of(fact))
     ]
     if not facts:
         return
-    fact = max(facts, key=waste.share_of)
+    fact = max(facts, key=_waste.share_of)
     span, (line, *others) = fact.span, fact.lines
     logs = line.frame and re.search(LOGS, line.frame.code)
     yield claim(
         *facts,
-        title=f"{waste.share_of(fact):.0%} of {waste.whole(span)} goes to formatting tensors "
+        title=f"{_waste.share_of(fact):.0%} of {_waste.whole(span)} goes to formatting tensors "
         "as text",
         explanation=[
-            f"{fact.calls:,} tensors in {span.steps:,} steps take {waste.of_run(fact)}.",
+            f"{fact.calls:,} tensors in {span.steps:,} steps take {_waste.of_run(fact)}.",
             "An f-string is built before the logger looks at its level, so this is paid even "
             "if nothing is shown."
             if logs and line.frame and re.search(r"\bf[\"']", line.frame.code)
@@ -79,8 +80,8 @@ def _live(evidence: Evidence) -> Iterator[Claim]:
             for other in others[:2]
             if other.seconds >= fact.seconds / 10
         ],
-        share=waste.share_of(fact),
-        ranks=waste.at_fault(facts),
+        share=_waste.share_of(fact),
+        ranks=_waste.at_fault(facts),
     )
 
 
@@ -88,7 +89,7 @@ def _profiled(evidence: Evidence) -> Iterator[Claim]:
     costs = [(table, table.outermost(PRINTING)) for table in timings(evidence, "functions")]
     for table, cost in sorted(costs, key=lambda pair: -pair[1].share):
         tensors = table.outermost(PER_TENSOR).calls
-        if cost.share < LEAST_SHARE or (tensors or cost.calls) < LEAST_TENSORS:
+        if cost.share < MIN_SHARE or (tensors or cost.calls) < MIN_TENSORS:
             continue
         reads = table.outermost(r"'item' of 'torch")
         explains_reads = bool(reads) and reads.seconds <= cost.seconds

@@ -16,13 +16,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.profiles import Hotspot
-from torchmedic.model.waste import Respawns
-from torchmedic.rules.kit import waste
-from torchmedic.rules.kit.rule import Claim, claim, place, rule
-from torchmedic.rules.kit.timings import (
+from torchmedic.analysis.claims import Claim, claim, place
+from torchmedic.analysis.timing.profile_rows import (
     BLOCKED,
     LOADER_NEXT,
     LOADER_OPERATOR,
@@ -33,15 +28,21 @@ from torchmedic.rules.kit.timings import (
     stalls,
     timings,
 )
+from torchmedic.model import wording
+from torchmedic.model.evidence import Evidence
+from torchmedic.model.profiles import Hotspot
+from torchmedic.probe.schema.waste import Respawns
+from torchmedic.rules.rule import rule
+from torchmedic.rules.speed import _waste
 
-LEAST_SHARE = 0.15
-LEAST_ROUNDS = 3  # one loader for training and one for validation start twice anyway
+MIN_SHARE = 0.15
+MIN_ROUNDS = 3  # one loader for training and one for validation start twice anyway
 MORE_THAN_ONE_ROUND = 20  # starts; desktops that spawn rarely run this many workers at once
 LONGEST_START = 10.0  # seconds for one worker; a longer wait is the data's own cost
 SAME_WORK = 0.1  # two profiles whose calls differ by less are of the same job
-BAR = waste.Bar(seconds=1.0, short_share=0.5, long_share=LEAST_SHARE)
+BAR = _waste.Bar(seconds=1.0, short_share=0.5, long_share=MIN_SHARE)
 SLOW_START = 0.2  # seconds; forking takes less, and only many such starts add up
-QUICK_STARTS_BAR = waste.Bar(seconds=1.5, short_share=0.6, long_share=LEAST_SHARE)
+QUICK_STARTS_BAR = _waste.Bar(seconds=1.5, short_share=0.6, long_share=MIN_SHARE)
 SPAWNS = r"_winapi\.CreateProcess\}|popen_spawn_\w+\.py:__init__$|:spawnv_passfds$"
 FORKS = r"posix\.fork\}"
 ROUNDS = r"(?:^|data/)dataloader\.py:_get_iterator$"
@@ -52,21 +53,21 @@ JOINS = r"_winapi\.WaitForSingleObject\}"
 @rule("worker-respawn", refines=("input-bound",), outcome="degraded")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     sources = _live(evidence), _foreseen(evidence), _profiled(evidence)
-    yield from waste.first_of(evidence, "worker-respawn", *sources)
+    yield from _waste.first_of(evidence, "worker-respawn", *sources)
 
 
 def _live(evidence: Evidence) -> Iterator[Claim]:
     facts = [fact for fact in evidence.of(Respawns) if _matters(fact)]
     if not facts:
         return
-    fact = max(facts, key=waste.share_of)
+    fact = max(facts, key=_waste.share_of)
     yield claim(
         *facts,
-        title=f"{waste.share_of(fact):.0%} of {waste.whole(fact.span)} goes to restarting "
+        title=f"{_waste.share_of(fact):.0%} of {_waste.whole(fact.span)} goes to restarting "
         f"{_workers(fact)} for each epoch",
         explanation=[
             f"This loader's workers were started {fact.starts:,} times. Ending workers and "
-            f"waiting for new ones takes {waste.of_run(fact)}.",
+            f"waiting for new ones takes {_waste.of_run(fact)}.",
             _why_slow(fact),
         ],
         fix=_live_fix(fact),
@@ -77,8 +78,8 @@ def _live(evidence: Evidence) -> Iterator[Claim]:
             place(fact.loop, "the job waits for them here"),
             *(place(other, "this one restarts too") for other in fact.other_loaders[:2]),
         ],
-        share=waste.share_of(fact),
-        ranks=waste.at_fault(facts),
+        share=_waste.share_of(fact),
+        ranks=_waste.at_fault(facts),
     )
 
 
@@ -134,7 +135,7 @@ def _why_slow(fact: Respawns) -> str:
 
 
 def _live_fix(fact: Respawns) -> list[str]:
-    setting = waste.option("persistent_workers=True", fact.built)
+    setting = _waste.option("persistent_workers=True", fact.built)
     if not fact.rebuilt:
         keep = f"Set {setting}."
     elif fact.persistent:
@@ -156,11 +157,11 @@ def _profiled(evidence: Evidence) -> Iterator[Claim]:
         rounds = table.outermost(ROUNDS).calls or len(stalls(fetches))
         cost = _restarting(table, starts)
         repeated = (
-            LEAST_ROUNDS <= rounds <= (starts.calls or rounds)
+            MIN_ROUNDS <= rounds <= (starts.calls or rounds)
             if rounds
             else starts.calls >= MORE_THAN_ONE_ROUND
         )
-        if repeated and cost.share >= LEAST_SHARE and table.matching(TORCH):
+        if repeated and cost.share >= MIN_SHARE and table.matching(TORCH):
             yield _respawning(table, profiles, cost, starts, rounds, fetches)
             return
 

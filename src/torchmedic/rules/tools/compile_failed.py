@@ -18,11 +18,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.error_matches import ErrorMatch, Known, error_matches, recognised, told
+from torchmedic.analysis.message_text import found
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import Known, Sighting, recognised, sightings, told
-from torchmedic.rules.kit.text import found
+from torchmedic.rules.rule import rule
 
 WRAPPER = (
     r"^torch\._(?:dynamo|inductor)\.exc\.|^(?:BackendCompilerFailed|InductorError|TorchRuntimeError)"
@@ -102,7 +103,7 @@ MISSING_TOOLS = (
     last_resort=True,  # the compiler also relays errors that other rules know better
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    wrapped = sightings(evidence, WRAPPER)
+    wrapped = error_matches(evidence, WRAPPER)
     # A missing header or library also stops other builds; it is ours if a compiler was running.
     compiling = wrapped or any(each.passes("triton/", "_inductor/") for each in evidence.failures())
     lacking = [
@@ -113,7 +114,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from lacking or map(_failed, wrapped)
 
 
-def _failed(seen: Sighting) -> Claim:
+def _failed(seen: ErrorMatch) -> Claim:
     last = seen.last or seen.fact
     inner = _inner_error(last.text if re.search(WRAPPER, last.text) else seen.fact.text)
     if re.search(r"exc\.(?:Unsupported|UserError)|GuardOnDataDependent", seen.text):

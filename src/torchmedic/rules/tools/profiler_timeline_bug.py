@@ -16,11 +16,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.error_matches import all_lines, ended_well
+from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Fact
-from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.sightings import all_lines, ended_well
-from torchmedic.rules.kit.text import found
+from torchmedic.probe.schema.base import Fact
+from torchmedic.rules.rule import rule
 
 DUPLICATES = r"assert not duplicate|duplicate outputs: "
 

@@ -16,10 +16,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from torchmedic.analysis import error_context
+from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.training import Squash
-from torchmedic.rules.kit import scenes, training
-from torchmedic.rules.kit.rule import Claim, claim, place, rule
+from torchmedic.probe.schema.training import WrongLossInput
+from torchmedic.rules.rule import rule
+from torchmedic.rules.training import _names
 
 LOSSES = {"nll": "NLLLoss", "ctc": "CTCLoss"}
 SQUASHING = ("Softmax", "Softmax2d", "Sigmoid")
@@ -27,11 +29,11 @@ SQUASHING = ("Softmax", "Softmax2d", "Sigmoid")
 
 @rule("double-softmax", outcome="degraded")
 def diagnose(evidence: Evidence) -> list[Claim]:
-    return training.distinct_places(_claims(evidence))
+    return _names.distinct_places(_claims(evidence))
 
 
 def _claims(evidence: Evidence) -> Iterator[Claim]:
-    for fact in evidence.of(Squash):
+    for fact in evidence.of(WrongLossInput):
         layer = fact.layer
         is_layer = layer is not None and layer.kind in SQUASHING
         what = f"{fact.given} output"
@@ -50,14 +52,14 @@ def _claims(evidence: Evidence) -> Iterator[Claim]:
             if fact.taken
             else "on the loss that is differentiated here",
             related=[
-                scenes.built(layer, "is built here") if is_layer else None,
+                error_context.built(layer, "is built here") if is_layer else None,
                 made if fact.given != "logits" and not is_layer else None,
             ],
             module=layer.path if layer else None,
         )
 
 
-def _twice(fact: Squash, what: str) -> tuple[str, list[str], list[str]]:
+def _twice(fact: WrongLossInput, what: str) -> tuple[str, list[str], list[str]]:
     fix = [
         f"Remove the {fact.given} and give the loss the raw logits. Apply it only where you need "
         "probabilities."
@@ -87,7 +89,7 @@ def _twice(fact: Squash, what: str) -> tuple[str, list[str], list[str]]:
     )
 
 
-def _logs(fact: Squash, what: str) -> tuple[str, list[str], list[str]]:
+def _logs(fact: WrongLossInput, what: str) -> tuple[str, list[str], list[str]]:
     loss = LOSSES[fact.loss]
     instead = " Or give the raw logits to `CrossEntropyLoss`." * (fact.loss == "nll")
     if fact.given == "logits":

@@ -19,15 +19,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis import error_context
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Fact
 from torchmedic.model.findings import Confidence
-from torchmedic.model.loading import EpochStart, FirstInputs
-from torchmedic.model.scene import Loader
-from torchmedic.rules.kit import repeats, scenes, seeds
-from torchmedic.rules.kit.ranks import ranks_of
-from torchmedic.rules.kit.rule import Claim, claim, rule
+from torchmedic.probe.schema.base import Fact
+from torchmedic.probe.schema.duplicates import EpochStart, FirstInputs
+from torchmedic.probe.schema.error_context import Loader
+from torchmedic.rules.rule import rule
+from torchmedic.rules.training import _repeated_samples, _worker_seeds
 
 BY_WORKER = (
     "Give each worker its own part in `__iter__`: with `info = get_worker_info()`, keep every"
@@ -52,7 +54,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     kinds = (
         [*_ranks_in_step(inputs)] or [*_ranks_reshuffled(epochs, inputs)],
         map(_workers_repeat, epochs),
-        [*map(seeds.between_workers, distinct), *seeds.between_epochs(distinct)],
+        [*map(_worker_seeds.between_workers, distinct), *_worker_seeds.between_epochs(distinct)],
     )
     by_line: dict[object, dict[int, Claim]] = {}
     for kind, claims in enumerate(kinds):
@@ -74,7 +76,11 @@ def _as_one(claims: list[Claim]) -> Claim:
 
 
 def _name(loader: Loader | None) -> str:
-    return loader.dataset if loader and loader.dataset not in scenes.CONTAINERS else "the dataset"
+    return (
+        loader.dataset
+        if loader and loader.dataset not in error_context.CONTAINERS
+        else "the dataset"
+    )
 
 
 def _claim(
@@ -95,7 +101,7 @@ def _claim(
         confidence=confidence,
         at=streamed or (loader.built if loader else getattr(fact, "forward", None)),
         label="each of them runs this from start to end" if streamed else "",
-        related=[seeds.loader_place(loader)],
+        related=[_worker_seeds.loader_place(loader)],
         ranks=(),
     )
 
@@ -105,28 +111,28 @@ def _workers_repeat(epoch: EpochStart) -> Claim | None:
     confidence: Confidence = "confirmed"
     if not loader.iterable or len(readers) < 2:
         return None
-    if same := repeats.in_step([reader.rows for reader in readers]):
+    if same := _repeated_samples.in_step([reader.rows for reader in readers]):
         seen = f"Their first {same:,} samples were the same, in the same order."
-    elif not epoch.may_split and (same := repeats.labels_in_step(readers)):
+    elif not epoch.may_split and (same := _repeated_samples.labels_in_step(readers)):
         seen = f"Their first {same:,} labels or ids were the same, in the same order."
         confidence = "likely"
     elif epoch.exhausted and (
-        same := repeats.reshuffled(readers[0].rows, readers[1].rows, readers[0].samples)
+        same := _repeated_samples.reshuffled(readers[0].rows, readers[1].rows, readers[0].samples)
     ):
         compared = len(readers[0].rows)
         seen = f"Of worker 0's first {compared:,} samples, {same:,} came from worker 1 as well."
         confidence = "confirmed" if same == compared else "likely"
     else:
         return None
-    drawn = seeds.shared(epoch.readers)
+    drawn = _worker_seeds.shared(epoch.readers)
     return _claim(
         epoch,
         loader,
-        f"{seeds.all_workers(loader)} deliver the same samples of {_name(loader)}",
+        f"{_worker_seeds.all_workers(loader)} deliver the same samples of {_name(loader)}",
         [seen, f"So each sample comes {loader.workers} times in an epoch."],
         [
             BY_WORKER,
-            f"If it makes samples up, seed `{drawn.name}` there with {seeds.FRESH_SEED}."
+            f"If it makes samples up, seed `{drawn.name}` there with {_worker_seeds.FRESH_SEED}."
             if drawn
             else "",
         ],
@@ -144,7 +150,7 @@ def _by_group(facts: list[FirstInputs]) -> list[list[FirstInputs]]:
 def _ranks_in_step(facts: list[FirstInputs]) -> Iterator[Claim]:
     for group in _by_group(facts):
         first, loader = group[0], group[0].loader
-        same = repeats.in_step([fact.inputs for fact in group])
+        same = _repeated_samples.in_step([fact.inputs for fact in group])
         equal = all(
             len(set(losses)) == 1 for losses in zip(*(f.losses for f in group), strict=False)
         )
@@ -176,8 +182,8 @@ def _ranks_reshuffled(epochs: list[EpochStart], inputs: list[FirstInputs]) -> It
         one, other = ([row for r in each.readers for row in r.rows] for each in streams if each)
         delivered = sum(reader.samples for reader in streams[0].readers)
         # In the same order they are either told already, or sliced up by the loop.
-        if not repeats.in_step([one, other]) and (
-            same := repeats.reshuffled(one, other, delivered)
+        if not _repeated_samples.in_step([one, other]) and (
+            same := _repeated_samples.reshuffled(one, other, delivered)
         ):
             loader = streams[0].loader
             yield _claim(

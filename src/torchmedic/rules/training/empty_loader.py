@@ -20,13 +20,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
-from torchmedic.model.raised import Raised
-from torchmedic.model.training import EmptyLoader
-from torchmedic.rules.kit import training
-from torchmedic.rules.kit.rule import Claim, claim, place, rule
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.probe.schema.training import EmptyLoader
+from torchmedic.rules.rule import rule
+from torchmedic.rules.training import _names
 
 # What code raises that counts on its loop having run: a mean loss, the last batch's variables.
 AFTER_EMPTY_LOOP = r"ZeroDivisionError|UnboundLocalError|StopIteration"
@@ -39,7 +40,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         # A resumed run skips what it has done, and that may be everything.
         finished = fact.resumed and (fact.loader.dataset == "Subset" or not _is_too_small(fact))
         # A stream that catches the error of each sample is empty too.
-        skipped = fact.loader.iterable and training.errors_cost_every_step(evidence, fact)
+        skipped = fact.loader.iterable and _names.errors_cost_every_step(evidence, fact)
         if (fact.final or ended) and not (finished or skipped):
             yield _claim(fact, [error for error in evidence.failures() if _follows(error, fact)])
 
@@ -75,7 +76,7 @@ def _claim(fact: EmptyLoader, errors: list[Raised]) -> Claim:
         outcome="failed" if errors else None,
         at=fact.loader.built or fact.loop,
         label="gives no batch",
-        related=[place(fact.loop, "it is read here"), training.optimizer_place(fact.optimizer)],
+        related=[place(fact.loop, "it is read here"), _names.optimizer_place(fact.optimizer)],
     )
 
 

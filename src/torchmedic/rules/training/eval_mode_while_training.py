@@ -18,12 +18,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis import error_context
+from torchmedic.analysis.claims import Claim, claim, place
+from torchmedic.analysis.error_matches import Known, known_errors
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.training import EvalMode, LiveDropout
-from torchmedic.rules.kit import scenes, training
-from torchmedic.rules.kit.rule import Claim, claim, place, rule
-from torchmedic.rules.kit.sightings import Known, known_errors
+from torchmedic.probe.schema.training import DropoutInEval, EvalMode
+from torchmedic.rules.rule import rule
+from torchmedic.rules.training import _names
 
 RECURRENT = Known(
     r"backward(?:_input|_weight)? can only be called in training mode",
@@ -44,8 +46,8 @@ RECURRENT = Known(
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from known_errors(evidence, RECURRENT)
-    yield from training.distinct_places(map(_trained_in_eval_mode, evidence.of(EvalMode)))
-    yield from training.distinct_places(map(_evaluated_with_dropout, evidence.of(LiveDropout)))
+    yield from _names.distinct_places(map(_trained_in_eval_mode, evidence.of(EvalMode)))
+    yield from _names.distinct_places(map(_evaluated_with_dropout, evidence.of(DropoutInEval)))
 
 
 def _within(paths: tuple[str, ...]) -> str:
@@ -82,12 +84,12 @@ def _trained_in_eval_mode(fact: EvalMode) -> Claim:
         label="stays in force" if fact.switched else "trains in evaluation mode",
         related=[
             place(fact.backward, "the training goes on here"),
-            scenes.built(fact.model, "is built here"),
+            error_context.built(fact.model, "is built here"),
         ],
     )
 
 
-def _evaluated_with_dropout(fact: LiveDropout) -> Claim:
+def _evaluated_with_dropout(fact: DropoutInEval) -> Claim:
     model = f"the {fact.model.kind}"
     title, cause, fix = {
         "mode": (
@@ -124,6 +126,6 @@ def _evaluated_with_dropout(fact: LiveDropout) -> Claim:
         label="runs with dropout on",
         related=[
             place(fact.loop, "the evaluation starts here"),
-            scenes.built(fact.model, "is built here") if fact.how == "mode" else None,
+            error_context.built(fact.model, "is built here") if fact.how == "mode" else None,
         ],
     )

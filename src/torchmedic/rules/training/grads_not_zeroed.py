@@ -14,21 +14,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.training import StaleGradients
-from torchmedic.rules.kit import training
-from torchmedic.rules.kit.rule import Claim, claim, place, rule
+from torchmedic.probe.schema.training import StaleGradients
+from torchmedic.rules.rule import rule
+from torchmedic.rules.training import _names
 
 
 @rule("grads-not-zeroed", outcome="degraded")
 def diagnose(evidence: Evidence) -> list[Claim]:
-    return training.distinct_places(_claims(evidence))
+    return _names.distinct_places(_claims(evidence))
 
 
 def _claims(evidence: Evidence) -> Iterator[Claim]:
     for fact in evidence.of(StaleGradients):
         some = fact.stale < fact.trained
-        whose = f" of {training.names(fact.layers)}" * some
+        whose = f" of {_names.names(fact.layers)}" * some
         yield claim(
             fact,
             title=f"the gradients{whose} are not zeroed between the steps of {fact.optimizer.kind}",
@@ -49,7 +50,7 @@ def _claims(evidence: Evidence) -> Iterator[Claim]:
             label="adds to gradients that were already used",
             related=[
                 place(fact.stepped, "steps, and leaves the gradients in place"),
-                training.optimizer_place(fact.optimizer),
+                _names.optimizer_place(fact.optimizer),
             ],
-            module=training.path_of(fact.layers),
+            module=_names.path_of(fact.layers),
         )

@@ -16,12 +16,14 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.message_text import numbers_in
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Frame, Line
-from torchmedic.model.training import Broadcast
-from torchmedic.rules.kit.rule import Claim, claim, rule
-from torchmedic.rules.kit.text import numbers_in
+from torchmedic.model.facts import Line
+from torchmedic.probe.schema.base import Frame
+from torchmedic.probe.schema.training import LossBroadcast
+from torchmedic.rules.rule import rule
 
 SIZE = r"\(torch\.Size\(\[([\d, ]{0,100})\]\)\)"
 WARNING = (
@@ -34,7 +36,7 @@ LIBRARY = r"-packages|torch[/\\]nn[/\\]"
 
 @rule("loss-broadcast", anchors=("Using a target size",), outcome="degraded")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    seen = evidence.of(Broadcast)
+    seen = evidence.of(LossBroadcast)
     yield from map(_seen_in_graph, seen)
     for line, match in evidence.lines(WARNING):
         target, prediction = map(numbers_in, match.groups())
@@ -48,7 +50,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             yield _repeated(line, prediction, target)
 
 
-def _warned_of(fact: Broadcast, prediction: Sequence[int]) -> bool:
+def _warned_of(fact: LossBroadcast, prediction: Sequence[int]) -> bool:
     """Whether the warning is about the loss that the probe saw, on a batch of any length."""
     return fact.built_in and fact.prediction[1:] == tuple(prediction[1:])
 
@@ -112,7 +114,7 @@ def _repeated(line: Line, prediction: Sequence[int], target: Sequence[int]) -> C
     )
 
 
-def _seen_in_graph(fact: Broadcast) -> Claim:
+def _seen_in_graph(fact: LossBroadcast) -> Claim:
     """The target has no place in the graph, so its shape is not known."""
     prediction, rows = wording.shape(fact.prediction), fact.result[0]
     column = len(fact.prediction) == len(fact.result)

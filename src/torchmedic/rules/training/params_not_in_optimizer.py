@@ -17,11 +17,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis import error_context
+from torchmedic.analysis.claims import Claim, claim, place
+from torchmedic.analysis.error_matches import Known, known_errors
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.training import Orphans
-from torchmedic.rules.kit import scenes, training
-from torchmedic.rules.kit.rule import Claim, claim, place, rule
-from torchmedic.rules.kit.sightings import Known, known_errors
+from torchmedic.probe.schema.training import ParamsNotInOptimizer
+from torchmedic.rules.rule import rule
+from torchmedic.rules.training import _names
 
 REFUSALS = (
     Known(
@@ -48,10 +50,10 @@ REFUSALS = (
 @rule("params-not-in-optimizer", anchors=("got an empty parameter list",))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from known_errors(evidence, *REFUSALS)
-    yield from training.distinct_places(map(_orphaned, evidence.of(Orphans)))
+    yield from _names.distinct_places(map(_orphaned, evidence.of(ParamsNotInOptimizer)))
 
 
-def _orphaned(fact: Orphans) -> Claim:
+def _orphaned(fact: ParamsNotInOptimizer) -> Claim:
     title, cause, fix = (_unregistered if fact.holder else _left_out)(fact)
     first = fact.layers[0] if fact.layers else fact.holder
     built = first.built if first else None
@@ -70,19 +72,19 @@ def _orphaned(fact: Orphans) -> Claim:
         at=built if blames_layer else fact.optimizer.built or fact.backward,
         label="never updated" if blames_layer else "does not hold them",
         related=[
-            training.optimizer_place(fact.optimizer),
-            scenes.built(first, "is built here"),
+            _names.optimizer_place(fact.optimizer),
+            error_context.built(first, "is built here"),
             place(fact.backward, "they get their gradients here"),
         ],
-        module=_attribute(fact) if fact.holder else training.path_of(fact.layers),
+        module=_attribute(fact) if fact.holder else _names.path_of(fact.layers),
     )
 
 
-def _attribute(fact: Orphans) -> str:
+def _attribute(fact: ParamsNotInOptimizer) -> str:
     return f"{fact.holder.path if fact.holder else ''}.{fact.attribute}".lstrip(".")
 
 
-def _unregistered(fact: Orphans) -> tuple[str, str, str]:
+def _unregistered(fact: ParamsNotInOptimizer) -> tuple[str, str, str]:
     name = f"`{_attribute(fact)}`"
     unseen = "`parameters()`, `state_dict()`, `to()` and `eval()` all miss"
     if fact.container == "Tensor":
@@ -101,11 +103,9 @@ def _unregistered(fact: Orphans) -> tuple[str, str, str]:
     )
 
 
-def _left_out(fact: Orphans) -> tuple[str, str, str]:
-    names, optimizer = training.names(fact.layers), f"the {fact.optimizer.kind} optimizer"
-    was, it = (
-        training.agreeing(fact.layers, *words) for words in (("was", "were"), ("it", "them"))
-    )
+def _left_out(fact: ParamsNotInOptimizer) -> tuple[str, str, str]:
+    names, optimizer = _names.names(fact.layers), f"the {fact.optimizer.kind} optimizer"
+    was, it = (_names.agreeing(fact.layers, *words) for words in (("was", "were"), ("it", "them")))
     last = "Build the optimizer after the last change to the model"
     add = "`optimizer.add_param_group(...)`"
     return {

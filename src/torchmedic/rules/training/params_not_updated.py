@@ -17,46 +17,50 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmedic.analysis import error_context
+from torchmedic.analysis.claims import Claim, Effect, claim, place
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.training import (
-    CutBranch,
+from torchmedic.probe.schema.training import (
+    DetachedBranch,
     FrozenOptimizer,
     IdleOptimizer,
     MissedUpdates,
-    Orphans,
+    ParamsNotInOptimizer,
     ZeroRate,
 )
-from torchmedic.rules.kit import scenes, training
-from torchmedic.rules.kit.rule import Claim, Effect, claim, place, rule
+from torchmedic.rules.rule import rule
+from torchmedic.rules.training import _names
 
 BITS = {"bfloat16": 8, "float16": 11}
 
 
 @rule("params-not-updated", outcome="degraded")
 def diagnose(evidence: Evidence) -> list[Claim]:
-    return training.distinct_places(_claims(evidence))
+    return _names.distinct_places(_claims(evidence))
 
 
 def _claims(evidence: Evidence) -> Iterator[Claim]:
-    yield from map(_cut, evidence.of(CutBranch))
+    yield from map(_cut, evidence.of(DetachedBranch))
     for idle in evidence.of(IdleOptimizer):
-        if not training.errors_cost_every_step(evidence, idle):
+        if not _names.errors_cost_every_step(evidence, idle):
             yield _idle(idle)
     yield from map(_zero_rate, evidence.of(ZeroRate))
-    explained = set(map(_optimizer_of, evidence.of(Orphans)))  # as by a head that came late
+    explained = set(
+        map(_optimizer_of, evidence.of(ParamsNotInOptimizer))
+    )  # as by a head that came late
     frozen = (each for each in evidence.of(FrozenOptimizer) if _optimizer_of(each) not in explained)
     yield from map(_all_frozen, frozen)
     tellers = {"emptied": _emptied, "rounded": _rounded, "frozen-head": _frozen_head}
     yield from (tellers[fact.why](fact) for fact in evidence.of(MissedUpdates))
 
 
-def _optimizer_of(fact: Orphans | FrozenOptimizer) -> object:
+def _optimizer_of(fact: ParamsNotInOptimizer | FrozenOptimizer) -> object:
     return fact.origin.process, fact.origin.model, fact.optimizer
 
 
-def _cut(fact: CutBranch) -> Claim:
-    name = scenes.name_of(fact.layer)
+def _cut(fact: DetachedBranch) -> Claim:
+    name = error_context.name_of(fact.layer)
     return claim(
         fact,
         title=f"{name} is never updated: its output is cut from the graph before the loss",
@@ -65,7 +69,7 @@ def _cut(fact: CutBranch) -> Claim:
             "but no gradient reached them in any step that was looked at.",
             "A reentrant checkpoint records nothing when none of its inputs needs a gradient."
             * fact.checkpointed,
-            f"The same line cuts off {training.names(fact.others)} too." * bool(fact.others),
+            f"The same line cuts off {_names.names(fact.others)} too." * bool(fact.others),
         ],
         fix=[
             "Pass `use_reentrant=False` to `checkpoint`."
@@ -78,7 +82,7 @@ def _cut(fact: CutBranch) -> Claim:
         confidence="likely",
         at=fact.cut,
         label="the graph is cut here",
-        related=[scenes.built(fact.layer, "is built here")],
+        related=[error_context.built(fact.layer, "is built here")],
         module=fact.layer.path,
     )
 
@@ -105,7 +109,7 @@ def _idle(fact: IdleOptimizer) -> Claim:
         at=fact.backward,
         label="no step uses these gradients",
         follows=(Effect.YIELDS_NAN,),
-        related=[training.optimizer_place(fact.optimizer)],
+        related=[_names.optimizer_place(fact.optimizer)],
     )
 
 
@@ -137,7 +141,7 @@ def _zero_rate(fact: ZeroRate) -> Claim:
         confidence="possible" if may_warm_up else "likely" if fact.cut_short else "confirmed",
         at=fact.stepped or fact.optimizer.built,
         label=f"steps with a learning rate of {rate}",
-        related=[training.optimizer_place(fact.optimizer)],
+        related=[_names.optimizer_place(fact.optimizer)],
     )
 
 
@@ -175,19 +179,19 @@ def _rounded(fact: MissedUpdates) -> Claim:
         severity="warning",
         at=fact.stepped,
         label="most of this update is lost",
-        related=[training.optimizer_place(fact.optimizer)],
+        related=[_names.optimizer_place(fact.optimizer)],
     )
 
 
 def _all_frozen(fact: FrozenOptimizer) -> Claim:
-    names = training.names(fact.layers)
+    names = _names.names(fact.layers)
     return claim(
         fact,
         title=f"the {fact.optimizer.kind} optimizer holds only {names}, which "
-        f"{training.agreeing(fact.layers, 'is', 'are')} frozen, so nothing trains",
+        f"{_names.agreeing(fact.layers, 'is', 'are')} frozen, so nothing trains",
         explanation=[
             "Every parameter in it has `requires_grad=False`.",
-            f"The gradients go to {training.names(fact.others)}, which no optimizer holds."
+            f"The gradients go to {_names.names(fact.others)}, which no optimizer holds."
             if fact.others
             else "",
         ],
@@ -199,14 +203,14 @@ def _all_frozen(fact: FrozenOptimizer) -> Claim:
         at=fact.optimizer.built or fact.stepped,
         label="holds only frozen parameters",
         related=[place(fact.stepped, "this step changes nothing")],
-        module=training.path_of(fact.layers),
+        module=_names.path_of(fact.layers),
     )
 
 
 def _frozen_head(fact: MissedUpdates) -> Claim:
     return claim(
         fact,
-        title=f"the output layer, {training.names(fact.layers)}, is frozen with its random "
+        title=f"the output layer, {_names.names(fact.layers)}, is frozen with its random "
         "initial weights",
         explanation=[
             "Weights were loaded into the other layers, but not into this one, and it has "
@@ -217,5 +221,5 @@ def _frozen_head(fact: MissedUpdates) -> Claim:
         confidence="likely",
         at=(fact.layers[0].built if fact.layers else None) or fact.backward,
         label="never trained",
-        module=training.path_of(fact.layers),
+        module=_names.path_of(fact.layers),
     )

@@ -13,10 +13,8 @@ from torchmedic import probe
 from torchmedic.model import wording
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Fact, Line, Origin, Setting, Trained, Unread, with_origin
+from torchmedic.model.facts import Exit, Line, Setting, Trained, Unread
 from torchmedic.model.findings import NO_RESULT
-from torchmedic.model.numerics import Capsule, NonFinite
-from torchmedic.model.raised import Raised
 from torchmedic.model.record import (
     END_FILE,
     FORMAT,
@@ -28,8 +26,12 @@ from torchmedic.model.record import (
     Launch,
     numbered,
 )
+from torchmedic.probe.schema.base import Fact, Origin, with_origin
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.probe.schema.numerics import Capsule, NonFinite
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder.attempts import Attempts
+from torchmedic.sources.run_folder.fact_files import read_fact_files
 from torchmedic.sources.run_folder.failures import Failures
 from torchmedic.sources.run_folder.files import content, decoded, process_of
 from torchmedic.sources.run_folder.merging import merged
@@ -40,7 +42,6 @@ from torchmedic.sources.run_folder.probe_files import ProbeFiles
 from torchmedic.sources.run_folder.profiled import read_profiled
 from torchmedic.sources.run_folder.replays import latest_reproduction, replayed_facts
 from torchmedic.sources.run_folder.secrets import read_secrets
-from torchmedic.sources.run_folder.sheets import read_sheets
 from torchmedic.sources.run_folder.tasks import read_tasks
 
 _LAUNCHER_ERRORS = ("ChildFailedError", "ProcessExitedException", "SignalException")
@@ -102,7 +103,7 @@ def read_record(
     facts += notes
     facts += merged(output.facts, errors, went_on)
     facts += losses
-    facts += read_sheets(record, seen.unread)
+    facts += read_fact_files(record, seen.unread)
     facts += read_profiled(record, options, seen.gaps, seen.unread)
     facts += seen.reached()
     facts.append(read_secrets(record, launch))

@@ -8,8 +8,9 @@ from pathlib import Path
 from msgspec import Struct
 
 from torchmedic import probe
-from torchmedic.model.facts import Attempt, Fact, Origin, with_origin
+from torchmedic.model.facts import Attempt
 from torchmedic.model.record import PROBE_FOLDER, TASKS_FOLDER
+from torchmedic.probe.schema.base import Fact, Origin, with_origin
 from torchmedic.sources import own_json
 from torchmedic.sources.run_folder.files import content
 

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Container
+from dataclasses import replace
 
-from msgspec.structs import replace
-
-from torchmedic.model.raised import Died
+from torchmedic.probe.schema.errors import ProcessDied
 from torchmedic.sources.run_folder.processes import Processes
 
 
 def find_deaths(
-    processes: Processes, known: dict[str, Died], times: dict[str, float]
-) -> dict[str, Died]:
+    processes: Processes, known: dict[str, ProcessDied], times: dict[str, float]
+) -> dict[str, ProcessDied]:
     """`known`: those that left an error or a crash. `times`: when the errors were raised."""
     if processes.were_restarted:  # torchrun's own words say more
         return {}
@@ -29,23 +28,23 @@ def find_deaths(
     }
 
 
-def _killed(processes: Processes) -> dict[str, Died]:
+def _killed(processes: Processes) -> dict[str, ProcessDied]:
     is_alone = not (processes.steps or processes.ended)
     deaths = {}
     for name in processes.killed():
         number = processes.signals.get(name)
         # One that never trained may be a helper, which a shell has ended.
         if processes.progress_of(name).has_trained or number or is_alone:
-            deaths[name] = Died(status=number and -number)
+            deaths[name] = ProcessDied(status=number and -number)
     return deaths
 
 
-def _exited(processes: Processes) -> dict[str, Died]:
-    deaths = {name: Died(status=code) for name, code in processes.statuses.items() if code}
+def _exited(processes: Processes) -> dict[str, ProcessDied]:
+    deaths = {name: ProcessDied(status=code) for name, code in processes.statuses.items() if code}
     for name, called in processes.calls.items():
         went_on = processes.progress_of(name).events > called.events + 1
         if not went_on and processes.statuses.get(name) != 0:
-            deaths[name] = Died(status=called.status, call=called.call, at=called.at)
+            deaths[name] = ProcessDied(status=called.status, call=called.call, at=called.at)
     return deaths
 
 

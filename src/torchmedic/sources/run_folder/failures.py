@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator
+from dataclasses import replace
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from torchmedic.model.facts import Exit, Fact, Origin, Rank, Stack, as_ranks
-from torchmedic.model.raised import Died, Handling, Raised, Swallowed
+from torchmedic.model.facts import Exit, Rank, Stack
 from torchmedic.model.record import End
+from torchmedic.probe.schema.base import Fact, Origin, as_ranks
+from torchmedic.probe.schema.errors import Handling, ProcessDied, Raised, Swallowed
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder.deaths import find_deaths, is_replaced
 from torchmedic.sources.run_folder.files import content, decoded, process_of
@@ -55,13 +56,13 @@ class Failures:
         ]
         return [raised for raised, _ in judged], facts
 
-    def _hidden_deaths(self) -> dict[str, Died]:
+    def _hidden_deaths(self) -> dict[str, ProcessDied]:
         known = {
-            name: Died(error=stack.reason, at=stack.own_frame)
+            name: ProcessDied(error=stack.reason, at=stack.own_frame)
             for name, stack in self._crashes.items()
         }
         for name, error in self._fatal.items():
-            known[name] = Died(error=error.raised.text, at=error.raised.own_frame)
+            known[name] = ProcessDied(error=error.raised.text, at=error.raised.own_frame)
         times = {name: error.time for name, error in self._fatal.items()}
         return find_deaths(self._processes, known, times)
 
@@ -114,7 +115,7 @@ class Failures:
             return None
         if cost.severity == "error" and is_replaced(processes, name, error.time, self._deaths):
             cost = replace(cost, cost="survived", severity="note")
-        return replace(cost, unasked=unasked, handling=error.handling)
+        return replace(cost, unasked=unasked, handling=error.handling or handling)
 
     def _ended_process(self, error: _Error, status: int | None) -> bool:
         """A handled error after which nothing more was done, as under Hydra."""

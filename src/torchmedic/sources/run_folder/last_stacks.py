@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from torchmedic.model.facts import Frame, Origin
-from torchmedic.model.positions import Activity, Position
+from torchmedic.probe.schema.base import Frame, Origin
+from torchmedic.probe.schema.positions import Activity, Position
 from torchmedic.sources.ownership import brief, is_own, is_probe
 from torchmedic.sources.run_folder.files import content
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
-from msgspec.structs import replace
-
-from torchmedic.model.facts import Fact
-from torchmedic.model.raised import Raised
+from torchmedic.probe.schema.base import Fact
+from torchmedic.probe.schema.errors import Raised
 
 OPENING_CHARACTERS = 60  # another rank's output may cut into the rest of a message
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from torchmedic.model.facts import Attempt, Fact, Origin, Rank, Trained, as_ranks
-from torchmedic.model.numerics import Capsule, NonFinite, Trace
+from torchmedic.model.facts import Attempt, Rank, Trained
 from torchmedic.model.record import CAPSULE_FOLDER, PROBE_FOLDER
+from torchmedic.probe.schema.base import Fact, Origin, as_ranks
+from torchmedic.probe.schema.numerics import Capsule, NonFinite, ReplayTrace
 from torchmedic.sources.run_folder.files import decoded, process_of
 
 
@@ -21,7 +22,7 @@ class _Note(Struct, frozen=True, kw_only=True):
     model: int | None = None
     alert: NonFinite | None = None
     capsule: Capsule | None = None
-    trace: Trace | None = None
+    trace: ReplayTrace | None = None
 
 
 def read_notes(record: Path, unread: list[Path]) -> Iterator[Fact]:

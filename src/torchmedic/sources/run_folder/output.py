@@ -5,13 +5,12 @@ from __future__ import annotations
 import io
 import itertools
 import re
+from dataclasses import replace
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import F, Fact, with_origin
-from torchmedic.model.raised import Raised
+from torchmedic.probe.schema.base import F, Fact, with_origin
+from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder.attempts import Start
 from torchmedic.sources.run_folder.files import content

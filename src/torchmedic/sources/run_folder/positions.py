@@ -4,16 +4,24 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from torchmedic import probe
-from torchmedic.model.facts import Frame, Origin, Rank, as_ranks
-from torchmedic.model.positions import Activity, Block, Call, Position, by_rank, gathered
+from torchmedic.model.facts import Rank
 from torchmedic.model.record import POSITIONS_SUFFIX, PROBE_FOLDER
+from torchmedic.probe.schema.base import Frame, Origin, as_ranks
+from torchmedic.probe.schema.positions import (
+    Activity,
+    CollectiveCall,
+    Position,
+    SourceBlock,
+    by_rank,
+    merge_alike,
+)
 from torchmedic.sources.flight_recorder import Dump, position_in
 from torchmedic.sources.ownership import brief
 from torchmedic.sources.run_folder.attempts import Attempts
@@ -29,9 +37,9 @@ class Answer(Struct, frozen=True, kw_only=True):
     rank: Rank | None = None
     step: int | None = None
     frames: tuple[Frame, ...] = ()
-    blocks: tuple[Block, ...] = ()
+    blocks: tuple[SourceBlock, ...] = ()
     dump: Dump | None = None
-    paired: Call | None = None
+    paired: CollectiveCall | None = None
     workers: tuple[int, ...] = ()  # their process ids
     joined_ns: int = 0
     left_ns: int = 0
@@ -82,7 +90,7 @@ def positions_by_attempt(
         last = last_stacks(stacks, own_packages)
         # A watchdog aborts a rank that has waited too long.
         if last and not any(each.pending and each.overdue and not each.recovered for each in stood):
-            stood = gathered([*last, *(each for each in stood if each.activity == "failed")])
+            stood = merge_alike([*last, *(each for each in stood if each.activity == "failed")])
         positions[attempt] = stood
     return positions
 
@@ -103,7 +111,7 @@ def _looked(folder: Path, unread: list[Path] | None) -> list[Position]:
     files = sorted(folder.glob(f"*{POSITIONS_SUFFIX}"))  # one for each supervisor
     looked = [each for file in files for each in decoded(file, list[Position], unread) or ()]
     # One node's word that a stall is over may be older than another's that a new one began.
-    return gathered(sorted(looked, key=lambda each: (not each.recovered, bool(each.pending))))
+    return merge_alike(sorted(looked, key=lambda each: (not each.recovered, bool(each.pending))))
 
 
 def _stood(looked: list[Position], final: list[Position]) -> list[Position]:
@@ -118,4 +126,4 @@ def _stood(looked: list[Position], final: list[Position]) -> list[Position]:
         before = seen.get(farewell.origin.ranks[0]) if farewell.origin.ranks else None
         return before is None or before.activity in _BUSY
 
-    return gathered([*looked, *filter(is_news, final)])
+    return merge_alike([*looked, *filter(is_news, final)])

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from torchmedic.model.facts import Origin, Trained
-from torchmedic.model.replicas import Reached
+from torchmedic.model.facts import Trained
+from torchmedic.probe.schema.base import Origin
+from torchmedic.probe.schema.replicas import StepReached
 from torchmedic.sources.run_folder.files import content, decoded
 from torchmedic.sources.run_folder.processes import Processes
 
-MOST_GAPS = 5
+MAX_GAPS = 5
 
 
 class ProbeFiles:
@@ -20,7 +21,7 @@ class ProbeFiles:
         self.versions = decoded(folder / "attached.json", dict[str, str]) or {}
         self._progress, self.steps = self.processes.progress, self.processes.steps
         notes = (content(path).decode(errors="replace") for path in sorted(folder.glob("*.gaps")))
-        self.gaps = list(dict.fromkeys("".join(notes).splitlines()))[:MOST_GAPS]
+        self.gaps = list(dict.fromkeys("".join(notes).splitlines()))[:MAX_GAPS]
 
     @property
     def is_first_node(self) -> bool:
@@ -28,9 +29,9 @@ class ProbeFiles:
         hosts = {process.rpartition("-")[0] for process in self._progress}
         return len(hosts) == 1 and any(each.rank == 0 for each in self._progress.values())
 
-    def reached(self) -> list[Reached]:
+    def reached(self) -> list[StepReached]:
         return [
-            Reached(origin=Origin(ranks=(at.rank,), step=at.steps, live=True, process=process))
+            StepReached(origin=Origin(ranks=(at.rank,), step=at.steps, live=True, process=process))
             for process, at in self._progress.items()
             if at.rank >= 0 and at.events
         ]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from torchmedic import probe
-from torchmedic.model.facts import Frame, Origin
+from torchmedic.probe.schema.base import Frame, Origin
 from torchmedic.sources.run_folder.files import content, decoded, process_of
 
 

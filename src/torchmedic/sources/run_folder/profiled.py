@@ -6,17 +6,17 @@ import contextlib
 import gzip
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
 
 from torchmedic.model import wording
 from torchmedic.model.errors import TorchmedicError
-from torchmedic.model.facts import Fact, Origin, as_ranks
 from torchmedic.model.profiled import PLAN_FILE, PROFILE, TRACE, Profile
 from torchmedic.model.record import PROBE_FOLDER
 from torchmedic.model.usage import MemoryTimeline, Time, Timing
+from torchmedic.probe.schema.base import Fact, Origin, as_ranks
 from torchmedic.sources import own_json
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder.files import decoded

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Fact, with_origin
-from torchmedic.model.numerics import Capsule, NonFinite, Trace
-from torchmedic.model.raised import Raised
 from torchmedic.model.record import REPLAY_PREFIX, REPRODUCED_FILE, numbered
-from torchmedic.model.scene import Scene
+from torchmedic.probe.schema.base import Fact, with_origin
+from torchmedic.probe.schema.error_context import ErrorContext
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.probe.schema.numerics import Capsule, NonFinite, ReplayTrace
 
 
 def latest_reproduction(record: Path) -> Path | None:
@@ -28,12 +27,14 @@ def replayed_facts(replay: Evidence, first: list[Fact]) -> list[Fact]:
     failure = failure_of(first)
     if failure is None:
         return []
-    facts: list[Fact] = [replace(t, of_error=isinstance(failure, Raised)) for t in replay.of(Trace)]
+    facts: list[Fact] = [
+        replace(t, of_error=isinstance(failure, Raised)) for t in replay.of(ReplayTrace)
+    ]
     if isinstance(failure, Raised):
         on_device = any(isinstance(f, Capsule) and f.reason == "device" for f in first)
         errors = same_errors(failure, replay.of(Raised), on_device)
         facts[:0] = [e for e in errors if e.origin.live and _knows_more(e, failure)]
-    fed = any(trace.fed for trace in replay.of(Trace))
+    fed = any(trace.fed for trace in replay.of(ReplayTrace))
     at = failure.origin
     facts = [with_origin(fact, model=at.model, process=at.process) for fact in facts]
     return [with_origin(fact, step=at.step) for fact in facts] if fed else facts
@@ -79,5 +80,5 @@ def _knows_more(again: Raised, first: Raised) -> bool:
 
 
 def _knowledge(raised: Raised) -> tuple[bool, ...]:
-    scene = raised.scene or Scene()
+    scene = raised.scene or ErrorContext()
     return bool(scene.breach and not scene.breach.inferred), bool(scene.guilty), bool(raised.scene)

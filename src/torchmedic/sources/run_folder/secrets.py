@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from torchmedic.model.record import PROBE_FOLDER, Launch, Secrets
-from torchmedic.probe.credentials import FINGERPRINTS
+from torchmedic.probe.core.credentials import FINGERPRINTS
 from torchmedic.sources.run_folder.files import content
 
 

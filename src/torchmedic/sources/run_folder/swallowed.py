@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchmedic.model.raised import Handling, Raised, Swallowed
+from torchmedic.probe.schema.errors import Handling, Raised, Swallowed
 
 MIN_SKIPPED = 5
 ERROR_SHARE, WARNING_SHARE = 0.5, 0.2  # of the batches

@@ -6,13 +6,14 @@ import io
 from pathlib import Path
 
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Fact, Origin, with_origin
+from torchmedic.model.facts import Exit
 from torchmedic.model.record import TASKS_FOLDER, TaskEnd
+from torchmedic.probe.schema.base import Fact, Origin, with_origin
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder.files import content, decoded
 from torchmedic.sources.text import read_log
 
-MOST_OUTPUTS = 32  # the others' errors are in the probe's files
+MAX_OUTPUTS = 32  # the others' errors are in the probe's files
 
 
 def read_tasks(record: Path, options: ReadOptions, unread: list[Path]) -> Evidence:
@@ -26,7 +27,7 @@ def read_tasks(record: Path, options: ReadOptions, unread: list[Path]) -> Eviden
     for position, task in enumerate(sorted(ends, key=lambda task: _interest(task, ends[task]))):
         told, path = ends[task], folder / f"{task}.log"
         ranks = (told.ranks or (task,)) if len(told.ranks) < 2 else ()
-        text = content(path) if position < MOST_OUTPUTS else b""
+        text = content(path) if position < MAX_OUTPUTS else b""
         printed = read_log(io.BytesIO(text), str(path), options).facts if text else ()
         facts += (with_origin(f, ranks=f.origin.ranks or ranks, attempt=0) for f in printed)
         # A task that is a launcher tells its ranks' ends itself.

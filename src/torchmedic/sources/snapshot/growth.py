@@ -6,14 +6,14 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterator
 
-from torchmedic.model.facts import Frame
 from torchmedic.model.snapshots import Accumulation
+from torchmedic.probe.schema.base import Frame
 from torchmedic.sources.allocations import largest
 from torchmedic.sources.snapshot.lives import Life
 
-LEAST_STEPS = 3
+MIN_STEPS = 3
 KEEPING_SHARE = 0.5  # of the steps; with two optimizers only every other one has the line
-MOST_LINES = 50
+MAX_LINES = 50
 
 
 def accumulations(
@@ -24,7 +24,7 @@ def accumulations(
     """
     ends = [end for end in ends if end <= until][:-1]
     steps = len(ends) - 1
-    if steps < LEAST_STEPS:
+    if steps < MIN_STEPS:
         return
     levels = [allocated[end] for end in ends]
     # A buffer that has filled up stops rising, though its blocks live on.
@@ -39,7 +39,7 @@ def accumulations(
     for frame, alive in by_line.items():
         kept = [life for life in alive if ends[0] <= life.born < ends[-1]]
         keeping = {bisect.bisect_right(ends, life.born) for life in kept}
-        if len(keeping) >= max(LEAST_STEPS, KEEPING_SHARE * steps):
+        if len(keeping) >= max(MIN_STEPS, KEEPING_SHARE * steps):
             blocks = ((life.size, kept[0].label) for life in (alive if frame else kept))
             found.append(
                 Accumulation(
@@ -55,4 +55,4 @@ def accumulations(
             )
     # Where older blocks were freed as these were made, it is a queue and no leak.
     if rise >= KEEPING_SHARE * sum(each.step_bytes for each in found):
-        yield from sorted(found, key=lambda each: -each.step_bytes)[:MOST_LINES]
+        yield from sorted(found, key=lambda each: -each.step_bytes)[:MAX_LINES]

@@ -6,15 +6,15 @@ import bisect
 import itertools
 from collections import Counter
 
-from torchmedic.model.facts import Frame
-from torchmedic.model.snapshots import Pool, Refusal
+from torchmedic.model.snapshots import FailedAllocation, Pool
+from torchmedic.probe.schema.base import Frame
 from torchmedic.sources.allocations import largest
 from torchmedic.sources.snapshot.format import ALIVE, Device
 from torchmedic.sources.snapshot.lives import BEFORE, Life
 from torchmedic.sources.snapshot.stacks import Stacks
 
 _SIGNS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
-MOST_HOLDERS = 5
+MAX_HOLDERS = 5
 
 
 def allocated_before_each(lives: list[Life], length: int) -> list[int]:
@@ -57,14 +57,14 @@ def pool_of(
 
 def refusal_at(
     at: int, device: Device, stacks: Stacks, lives: list[Life], ends: list[int], reserved: int
-) -> Refusal:
+) -> FailedAllocation:
     entry, alive = device.trace[at], [life for life in lives if life.is_alive(at)]
     stack = stacks.read(entry.frames)
     categories: Counter[str] = Counter()
     for life in alive:
         categories[life.label.category] += life.size
     located = ((life.size, life.label) for life in alive if life.label.site)
-    return Refusal(
+    return FailedAllocation(
         device=device.name,
         request=entry.size,
         device_free=entry.device_free,
@@ -74,7 +74,7 @@ def refusal_at(
         frame=stack.frame,
         phase=stack.phase,
         categories=dict(categories),
-        holders=largest(located, MOST_HOLDERS),
+        holders=largest(located, MAX_HOLDERS),
         expandable=_is_expandable(device),
         steps_after=len(ends) - bisect.bisect_right(ends, at + 1),
     )

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import msgspec
-from msgspec.structs import replace
 
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Fact, Origin, as_ranks
 from torchmedic.model.usage import MemoryTimeline
+from torchmedic.probe.schema.base import Fact, Origin, as_ranks
 from torchmedic.sources import allocations, folders, isolation
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.plain_pickle import RunsCode, load_plain
@@ -20,7 +20,7 @@ from torchmedic.sources.snapshot.lives import BEFORE, FREES, Life, label, lives_
 from torchmedic.sources.snapshot.stacks import Stack, Stacks
 
 LARGEST_SNAPSHOT = 1 << 30  # bytes; loading one takes about ten times its size
-LEAST_STEPS = growth.LEAST_STEPS + 2
+MIN_STEPS = growth.MIN_STEPS + 2
 UNPLACED_SHARE = 0.25  # of the peak
 RECORD = "`torch.cuda.memory._record_memory_history()`"
 
@@ -116,7 +116,7 @@ def _gaps(device: Device, lives: list[Life], ends: list[int]) -> Iterator[str]:
         return
     if actions.isdisjoint(FREES):
         yield "it records no frees, so its peak may be too high"
-    elif len(ends) < LEAST_STEPS:
-        yield (f"leaks: finding one needs {LEAST_STEPS} training steps, and it has {len(ends)}")
+    elif len(ends) < MIN_STEPS:
+        yield (f"leaks: finding one needs {MIN_STEPS} training steps, and it has {len(ends)}")
     if not any(life.stack.frame for life in lives):
         yield "no stack in it has a line of your own code"

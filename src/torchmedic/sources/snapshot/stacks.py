@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
-from torchmedic.model.facts import Frame
+from torchmedic.probe.schema.base import Frame
 from torchmedic.sources.ownership import is_own
 
-MOST_FRAMES = 1000
+MAX_FRAMES = 1000
 _PYTHON = re.compile(r"\.py$|^<(?:ipython-input|stdin|cell|command-|python-input)")
 _OPERATOR = re.compile(r"at::_ops::([a-z0-9_]+?)(?:_[A-Z]\w*)?::")  # without `_Tensor`
 _NODE = re.compile(r"torch::autograd::(?:generated::)?(\w+Backward\d*|AccumulateGrad)::apply")
@@ -44,7 +44,7 @@ class Stacks:
         """`frames` are innermost first, and must stay alive for as long as this object."""
         if not frames or not isinstance(frames, list | tuple):
             return Stack()
-        frames = frames[:MOST_FRAMES]
+        frames = frames[:MAX_FRAMES]
         key = tuple(map(id, frames))
         if key not in self._stacks:
             self._stacks[key] = _stack([self._clue(frame) for frame in frames])

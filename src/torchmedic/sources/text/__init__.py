@@ -9,8 +9,9 @@ from typing import BinaryIO
 
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Fact, Origin, RunStart, with_origin
-from torchmedic.model.raised import Raised
+from torchmedic.model.facts import Exit, RunStart
+from torchmedic.probe.schema.base import Fact, Origin, with_origin
+from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources import folders
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.text import local_ranks

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
-from msgspec.structs import replace
-
-from torchmedic.model.facts import Line, as_ranks
+from torchmedic.model.facts import Line
+from torchmedic.probe.schema.base import as_ranks
 from torchmedic.sources.text.reader import Cue, LogLine, LookBack
 from torchmedic.sources.text.repeats import Repeats
 from torchmedic.sources.text.search import DIGITS
@@ -18,8 +18,8 @@ LAST_PER_ANCHOR = 20
 VARIANTS = 200
 VARIANTS_PER_RANK = 2
 WORDINGS_PER_ANCHOR = 500
-MOST_CHARACTERS = 12_000_000
-MOST_SHAPES = 2000
+MAX_CHARACTERS = 12_000_000
+MAX_SHAPES = 2000
 
 
 class AnchoredLines:
@@ -63,14 +63,14 @@ class AnchoredLines:
             return anchor
         # The longest is the rarest, so a flood on a common anchor does not crowd it out.
         anchor = max((each for each in self._anchors if each in text), key=len, default="")
-        if len(self._anchor_of_shape) >= MOST_SHAPES:
+        if len(self._anchor_of_shape) >= MAX_SHAPES:
             self._anchor_of_shape.clear()
         self._anchor_of_shape[shape] = anchor
         return anchor
 
     def _admits(self, anchor: str, shape: int, line: LogLine) -> bool:
         seen = self._variants[shape, None]
-        if self._characters > MOST_CHARACTERS:
+        if self._characters > MAX_CHARACTERS:
             return False
         if not seen and self._wordings[anchor] >= WORDINGS_PER_ANCHOR:
             return False

@@ -7,10 +7,11 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchmedic.model.facts import Exit, Fact, Line
-from torchmedic.model.positions import Position
-from torchmedic.model.raised import Raised
+from torchmedic.model.facts import Exit, Line
 from torchmedic.model.series import Series
+from torchmedic.probe.schema.base import Fact
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.probe.schema.positions import Position
 
 _TROUBLE = re.compile(r"(?i)error|fatal|not found|can't open")
 

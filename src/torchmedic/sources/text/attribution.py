@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from msgspec.structs import replace
+from dataclasses import replace
 
-from torchmedic.model.facts import Exit, Fact
-from torchmedic.model.raised import Raised
+from torchmedic.model.facts import Exit
+from torchmedic.probe.schema.base import Fact
+from torchmedic.probe.schema.errors import Raised
 
 _LAUNCHERS = ("distributed/launcher/", "distributed/elastic/", "distributed/launch.py")
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
-from msgspec.structs import replace
-
-from torchmedic.model.facts import Passed
-from torchmedic.model.raised import Raised
+from torchmedic.model.facts import ErrorLine
+from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.text.generated import label_end
 from torchmedic.sources.text.reader import Cue, LogLine, LookBack
 from torchmedic.sources.text.repeats import Repeats
@@ -34,7 +33,7 @@ class ErrorLines:
         self.closing = range(0)  # the lines between the last step and "Training complete"
         self._is_taken = is_taken
         self._read = 0
-        self._kept: Repeats[Passed] = Repeats(FIRST_KINDS, LAST_KINDS)
+        self._kept: Repeats[ErrorLine] = Repeats(FIRST_KINDS, LAST_KINDS)
 
     def read(self, line: LogLine, before: LookBack) -> bool:
         if not self._is_taken(line):
@@ -44,18 +43,18 @@ class ErrorLines:
             text = line.text.strip()[:MAX_LINE]
             shape = text.encode().translate(None, DIGITS)
             if self._kept.get(shape) or not (is_talk(text) or _is_generated(before)):
-                self._kept.add(shape, Passed(text=text, origin=line.origin))
+                self._kept.add(shape, ErrorLine(text=text, origin=line.origin))
         return False
 
     def add(self, raised: Raised) -> None:
         """An exception that did not end the job."""
         text = raised.text[:MAX_LINE]
-        passed = Passed(
+        passed = ErrorLine(
             text=text, traceback=bool(raised.frames), at=raised.own_frame, origin=raised.origin
         )
         self._kept.add(text.encode().translate(None, DIGITS), passed)
 
-    def facts(self) -> Iterable[Passed]:
+    def facts(self) -> Iterable[ErrorLine]:
         for each in self._kept:
             yield replace(each, after_steps=(each.origin.line or 0) in self.closing)
 

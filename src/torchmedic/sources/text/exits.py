@@ -5,18 +5,18 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
-from msgspec.structs import replace
-
-from torchmedic.model.facts import Exit, Origin
+from torchmedic.model.facts import Exit
+from torchmedic.probe.schema.base import Origin
 from torchmedic.sources.text import local_ranks
 from torchmedic.sources.text.prefixes import TORCHRUN_MARKS
 from torchmedic.sources.text.reader import Cue, LogLine, LookBack
 from torchmedic.sources.text.repeats import Repeats
 from torchmedic.sources.text.torchrun import TorchrunReport
 
-MOST_EXITS = 5000
-MOST_TASKS = 100_000
+MAX_EXITS = 5000
+MAX_TASKS = 100_000
 
 # Linux's numbers, whatever machine reads the log.
 _SIGNALS = {"HUP": 1, "INT": 2, "QUIT": 3, "ILL": 4, "ABRT": 6, "BUS": 7, "FPE": 8, "KILL": 9}
@@ -123,7 +123,7 @@ class Exits:
 
     def __init__(self) -> None:
         self._torchrun = TorchrunReport()
-        self._exits: Repeats[Exit] = Repeats(MOST_EXITS, 100)
+        self._exits: Repeats[Exit] = Repeats(MAX_EXITS, 100)
         self._mpi_rank: int | None = None
         self._cleaning_up = False
         # An uncaught C++ exception aborts the process, even where no line of the log says so.
@@ -190,7 +190,7 @@ def _numbers(ranges: str) -> tuple[int, ...]:
     """Slurm's "0-3,7"."""
     numbers: set[int] = set()
     for low, high in re.findall(r"(\d{1,7})(?:-(\d{1,7}))?", ranges):
-        numbers.update(range(int(low), int(high or low) + 1)[: MOST_TASKS - len(numbers)])
+        numbers.update(range(int(low), int(high or low) + 1)[: MAX_TASKS - len(numbers)])
     return tuple(sorted(numbers))
 
 
@@ -200,7 +200,7 @@ def _unranked(ended: Exit) -> Exit:
 
 def _grouped(exits: Iterable[Exit]) -> Iterable[Exit]:
     """One fact for the ranks of a host that ended alike."""
-    groups: dict[str | None, Repeats[Exit]] = defaultdict(lambda: Repeats(MOST_EXITS, 0))
+    groups: dict[str | None, Repeats[Exit]] = defaultdict(lambda: Repeats(MAX_EXITS, 0))
     for ended in exits:
         groups[ended.origin.host].add((ended.status, ended.first, ended.requested), ended)
     return (ended for group in groups.values() for ended in group)

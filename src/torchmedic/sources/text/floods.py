@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable
 from typing import Protocol
 
-from torchmedic.model.positions import MOST_RANKS
+from torchmedic.probe.schema.positions import MAX_RANKS
 from torchmedic.sources.text.search import DIGITS
 
 DENSE_LINES = 1500  # read in one block; parsing them takes far longer than comparing shapes
-MOST_SHAPES = 50_000
+MAX_SHAPES = 50_000
 
 # One pattern for each, since `re` is fast only where a pattern starts with a literal.
 _RANKS = [
@@ -77,10 +77,10 @@ class _Flood:
         shapes = set(map(hash, set(_shape(block).splitlines())))
         ranks = {rank for pattern in _RANKS for rank in pattern.findall(block)}
         if not shapes <= self._shapes:
-            self._shapes = shapes | self._shapes if len(self._shapes) < MOST_SHAPES else shapes
+            self._shapes = shapes | self._shapes if len(self._shapes) < MAX_SHAPES else shapes
             self._ranks = ranks
             return False
         if ranks <= self._ranks:
             return True
-        self._ranks = ranks | self._ranks if len(self._ranks) < MOST_RANKS else ranks
+        self._ranks = ranks | self._ranks if len(self._ranks) < MAX_RANKS else ranks
         return False

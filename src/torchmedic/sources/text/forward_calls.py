@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
-from msgspec.structs import replace
-
-from torchmedic.model.facts import Fact, Frame, Stack
+from torchmedic.model.facts import Stack
+from torchmedic.probe.schema.base import Fact, Frame
 from torchmedic.sources.ownership import is_own
 from torchmedic.sources.text.reader import Cue, LogLine, LookBack
 
-MOST_STACKS = 20
-MOST_FRAMES = 200
+MAX_STACKS = 20
+MAX_FRAMES = 200
 LONGEST_LINE = 1000
 HEADING = r"(?:Error detected in (\w{1,100})\. )?Traceback of forward call that caused the error"
 FRAME = r'\s*File "([^"]+)", line (\d{1,9}), in (\S+)'
@@ -31,7 +31,7 @@ class ForwardCalls:
     def read(self, line: LogLine, before: LookBack) -> bool:
         text = line.text[:LONGEST_LINE]
         if heading := re.search(HEADING, text):
-            if len(self._stacks) >= MOST_STACKS:
+            if len(self._stacks) >= MAX_STACKS:
                 return False
             reason = f"forward call of {heading[1] or 'the failed operation'}"
             self._stacks.append(Stack(frames=(), reason=reason, origin=line.origin))
@@ -39,7 +39,7 @@ class ForwardCalls:
             return True
         if not self._stacks or line.writer != self._writer:
             self._others += 1
-            return bool(self._stacks) and self._others < MOST_FRAMES
+            return bool(self._stacks) and self._others < MAX_FRAMES
         frames = self._stacks[-1].frames
         if called := re.match(FRAME, text):
             own = is_own(called[1], self._own_packages)
@@ -49,7 +49,7 @@ class ForwardCalls:
         else:
             return False
         self._wants_code = bool(called)
-        self._stacks[-1] = replace(self._stacks[-1], frames=frames[-MOST_FRAMES:])
+        self._stacks[-1] = replace(self._stacks[-1], frames=frames[-MAX_FRAMES:])
         return True
 
     def facts(self) -> Iterator[Fact]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmedic.model.facts import Fact
+from torchmedic.probe.schema.base import Fact
 from torchmedic.sources.hotspots import ROW_CHARACTERS, Row, Table
 from torchmedic.sources.text.reader import Cue, LogLine
 from torchmedic.sources.text.tables import TableReader

@@ -7,14 +7,14 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from torchmedic.model.facts import Layer, as_ranks
+from torchmedic.probe.schema.base import Layer, as_ranks
 from torchmedic.sources.text.reader import Cue, LogLine, LookBack
 from torchmedic.sources.text.repeats import Repeats
 
-MOST_LAYERS = 5000
-MOST_REPEATS = 10_000  # by then every rank and restart is printing what is already known
+MAX_LAYERS = 5000
+MAX_REPEATS = 10_000  # by then every rank and restart is printing what is already known
 DEEPEST_MODEL = 40
-MOST_WRITERS = 4096
+MAX_WRITERS = 4096
 PATIENCE = 6  # lines of a module's own description, or of other output
 
 _CHILD = re.compile(
@@ -34,7 +34,7 @@ class Layers:
 
     def __init__(self) -> None:
         self._printouts: dict[str, _Printout] = {}
-        self._layers: Repeats[Layer] = Repeats(MOST_LAYERS, 0)
+        self._layers: Repeats[Layer] = Repeats(MAX_LAYERS, 0)
         self._quiet = 0
         self._repeats = 0
 
@@ -52,9 +52,9 @@ class Layers:
             printout.strays += 1
             if text == ")" or printout.strays > PATIENCE:
                 del self._printouts[line.writer]
-        if self._repeats > MOST_REPEATS:
+        if self._repeats > MAX_REPEATS:
             self.cues = ()
-        if not self.cues or max(self._quiet, len(self._printouts)) > MOST_WRITERS:
+        if not self.cues or max(self._quiet, len(self._printouts)) > MAX_WRITERS:
             self._printouts.clear()
         return bool(self._printouts)
 

@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 
-from msgspec.structs import replace
-
-from torchmedic.model.facts import Fact
-from torchmedic.model.raised import Raised
+from torchmedic.probe.schema.base import Fact
+from torchmedic.probe.schema.errors import Raised
 
 MAX_NODES = 100_000
 PER_NODE = 10**7

@@ -5,8 +5,9 @@ from __future__ import annotations
 import bisect
 
 from torchmedic.model import wording
-from torchmedic.model.facts import Exit, Fact, Line
-from torchmedic.model.raised import Raised
+from torchmedic.model.facts import Exit, Line
+from torchmedic.probe.schema.base import Fact
+from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.text.anchored import AnchoredLines
 from torchmedic.sources.text.attempts import Part

@@ -7,20 +7,20 @@ import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import msgspec
-from msgspec.structs import replace
 
 from torchmedic.model import wording
-from torchmedic.model.positions import MOST_RANKS, Position, gathered
 from torchmedic.model.texts import with_texts
+from torchmedic.probe.schema.positions import MAX_RANKS, Position, merge_alike
 from torchmedic.sources import own_json
 from torchmedic.sources.text.reader import Cue, LogLine, LookBack
 
 TAG = "evidence for `torchmedic explain`"
 LONGEST_LINE = 3900  # a pipe keeps a write of up to 4,096 bytes in one piece
 LARGEST_UNPACKED = 1 << 20
-MOST_POSITIONS = 20_000
+MAX_POSITIONS = 20_000
 IN_PLAIN_TEXT = ("code", "file", "host")
 REFERENCE = "\0"  # and then the number of a text in the list that ends the line
 
@@ -55,14 +55,14 @@ class PositionLines:
     def read(self, line: LogLine, before: LookBack) -> bool:
         for found in re.finditer(rf"{TAG} \([^()]{{1,200}}\): ([\w+/]+=*) ?", line.text):
             for position in _with_plain_texts(_unpacked(found[1]), line.text[found.end() :]):
-                ranks = tuple(rank for rank in position.origin.ranks if 0 <= rank < MOST_RANKS)
+                ranks = tuple(rank for rank in position.origin.ranks if 0 <= rank < MAX_RANKS)
                 origin = replace(position.origin, source=line.source, line=line.number, ranks=ranks)
                 self._positions.append(replace(position, origin=origin))
-        del self._positions[:-MOST_POSITIONS]
+        del self._positions[:-MAX_POSITIONS]
         return False
 
     def facts(self) -> Iterable[Position]:
-        return gathered(self._positions)
+        return merge_alike(self._positions)
 
 
 def _with_plain_texts(positions: list[Position], rest: str) -> list[Position]:

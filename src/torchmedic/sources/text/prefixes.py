@@ -9,7 +9,7 @@ from torchmedic.sources.text.local_ranks import SLURM_STEP, LocalRanks, is_globa
 from torchmedic.sources.text.reader import LogLine
 
 DEEPEST_NESTING = 8
-MOST_LABELS = 10_000
+MAX_LABELS = 10_000
 
 MPI = r"\[\d{1,9},(?:mpirank:)?(?P<rank>\d{1,7})(?:,(?P<host>[\w.-]{1,80}))?\]<std(?:out|err)>:"
 _CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?"
@@ -110,6 +110,6 @@ class Prefixes:
             return False
         if label["colon"] and re.search(r"(?i)error$|exception$|\.[A-Z]\w+$|^[a-z]+$", name):
             return False
-        if len(self._labels) < MOST_LABELS:
+        if len(self._labels) < MAX_LABELS:
             self._labels.add(name)
         return True

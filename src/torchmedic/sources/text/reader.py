@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from torchmedic.model.facts import Fact, Origin, as_ranks
+from torchmedic.probe.schema.base import Fact, Origin, as_ranks
 
 
 class Cue(NamedTuple):

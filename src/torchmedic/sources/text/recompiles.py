@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
-from msgspec.structs import replace
-
-from torchmedic.model.facts import Fact, Frame
 from torchmedic.model.profiles import Recompiled
+from torchmedic.probe.schema.base import Fact, Frame
 from torchmedic.sources.ownership import is_own
 from torchmedic.sources.text.reader import Cue, LogLine, LookBack
 
-MOST_FUNCTIONS = 50
-MOST_REASONS = 8
+MAX_FUNCTIONS = 50
+MAX_REASONS = 8
 FOLLOWED_LINES = 6
 LONGEST_LINE = 1000
 GAVE_UP = r"hit (?:config\.(\w+_limit)|recompilation cache limit) \((\d{1,9})\)"
@@ -70,8 +69,8 @@ class Recompiles:
         if old := self._known.get(key):
             new = replace(
                 old if old.limit else new,
-                reasons=tuple(dict.fromkeys(new.reasons + old.reasons))[:MOST_REASONS],
+                reasons=tuple(dict.fromkeys(new.reasons + old.reasons))[:MAX_REASONS],
                 origin=replace((old if old.limit else new).origin, count=old.origin.count + 1),
             )
-        if old or len(self._known) < MOST_FUNCTIONS:
+        if old or len(self._known) < MAX_FUNCTIONS:
             self._known[key] = new

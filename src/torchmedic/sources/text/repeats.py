@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from typing import Generic, TypeVar
 
-from msgspec.structs import replace
-
-from torchmedic.model.facts import Fact
-from torchmedic.model.positions import MOST_RANKS
+from torchmedic.probe.schema.base import Fact
+from torchmedic.probe.schema.positions import MAX_RANKS
 
 F = TypeVar("F", bound=Fact)
 
@@ -27,7 +26,7 @@ class Repeated(Generic[F]):
 
     def again(self, ranks: tuple[int, ...], host: str | None, count: int = 1) -> None:
         self.count += count
-        if len(self.ranks) < MOST_RANKS:
+        if len(self.ranks) < MAX_RANKS:
             self.ranks.update(ranks)
         if host is not None and host != self.host:
             self.host = host if self.host is None else ""  # on several hosts: on none in particular

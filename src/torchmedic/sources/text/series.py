@@ -8,22 +8,20 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from msgspec.structs import replace
-
-from torchmedic.model.facts import Fact
-from torchmedic.model.series import Reading, Series
+from torchmedic.model.series import MetricValue, Series
+from torchmedic.probe.schema.base import Fact
 from torchmedic.sources.text import metrics
 from torchmedic.sources.text.reader import Cue, LogLine, LookBack
 
 LONGEST_LINE = 2000
-MOST_SERIES = 40
+MAX_SERIES = 40
 EARLIER_READINGS = 4
 LINES_BACK = 2000
 LINES_AHEAD = 300
-MOST_LOOKS = 60  # looking back is dear, and a log may ask for it on every line
-MOST_HEADING_LOOKS = 10  # so that tables of other metrics do not use up all looks
+MAX_LOOKS = 60  # looking back is dear, and a log may ask for it on every line
+MAX_HEADING_LOOKS = 10  # so that tables of other metrics do not use up all looks
 # After this many readings in a row the verdict stands, and only one line in so many is read.
 SETTLED = 200
 
@@ -31,10 +29,10 @@ SETTLED = 200
 @dataclass
 class Track:
     series: Series
-    last: Reading
+    last: MetricValue
     count: int = 1
     spell: int = 1
-    relapse: Reading | None = None
+    relapse: MetricValue | None = None
     loss_beside: str = ""
     recovered: bool = False
 
@@ -63,7 +61,7 @@ class NonFiniteValues:
         self._lines_ahead -= 1
         values = self._values(text)
         unnamed = suspect and not values and not self._columns
-        if unnamed and self._looks < MOST_HEADING_LOOKS and metrics.row(text, ["step"]):
+        if unnamed and self._looks < MAX_HEADING_LOOKS and metrics.row(text, ["step"]):
             self._columns = next(filter(None, map(metrics.heading, self._look(before))), [])
             values = self._values(text)
         for name, value in values.items():
@@ -98,21 +96,21 @@ class NonFiniteValues:
         named = "loss" in lowered or "grad" in lowered or "gnorm" in lowered
         return losses or (metrics.readings(text) if named else {})
 
-    def _reading(self, value: str, text: str) -> Reading:
+    def _reading(self, value: str, text: str) -> MetricValue:
         if self._columns and (cells := metrics.row(text, self._columns[:1])):
             text = " ".join(*cells.items())
-        return Reading(value=value, step=metrics.step_in(text), epoch=metrics.epoch_in(text))
+        return MetricValue(value=value, step=metrics.step_in(text), epoch=metrics.epoch_in(text))
 
     def _look(self, before: LookBack) -> list[str]:
         self._looks += 1
-        lines = itertools.islice(before(), LINES_BACK if self._looks <= MOST_LOOKS else 0)
+        lines = itertools.islice(before(), LINES_BACK if self._looks <= MAX_LOOKS else 0)
         return [line.text[:LONGEST_LINE] for line in lines]
 
     def _note(self, name: str, values: dict[str, str], line: LogLine, before: LookBack) -> None:
         text = line.text[:LONGEST_LINE]
         reading = self._reading(values[name], text)
         track = self._tracks.get(name)
-        if track is None and len(self._tracks) >= MOST_SERIES:
+        if track is None and len(self._tracks) >= MAX_SERIES:
             return
         if track is None:
             series = self._begin(name, reading, line, self._look(before))
@@ -130,11 +128,11 @@ class NonFiniteValues:
         if track.spell >= SETTLED and track.series.quantity == "loss" and not track.loss_beside:
             self._unread = SETTLED
 
-    def _begin(self, name: str, onset: Reading, line: LogLine, past: list[str]) -> Series:
+    def _begin(self, name: str, onset: MetricValue, line: LogLine, past: list[str]) -> Series:
         quantity = metrics.quantity_of(name) or "loss"
         if not onset.epoch and onset.step is None:  # the nearest heading may say
             onset = replace(onset, epoch=next(filter(None, map(metrics.epoch_in, past)), ""))
-        earlier: list[Reading] = []
+        earlier: list[MetricValue] = []
         for text in past:
             values = self._values(text).items()
             value = next((value for other, value in values if other.lower() == name.lower()), "")

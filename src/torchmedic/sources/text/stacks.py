@@ -6,14 +6,15 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from torchmedic.model.facts import Frame, Origin, Stack
+from torchmedic.model.facts import Stack
+from torchmedic.probe.schema.base import Frame, Origin
 from torchmedic.sources.text.reader import Cue, LogLine, LookBack
 from torchmedic.sources.text.repeats import Repeats
-from torchmedic.sources.text.tracebacks.frames import MOST_FRAMES, frame_at
+from torchmedic.sources.text.tracebacks.frames import MAX_FRAMES, frame_at
 
-MOST_STACKS = 200
-MOST_THREADS = 50
-MOST_WRITERS = 4096
+MAX_STACKS = 200
+MAX_THREADS = 50
+MAX_WRITERS = 4096
 
 _REASON = re.compile(
     r"(?:Fatal Python error|Windows fatal exception): (?P<crash>.{1,200}?)(?=Fatal Python|$)"
@@ -52,7 +53,7 @@ class Stacks:
     def __init__(self, own_packages: tuple[str, ...]) -> None:
         self._own_packages = own_packages
         self._dumps: dict[str, _Dump] = {}
-        self._stacks: Repeats[Stack] = Repeats(MOST_STACKS, MOST_STACKS)
+        self._stacks: Repeats[Stack] = Repeats(MAX_STACKS, MAX_STACKS)
 
     def read(self, line: LogLine, before: LookBack) -> bool:
         text = line.text.strip()
@@ -77,13 +78,13 @@ class Stacks:
         if dump is None:
             return
         frames = _add_thread(dump, current=False) if dump.filling is None else dump.filling
-        if len(frames) < MOST_FRAMES:
+        if len(frames) < MAX_FRAMES:
             number = int(found["line"])
             frames.append(frame_at(found["file"], number, found["function"], self._own_packages))
 
     def _begin(self, line: LogLine) -> _Dump:
         self._close(line.writer)
-        if len(self._dumps) >= MOST_WRITERS:
+        if len(self._dumps) >= MAX_WRITERS:
             self._close(next(iter(self._dumps)))
         dump = self._dumps[line.writer] = _Dump(line.origin)
         return dump
@@ -103,6 +104,6 @@ def _add_thread(dump: _Dump, current: bool) -> list[Frame]:
     dump.filling = frames
     if current:
         dump.current = frames
-    elif len(dump.threads) < MOST_THREADS:
+    elif len(dump.threads) < MAX_THREADS:
         dump.threads.append(frames)
     return frames

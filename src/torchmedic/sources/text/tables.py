@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Iterator
 
-from torchmedic.model.facts import Fact
+from torchmedic.probe.schema.base import Fact
 from torchmedic.sources.hotspots import Table, Tables
 from torchmedic.sources.text.leads import TableLead
 from torchmedic.sources.text.reader import LogLine, LookBack

@@ -10,7 +10,7 @@ from collections import Counter, deque
 from collections.abc import Container, Iterable, Iterator
 
 from torchmedic.model.facts import Line
-from torchmedic.model.raised import Raised
+from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.text.generated import label_end
 from torchmedic.sources.text.reader import LogLine
 from torchmedic.sources.text.repeats import Repeats

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
-from msgspec.structs import replace
-
-from torchmedic.model.facts import Exit, Origin, as_ranks
+from torchmedic.model.facts import Exit
+from torchmedic.probe.schema.base import Origin, as_ranks
 from torchmedic.sources.text.local_ranks import placeholder
 from torchmedic.sources.text.prefixes import TORCHRUN_MARKS
 from torchmedic.sources.text.reader import LogLine
 
-MOST_PROCESSES = 20_000
+MAX_PROCESSES = 20_000
 
 _SIGNALLED = re.compile(r"Sending process (\d{1,9}) closing signal")
 _FAILED = re.compile(
@@ -42,10 +42,10 @@ class TorchrunReport:
     def read(self, line: LogLine) -> bool:
         """Whether the line was torchrun's."""
         text = line.text
-        if len(self._exits) + len(self._signalled) + len(self._rows) > MOST_PROCESSES:
+        if len(self._exits) + len(self._signalled) + len(self._rows) > MAX_PROCESSES:
             self._signalled.clear()
             self._rows.clear()
-            self._exits = dict(list(self._exits.items())[: MOST_PROCESSES // 2])
+            self._exits = dict(list(self._exits.items())[: MAX_PROCESSES // 2])
         if found := _SIGNALLED.search(text):
             self._signalled.add(int(found[1]))
         elif found := _FAILED.search(text):

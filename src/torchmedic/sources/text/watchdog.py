@@ -5,18 +5,17 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
-from msgspec.structs import replace
-
-from torchmedic.model.collectives import Advanced, Collective, Standing
-from torchmedic.model.facts import Fact, Frame, Origin, as_ranks
+from torchmedic.model.collectives import Collective, CollectiveCounters, ProgressBarAdvanced
+from torchmedic.probe.schema.base import Fact, Frame, Origin, as_ranks
 from torchmedic.sources.ownership import is_own
 from torchmedic.sources.text.reader import Cue, LogLine, LookBack
 
-MOST_REPORTS = 50_000  # about one for each rank
-MOST_FACTS = 200
-MOST_FRAMES = 100
+MAX_REPORTS = 50_000  # about one for each rank
+MAX_FACTS = 200
+MAX_FRAMES = 100
 LONGEST_LINE = 4000
 BAR_LINES = 40  # how far from the first timeout a progress bar is looked for, both ways
 NUMBER = r"\d{1,18}"
@@ -39,7 +38,7 @@ TOLD = (
 FRAME = r"#\d+ (?P<function>\S+) from (?P<file>.+):(?P<line>\d{1,9})$"
 BAR = r"(?<!\d)(\d{1,12})/(\d{1,12}) \[(?:(\d{1,6}):)?(\d\d):(\d\d)<"
 
-F = TypeVar("F", Collective, Standing)
+F = TypeVar("F", Collective, CollectiveCounters)
 
 
 class Bar(NamedTuple):
@@ -57,12 +56,12 @@ class Watchdog:
         self._own_packages = own_packages
         self._waits: dict[tuple[int | None, int | None], Collective] = {}  # by rank and sequence
         self._texts: set[str] = set()
-        self._standings: dict[int | None, Standing] = {}
+        self._standings: dict[int | None, CollectiveCounters] = {}
         self._latest: tuple[int | None, int | None] | None = None
         self._traced: tuple[int | None, int | None] | None = None  # whose stack is being printed
         self._bar: Bar | None = None
         self._bar_lines = 0
-        self._advanced: Advanced | None = None
+        self._advanced: ProgressBarAdvanced | None = None
 
     def read(self, line: LogLine, before: LookBack) -> bool:
         text = line.text[:LONGEST_LINE]
@@ -97,7 +96,7 @@ class Watchdog:
         if line.rank in (None, in_group) and timeout[0] in self._texts:
             return
         self._latest = rank, sequence
-        if self._latest not in self._waits and len(self._waits) < MOST_REPORTS:
+        if self._latest not in self._waits and len(self._waits) < MAX_REPORTS:
             self._waits[self._latest] = Collective(
                 operation=work.get("OpType", ""),
                 sequence=sequence,
@@ -114,8 +113,8 @@ class Watchdog:
     def _note_group_and_standing(self, tag: re.Match[str], text: str, line: LogLine) -> None:
         rank = int(tag["rank"]) if line.rank is None else line.rank
         if told := re.search(TOLD, text):
-            if len(self._standings) < MOST_REPORTS:
-                standing = Standing(
+            if len(self._standings) < MAX_REPORTS:
+                standing = CollectiveCounters(
                     enqueued=int(told["enqueued"]),
                     completed=int(told["completed"]),
                     told_by=int(told["by"]) if told["by"] else None,
@@ -130,7 +129,7 @@ class Watchdog:
 
     def _read_stack(self, text: str, line: LogLine) -> None:
         if "trace of the failed collective:" in text:
-            recent = itertools.islice(reversed(self._waits), MOST_FACTS)
+            recent = itertools.islice(reversed(self._waits), MAX_FACTS)
             self._traced = next((key for key in recent if key[0] == line.rank), self._latest)
         elif self._traced in self._waits and (frame := re.search(FRAME, text)):
             wait = self._waits[self._traced]
@@ -140,7 +139,7 @@ class Watchdog:
                 function=frame["function"],
                 own=is_own(frame["file"], self._own_packages),
             )
-            self._waits[self._traced] = replace(wait, frames=(called, *wait.frames)[-MOST_FRAMES:])
+            self._waits[self._traced] = replace(wait, frames=(called, *wait.frames)[-MAX_FRAMES:])
         else:
             self._traced = None
 
@@ -154,7 +153,7 @@ class Watchdog:
         timeout = next(iter(self._waits.values())).timeout_seconds or 0
         if 0 <= new.seconds - old.seconds < timeout / 2:
             origin = Origin(source=line.source, line=line.number)
-            self._advanced = Advanced(
+            self._advanced = ProgressBarAdvanced(
                 before=old.done, after=new.done, total=new.total, origin=origin
             )
 
@@ -174,11 +173,10 @@ def _bar_in(text: str) -> Bar | None:
 def _gathered(reports: Iterable[F]) -> Iterator[F]:
     alike: dict[F, list[F]] = {}
     for report in reports:
-        bare = replace(report, origin=Origin(), text="")
-        if isinstance(bare, Collective):
-            bare = replace(bare, frames=())
+        own: dict[str, Any] = {"frames": ()} if isinstance(report, Collective) else {}
+        bare = replace(report, origin=Origin(), text="", **own)
         alike.setdefault(bare, []).append(report)
-    for same in itertools.islice(alike.values(), MOST_FACTS):
+    for same in itertools.islice(alike.values(), MAX_FACTS):
         told = max(same, key=lambda report: isinstance(report, Collective) and bool(report.frames))
         ranks = tuple(sorted({rank for report in same for rank in report.origin.ranks}))
         yield replace(told, origin=replace(same[0].origin, ranks=ranks, count=len(same)))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from bisect import bisect_left
 
-from torchmedic.model.facts import Frame
 from torchmedic.model.traces import Compile
+from torchmedic.probe.schema.base import Frame
 from torchmedic.sources.trace.host import Host
 from torchmedic.sources.trace.names import Role
 from torchmedic.sources.trace.steps import Steps

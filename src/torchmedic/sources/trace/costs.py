@@ -14,7 +14,7 @@ from torchmedic.sources.trace.names import COLLECTIVE, Role, Work
 from torchmedic.sources.trace.spans import Span
 from torchmedic.sources.trace.tables import NONE
 
-MOST_KERNELS, MOST_LINES, MOST_MODULES, MOST_OPERATORS = 30, 100, 300, 3
+MAX_KERNELS, MAX_LINES, MAX_MODULES, MAX_OPERATORS = 30, 100, 300, 3
 
 Item = tuple[int, int, int, float]  # a name, its operator's name or NONE, a `where`, microseconds
 
@@ -47,7 +47,7 @@ class Costs:
         groups: dict[tuple[str, str], list[Spent]] = defaultdict(list)
         for row in self._rows():
             groups[row.name, row.operator].append(row)
-        return _dearest((_sum(rows, *key) for key, rows in groups.items()), MOST_KERNELS)
+        return _dearest((_sum(rows, *key) for key, rows in groups.items()), MAX_KERNELS)
 
     def operators(self) -> list[Spent]:
         groups: dict[str, list[Spent]] = defaultdict(list)
@@ -60,7 +60,7 @@ class Costs:
         for row in self._rows():
             if row.stack:
                 groups[row.stack, row.operator or row.name].append(row)
-        return _dearest((_sum(rows, name) for (_, name), rows in groups.items()), MOST_LINES)
+        return _dearest((_sum(rows, name) for (_, name), rows in groups.items()), MAX_LINES)
 
     def modules(self) -> tuple[Spent, ...]:
         seconds: dict[str, float] = defaultdict(float)
@@ -70,7 +70,7 @@ class Costs:
                 seconds[path] += row.seconds
                 path = path.rpartition(".")[0]
         by_depth = sorted(seconds.items())  # so that a parent outranks a child that is all of it
-        return _dearest((Spent(seconds=total, name=path) for path, total in by_depth), MOST_MODULES)
+        return _dearest((Spent(seconds=total, name=path) for path, total in by_depth), MAX_MODULES)
 
 
 def _sum(rows: list[Spent], name: str, operator: str = "") -> Spent:
@@ -138,5 +138,5 @@ def launches(gpu: Gpu, costs: Costs, window: Span, steps: int) -> Launches:
         count=len(lengths) / steps,
         median_seconds=median(lengths) / 1e6,
         in_optimizer=in_optimizer / len(lengths),
-        commonest=tuple(sorted(costs.operators(), key=lambda row: -row.calls)[:MOST_OPERATORS]),
+        commonest=tuple(sorted(costs.operators(), key=lambda row: -row.calls)[:MAX_OPERATORS]),
     )

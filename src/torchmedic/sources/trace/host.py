@@ -7,8 +7,8 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property
 
-from torchmedic.model.facts import Frame
 from torchmedic.model.traces import Caller
+from torchmedic.probe.schema.base import Frame
 from torchmedic.sources.trace import names
 from torchmedic.sources.trace.code import NOWHERE, Where
 from torchmedic.sources.trace.names import Role

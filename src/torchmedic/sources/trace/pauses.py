@@ -11,7 +11,7 @@ from torchmedic.sources.trace.host import Host
 from torchmedic.sources.trace.spans import Cover, Span
 from torchmedic.sources.trace.tables import NONE
 
-LEAST_SHARE = 0.4  # of the time; a reader who sees that much idle time and no finding asks why
+MIN_SHARE = 0.4  # of the time; a reader who sees that much idle time and no finding asks why
 LONGEST_PAUSES, LOOKS = 200, 5  # how many are looked into, and at how many moments each
 MOSTLY = 0.5
 
@@ -20,13 +20,13 @@ def unexplained_pauses(gpu: Gpu, window: Span) -> str | None:
     host = gpu.host
     if window[1] <= window[0]:
         return None
-    if gpu.busy.within(*window) >= (1 - LEAST_SHARE) * (window[1] - window[0]):
+    if gpu.busy.within(*window) >= (1 - MIN_SHARE) * (window[1] - window[0]):
         return None
     known = Cover(gpu.busy, host.loading, host.compiling, host.collectives)
     idle = Cover([window]).without(known)
     pauses = [(end - start, start) for start, end in idle if end - start > LONGEST_STARVATION]
     share = sum(length for length, _ in pauses) / (window[1] - window[0])
-    if share < LEAST_SHARE:
+    if share < MIN_SHARE:
         return None
     doing: dict[str, float] = defaultdict(float)
     for length, start in heapq.nlargest(LONGEST_PAUSES, pauses):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-
-from msgspec.structs import replace
+from dataclasses import replace
 
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Fact, Origin, as_ranks
+from torchmedic.probe.schema.base import Fact, Origin, as_ranks
 from torchmedic.sources.folders import rank_in
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.refusals import NotALog
@@ -23,8 +22,8 @@ from torchmedic.sources.trace.stream import Stream
 from torchmedic.sources.trace.tables import Tables
 from torchmedic.sources.trace.timing import measure
 
-MOST_LOST = 0.1  # of the kernels; a few are always still queued when the profiler stops
-MOST_UNACCOUNTED = 0.1  # of the time
+MAX_LOST = 0.1  # of the kernels; a few are always still queued when the profiler stops
+MAX_UNACCOUNTED = 0.1  # of the time
 PROFILERS_CALLS = 2  # it waits for the GPU as it starts and stops, whatever the job uses
 FILTERED = 0.2  # of the host's events; whole traces skip some numbers too
 NO_IDLE_WARNINGS = "time that looks idle may not have been, and is not judged"
@@ -59,7 +58,7 @@ def _timed(host: Host, steps: Steps, stream: Stream, gaps: list[str]) -> list[Fa
     tables = host.tables
     gpu = Gpu(host) if tables.work_names else None
     complete = True
-    if stream.cut_short or (gpu and gpu.lost_share > MOST_LOST):
+    if stream.cut_short or (gpu and gpu.lost_share > MAX_LOST):
         if gpu and not stream.cut_short:
             gaps.append(f"{gpu.lost_share:.0%} of the kernels that were launched are not in it")
         whole = whole_steps(host, gpu, steps)
@@ -79,7 +78,7 @@ def _timed(host: Host, steps: Steps, stream: Stream, gaps: list[str]) -> list[Fa
     timing, traced = measured
     if gpu and complete and (length := steps.marks[-1] - steps.marks[0]):
         window = steps.marks[0], steps.marks[-1]
-        if (hidden := gpu.unaccounted.within(*window)) > MOST_UNACCOUNTED * length:
+        if (hidden := gpu.unaccounted.within(*window)) > MAX_UNACCOUNTED * length:
             complete = False
             gaps.append(
                 f"for {hidden / length:.0%} of the time work was queued but none is shown to run "

@@ -16,7 +16,7 @@ from torchmedic.sources.trace.events import (
 
 SLICE_BYTES = 1 << 20
 LARGEST_VALUE = 64 << 20  # the process groups of a job on many thousands of GPUs take a few MiB
-MOST_NESTED = 200  # objects in the lists of one event; Kineto writes none
+MAX_NESTED = 200  # objects in the lists of one event; Kineto writes none
 MAX_DEPTH = 1000
 TAIL_BYTES = 1 << 14  # where a slice's last boundary is looked for first
 
@@ -129,7 +129,7 @@ class Stream:
     def _event_up_to(self, first: int) -> tuple[Event | None, int | None]:
         """The next event and its end, which is None if the buffer does not reach that far."""
         end = first
-        for _ in range(MOST_NESTED):
+        for _ in range(MAX_NESTED):
             try:
                 return decode_one(self._buffer[self._at : end]), end
             except UNREADABLE as error:

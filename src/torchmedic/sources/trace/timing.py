@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 from itertools import pairwise
 
-from msgspec.structs import replace
-
-from torchmedic.model.traces import Caller, Step, Traced
+from torchmedic.model.traces import Caller, ProfilerTrace, Step
 from torchmedic.model.usage import PHASES, Time, Timing
 from torchmedic.sources.trace import costs
 from torchmedic.sources.trace.compiles import find_compiles
@@ -24,7 +23,9 @@ GPU_SHARES = ("compute", "data", "communication", "copies", "idle")
 OPERATOR_COST, STACK_COST, FUNCTION_COST, RUNTIME_COST = 3.0, 20.0, 1.0, 2.0
 
 
-def measure(host: Host, gpu: Gpu | None, steps: Steps, device: str) -> tuple[Timing, Traced] | None:
+def measure(
+    host: Host, gpu: Gpu | None, steps: Steps, device: str
+) -> tuple[Timing, ProfilerTrace] | None:
     """None if the steps took no time."""
     edges = gpu.edges(steps.marks) if gpu else steps.marks
     window, spans, count = (edges[0], edges[-1]), list(pairwise(edges)), len(steps.numbers)
@@ -55,7 +56,7 @@ def measure(host: Host, gpu: Gpu | None, steps: Steps, device: str) -> tuple[Tim
     loader, loader_caller = _loader(host)
     collectives = [*costs.host_collectives(host, window)]
     collectives += costs.gpu_items(gpu, [Work.COMMUNICATION], window) if gpu else ()
-    traced = Traced(
+    traced = ProfilerTrace(
         steps=tuple(
             Step(
                 number=number,

@@ -13,7 +13,7 @@ from torchmedic.sources.trace.names import BLOCKING_CALL, Work
 from torchmedic.sources.trace.steps import Steps
 from torchmedic.sources.trace.tables import NONE, Thread
 
-MOST_WAITS = 10
+MAX_WAITS = 10
 LAUNCHES_OF_A_WORKER = 0.1  # a thread that launches less only prefetches, logs or watches
 ROUND_TRIP = 200.0  # microseconds; reading one number from an idle GPU takes well under this
 UPLOADS = ("aten::to", "aten::_to_copy", "aten::copy_")
@@ -105,7 +105,7 @@ def _grouped(gpu: Gpu, stops: list[Stop], steps: int) -> tuple[Wait, ...]:
                 within=_annotation(gpu, longest),
             )
         )
-    return tuple(sorted(waits, key=lambda wait: -wait.seconds)[:MOST_WAITS])
+    return tuple(sorted(waits, key=lambda wait: -wait.seconds)[:MAX_WAITS])
 
 
 def _annotation(gpu: Gpu, stop: Stop) -> str:

@@ -9,13 +9,13 @@ from __future__ import annotations
 import msgspec
 from msgspec import Struct
 
-from torchmedic.model.positions import Position, gathered
+from torchmedic.probe.schema.positions import Position, merge_alike
 from torchmedic.supervisor.stalls.store import Store
 
 _COUNT, _DIGEST, _MESSAGE = "torchmedic/count", "torchmedic/digest", "torchmedic/message/{}"
-MOST_MESSAGES = 500  # at one reading; the next goes on from there
-MOST_MISSES = 3  # a node may die between taking a number and posting under it
-MOST_FAILURES = 3  # each can hold the supervisor up for the store's timeout
+MAX_MESSAGES = 500  # at one reading; the next goes on from there
+MAX_MISSES = 3  # a node may die between taking a number and posting under it
+MAX_FAILURES = 3  # each can hold the supervisor up for the store's timeout
 
 
 class _Digest(Struct, frozen=True):
@@ -34,7 +34,7 @@ class Exchange:
 
     def share(self, own: list[Position]) -> list[Position]:
         """Post this node's positions if they are new. Returns all nodes', as last heard."""
-        if self._failures < MOST_FAILURES:
+        if self._failures < MAX_FAILURES:
             try:
                 self._store = self._store or Store(self.address)
                 self._post(self._store, own)
@@ -65,13 +65,13 @@ class Exchange:
         if known.messages > count:  # a restarted job has a new store at the same address
             known = stored
         read, positions = known.messages, list(known.positions)
-        while read < min(count, known.messages + MOST_MESSAGES):
+        while read < min(count, known.messages + MAX_MESSAGES):
             message = store.get(_MESSAGE.format(read + 1))
             self._misses = 0 if message else self._misses + 1
-            if 0 < self._misses <= MOST_MISSES:
+            if 0 < self._misses <= MAX_MISSES:
                 break
             positions += msgspec.json.decode(message or b"[]", type=list[Position])
             read += 1
-        self._digest = _Digest(read, gathered(positions))
+        self._digest = _Digest(read, merge_alike(positions))
         if read > stored.messages:
             store.set(_DIGEST, msgspec.json.encode(self._digest))

@@ -13,12 +13,12 @@ from pathlib import Path
 import psutil
 
 from torchmedic import probe
-from torchmedic.model.facts import Frame
-from torchmedic.model.positions import Activity
+from torchmedic.probe.schema.base import Frame
+from torchmedic.probe.schema.positions import Activity
 from torchmedic.sources.run_folder.last_stacks import main_thread
 
 WRITING_SECONDS = 0.05
-MOST_WAITS = 6
+MAX_WAITS = 6
 
 
 def examine(
@@ -43,7 +43,7 @@ def _dumped(pid: int, stacks: Path) -> bytes:
         file.seek(0, os.SEEK_END)
         os.kill(int(ours.name), signal.SIGURG)
         text = b""
-        for _ in range(MOST_WAITS):
+        for _ in range(MAX_WAITS):
             time.sleep(WRITING_SECONDS)
             text += (more := file.read())
             if text and not more:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
-from msgspec.structs import replace
 
 from torchmedic import probe
-from torchmedic.model.facts import Origin
-from torchmedic.model.positions import Position, Worker
+from torchmedic.probe.schema.base import Origin
+from torchmedic.probe.schema.positions import Position, WorkerPosition
 from torchmedic.sources.ownership import brief
 from torchmedic.sources.run_folder.files import decoded
 from torchmedic.sources.run_folder.positions import Answer
@@ -20,7 +20,7 @@ from torchmedic.supervisor.stalls.pulses import FROZEN_SECONDS, Process, Pulses,
 
 ANSWER_SECONDS = FROZEN_SECONDS + probe.TICK_SECONDS
 BUSY_SHARE = 0.25  # of one core, for a helper such as a compiler
-MOST_WORKERS = 64
+MAX_WORKERS = 64
 
 
 class Look:
@@ -56,7 +56,7 @@ class Look:
     def _has_answered(self, process: Process) -> bool:
         answer = self._answer(process, process.pid)
         return answer is not None and all(
-            self._answer(process, pid) or not is_alive(pid) for pid in answer.workers[:MOST_WORKERS]
+            self._answer(process, pid) or not is_alive(pid) for pid in answer.workers[:MAX_WORKERS]
         )
 
     def _answer(self, process: Process, pid: int) -> Answer | None:
@@ -97,14 +97,14 @@ class Look:
     def _with_children(self, process: Process, answer: Answer) -> Position:
         position = answer.position(self._own_packages)
         workers = []
-        for number, pid in enumerate(answer.workers[:MOST_WORKERS]):
+        for number, pid in enumerate(answer.workers[:MAX_WORKERS]):
             if told := self._answer(process, pid):
                 workers.append(
-                    Worker(number=number, activity=told.activity, frames=brief(told.frames))
+                    WorkerPosition(number=number, activity=told.activity, frames=brief(told.frames))
                 )
             elif process.is_reachable and is_alive(pid):
                 activity, frames = frozen.examine(pid, self._folder, self._own_packages)
-                workers.append(Worker(number=number, activity=activity, frames=frames))
+                workers.append(WorkerPosition(number=number, activity=activity, frames=frames))
         if (
             position.activity == "still"
             and not position.pending

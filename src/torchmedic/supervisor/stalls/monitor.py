@@ -6,15 +6,15 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
 
 from torchmedic import probe
-from torchmedic.model.facts import Origin
-from torchmedic.model.positions import Position, by_rank, gathered
 from torchmedic.model.record import POSITIONS_SUFFIX, PROBE_FOLDER
+from torchmedic.probe.schema.base import Origin
+from torchmedic.probe.schema.positions import Position, by_rank, merge_alike
 from torchmedic.sources.run_folder.positions import farewells
 from torchmedic.supervisor import folder
 from torchmedic.supervisor.stalls.exchange import Exchange
@@ -98,7 +98,7 @@ class Stalls:
             self._look = None  # keep what was seen before the launcher cleaned up
         elif self._look:
             if self._look.is_complete():
-                self._own = gathered(self._look.positions() if overdue else ()) or self._own
+                self._own = merge_alike(self._look.positions() if overdue else ()) or self._own
                 self._look, self._looked_at = None, now
         elif overdue and (overdue - self._stalled.keys() or now > self._looked_at + self._pause):
             self._stalled = {each: (each.pulse.moves, each.pulse.events) for each in overdue}
@@ -131,7 +131,7 @@ class Stalls:
 
     def _update(self) -> bool:
         """Returns whether there is news."""
-        positions = gathered([*self._from_other_nodes(), *self._own])
+        positions = merge_alike([*self._from_other_nodes(), *self._own])
         if positions == self._saved:
             return False
         self._saved = positions
@@ -157,7 +157,7 @@ class Stalls:
         gone = {each.pulse.rank for each in ranks if each.pulse.left}
         # To the others a rank that goes on is one of which nothing is known.
         origin = Origin(ranks=tuple(sorted(here)))
-        own = gathered(
+        own = merge_alike(
             [
                 Position(recovered=True, origin=origin),
                 *(position for position in said if position.origin.rank in gone),

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from msgspec.structs import replace
-
-from torchmedic.model.facts import Origin
-from torchmedic.model.raised import Raised
+from torchmedic.probe.schema.base import Origin
+from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.text.reader import LogLine
 from torchmedic.sources.text.tracebacks import chain, messages
 from torchmedic.sources.text.tracebacks.frames import Frames, is_boxed_frame, is_notebook_frame

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Literal
 
-from msgspec.structs import replace
-
-from torchmedic.model.raised import Raised
+from torchmedic.probe.schema.errors import Raised
 
 LONGEST_CHAIN = 20
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import functools
 import re
+from dataclasses import replace
 
-from msgspec.structs import replace
-
-from torchmedic.model.facts import Frame
+from torchmedic.probe.schema.base import Frame
 from torchmedic.sources.ownership import is_own
 
-MOST_FRAMES = 400  # of a deeper stack, the middle is dropped
+MAX_FRAMES = 400  # of a deeper stack, the middle is dropped
 LONGEST_CODE = 500
 
 PYTHON_FRAME = re.compile(
@@ -123,8 +122,8 @@ class Frames:
         self._code_indent = indent if indent > self.indent else None
 
     def _add(self, file: str, line: str, function: str) -> None:
-        if len(self._frames) >= MOST_FRAMES:
-            del self._frames[MOST_FRAMES // 2]
+        if len(self._frames) >= MAX_FRAMES:
+            del self._frames[MAX_FRAMES // 2]
         self._frames.append(frame_at(file, int(line), function, self._own_packages))
         self._wants_code, self._code_indent = False, None
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable
+from dataclasses import replace
 
-from msgspec.structs import replace
-
-from torchmedic.model.raised import Raised
+from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.text.repeats import Repeats
 from torchmedic.sources.text.tracebacks.survival import Fate, LastSteps, left_the_loop
 

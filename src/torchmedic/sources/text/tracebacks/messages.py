@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 LONGEST_MESSAGE = 20_000
-MOST_BLANKS = 2
-MOST_DOUBTFUL = 20  # lines within a long message that may or may not be part of it
+MAX_BLANKS = 2
+MAX_DOUBTFUL = 20  # lines within a long message that may or may not be part of it
 WRAP_WIDTHS = (80, 100, 120)
 
 _NAME = r"(?:[A-Za-z_][\w<>]{0,60}\.){0,12}"
@@ -102,11 +102,11 @@ class Message:
     def skip_blank(self) -> bool:
         """Whether the message may still go on."""
         self._blanks += 1
-        return self._blanks <= MOST_BLANKS
+        return self._blanks <= MAX_BLANKS
 
     def hold(self, text: str) -> bool:
         """Keep a line that `take` refused, in case a known later line shows that it belongs."""
-        if "\n" not in self.text or is_logged(text) or len(self._doubtful) >= MOST_DOUBTFUL:
+        if "\n" not in self.text or is_logged(text) or len(self._doubtful) >= MAX_DOUBTFUL:
             return False
         self._doubtful.append(text)
         self._blanks = 0

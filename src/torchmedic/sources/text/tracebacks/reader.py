@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from torchmedic.model.raised import Raised
+from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.text.leads import LONGEST_LEAD, like
 from torchmedic.sources.text.local_ranks import spawned
 from torchmedic.sources.text.reader import Cue, LogLine, LookBack
@@ -18,7 +18,7 @@ from torchmedic.sources.text.tracebacks.ledger import Ledger
 from torchmedic.sources.text.tracebacks.messages import GLUED_ERROR
 from torchmedic.sources.text.tracebacks.survival import last_steps
 
-MOST_WRITERS = 4096  # with a traceback under way at once
+MAX_WRITERS = 4096  # with a traceback under way at once
 MAX_TAKEN_LINES = 200_000  # more than a log's tail has
 
 _HEADER = re.compile(
@@ -99,7 +99,7 @@ class Tracebacks:
 
     def _writer(self, name: str) -> _Writer:
         if name not in self._writers:
-            if len(self._writers) >= MOST_WRITERS:
+            if len(self._writers) >= MAX_WRITERS:
                 oldest = next(iter(self._writers))
                 self._writers.pop(oldest).assembler.close()
                 self._waiting.discard(oldest)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from torchmedic.model.raised import Raised
+from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.text.generated import label_end
 from torchmedic.sources.text.reader import LogLine
 

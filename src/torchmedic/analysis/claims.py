@@ -1,0 +1,131 @@
+"""How a rule states what it found."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from torchmedic.model.facts import Exit, Line, Stack
+from torchmedic.model.findings import Confidence, Finding, Outcome, Place, Quote, Severity
+from torchmedic.probe.schema.base import Fact, Frame
+from torchmedic.probe.schema.error_context import SampleId
+from torchmedic.probe.schema.errors import Raised
+
+QUOTE_CHARACTERS = 400  # enough to find the line again in the log
+
+
+class Effect(enum.Enum):
+    """What one fault does to a job, and so what another can be a mere echo of."""
+
+    BREAKS_CUDA = "breaks-cuda"
+    ENDS_WORKER = "ends-worker"
+    ENDS_RANK = "ends-rank"  # implied by every error whose outcome is `failed`
+    STALLS_RANK = "stalls-rank"
+    YIELDS_NAN = "yields-nan"
+    GROWS_MEMORY = "grows-memory"
+
+
+class Claim(Struct, frozen=True):
+    """A finding with the facts that it accounts for, before ranking."""
+
+    finding: Finding
+    cites: tuple[Fact, ...]
+    follows: tuple[Effect, ...] | None = None  # overrides the rule's for this case
+    outcome: Outcome | None = None  # likewise
+    secondhand: bool = False  # it only says that another process failed, so any other cause wins
+    consequence_title: str | None = (
+        None  # its title under a cause, if another; empty: it adds nothing
+    )
+
+    def amended(self, **changes: object) -> Claim:
+        """The same claim, with these fields of its finding changed."""
+        return replace(self, finding=replace(self.finding, **changes))
+
+
+def place(frame: Frame | None, label: str = "") -> Place | None:
+    """The frame as a place in a report, if it is the user's own."""
+    if frame is None or not frame.own:
+        return None
+    return Place(
+        file=frame.file,
+        line=frame.line,
+        label=label,
+        function=frame.function,
+        code=frame.code,
+        span=frame.span,
+    )
+
+
+def claim(
+    fact: Fact,
+    *also: Fact,
+    title: str,
+    explanation: Iterable[str],
+    fix: Iterable[str],
+    confidence: Confidence = "confirmed",
+    severity: Severity = "error",
+    label: str = "",
+    at: Frame | None = None,
+    located: bool = True,
+    related: Iterable[Place | None] = (),
+    module: str | None = None,
+    samples: tuple[SampleId, ...] = (),
+    share: float | None = None,
+    step: int | None = None,
+    ranks: Iterable[int] | None = None,
+    quotes: Iterable[Quote] | None = None,
+    follows: tuple[Effect, ...] | None = None,
+    outcome: Outcome | None = None,
+) -> Claim:
+    """State a finding about `fact`, which gives it its rank, host and step.
+
+    explanation, fix: points of one or two sentences; empty ones are dropped.
+    at, label: the location and the words under it. The default is the deepest own frame of the
+        first cited fact that has one; `located=False` says that this frame is innocent.
+    ranks: those at fault, when they are not the ones that printed `fact`.
+    """
+    cites = (fact, *also)
+    if at is None and located:
+        frames = (cited.own_frame for cited in cites if isinstance(cited, Raised | Stack))
+        at = next((frame for frame in frames if frame), None)
+    at_fault = fact.origin.ranks if ranks is None else tuple(sorted(set(ranks)))
+    finding = Finding(
+        code="",  # ranking fills in the rule's
+        severity=severity,
+        confidence=confidence,
+        title=title,
+        explanation=_points(explanation),
+        fix=_points(fix),
+        location=place(at, label),
+        related=tuple(other for other in related if other and not _repeats(other, at)),
+        module=module or None,
+        step=fact.origin.step if step is None else step,
+        ranks=at_fault,
+        host=fact.origin.host if ranks is None else None,
+        samples=samples,
+        share=share,
+        evidence=tuple(filter(None, map(quote, cites[:3])) if quotes is None else quotes),
+    )
+    return Claim(finding, cites, follows, outcome)
+
+
+def _repeats(other: Place, at: Frame | None) -> bool:
+    """Under a framework the loader and the failure can both be on the line that starts it."""
+    return at is not None and (other.file, other.line) == (at.file, at.line)
+
+
+def quote(fact: Fact) -> Quote | None:
+    text = fact.text.strip() if isinstance(fact, Raised | Line | Exit) else ""
+    if not text:
+        return None
+    text = text.partition("\n")[0]
+    if len(text) > QUOTE_CHARACTERS:
+        text = text[:QUOTE_CHARACTERS] + "..."
+    return Quote(text=text, source=fact.origin.source, line=fact.origin.line)
+
+
+def _points(points: Iterable[str]) -> str:
+    return "\n".join(point for point in ([points] if isinstance(points, str) else points) if point)

@@ -1,0 +1,1 @@
+"""What CUDA's errors say, and which of them only follow another."""

@@ -1,0 +1,68 @@
+"""A GPU kernel's failed assertion: the cause, printed above an exception that is only its echo."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.cuda.late_errors import echo_note, echo_of
+from torchmedic.analysis.error_matches import line_matches
+from torchmedic.model.evidence import Evidence
+from torchmedic.model.facts import Line
+from torchmedic.model.findings import Confidence, Place, Quote
+from torchmedic.probe.schema.errors import Raised
+
+ANCHORS = ("] Assertion ", "Device-side assertion `")  # CUDA's and ROCm's
+TO_SEE_VALUES = "To see the value and its sample, run it under `torchmedic run --replay`."
+
+
+class Assertion(NamedTuple):
+    line: Line
+    check: str  # "t >= 0 && t < n_classes"
+    echo: Raised | None
+
+    def claim(
+        self,
+        title: str,
+        explanation: Iterable[str],
+        fix: Iterable[str],
+        confidence: Confidence = "confirmed",
+        related: Iterable[Place | None] = (),
+    ) -> Claim:
+        origin = self.line.origin
+        words = f"Assertion `{self.check}` failed"
+        return claim(
+            self.line,
+            title=title,
+            explanation=[*explanation, echo_note(self.echo)],
+            fix=fix,
+            confidence=confidence,
+            at=self.echo.own_frame if self.echo else None,
+            step=self.echo.origin.step if self.echo else None,
+            related=related,
+            quotes=[Quote(text=words, source=origin.source, line=origin.line)],
+        )
+
+
+def _is_measured(evidence: Evidence, check: str) -> bool:
+    """Whether the probe has found the values themselves, which says more."""
+    kinds = {r.scene.breach.kind for r in evidence.failures() if r.scene and r.scene.breach}
+    return "label" in kinds if "n_classes" in check else bool(kinds - {"label"})
+
+
+def assertions(evidence: Evidence, checks: str) -> Iterator[Assertion]:
+    """The assertions whose condition matches, one for each set of ranks."""
+    condition = rf"[^`\n]{{0,200}}?(?:{checks})[^`\n]{{0,200}}"
+    # Markdown swallows the backticks.
+    pattern = rf"(?:(?:\] |^)A|Device-side a)ssertion `?(?P<check>{condition})(?<!')[`']? failed"
+    seen = set()
+    is_measured = functools.cache(functools.partial(_is_measured, evidence))
+    for sighting in line_matches(evidence, pattern):
+        line = sighting.fact
+        if is_measured(sighting.match["check"]):
+            continue
+        if isinstance(line, Line) and line.origin.ranks not in seen:
+            seen.add(line.origin.ranks)
+            yield Assertion(line, sighting.match["check"], echo_of(evidence, line))

@@ -1,0 +1,1 @@
+"""Amounts of memory, and what held them."""

@@ -1,0 +1,22 @@
+"""The ranks that facts are about, and their names in a sentence."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from torchmedic.model import wording
+from torchmedic.probe.schema.base import Fact
+
+
+def ranks_of(facts: Iterable[Fact]) -> set[int]:
+    return {rank for fact in facts for rank in fact.origin.ranks}
+
+
+def who(ranks: Collection[int], unknown: str = "a rank") -> str:
+    return wording.ranks(ranks) if ranks else unknown
+
+
+def says(ranks: Collection[int], one: str, several: str = "") -> str:
+    """ "rank 0 waits", "ranks 1-3 wait"."""
+    verb = one if len(ranks) <= 1 else several or one.removesuffix("s")
+    return f"{who(ranks, 'the job')} {verb}"

@@ -1,0 +1,1 @@
+"""Where the time went, from profiles, traces and the ranks' own timings."""

@@ -1,0 +1,1 @@
+"""Reads the job's modules, frames, graphs and source without changing them."""

@@ -1,0 +1,88 @@
+"""Tells which of the job's objects are tensors that can be read, and describes them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from ..postmortem import Record
+
+MAX_VALUES = 6
+
+
+def is_tensor(thing: object) -> bool:
+    """`isinstance` would ask a proxy for its `__class__`, which may run code."""
+    return issubclass(type(thing), torch.Tensor)
+
+
+def is_readable(thing: Any) -> bool:
+    """A dense tensor with real values: not fake, meta, sharded or sparse."""
+    if type(thing) not in (torch.Tensor, torch.nn.Parameter) and not _is_of_python_backend(thing):
+        return False
+    return thing.layout == torch.strided and not (thing.is_meta or thing.is_nested)
+
+
+def _is_of_python_backend(thing: Any) -> bool:
+    """A device that is implemented in Python has a tensor class of its own."""
+    if not is_tensor(thing) or type(thing).__module__.startswith("torch."):
+        return False
+    with torch._C.DisableTorchFunctionSubclass():
+        return bool(thing.device.type == torch._C._get_privateuse1_backend_name())
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).rpartition(".")[2]
+
+
+def value(name: str, thing: Any) -> Record | None:
+    if type(thing).__module__ == "numpy" and type(thing).__name__ == "ndarray":
+        return {"name": name, "shape": list(thing.shape), "dtype": thing.dtype.name}
+    if not is_tensor(thing):
+        return None
+    if torch.nn.parameter.is_lazy(thing):
+        return None
+    try:
+        with torch._C.DisableTorchFunctionSubclass():  # a subclass may answer with a collective
+            return _described(name, thing)
+    except (RuntimeError, ValueError, TypeError):  # nested or symbolic: it has no shape
+        return None
+
+
+def _described(name: str, tensor: torch.Tensor) -> Record:
+    node = tensor.grad_fn
+    before = getattr(node, "_saved_self_sym_sizes", ()) if "View" in type(node).__name__ else ()
+    return {
+        "name": name,
+        "shape": [int(size) for size in tensor.shape],
+        "dtype": dtype_name(tensor.dtype),
+        "device": str(tensor.device),
+        "requires_grad": tensor.requires_grad,
+        "made_by": type(node).__name__ if node else None,
+        "reshaped_from": [int(size) for size in before],
+    }
+
+
+def values(named: Any) -> list[Record]:
+    return [record for name, thing in named if (record := value(name, thing))][:MAX_VALUES]
+
+
+def plain(number: float) -> float | str:
+    """JSON has no NaN, and a float32 printed in full is noise."""
+    if isinstance(number, int):
+        return int(number)
+    return float(f"{number:.7g}") if math.isfinite(number) else str(number)
+
+
+def on_host(thing: Any) -> Any:
+    """A tensor's copy in main memory. Anything else is handed back."""
+    return thing.detach().to("cpu", copy=True) if is_tensor(thing) else thing
+
+
+def size_of(thing: Any) -> int:
+    return int(thing.numel() * thing.element_size()) if is_tensor(thing) else 0
+
+
+def true_rows(mask: torch.Tensor) -> list[int]:
+    return mask.reshape(len(mask), -1).any(1).nonzero().flatten().tolist() if mask.dim() else []

@@ -1,1 +1,0 @@
-"""Finds what holds the job's memory, and what holds more of it with every step."""

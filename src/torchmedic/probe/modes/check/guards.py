@@ -1,0 +1,94 @@
+"""Finds the `if` or `try` by which the job may deal with a bad batch itself.
+
+A branch that the first steps did not take cannot be followed, so a flaw behind one is only a note.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+
+from ...core.own_code import Site
+from ...introspect import source
+
+_ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+_BATCH_SIZE = r"(?i:batch_?size)|\bbs\b|\bbsz\b"
+_MEASURES = r"\blen\(|\.size\(|\.shape\b"
+_ONLY_REPORTS = r"^(?:print|warn|warning|info|debug|error|log|write)$"
+
+
+def on_values(reads: Iterable[Site]) -> Site | None:
+    """`reads` are the lines that turned a field's values into Python's."""
+    return next((site for site, _ in _tests(reads, "")), None)
+
+
+def on_length(reads: Iterable[Site]) -> Site | None:
+    """`reads` are the lines that asked for the size of a batch's tensor."""
+    for site, test in _tests(reads, _MEASURES):
+        ordered = any(isinstance(op, _ORDERS) for each in _comparisons(test) for op in each.ops)
+        if ordered and not _is_about_one(test):
+            return site
+    return None
+
+
+def on_rows(reads: Iterable[Site]) -> Site | None:
+    return next((site for site, test in _tests(reads, _MEASURES) if _is_about_one(test)), None)
+
+
+def on_errors(fetch: Site | None) -> Site | None:
+    """A `try` round the line that fetches a batch, in a loop that goes on after an error."""
+    around = source.nesting(fetch.file, fetch.line) if fetch else []
+    loops = [n for n, node in enumerate(around) if isinstance(node, (ast.For, ast.While))]
+    for node in around[loops[-1] :] if fetch and loops else ():
+        for handler in node.handlers if isinstance(node, ast.Try) else ():
+            caught = ast.unparse(handler.type) if handler.type else ""
+            if fetch and caught not in ("StopIteration", "KeyboardInterrupt") and _acts(handler):
+                return fetch._replace(line=handler.lineno)
+    return None
+
+
+def _tests(reads: Iterable[Site], pattern: str) -> Iterator[tuple[Site, ast.expr]]:
+    """The conditions on those lines, and those on a name that such a line assigns."""
+    for site in reads:
+        around = source.nesting(site.file, site.line)
+        for line, test in _conditions(around[-1]):
+            if re.search(pattern, ast.unparse(test)):
+                yield site._replace(line=line), test
+        if isinstance(around[-1], ast.Assign):
+            names = {name for target in around[-1].targets for name in _names(target)}
+            scope = next((n for n in around[::-1] if isinstance(n, source.SCOPES)), around[0])
+            for statement in source.statements(scope):
+                for line, test in _conditions(statement):
+                    if names & _names(test):
+                        yield site._replace(line=line), test
+
+
+def _conditions(statement: ast.AST) -> Iterator[tuple[int, ast.expr]]:
+    if isinstance(statement, (ast.If, ast.While)) and _acts(statement):
+        yield statement.lineno, statement.test
+    for part in source.expressions(statement):
+        yield from ((n.lineno, n.test) for n in ast.walk(part) if isinstance(n, ast.IfExp))
+
+
+def _acts(branch: ast.If | ast.While | ast.ExceptHandler) -> bool:
+    """It does more than raise or complain."""
+    if isinstance(branch.body[-1], ast.Raise):
+        return False
+    return not all(
+        isinstance(each, ast.Expr) and re.match(_ONLY_REPORTS, source.called(each.value))
+        for each in branch.body
+    ) or isinstance(branch, ast.ExceptHandler)
+
+
+def _names(node: ast.AST) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
+def _comparisons(test: ast.expr) -> Iterator[ast.Compare]:
+    return (node for node in ast.walk(test) if isinstance(node, ast.Compare))
+
+
+def _is_about_one(test: ast.expr) -> bool:
+    sides = (side for each in _comparisons(test) for side in (each.left, *each.comparators))
+    return any(re.search(rf"^[12]$|{_BATCH_SIZE}", ast.unparse(side)) for side in sides)

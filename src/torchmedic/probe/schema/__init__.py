@@ -1,0 +1,1 @@
+"""Every fact that the probe writes. The rest of torchmedic reads the same classes."""

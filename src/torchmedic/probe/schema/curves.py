@@ -1,0 +1,25 @@
+"""A job's loss and learning rate, step after step."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .base import Fact
+
+
+class Point(NamedTuple):
+    """The finite losses of some steps in a row."""
+
+    step: int  # the first
+    mean: float
+    low: float
+    high: float
+    high_step: int
+    rate: float | None = None  # the learning rate of the first parameter group
+
+
+class Curve(Fact, file="curves"):
+    """What one process called `backward` on."""
+
+    points: tuple[Point, ...]
+    width: int = 1  # steps to a point

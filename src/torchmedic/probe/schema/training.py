@@ -1,0 +1,171 @@
+"""Mistakes in training that raise nothing."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from .base import Fact, Frame, Layer
+from .error_context import Loader
+from .record import Record
+
+
+class OptimizerInfo(Record):
+    kind: str = "optimizer"
+    built: Frame | None = None
+
+
+class EmptyLayers(Fact, file="empty_layers"):
+    """Layers without outputs that a loss was computed through."""
+
+    layers: tuple[Layer, ...]
+    backward: Frame | None = None
+
+
+class WrongLossInput(Fact, file="squashes"):
+    """A loss got values of another kind than it takes."""
+
+    given: Literal["softmax", "sigmoid", "logits"]
+    loss: Literal["cross-entropy", "binary", "nll", "ctc"]
+    classes: int | None = None
+    layer: Layer | None = None  # that was running when the values were made
+    made: Frame | None = None
+    taken: Frame | None = None
+    backward: Frame | None = None  # until the other lines are known
+
+
+class LossBroadcast(Fact, file="broadcasts"):
+    """A loss spread a batch's predictions over all of its targets."""
+
+    prediction: tuple[int, ...]
+    result: tuple[int, ...]
+    built_in: bool = False
+    taken: Frame | None = None
+
+
+class StaleGradients(Fact, file="stale_gradients"):
+    """Steps in a row used gradients that still held the step before's."""
+
+    optimizer: OptimizerInfo
+    backward: Frame | None = None
+    stepped: Frame | None = None
+    stale: int  # tensors
+    trained: int
+    layers: tuple[Layer, ...] = ()  # where only some are stale
+
+
+class ParamsNotInOptimizer(Fact, file="orphans"):
+    """Parameters that get gradients, are in no optimizer, and did not change."""
+
+    how: Literal[
+        "late", "replaced", "unregistered", "thawed", "untouched", "other-model", "forward"
+    ]
+    layers: tuple[Layer, ...] = ()
+    elements: int
+    optimizer: OptimizerInfo
+    backward: Frame | None = None
+    holder: Layer | None = None  # the module that keeps them without registering them
+    attribute: str = ""
+    container: str = ""  # "list"
+
+
+class MissedUpdates(Fact, file="missed_updates"):
+    """The optimizer steps, and these weights stay as they are."""
+
+    why: Literal["emptied", "rounded", "frozen-head"]
+    optimizer: OptimizerInfo = OptimizerInfo()
+    layers: tuple[Layer, ...] = ()
+    backward: Frame | None = None
+    stepped: Frame | None = None
+    dtype: str = ""
+    rate: float = 0.0
+    share: float = 0.0  # of the sampled weights that had a gradient and did not move
+
+
+class FrozenOptimizer(Fact, file="frozen_optimizers"):
+    """It steps, all that it holds is frozen, and no optimizer holds what gets gradients."""
+
+    optimizer: OptimizerInfo
+    layers: tuple[Layer, ...] = ()
+    others: tuple[Layer, ...] = ()  # that get the gradients
+    backward: Frame | None = None
+    stepped: Frame | None = None
+
+
+class ZeroRate(Fact, file="zero_rates"):
+    """Every learning rate has been 0 since `origin.step`, or earlier."""
+
+    optimizer: OptimizerInfo
+    stepped: Frame | None = None
+    rate: float = 0.0
+    earlier: float | None = None  # the last rate seen that was not 0
+    scheduled: bool = False
+    steps: int
+    cut_short: bool = False  # a preflight ended the job
+
+
+class IdleOptimizer(Fact, file="idle_optimizers"):
+    """It never stepped, though its parameters got gradients."""
+
+    optimizer: OptimizerInfo
+    backward: Frame | None = None
+    passes: int  # that were looked at
+    discards: int = 0  # how often the gradients were cleared
+    alone: bool = True  # no other optimizer stepped either
+    sure: bool = False  # that went on for whole epochs
+
+
+class DetachedBranch(Fact, file="cut_branches"):
+    """A layer's output reached the loss without its graph."""
+
+    layer: Layer
+    elements: int
+    cut: Frame | None = None
+    checkpointed: bool = False
+    others: tuple[Layer, ...] = ()  # that the same line cuts off
+
+
+class EvalMode(Fact, file="eval_modes"):
+    """A whole model was updated in evaluation mode."""
+
+    model: Layer
+    # trained: it had trained in training mode. evaluated, loaded: why it began in the other.
+    history: Literal["trained", "evaluated", "loaded"]
+    dropouts: tuple[str, ...] = ()
+    norms: tuple[str, ...] = ()
+    switched: Frame | None = None
+    backward: Frame | None = None
+
+
+class DropoutInEval(Fact, file="live_dropouts"):
+    """Dropout ran in an evaluation."""
+
+    how: Literal["mode", "functional", "unregistered", "attention"]
+    model: Layer
+    at: Frame | None = None
+    loop: Frame | None = None
+    rate: float = 0.0  # of fused attention
+    dropouts: tuple[str, ...] = ()
+
+
+class ScalingMistake(Fact, file="scalings"):
+    """Scaled gradients were clipped, or float16 ones were never scaled."""
+
+    mistake: Literal["clipped", "unscaled"]
+    at: Frame | None = None
+    function: str = ""
+    limit: float = 0.0
+    scale: float = 1.0
+    operations: int = 0  # matrix products and convolutions in float16
+    half_weights: bool = False
+
+
+class EmptyLoader(Fact, file="empty_loaders"):
+    """A loader gave no batch while a new optimizer waited for its first step."""
+
+    optimizer: OptimizerInfo
+    loader: Loader
+    loop: Frame | None = None
+    sampled: int | None = None  # the indices that its sampler gives in an epoch
+    resumed: bool = False  # the optimizer's state was loaded, or batches are skipped on purpose
+    others_train: bool = False  # optimizers that the same line built, as in a sweep
+    final: bool = False  # the process has ended, or reads this loader without end

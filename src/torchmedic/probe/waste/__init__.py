@@ -1,1 +1,0 @@
-"""Measures the time that a job wastes. Imported at its first step, or its first worker."""

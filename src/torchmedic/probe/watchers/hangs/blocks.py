@@ -1,0 +1,82 @@
+"""The loops and branches around a line of the job's source."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ...core.own_code import is_own_file
+
+LONGEST_POLLING_LOOP = 12  # lines; a longer loop that polls has work of its own
+LONGEST_CODE = 200
+MAX_EXITS = 2
+_POLLS = re.compile(r"\.(?:is_completed|is_success|query|done)\(\)")
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+
+
+def blocks_around(lines: Iterable[tuple[str, int]]) -> list[dict[str, Any]]:
+    found = {}
+    for file, line in sorted(lines):
+        for node, body in _around(file, line):
+            is_loop = not isinstance(node, ast.If)
+            first = node.lineno if is_loop else body[0].lineno
+            exits = list(dict.fromkeys(_exits(body))) if is_loop else []
+            found[file, first, is_loop] = {
+                "head": _frame(file, node.lineno),
+                "first": first,
+                "last": body[-1].end_lineno,
+                "is_loop": is_loop,
+                "exits": [_frame(file, at) for at in exits[:MAX_EXITS]],
+            }
+    return list(found.values())
+
+
+def is_in_polling_loop(file: str, line: int) -> bool:
+    """As in `while not work.is_completed():`, which spins as a host does that waits for NCCL."""
+    for node, body in _around(file, line) if is_own_file(file) else ():
+        if isinstance(node, ast.While):
+            last = body[-1].end_lineno or 0
+            is_short = last - node.lineno < LONGEST_POLLING_LOOP
+            lines = linecache.getlines(file)[node.lineno - 1 : last if is_short else node.lineno]
+            if _POLLS.search("".join(lines)):
+                return True
+    return False
+
+
+def _around(file: str, line: int) -> Iterator[tuple[ast.stmt, list[ast.stmt]]]:
+    for node in _statements(file):
+        is_branch = isinstance(node, ast.If)
+        for body in (node.body, node.orelse) if is_branch else (node.body,):
+            if body and (body[0] if is_branch else node).lineno <= line <= (
+                body[-1].end_lineno or 0
+            ):
+                yield node, body
+
+
+@functools.lru_cache(maxsize=32)
+def _statements(file: str) -> list[ast.If | ast.For | ast.While]:
+    try:
+        # Parsing would print the warning about a bad escape again, so take the escapes out.
+        tree = ast.parse(re.sub(r"\\(?=[^\n\\'\"])|\\\\", "_", "".join(linecache.getlines(file))))
+    except (SyntaxError, ValueError, RecursionError):
+        return []
+    return [node for node in ast.walk(tree) if isinstance(node, ast.If | ast.For | ast.While)]
+
+
+def _exits(body: Iterable[ast.AST], condition: int | None = None) -> Iterator[int]:
+    """The lines that decide to leave this loop, and not one inside it."""
+    for node in body:
+        if isinstance(node, ast.Break | ast.Return):
+            yield condition or node.lineno
+        elif not isinstance(node, (ast.For, ast.While, *_FUNCTIONS)):
+            decides = node.lineno if isinstance(node, ast.If) else condition
+            yield from _exits(ast.iter_child_nodes(node), decides)
+
+
+def _frame(file: str, line: int) -> dict[str, Any]:
+    code = linecache.getline(file, line).strip()[:LONGEST_CODE]
+    return {"file": file, "line": line, "code": code, "own": True}

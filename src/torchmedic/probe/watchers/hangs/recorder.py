@@ -1,0 +1,88 @@
+"""This rank's collectives, from torch.distributed's Flight Recorder. Private API."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import traceback
+from types import FrameType
+from typing import Any
+
+import torch
+
+from ...core import journal
+from . import nccl
+from .coalesced import complete_members
+from .membership import membership
+
+Plain = dict[str, Any]
+MAX_PENDING, MAX_FINISHED = 64, 64
+_RECORDERS = ("_dump_fr_trace", "_dump_nccl_trace")
+_NO_RECORDER = (
+    "torch kept no record of its collectives, so a deadlock cannot be proven (set "
+    "TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and no TORCH_FR_BUFFER_SIZE; gloo needs a recent torch too)"
+)
+ON_BY_DEFAULT_FROM = "2.11"
+
+
+def thinned(with_stacks: bool, failed: bool = False, innermost: FrameType | None = None) -> Plain:
+    """A dump in torch's own format: the unfinished calls, and the latest from each place.
+
+    `innermost` is where the training thread stands still.
+    """
+    c10d = torch._C._distributed_c10d
+    with nccl.ready_for_dump(may_wait=not failed):
+        dumps = [getattr(c10d, n)(True, with_stacks, False) for n in _RECORDERS if hasattr(c10d, n)]
+    recorded = [pickle.loads(dump).get("entries", []) for dump in dumps]
+    # Groups are named and counted anew after `destroy_process_group`.
+    entries = [e for each in recorded for e in each if e["time_created_ns"] >= membership.joined_ns]
+    none_dropped = not any(each[0]["record_id"] for each in recorded if each)
+    if innermost and none_dropped and _is_recording(c10d):
+        entries += nccl.unrecorded_first_calls(entries, innermost)
+    if with_stacks and not failed and not entries and not _is_recording(c10d):
+        journal.gap(_NO_RECORDER)
+    entries.sort(key=lambda entry: entry["time_created_ns"])
+    complete_members(entries)
+    if failed and entries:  # gloo retires a call that ends in an error
+        entries[-1]["retired"] = False
+    pending = [entry for entry in entries if not entry["retired"]]
+    latest = {_kind(entry): entry for entry in entries if entry["retired"]}
+    last_in_group = {
+        (entry["process_group"], entry["profiling_name"].partition(":")[0]): entry
+        for entry in entries
+        if not entry["is_p2p"]
+    }
+    finished = sorted(latest.values(), key=lambda entry: entry["time_created_ns"])
+    kept = set(
+        map(id, [*finished[-MAX_FINISHED:], *pending[:MAX_PENDING], *last_in_group.values()])
+    )
+    return {
+        "entries": [entry for entry in entries if id(entry) in kept],
+        "pg_config": {name: {"ranks": str(ranks)} for name, ranks in membership.groups().items()},
+    }
+
+
+def paired_call(innermost: FrameType) -> Plain | None:
+    """gloo records no send and no receive, so a blocking one is read from the stack."""
+    for frame, _ in traceback.walk_stack(innermost):
+        name = frame.f_code.co_name
+        if name in ("send", "recv") and frame.f_code.co_filename.endswith("distributed_c10d.py"):
+            given, end = frame.f_locals, "dst" if name == "send" else "src"
+            peer, in_group = given.get(end), given.get(f"group_{end}")
+            if peer is None and in_group is not None:
+                group: Any = given.get("group") or torch.distributed.group.WORLD
+                peer = torch.distributed.get_global_rank(group, in_group)
+            return {"operation": name, "peer": peer if isinstance(peer, int) else None}
+    return None
+
+
+def _is_recording(c10d: Any) -> bool:
+    sizes = (os.environ.get(f"TORCH_{name}_BUFFER_SIZE") for name in ("FR", "NCCL_TRACE"))
+    size = next(filter(None, sizes), None)
+    is_on = size != "0" if size else torch.__version__ >= ON_BY_DEFAULT_FROM
+    return is_on and any(hasattr(c10d, name) for name in _RECORDERS)
+
+
+def _kind(entry: Plain) -> tuple[object, ...]:
+    lines = (frame["line"] for frame in entry.get("frames", ()))
+    return (entry["process_group"], entry["profiling_name"], *lines)

@@ -1,0 +1,263 @@
+"""Finds, in the user's source, the line that adds to a variable and any that sets it a bound."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from ...core.own_code import Site, frame_at
+from ...introspect import source
+from .walk import Name
+
+MAX_FILES = 24
+ADDS = {"append", "appendleft", "extend", "add", "add_", "insert", "setdefault", "update", "put"}
+REMOVES = {"pop", "popleft", "popitem", "remove", "discard", "get"}
+SET_UP = ("__init__", "__post_init__", "setup")
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_REGISTERS = {
+    "_forward_hooks": "register_forward_hook$",
+    "_forward_pre_hooks": "register_forward_pre_hook$",
+    "_backward_hooks": "register_(?:full_)?(?:backward_)?hook$",
+}
+
+
+class Statement(NamedTuple):
+    file: str
+    node: ast.stmt
+    function: str
+    owner: str  # the class around it
+    looped: bool
+    guarded: bool  # it is under an `if a < b`
+
+    def calls(self) -> Iterator[ast.Call]:
+        return (node for node in self.parts() if isinstance(node, ast.Call))
+
+    def parts(self) -> Iterator[ast.AST]:
+        return (node for part in source.expressions(self.node) for node in ast.walk(part))
+
+    def place(self) -> dict[str, Any] | None:
+        return frame_at(Site(self.file, self.node.lineno, self.function))
+
+
+class Variable:
+    """`meter.history['loss']` is the attribute `history` of `meter`, under one key."""
+
+    def __init__(self, name: Name) -> None:
+        self.name = name
+        stem = re.sub(r"(?:\[[^\]]*\])+$", "", name.path)
+        self.keys = re.findall(r"\[([^\]]*)\]", name.path[len(stem) :])
+        holder, _, self.word = stem.rpartition(".")
+        self.holder = re.sub(r"\[.*", "", holder.rpartition(".")[2])
+
+    def depth(self, node: ast.AST, statement: Statement) -> int | None:
+        """Under how many keys an expression is this variable; None if it is another."""
+        keys: list[ast.expr] = []
+        while True:
+            if isinstance(node, ast.Subscript):
+                keys.insert(0, node.slice)
+                node = node.value
+            elif isinstance(node, ast.Call) and source.called(node) == "setdefault" and node.args:
+                keys.insert(0, node.args[0])
+                node = getattr(node.func, "value", node.func)
+            else:
+                break
+        pairs = zip(keys, self.keys, strict=False)
+        if any(isinstance(key, ast.Constant) and repr(key.value) != ours for key, ours in pairs):
+            return None
+        if isinstance(node, ast.Name):
+            in_reach = statement.file == self.name.file or not self.name.function
+            fits = node.id == self.word and not self.name.owner and in_reach
+        else:
+            fits = isinstance(node, ast.Attribute) and node.attr == self.word
+            fits &= bool(self.name.owner) or statement.file != self.name.file
+        return len(keys) if fits else None
+
+    def is_at_home(self, statement: Statement) -> bool:
+        if self.name.owner:
+            return statement.owner == self.name.owner
+        function = self.name.function or "<module>"
+        return (statement.file, statement.function) == (self.name.file, function)
+
+
+def find(name: Name, form: str, files: Iterable[str]) -> dict[str, Any]:
+    """The fields of a `Growth` fact that the source gives."""
+    ordered = list(dict.fromkeys(filter(None, [name.file, *files])))[:MAX_FILES]
+    every = [each for file in ordered for each in _statements(file, source.nesting(file, 0)[0])]
+    variable = Variable(name)
+    if form == "hooks":
+        pattern = _REGISTERS.get(variable.word, r"register_\w*hook$")
+        adding = [
+            (s, "") for s in every if any(re.match(pattern, source.called(c)) for c in s.calls())
+        ]
+    else:
+        adding = [(s, text) for s in every if (text := _added_to(variable, form, s))]
+    adding.sort(key=lambda pair: _unlikeliness(variable, pair[0]))
+    if not adding:
+        passing = next((s for s in every if _hands_on(variable, s)), None)
+        return {"via": passing and passing.place()}
+    adder, written = adding[0]
+    caller = next((s for s in every if not adder.looped and _calls(variable, adder, s)), None)
+    loops = {(s.file, s.function) for s in (adder, caller) if s}
+    retaining = next((s for s in every if (s.file, s.function) in loops and _retains(s)), None)
+    # Another class's or function's variable may have the same name.
+    near = [s for s in every if variable.is_at_home(s) or _is_outside(variable, adder, s)]
+    bounds = {_bound(variable, s) for s in near} | {"cap" * adder.guarded}
+    return {
+        "adder": adder.place(),
+        "written": written,
+        "via": caller and caller.place(),
+        "retains": retaining and retaining.place(),
+        "bound": next((bound for bound in ("cap", "reset") if bound in bounds), ""),
+        "sums": isinstance(adder.node, ast.AugAssign | ast.Expr)
+        or isinstance(getattr(adder.node, "value", None), ast.BinOp),
+    }
+
+
+def _statements(file: str, tree: ast.AST) -> Iterator[Statement]:
+    def within(node: ast.AST, around: Statement) -> Iterator[Statement]:
+        for child in ast.iter_child_nodes(node):
+            inner = around
+            if isinstance(child, ast.ClassDef):
+                inner = around._replace(owner=child.name, function="__init__")
+            elif isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef):
+                inner = around._replace(function=child.name, looped=False, guarded=False)
+            elif isinstance(child, ast.stmt):
+                yield around._replace(node=child)
+                if isinstance(child, _LOOPS):
+                    inner = around._replace(looped=True, guarded=False)
+                elif isinstance(child, ast.If) and isinstance(child.test, ast.Compare):
+                    upper = isinstance(child.test.ops[0], ast.Lt | ast.LtE)
+                    inner = around._replace(guarded=around.guarded or upper)
+            if not isinstance(child, ast.expr):
+                yield from within(child, inner)
+
+    return within(tree, Statement(file, ast.Pass(), "<module>", "", False, False))
+
+
+def _unlikeliness(variable: Variable, statement: Statement) -> tuple[bool, bool, bool]:
+    once = statement.function in (*SET_UP, "<module>") and not statement.looped
+    return once, not variable.is_at_home(statement), not statement.looped
+
+
+def _targets(node: ast.stmt) -> list[ast.expr]:
+    if isinstance(node, ast.AugAssign | ast.AnnAssign):
+        return [node.target]
+    whole = node.targets if isinstance(node, ast.Assign | ast.Delete) else []
+    flat: list[ast.expr] = []
+    while whole:
+        flat += [target for target in whole if not isinstance(target, ast.Tuple)]
+        whole = [
+            inner for target in whole if isinstance(target, ast.Tuple) for inner in target.elts
+        ]
+    return flat
+
+
+def _added_to(variable: Variable, form: str, statement: Statement) -> str:
+    """How the statement spells the variable, if it adds to it."""
+    node, own = statement.node, len(variable.keys)
+    for call in statement.calls():
+        receiver = getattr(call.func, "value", None)
+        if receiver and source.called(call) in ADDS:
+            depth = variable.depth(receiver, statement)
+            if depth is not None and depth >= own:
+                return ast.unparse(receiver) if depth == own == 0 else variable.name.path
+    for target in [] if isinstance(node, ast.Delete) else _targets(node):
+        depth = variable.depth(target, statement)
+        if depth is None:
+            continue
+        if depth > own and form == "container":
+            return variable.name.path
+        whole = depth == own or form == "chain"  # a state may be a tuple
+        if whole and (isinstance(node, ast.AugAssign) or _feeds_itself(variable, statement)):
+            return variable.name.path if depth else ast.unparse(target)
+    return ""
+
+
+def _feeds_itself(variable: Variable, statement: Statement) -> bool:
+    value = getattr(statement.node, "value", None)
+    if value is None or isinstance(value, ast.Subscript):
+        return False
+    return any(variable.depth(part, statement) is not None for part in ast.walk(value))
+
+
+def _bound(variable: Variable, statement: Statement) -> str:
+    """ "cap" for code that limits its length, "reset" for code that empties it."""
+    node, own = statement.node, len(variable.keys)
+    for part in statement.parts():
+        if isinstance(part, ast.Call) and (receiver := getattr(part.func, "value", None)):
+            depth, method = variable.depth(receiver, statement), source.called(part)
+            if depth == own and method in REMOVES:
+                return "cap"
+            if depth is not None and depth <= own and method == "clear":
+                return "reset"
+        elif isinstance(part, ast.Compare) and _tests_fullness(variable, statement, part):
+            return "cap"
+    for target in [] if isinstance(node, ast.AugAssign) else _targets(node):
+        depth = variable.depth(target, statement)
+        if depth is None:
+            continue
+        trims = isinstance(getattr(node, "value", None), ast.Subscript) and depth == own
+        if trims or (isinstance(node, ast.Delete) and depth > own):
+            return "cap"
+        if isinstance(getattr(target, "slice", None), ast.Slice):
+            return "cap"
+        elsewhere = statement.function not in (*SET_UP, "<module>", variable.name.function)
+        again = statement.looped or elsewhere
+        if depth <= own and again and not _feeds_itself(variable, statement):
+            return "reset"
+    return ""
+
+
+def _tests_fullness(variable: Variable, statement: Statement, test: ast.Compare) -> bool:
+    """`key in cache`, or `len(buffer) > capacity`."""
+    own, sides = len(variable.keys), [test.left, *test.comparators]
+    if isinstance(test.ops[0], ast.In | ast.NotIn):
+        return variable.depth(sides[1], statement) == own
+    if any(isinstance(side, ast.Constant) and side.value in (0, 1) for side in sides):
+        return False
+    measured = (side.args[0] for side in sides if source.called(side) == "len" and side.args)  # type: ignore[attr-defined]
+    return any(variable.depth(each, statement) == own for each in measured)
+
+
+def _is_outside(variable: Variable, adder: Statement, statement: Statement) -> bool:
+    """Whether code that is not the variable's own class or function can mean the variable."""
+    beside = (statement.owner, statement.function) == (adder.owner, adder.function)
+    return beside or bool(variable.name.owner) or not variable.name.function
+
+
+def _calls(variable: Variable, adder: Statement, statement: Statement) -> bool:
+    """`meter.update(loss)`, where `update` is what adds."""
+    return any(
+        source.called(call) == adder.function
+        and (not adder.owner or _last_word(getattr(call.func, "value", None)) == variable.holder)
+        for call in statement.calls()
+    )
+
+
+def _hands_on(variable: Variable, statement: Statement) -> bool:
+    """A call in a loop or a method that is given the variable, or is made on its owner."""
+    if _unlikeliness(variable, statement)[0] or not (statement.looped or statement.owner):
+        return False
+    for call in statement.calls():
+        receiver = getattr(call.func, "value", None) if source.called(call) in ADDS else call.func
+        given = source.called(call) not in ("len", "print", "sum", "max", "min") and any(
+            variable.depth(argument, statement) is not None for argument in call.args
+        )
+        if given or (variable.holder and _last_word(receiver) == variable.holder):
+            return True
+    return False
+
+
+def _last_word(node: ast.AST | None) -> str:
+    return getattr(node, "attr", None) or getattr(node, "id", "")
+
+
+def _retains(statement: Statement) -> bool:
+    return any(
+        keyword.arg in ("retain_graph", "create_graph")
+        and getattr(keyword.value, "value", 0) is True
+        for call in statement.calls()
+        for keyword in call.keywords
+    )

@@ -1,0 +1,174 @@
+"""Looks inside the job's objects without running their code: no property, `__len__` or `__eq__`."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections import deque
+from collections.abc import Iterable
+from itertools import islice
+from types import (
+    FrameType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, NamedTuple
+
+import torch
+
+from ...core.own_code import is_own_file
+from ...introspect.frame_locals import drop_snapshot
+
+ATOMS = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes, bytearray)))
+_CONTAINERS = (dict, list, tuple, deque, set)
+_PROBE = __name__.rsplit(".", 2)[0] + "."
+_class_dict = type.__dict__["__dict__"].__get__
+_module_dict = vars(ModuleType)["__dict__"].__get__
+_class_mro = type.__dict__["__mro__"].__get__
+class_name = type.__dict__["__name__"].__get__
+
+
+class Kind(NamedTuple):
+    """What can safely be done with the instances of one class."""
+
+    form: str  # "tensor", "array", "container", "function", "namespace", "object" or "opaque"
+    base: Any = None  # the built-in class whose methods read it
+    file: str = ""  # where the class is defined, if it is the user's
+    getter: Any = None  # of `__dict__`
+    slots: tuple[tuple[str, Any], ...] = ()
+
+
+class Kinds:
+    """Lives for one survey, so that it keeps no class alive."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, Kind] = {}  # by id: a metaclass may define `__hash__`
+
+    def of(self, thing: object) -> Kind:
+        kind = self._known.get(id(type(thing)))
+        if kind is None:
+            kind = self._known[id(type(thing))] = _kind(type(thing))
+        return kind
+
+
+def _kind(made: type) -> Kind:
+    if made is FunctionType or made is MethodType:
+        return Kind("function")
+    if issubclass(made, (type, ModuleType)):
+        return Kind("namespace")
+    tables = [_class_dict(each) for each in _class_mro(made)]
+    module = tables[0].get("__module__")
+    if type(module) is str and module.startswith(_PROBE):
+        return Kind("opaque")
+    # A tensor class that does its own dispatch keeps its data in its attributes.
+    if issubclass(made, torch.Tensor):
+        dispatch = next(t["__torch_dispatch__"] for t in tables if "__torch_dispatch__" in t)
+        if dispatch is torch.Tensor.__torch_dispatch__:
+            return Kind("tensor")
+    array = getattr(sys.modules.get("numpy"), "ndarray", None)
+    if array and issubclass(made, array):
+        return Kind("array", array)
+    getter = next((table["__dict__"] for table in tables if "__dict__" in table), None)
+    if type(getter) is not GetSetDescriptorType and type(getter) is not MemberDescriptorType:
+        getter = None
+    slots = tuple(
+        (name, slot)
+        for table in tables
+        if "__slots__" in table
+        for name, slot in table.items()
+        if type(slot) is MemberDescriptorType
+    )
+    base = next((each for each in _CONTAINERS if issubclass(made, each)), None)
+    form = "container" if base else "object" if getter or slots else "opaque"
+    return Kind(form, base, own_file(made), getter, slots)
+
+
+def namespace(thing: Any) -> Any:
+    """A class's or a module's names. A lazy module would import on any attribute."""
+    if issubclass(type(thing), type):
+        return _class_dict(thing)
+    return _module_dict(thing)
+
+
+def own_file(thing: Any) -> str:
+    """The source of a class or a module, if it is the user's."""
+    if issubclass(type(thing), type):
+        names = namespace(thing)
+        module = names.get("__module__")
+        if type(module) is not str:
+            return ""
+        if module == "__main__":  # in a notebook only its functions know their cell
+            methods = (each for each in list(names.values()) if type(each) is FunctionType)
+            files = (method.__code__.co_filename for method in methods)
+            if file := next((each for each in files if not each.startswith("<string")), ""):
+                return file if is_own_file(file, module) else ""
+        thing = sys.modules.get(module)
+    if not issubclass(type(thing), ModuleType):
+        return ""
+    names = namespace(thing)
+    path = names.get("__file__")
+    return path if type(path) is str and is_own_file(path, names.get("__name__")) else ""
+
+
+def attributes(thing: object, kind: Kind) -> list[tuple[Any, Any]]:
+    held = kind.getter.__get__(thing) if kind.getter else None
+    found = list(held.items()) if type(held) is dict else []
+    for name, slot in kind.slots:
+        try:
+            found.append((name, slot.__get__(thing)))
+        except AttributeError:
+            continue
+    return found
+
+
+def enclosed(function: Any) -> list[tuple[str, Any]]:
+    """What a function keeps between calls: its closure, and its defaults."""
+    if type(function) is MethodType:
+        return [("self", function.__self__)]
+    code, defaults = function.__code__, function.__defaults__ or ()
+    found = list(zip(code.co_varnames[: code.co_argcount][::-1], defaults[::-1], strict=False))
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=False):
+        try:
+            found.append((name, cell.cell_contents))
+        except ValueError:  # not yet assigned
+            continue
+    return found
+
+
+def length(container: Any, kind: Kind) -> int:
+    return int(kind.base.__len__(container))
+
+
+def first(container: Any, kind: Kind, count: int) -> list[Any]:
+    values = dict.values(container) if kind.base is dict else kind.base.__iter__(container)
+    return _taken(values, count)
+
+
+def last(container: Any, kind: Kind, count: int) -> list[Any]:
+    """The newest values, in the order in which they were added."""
+    if kind.base is set:
+        return first(container, kind, count)
+    if kind.base is tuple:
+        return list(tuple.__getitem__(container, slice(-count, None)))
+    if kind.base is dict:
+        return _taken(reversed(dict.values(container)), count)[::-1]
+    return _taken(kind.base.__reversed__(container), count)[::-1]
+
+
+def _taken(values: Iterable[Any], count: int) -> list[Any]:
+    try:
+        return list(islice(values, count))
+    except RuntimeError:  # another thread changed it
+        return []
+
+
+def variables(frame: FrameType) -> list[tuple[str, Any]]:
+    """A function's own variables; none for a module's frame."""
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return []
+    found = list(frame.f_locals.items())
+    drop_snapshot(frame)
+    return found

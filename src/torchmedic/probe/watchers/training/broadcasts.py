@@ -1,0 +1,183 @@
+"""A loss compares every prediction of a batch with every target."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import linecache
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from ...core.own_code import frame_at
+from ...introspect import autograd_graph as graphs
+from ...introspect.autograd_graph import MOVES, Edge, Graph, Node, kind
+from .check import MAX_FACTS, Backward, Check
+from .trail import Trail
+
+BUILT_IN = ("MseLoss", "SmoothL1Loss", "HuberLoss")
+REDUCTIONS = ("Mean", "Sum")
+# A pairwise loss that is meant passes through something else: a hinge, a kernel, a minimum.
+ERROR_MEASURES = ("Pow", "Abs")
+PLAIN = MOVES | {"Add", "Mul", "Div", "Neg", "Sqrt", *ERROR_MEASURES, *REDUCTIONS}
+ON_PURPOSE = re.compile(
+    r"\[\s*None|\.m?T\b|\.t\(\)|transpose|unsqueeze\(0\)|\(1, *-1\)|expand|repeat|outer|pair"
+)
+
+Shape = tuple[int, ...]
+
+
+class Crossing(NamedTuple):
+    node: Node
+    prediction: Shape
+    result: Shape
+    built_in: bool
+
+
+class Broadcasts(Check):
+    SHEET = "broadcasts"
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._spread: dict[int, Shape] = {}  # by node number
+        self._settled: set[object] = set()
+
+    def before(self, backward: Backward) -> None:
+        self._judge(_crossings(backward.graph), backward)
+        # torch 2.4's graph gives no shapes. There the gradient shows what the loss compared.
+        self._spread = {}
+        for _, spread in _spreads(backward.graph):
+            note = functools.partial(self._note_shape, spread._sequence_nr())
+            spread.register_prehook(self.inspector.watcher.guard(note))
+
+    def _note_shape(self, number: int, gradients: tuple[Any, ...]) -> None:
+        self._spread[number] = tuple(getattr(gradients[0], "shape", ()))
+
+    def after(self, backward: Backward) -> None:
+        crossings = []
+        for loss, spread in _spreads(backward.graph):
+            given = tuple(spread._saved_self_sym_sizes)
+            result = self._spread.get(spread._sequence_nr(), ())
+            if _is_square(result) and _is_crossed(given, result):
+                crossings.append(Crossing(loss, given, result, True))
+        self._judge(crossings, backward)
+
+    def _judge(self, crossings: Iterable[Crossing], backward: Backward) -> None:
+        found = list(itertools.islice(crossings, MAX_FACTS))
+        suspicion = backward.loss, len(found)
+        if not found or suspicion in self._settled:
+            return
+        if not backward.trail and self.trace(suspicion):
+            return
+        self._settled.add(suspicion)
+        trail = backward.trail or Trail()
+        for crossing in found:
+            sites = filter(None, trail.possible_sites(crossing.node))
+            text = "".join(linecache.getline(site.file, site.line) for site in sites)
+            taken = trail.site_of(crossing.node) or backward.site
+            if taken not in self.facts and not ON_PURPOSE.search(text):
+                fact = {
+                    "origin": self.origin(backward.optimizer_behind(crossing.node)),
+                    "prediction": crossing.prediction,
+                    "result": crossing.result,
+                    "built_in": crossing.built_in,
+                    "taken": frame_at(taken),
+                }
+                self.state(taken, fact)
+
+
+def _crossings(graph: Graph) -> Iterator[Crossing]:
+    squares = [
+        (node, result)
+        for node in graph.of("Sub", "Mul", *BUILT_IN)
+        if _is_square(result := _compared(node))
+    ]
+    if any(_is_against_itself(node) for node, _ in squares if kind(node) == "Sub"):
+        return  # whoever writes `x - x.T` knows what broadcasting does
+    for node, result in squares:
+        for edge in graphs.inputs(node):
+            origin = graphs.source(edge, ("Expand", "ToCopy"))
+            given = graphs.shape(origin) if origin[0] is not None else ()
+            if not _is_crossed(given, result) or _is_square_by_chance(node, origin, result):
+                continue
+            if kind(node) in BUILT_IN or _is_accident(graph, node, origin, given, result):
+                yield Crossing(node, given, result, kind(node) in BUILT_IN)
+
+
+def _spreads(graph: Graph) -> Iterator[tuple[Node, Node]]:
+    """Built-in losses of unknown shape, each with the node that broadcast its prediction."""
+    for loss in graph.of(*BUILT_IN):
+        first = graphs.source(graphs.inputs(loss)[0], ("ToCopy",))[0]
+        if first is not None and kind(first) == "Expand" and not _compared(loss):
+            yield loss, first
+
+
+def _is_square(result: Shape) -> bool:
+    return len(result) > 1 and result[0] == result[1] > 1
+
+
+def _is_crossed(given: Shape, result: Shape) -> bool:
+    return given in (result[1:], (result[0], 1, *result[2:]))
+
+
+def _compared(node: Node) -> Shape:
+    built_in = kind(node) in BUILT_IN
+    return graphs.shape(graphs.inputs(node)[0] if built_in else (node, 0))
+
+
+def _is_against_itself(node: Node) -> bool:
+    edges = graphs.inputs(node)
+    sources = {graphs.source(edge, MOVES | {"Expand"}) for edge in edges}
+    return len(edges) == 2 and len(sources) == 1
+
+
+def _is_square_by_chance(node: Node, origin: Edge, result: Shape) -> bool:
+    """A layer that is as wide as the batch is long meets a bias, a centre or its own mean."""
+    is_learnt = kind(graphs.source(origin)[0]) == "AccumulateGrad"
+    return is_learnt or any(_is_wide(edge, result) for edge in graphs.inputs(node))
+
+
+def _is_accident(graph: Graph, node: Node, origin: Edge, given: Shape, result: Shape) -> bool:
+    if kind(origin[0]) == "Unsqueeze":  # an axis added by hand
+        return False
+    if not _is_one_for_each_sample(origin, given, result):
+        return False
+    path = graph.onward(node) or []
+    kinds = list(map(kind, path))
+    reduced = next((n for n, each in enumerate(kinds) if each in REDUCTIONS), None)
+    if reduced is None or not PLAIN.issuperset(kinds):
+        return False
+    if len(result) > 2 and graphs.shape((path[reduced], 0)):
+        return False  # distances between vectors
+    if any(_weighs_pairs(each, result) for each in path[:reduced] if kind(each) == "Mul"):
+        return False
+    if kind(node) == "Mul":  # the sum of an outer product is the product of two sums
+        other = graphs.constant_factor(node)
+        shapes = {given, () if other is None else tuple(other.shape)}
+        return shapes == {result[1:], (result[0], 1, *result[2:])}
+    squared = bool(path) and kinds[0] == "Mul" and len(set(graphs.inputs(path[0]))) == 1
+    return squared or any(each in ERROR_MEASURES for each in kinds[:reduced])
+
+
+def _is_one_for_each_sample(origin: Edge, given: Shape, result: Shape) -> bool:
+    """With as many features as samples, a mean or a learnt vector has a prediction's shape."""
+    summarises = kind(origin[0]) in (*REDUCTIONS, "Logsumexp", "Max", "Amax")
+    if summarises and graphs.shape(graphs.inputs(origin[0])[0]) == result:
+        return False
+    earlier = graphs.ancestors(origin[0])
+    return len(given) > 1 or any(len(graphs.shape((node, 0))) > 1 for node in earlier)
+
+
+def _is_wide(edge: Edge, result: Shape) -> bool:
+    """A layer's output that is square by itself, as when its mean is taken from it."""
+    origin = graphs.source(edge, ("Expand", "ToCopy"))
+    return graphs.shape(origin) == result and kind(origin[0]) not in ("Add", "Mul")
+
+
+def _weighs_pairs(node: Node, result: Shape) -> bool:
+    if len(set(graphs.inputs(node))) != 1:
+        return True
+    if len(graphs.inputs(node)) == 2:  # a square
+        return False
+    weights = graphs.constant_factor(node)
+    return weights is None or tuple(weights.shape) == result

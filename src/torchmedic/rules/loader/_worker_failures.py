@@ -1,0 +1,35 @@
+"""The failure of a loader worker or a helper thread, and what the job says after it."""
+
+from __future__ import annotations
+
+import re
+
+from torchmedic.analysis.error_matches import ErrorMatch, ended_well, error_matches
+from torchmedic.analysis.signals import WORKER_DIED
+from torchmedic.model.evidence import Evidence
+from torchmedic.probe.schema.errors import Raised
+
+LOADER_GAVE_UP = f"{WORKER_DIED}|Pin memory thread exited unexpectedly|DataLoader timed out"
+BROKEN_CHANNEL = ("EOFError", "BrokenPipeError", "ConnectionResetError", "ConnectionRefusedError")
+
+
+def loader_echoes(evidence: Evidence) -> list[Raised]:
+    """The errors of the process that was left waiting, and of the orphans."""
+    return [
+        raised
+        for raised in evidence.failures()
+        if re.search(LOADER_GAVE_UP, raised.text)
+        or (raised.name in BROKEN_CHANNEL and raised.passes("multiprocessing/"))
+    ]
+
+
+def background_sightings(evidence: Evidence, *patterns: str) -> list[ErrorMatch]:
+    """Also those in a queue's feeder or the pinning thread: the job outlives them, but starves."""
+    if (seen := error_matches(evidence, *patterns)) or ended_well(evidence):
+        return seen
+    return [
+        ErrorMatch(raised, match, raised)
+        for raised in evidence.of(Raised)
+        if raised.calls("_feed", "_pin_memory_loop")
+        if (match := next(filter(None, (re.search(each, raised.text) for each in patterns)), None))
+    ]

@@ -1,0 +1,23 @@
+"""How a refused allocation of main memory is worded."""
+
+from __future__ import annotations
+
+from torchmedic.analysis.memory.sizes import Size, size_in, size_of
+from torchmedic.analysis.message_text import found
+
+REFUSED = (
+    r"DefaultCPUAllocator: (?:can't allocate|not enough) memory|\$ Torch: not enough memory"
+    r"|(?:^|_Array|Arrow)MemoryError\b|std::bad_alloc|\[Errno 12\] |Cannot allocate memory \(12\)"
+    r"|Unable to allocate [\d.]{1,10} \wiB for an array"
+    r"|\(-4:Insufficient memory\) Failed to allocate"
+)
+
+
+def bytes_asked(text: str) -> str:
+    """The digits, where the message counts in bytes."""
+    return found(r"(?:(?:tried|Failed) to allocate|unable to mmap) (\d{1,24}) bytes", text)
+
+
+def request_in(text: str) -> Size | None:
+    count = bytes_asked(text)
+    return size_of(int(count)) if count else size_in(text, "(?:Unable|[Tt]ried) to allocate {}")
