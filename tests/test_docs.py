@@ -1,10 +1,10 @@
 """The manual keeps up with the product. `make docs` writes docs/codes.md again."""
 
 import argparse
+import dataclasses
 import re
 from pathlib import Path
 
-import msgspec
 import pytest
 
 import torchmedic
@@ -50,7 +50,7 @@ def test_every_flag_is_in_the_reference(command):
 
 
 def test_every_field_export_and_watcher_is_in_the_reference():
-    fields = [each.name for kind in (Diagnosis, Finding) for each in msgspec.structs.fields(kind)]
+    fields = [each.name for kind in (Diagnosis, Finding) for each in dataclasses.fields(kind)]
     names = [*fields, *probe.PARTS, *torchmedic.__all__]
     named = set(re.findall(r"`(?:torchmedic\.)?(\w+)", read("reference.md")))
     assert [name for name in names if name not in named] == []

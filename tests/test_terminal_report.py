@@ -1,8 +1,8 @@
 import io
 import re
+from dataclasses import replace
 
 import pytest
-from msgspec.structs import replace
 
 from pages import HOSTILE, everything, time_of
 from torchmedic.model.findings import Consequence, Diagnosis, Finding, Place, Proof, Quote

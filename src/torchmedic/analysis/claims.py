@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable
-
-from msgspec import Struct
-from msgspec.structs import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torchmedic.model.facts import Exit, Line, Stack
 from torchmedic.model.findings import Confidence, Finding, Outcome, Place, Quote, Severity
@@ -28,7 +27,8 @@ class Effect(enum.Enum):
     GROWS_MEMORY = "grows-memory"
 
 
-class Claim(Struct, frozen=True):
+@dataclass(frozen=True)
+class Claim:
     """A finding with the facts that it accounts for, before ranking."""
 
     finding: Finding
@@ -40,7 +40,7 @@ class Claim(Struct, frozen=True):
         None  # its title under a cause, if another; empty: it adds nothing
     )
 
-    def amended(self, **changes: object) -> Claim:
+    def amended(self, **changes: Any) -> Claim:
         """The same claim, with these fields of its finding changed."""
         return replace(self, finding=replace(self.finding, **changes))
 

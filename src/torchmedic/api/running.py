@@ -6,9 +6,8 @@ import dataclasses
 import importlib
 import os
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
-
-from msgspec.structs import replace
 
 from torchmedic import probe
 from torchmedic.api.comparing import Comparison

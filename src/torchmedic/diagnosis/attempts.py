@@ -7,8 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-
-from msgspec.structs import replace
+from dataclasses import replace
 
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence

@@ -5,10 +5,10 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from operator import itemgetter
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.model.evidence import Evidence

@@ -5,9 +5,8 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from torchmedic.model.errors import unknown
 from torchmedic.model.findings import Finding, Place

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from msgspec.structs import replace
+from dataclasses import replace
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.usage import Memory, MemoryTimeline, Time, Timing

@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
 
 from torchmedic import probe
 from torchmedic.experiments.launching import obstruction_in

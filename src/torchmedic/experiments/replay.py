@@ -53,7 +53,7 @@ class Failure:
             steps = {a.origin.step for a in alike if a.origin.model == fact.origin.model}
             if capsule.origin.step not in steps:  # it is of an earlier fault
                 capsule = replace(capsule, feedable=False, weights=None)
-        sources = (capsule and capsule.sources) or {}
+        sources = capsule.sources if capsule else {}
         edited = any(_digest(file) != digest for file, digest in sources.items())
         caught = any(error and each.error == error.text for each in evidence.of(Swallowed))
         return cls(fact.origin.step or 0, alert, error, capsule, edited, caught)

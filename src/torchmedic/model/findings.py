@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Literal
 
-from msgspec import Struct
-
 from torchmedic.model.preflight import Scan
 from torchmedic.model.usage import Memory, Time
 from torchmedic.probe.schema.base import Fact
 from torchmedic.probe.schema.error_context import SampleId
+from torchmedic.probe.schema.record import Record
 
 Severity = Literal["error", "warning", "note"]
 Confidence = Literal["confirmed", "likely", "possible"]
@@ -26,7 +25,7 @@ def worst(outcomes: Iterable[Outcome]) -> Outcome:
     return min(outcomes, key=OUTCOMES.index)
 
 
-class Place(Struct, frozen=True, kw_only=True):
+class Place(Record):
     """A line of the user's own code."""
 
     file: str
@@ -37,7 +36,7 @@ class Place(Struct, frozen=True, kw_only=True):
     span: tuple[int, int] | None = None
 
 
-class Quote(Struct, frozen=True, kw_only=True):
+class Quote(Record):
     """Evidence in the job's own words."""
 
     text: str
@@ -45,14 +44,14 @@ class Quote(Struct, frozen=True, kw_only=True):
     line: int | None = None
 
 
-class Consequence(Struct, frozen=True, kw_only=True):
+class Consequence(Record):
     code: str
     title: str
     location: Place | None = None
     ranks: tuple[int, ...] = ()
 
 
-class Proof(Struct, frozen=True, kw_only=True):
+class Proof(Record):
     before: float
     after: float
     spread: float
@@ -63,7 +62,7 @@ class Proof(Struct, frozen=True, kw_only=True):
     summary: str = ""  # "2.9x faster, same weights"
 
 
-class Finding(Struct, frozen=True, kw_only=True):
+class Finding(Record):
     code: str
     severity: Severity
     confidence: Confidence
@@ -85,7 +84,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     source: str | None = None  # the run, attempt or file that it is about, if there are several
 
 
-class SavedCapsule(Struct, frozen=True, kw_only=True):
+class SavedCapsule(Record):
     path: str
     bytes: int
     batches: int
@@ -93,13 +92,13 @@ class SavedCapsule(Struct, frozen=True, kw_only=True):
     no_weights: str = ""  # why not
 
 
-class ReplayResult(Struct, frozen=True, kw_only=True):
+class ReplayResult(Record):
     verdict: Literal["reproduced", "gone", "unknown"]
     summary: str
     repro: str | None = None  # the path of repro.py
 
 
-class Verdict(Struct, frozen=True, kw_only=True):
+class Verdict(Record):
     """How one of several runs, jobs or attempts went."""
 
     source: str
@@ -113,7 +112,7 @@ class Verdict(Struct, frozen=True, kw_only=True):
         return cls(source=source, outcome=diagnosis.outcome, steps=diagnosis.steps, codes=codes)
 
 
-class Diagnosis(Struct, frozen=True, kw_only=True):
+class Diagnosis(Record):
     schema: int = 1
     outcome: Outcome
     steps: int | None = None

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 
-from msgspec import Struct
-
 from torchmedic.model import wording
 from torchmedic.probe.schema.error_context import Loader, SampleId
 from torchmedic.probe.schema.preflight import BadSampleGroup, BadSampleKind, Ending, ScannedLoader
+from torchmedic.probe.schema.record import Record
 
 MAX_LISTED = 4  # loaders
 TESTS = {
@@ -28,14 +27,14 @@ _ENDINGS = {
 }
 
 
-class BadSamples(Struct, frozen=True, kw_only=True):
+class BadSamples(Record):
     kind: BadSampleKind
     dataset: str
     field: str
     samples: tuple[SampleId, ...]
 
 
-class LoaderScan(Struct, frozen=True, kw_only=True):
+class LoaderScan(Record):
     dataset: str
     file: str | None = None  # where the loader is built
     line: int | None = None
@@ -48,7 +47,7 @@ class LoaderScan(Struct, frozen=True, kw_only=True):
     bad: tuple[BadSamples, ...] = ()
 
 
-class Scan(Struct, frozen=True, kw_only=True):
+class Scan(Record):
     """How much of the data was read. Part of report.json."""
 
     samples: int

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import field
+
 from msgspec import Struct
 
 from torchmedic.model.facts import Rank
 from torchmedic.model.usage import Site, Timing
+from torchmedic.probe.schema.record import Record
 
 STAGE, PROFILE, TRACE = "stage", "profile", "trace.gz"  # the endings of the probe's files
 PLAN_FILE = "plan.json"  # what a trial was launched for
@@ -21,22 +24,22 @@ class Label(Struct, frozen=True):
     site: Site | None = None
 
 
-class Allocations(Struct, frozen=True, kw_only=True):
+class Allocations(Record):
     """One device's blocks. The last number of each row is a position in `labels`."""
 
     device: str
     labels: list[Label]
     before: list[tuple[int, int, int]]  # address, bytes
     events: list[tuple[float, int, int, int]]  # seconds, address, bytes or 0 for a free
-    step_starts: list[float] = []
+    step_starts: list[float] = field(default_factory=list)
     allocator_peak_bytes: int | None = None
 
 
-class Profile(Struct, frozen=True, kw_only=True):
+class Profile(Record):
     rank: Rank | None = None
     wanted: int = 0  # steps
     taken: int = 0  # in all, with the warm-up
     recorded: int = 0  # of which there is a trace and a timeline
     slowed: bool = False  # the job ended early, so the times are those under the profiler
     timing: Timing | None = None
-    memory: list[Allocations] = []
+    memory: list[Allocations] = field(default_factory=list)

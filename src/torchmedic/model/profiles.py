@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Literal
 
-from msgspec import Struct
-
 from torchmedic.probe.schema.base import Fact, Frame
+from torchmedic.probe.schema.record import Record
 
 
-class ProfileTable(Struct, frozen=True, kw_only=True):
+class ProfileTable(Record):
     """One measurement: a table or a file."""
 
     number: int  # within its source, from 1

@@ -5,12 +5,12 @@ docs/run-folder.md describes the format. Old folders must stay readable: add, ne
 
 from __future__ import annotations
 
+from dataclasses import field
 from pathlib import Path
-
-from msgspec import Struct
 
 from torchmedic.model.output import LostOutput
 from torchmedic.probe.schema.base import Fact
+from torchmedic.probe.schema.record import Record
 
 FORMAT = 1
 RECORD_PREFIX = "record-"
@@ -28,13 +28,13 @@ PAGE_FILE = "report.html"
 SHELL_OFFSET = 128  # a shell reports signal n as status 128 + n
 
 
-class Launch(Struct, frozen=True, kw_only=True):
+class Launch(Record):
     format: int
     torchmedic: str  # its version
     command: tuple[str, ...] = ()
     directory: str = ""
     started: str = ""
-    environment: dict[str, str] = {}
+    environment: dict[str, str] = field(default_factory=dict)
     gaps: tuple[str, ...] = ()
 
 
@@ -45,7 +45,7 @@ class Secrets(Fact):
     fingerprints: tuple[str, ...] = ()  # "LENGTH:DIGEST"
 
 
-class End(Struct, frozen=True, kw_only=True):
+class End(Record):
     status: int  # negative for a signal
     signals: tuple[int, ...] = ()  # those sent to the job from outside while it ran
     stopped: str = ""  # why torchmedic ended it, if it did
@@ -61,7 +61,7 @@ class End(Struct, frozen=True, kw_only=True):
         return bool(self.stopped) or self.signal in self.signals
 
 
-class TaskEnd(Struct, frozen=True, kw_only=True):
+class TaskEnd(Record):
     end: End
     ranks: tuple[int, ...] = ()  # those that ran in the task
     first: bool = False  # no other task had failed yet

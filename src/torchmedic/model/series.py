@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from typing import Literal
 
-from msgspec import Struct
-
 from torchmedic.probe.schema.base import Fact
+from torchmedic.probe.schema.record import Record
 
 Quantity = Literal["loss", "evaluation loss", "gradient"]
 
 
-class MetricValue(Struct, frozen=True, kw_only=True):
+class MetricValue(Record):
     value: str  # as printed: "0.2051", "nan"
     step: int | None = None
     epoch: str = ""  # as printed; some trainers count in fractions

@@ -5,9 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from msgspec import Struct
-from msgspec.structs import asdict
-
 from torchmedic.probe.schema.record import Record
 
 T = TypeVar("T")
@@ -22,8 +19,8 @@ def with_texts(data: T, change: Change) -> T:
 def _changed(value: Any, field: str, change: Change) -> Any:
     if isinstance(value, str):
         return change(field, value)
-    if isinstance(value, Struct | Record):
-        old = asdict(value) if isinstance(value, Struct) else vars(value)
+    if isinstance(value, Record):
+        old = vars(value)
         new = {name: _changed(each, name, change) for name, each in old.items()}
         if new.get("span") and new.get("code") != old.get("code"):
             new["span"] = _moved(new["span"], old["code"], new["code"], change)

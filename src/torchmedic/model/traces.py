@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from typing import Literal
 
-from msgspec import Struct
-
 from torchmedic.model.usage import Spent
 from torchmedic.probe.schema.base import Fact, Frame
+from torchmedic.probe.schema.record import Record
 
 WaitKind = Literal["read", "upload", "explicit", "free"]
 
 
-class Step(Struct, frozen=True, kw_only=True):
+class Step(Record):
     number: int
     seconds: float
     parts: dict[str, float]  # under the names of `Time.shares`
@@ -22,14 +21,14 @@ class Step(Struct, frozen=True, kw_only=True):
     compiling: float = 0.0
 
 
-class Caller(Struct, frozen=True, kw_only=True):
+class Caller(Record):
     """The deepest of the user's own frames. Most traces know its function but not its line."""
 
     frame: Frame
     line_is: Literal["call", "definition", "unrelated"]
 
 
-class Wait(Struct, frozen=True, kw_only=True):
+class Wait(Record):
     """The calls of one operator, from one place, that made the host wait for the GPU."""
 
     name: str  # "aten::item", or "cudaDeviceSynchronize" outside any operator
@@ -40,7 +39,7 @@ class Wait(Struct, frozen=True, kw_only=True):
     within: str = ""  # the annotation or module around it
 
 
-class Compile(Struct, frozen=True, kw_only=True):
+class Compile(Record):
     seconds: float
     step: int | None = None
     frame: int | None = None  # torch.compile's number for the function
@@ -48,7 +47,7 @@ class Compile(Struct, frozen=True, kw_only=True):
     function: Frame | None = None
 
 
-class Launches(Struct, frozen=True, kw_only=True):
+class Launches(Record):
     """The kernels that compute."""
 
     count: float = 0.0  # in one step

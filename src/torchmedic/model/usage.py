@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+from dataclasses import field
 
 from torchmedic.probe.schema.base import Fact, Frame
+from torchmedic.probe.schema.record import Record
 
 PHASES = ("data", "forward", "backward", "optimizer", "communication", "other")
 CATEGORIES = ("parameters", "gradients", "optimizer", "activations", "inputs", "other")
 
 
-class Site(Struct, frozen=True, kw_only=True):
+class Site(Record):
     """A line of the user's own code."""
 
     file: str
@@ -19,7 +20,7 @@ class Site(Struct, frozen=True, kw_only=True):
     code: str = ""
 
 
-class Spent(Struct, frozen=True, kw_only=True):
+class Spent(Record):
     """The time that a line, a module or a kernel takes in one step."""
 
     seconds: float
@@ -30,20 +31,20 @@ class Spent(Struct, frozen=True, kw_only=True):
     stack: tuple[Site, ...] = ()  # outermost first
 
 
-class Time(Struct, frozen=True, kw_only=True):
+class Time(Record):
     step_seconds: float
     shares: dict[str, float]  # they add up to 1, and "data" is always among them
     steps: int | None = None  # how many were measured; None if a trace marks none
     rank: int | None = None
     device: str = ""
-    gpu: dict[str, float] = {}  # "idle", "compute", "non_compute", "overlap"
+    gpu: dict[str, float] = field(default_factory=dict)  # idle, compute, non_compute, overlap
     lines: tuple[Spent, ...] = ()  # none includes another's time; the dearest first
     modules: tuple[Spent, ...] = ()  # each includes its children's time
     kernels: tuple[Spent, ...] = ()
     ranks: tuple[Time, ...] = ()  # each rank's own, where there are several
 
 
-class Held(Struct, frozen=True, kw_only=True):
+class Held(Record):
     """The blocks that one line, in one module, allocated."""
 
     bytes: int
@@ -54,7 +55,7 @@ class Held(Struct, frozen=True, kw_only=True):
     site: Site | None = None
 
 
-class Memory(Struct, frozen=True, kw_only=True):
+class Memory(Record):
     peak_bytes: int
     at_peak: dict[str, int]  # by category; they add up to `peak_bytes`
     device: str = ""

@@ -16,6 +16,7 @@ from msgspec import Meta, Struct
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Frame, Origin, deepest_own
+from torchmedic.probe.schema.coalesced import complete_members
 from torchmedic.probe.schema.positions import (
     MAX_RANKS,
     CollectiveCall,
@@ -24,7 +25,6 @@ from torchmedic.probe.schema.positions import (
     RankRange,
     as_rank_ranges,
 )
-from torchmedic.probe.watchers.hangs.coalesced import complete_members
 from torchmedic.sources import folders, isolation
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.ownership import brief, is_own, is_probe

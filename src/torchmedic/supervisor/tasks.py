@@ -15,7 +15,7 @@ import signal
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -142,7 +142,7 @@ class Task:
         self._gather()
         # A signal that ended only this task is its rank's end, and not the job's.
         alone = not (end.signals or end.stopped) and (end.status < 0 or end.status > 128)
-        return self._conclude(msgspec.structs.replace(end, status=1) if alone else end)
+        return self._conclude(replace(end, status=1) if alone else end)
 
     def _after_success(self, end: End) -> End | None:
         if (self._tasks / _REPORTER).exists():

@@ -6,10 +6,9 @@ import contextlib
 import os
 import shutil
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
-
-from msgspec.structs import replace
 
 from torchmedic.api.reporting import save_reports
 from torchmedic.api.watching import showing

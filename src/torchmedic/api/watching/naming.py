@@ -8,12 +8,11 @@ import re
 import sys
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from msgspec import Struct
-from msgspec.structs import asdict, replace
-
 from torchmedic.model.findings import Diagnosis, Place
+from torchmedic.probe.schema.record import Record
 
 _NUMBERED = re.compile(r"<ipython-input-(\d+)-\w+>")
 # IPython's, ipykernel's and Colab's names for a cell's code, without their folder.
@@ -108,12 +107,12 @@ def _mapped(
         return replace(moved, label=text(moved.label))
     if isinstance(value, tuple):
         return tuple(_mapped(each, text, place) for each in value)
-    if not isinstance(value, Struct):
+    if not isinstance(value, Record):
         return value
     changed = {
         name: text(each)
         if name in ("title", "explanation", "fix") and isinstance(each, str)
         else _mapped(each, text, place)
-        for name, each in asdict(value).items()
+        for name, each in vars(value).items()
     }
-    return replace(value, **changed)
+    return type(value)(**changed)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import field
 from typing import Literal
 
 from .base import Fact, Frame, Value
@@ -83,7 +84,7 @@ class Capsule(Fact):
     weights: str | None = None  # their file
     no_weights: str = ""  # why there are none
     seconds: float = 0.0  # from `import torch` to the failure
-    sources: dict[str, str] | None = None  # the digest of each of the user's files
+    sources: dict[str, str] = field(default_factory=dict)  # the digest of each of the user's files
     folder: str = ""
     size: int = 0  # of the whole folder
 

@@ -22,14 +22,19 @@ else:
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class Record:
     _values: ClassVar[Callable[[Any], object]]
+    _factories: ClassVar[list[tuple[str, Callable[[], object]]]]
 
     def __init_subclass__(cls) -> None:
         cls.__doc__ = cls.__doc__ or cls.__name__  # else `dataclass` works out a signature
         made: Any = dataclasses.dataclass(init=False, repr=False, eq=False, kw_only=True)(cls)
         cls._values = operator.attrgetter(*made.__dataclass_fields__)
+        factories = ((each.name, each.default_factory) for each in dataclasses.fields(made))
+        cls._factories = [(name, make) for name, make in factories if callable(make)]
 
     def __init__(self, **fields: object) -> None:
         vars(self).update(fields)  # the class holds the defaults
+        for name, make in self._factories:
+            vars(self).setdefault(name, make())
 
     def __setattr__(self, name: str, value: object) -> None:
         raise dataclasses.FrozenInstanceError(name)

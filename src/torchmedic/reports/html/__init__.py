@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import os
 import shlex
+from dataclasses import replace
 
 from markupsafe import Markup
-from msgspec.structs import replace
 
 from torchmedic.model import wording
 from torchmedic.model.collectives import Collective, CollectiveCounters

@@ -15,8 +15,7 @@ moves it into the main process.
 from __future__ import annotations
 
 from collections.abc import Iterator
-
-from msgspec.structs import replace
+from dataclasses import replace
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, Effect, claim

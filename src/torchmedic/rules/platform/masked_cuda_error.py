@@ -16,8 +16,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-
-from msgspec.structs import replace
+from dataclasses import replace
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, Effect, claim

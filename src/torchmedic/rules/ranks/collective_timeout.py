@@ -22,9 +22,8 @@ A longer timeout helps only where a rank is known to be busy. Otherwise it waste
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from torchmedic.analysis import signals
 from torchmedic.analysis.claims import Claim, Effect, claim

@@ -12,8 +12,7 @@ SIGTERMs that the launcher then sends to the other ranks are only its cleaning u
 from __future__ import annotations
 
 from collections.abc import Iterator
-
-from msgspec.structs import replace
+from dataclasses import replace
 
 from torchmedic.analysis import signals
 from torchmedic.analysis.claims import Claim, Effect, claim

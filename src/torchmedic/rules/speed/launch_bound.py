@@ -16,9 +16,8 @@ time with your usual one.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import fmean
-
-from msgspec.structs import replace
 
 from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.timing.profile_rows import duration

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
 
 from torchmedic import probe
 from torchmedic.model import wording

@@ -6,11 +6,11 @@ import functools
 import importlib
 import pkgutil
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from torchmedic.model import (
     findings,  # noqa: F401

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from ...core import journal
+from ...schema.coalesced import complete_members
 from . import nccl
-from .coalesced import complete_members
 from .membership import membership
 
 Plain = dict[str, Any]
