@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from statistics import median
 
-from msgspec import Struct
-
 from torchmedic.model.findings import Proof
+from torchmedic.probe.schema.record import Record
 
 UNIT = "seconds per step"
 MIN_GAIN = 0.05  # a few runs can agree closely by chance
 RUNS_TO_DROP_ONE = 5  # of this many, the slowest is put down to the machine
 
 
-class Lap(Struct, frozen=True, kw_only=True):
+class Lap(Record):
     """One run, as probe/trials/prove.py measured it."""
 
     steps: int  # that were timed

@@ -11,9 +11,10 @@ import os
 import sys
 import threading
 import traceback
-from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
+
+from msgspec.structs import replace
 
 from torchmedic.api.watching import showing
 from torchmedic.api.watching.naming import shell

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import field
 from pathlib import Path
-
-from msgspec import Struct
 
 from torchmedic import probe
 from torchmedic.model.facts import Attempt
 from torchmedic.model.record import PROBE_FOLDER, TASKS_FOLDER
 from torchmedic.probe.schema.base import Fact, Origin, with_origin
+from torchmedic.probe.schema.record import Record
 from torchmedic.sources import own_json
 from torchmedic.sources.run_folder.files import content
 
 
-class Start(Struct, frozen=True, kw_only=True):
+class Start(Record):
     restarts: int = 0  # torchrun's count; 0 for a new command
     script: str = ""
-    output: dict[str, int] = {}  # how long each log was
+    output: dict[str, int] = field(default_factory=dict)  # how long each log was
 
 
 class Attempts:

@@ -6,12 +6,11 @@ import io
 from collections.abc import Iterator
 from dataclasses import replace
 
-from msgspec import Struct
-
 from torchmedic.model.facts import Exit, Rank, Stack
 from torchmedic.model.record import End
 from torchmedic.probe.schema.base import Fact, Origin, as_ranks
 from torchmedic.probe.schema.errors import Handling, ProcessDied, Raised, Swallowed
+from torchmedic.probe.schema.record import Record
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder.deaths import find_deaths, is_replaced
 from torchmedic.sources.run_folder.files import content, decoded, process_of
@@ -20,7 +19,7 @@ from torchmedic.sources.run_folder.swallowed import cost_of
 from torchmedic.sources.text import read_log
 
 
-class _Error(Struct, frozen=True, kw_only=True):
+class _Error(Record):
     time: float
     raised: Raised
     rank: Rank | None = None

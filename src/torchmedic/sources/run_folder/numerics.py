@@ -7,16 +7,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from msgspec import Struct
-
 from torchmedic.model.facts import Attempt, Rank, Trained
 from torchmedic.model.record import CAPSULE_FOLDER, PROBE_FOLDER
 from torchmedic.probe.schema.base import Fact, Origin, as_ranks
 from torchmedic.probe.schema.numerics import Capsule, NonFinite, ReplayTrace
+from torchmedic.probe.schema.record import Record
 from torchmedic.sources.run_folder.files import decoded, process_of
 
 
-class _Note(Struct, frozen=True, kw_only=True):
+class _Note(Record):
     rank: Rank | None = None
     step: int | None = None
     model: int | None = None

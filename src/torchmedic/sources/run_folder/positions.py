@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct
 
 from torchmedic import probe
 from torchmedic.model.facts import Rank
@@ -22,6 +21,7 @@ from torchmedic.probe.schema.positions import (
     by_rank,
     merge_alike,
 )
+from torchmedic.probe.schema.record import Record
 from torchmedic.sources.flight_recorder import Dump, position_in
 from torchmedic.sources.ownership import brief
 from torchmedic.sources.run_folder.attempts import Attempts
@@ -31,7 +31,7 @@ from torchmedic.sources.run_folder.last_stacks import last_stacks
 _BUSY = ("working", "computing")
 
 
-class Answer(Struct, frozen=True, kw_only=True):
+class Answer(Record):
     activity: Activity
     question: int = 0
     rank: Rank | None = None

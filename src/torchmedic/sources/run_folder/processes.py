@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec import Struct
-
 from torchmedic import probe
 from torchmedic.probe.schema.base import Frame, Origin
+from torchmedic.probe.schema.record import Record
 from torchmedic.sources.run_folder.files import content, decoded, process_of
 
 
-class Process(Struct, frozen=True, kw_only=True):
+class Process(Record):
     born: float
     argv: tuple[str, ...] = ()
     forked: bool = False
@@ -33,7 +32,7 @@ class Progress(NamedTuple):
         return bool(self.steps or self.passes)
 
 
-class Called(Struct, frozen=True, kw_only=True):
+class Called(Record):
     """A call that exits."""
 
     status: int

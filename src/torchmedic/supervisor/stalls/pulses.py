@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from msgspec import Struct
 
 from torchmedic import probe
+from torchmedic.probe.schema.record import Record
 from torchmedic.sources.run_folder.files import decoded
 
 LONGEST_GAP = 2.0  # a longer one between two readings means that we were suspended too
@@ -20,7 +20,7 @@ CALM_GAP, CALM_SECONDS = 1.5, 10.0  # between readings, while no process is this
 TIMEOUT_SHARE = 0.4  # look before a short timeout has ended the job
 
 
-class Pulse(Struct, frozen=True, kw_only=True):
+class Pulse(Record):
     beats: int
     moves: int
     events: int
