@@ -31,7 +31,7 @@ def read_fact_files(record: Path, unread: list[Path] | None = None) -> list[Fact
         paths.setdefault(path.name.split(".")[-2], []).append(path)
     return [
         fact
-        for fact_type, kind in sorted(FILE_KINDS.items(), key=lambda pair: pair[1])
+        for fact_type, kind in sorted(FILE_KINDS.items(), key=lambda pair: pair[0].__module__)
         for fact in _facts(kind, fact_type, paths.get(kind, []), unread)
     ]
 
