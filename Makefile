@@ -18,8 +18,8 @@ test: $(READY)
 
 # Where the order of imports could matter: the same tests, with no job forked from a server.
 test-cold: $(READY)
-	$(BIN)/python -m pytest -n auto --cold tests/test_script_cases.py \
-		tests/live/test_probe_is_harmless.py tests/live/test_ranks_are_unharmed.py
+	$(BIN)/python -m pytest -n auto --cold tests/rules/test_script_cases.py \
+		tests/probe/core/test_probe_is_harmless.py tests/probe/core/test_ranks_are_unharmed.py
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -m gpu $(PYTEST_FLAGS)

@@ -14,12 +14,12 @@ from pathlib import Path
 import ranks
 
 TESTS = Path(__file__).resolve().parent.parent / "tests"
-sys.path.append(str(TESTS))
+sys.path.append(str(TESTS / "support"))
 
 import known_cases  # noqa: E402
 import snapshots as gpus  # noqa: E402
 import trace_jobs  # noqa: E402
-from sources.texts import CRASH  # noqa: E402
+from texts import CRASH  # noqa: E402
 
 LOGS = [known_cases.content(case.values[0]) for case in known_cases.load("log")]
 LOGS = [log for log in LOGS if not log.startswith(b"\x1f\x8b")]  # those are traces

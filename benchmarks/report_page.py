@@ -47,7 +47,7 @@ def timed(what, work):
 
 
 def main():
-    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
     import pages
 
     with tempfile.TemporaryDirectory() as folder:

@@ -14,7 +14,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # A shell starts a background command with SIGINT ignored, and the jobs would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-os.environ["PYTHONPATH"] = str(Path(__file__).with_name("quick_start"))
+os.environ["PYTHONPATH"] = str(Path(__file__).parent / "support" / "quick_start")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from sources.texts import CRASH, PLACES, STEPS, own_places
+from texts import CRASH, PLACES, STEPS, own_places
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.errors import Raised

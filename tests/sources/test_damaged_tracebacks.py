@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from sources.texts import CRASH, PLACES, STEPS, only_error, own_places, prefixed, read
+from texts import CRASH, PLACES, STEPS, only_error, own_places, prefixed, read
 from torchmedic.model.facts import Line
 from torchmedic.probe.schema.errors import Raised
 

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from sources.texts import read
+from texts import read
 from torchmedic.model.facts import Exit, Line, Setting, Stack
 from torchmedic.sources.ownership import is_own
 

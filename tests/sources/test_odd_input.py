@@ -9,7 +9,7 @@ import pytest
 
 import snapshots
 import trace_jobs
-from sources.texts import CRASH
+from texts import CRASH
 from torchmedic import TorchmedicError, api
 from torchmedic.reports.terminal import render
 from torchmedic.sources import own_json

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import known_cases
-from sources.texts import CRASH, STEPS, own_places, prefixed, read
+from texts import CRASH, STEPS, own_places, prefixed, read
 from torchmedic import api
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.probe.schema.errors import Raised

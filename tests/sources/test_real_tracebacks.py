@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from sources.texts import only_error, output_of, own_places, read
+from texts import only_error, output_of, own_places, read
 from torchmedic.model.facts import Exit, Stack
 from torchmedic.probe.schema.base import Layer
 from torchmedic.probe.schema.errors import Raised

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import known_cases
-from sources.texts import CRASH, PLACES, STEPS, only_error, own_places, prefixed, read
+from texts import CRASH, PLACES, STEPS, only_error, own_places, prefixed, read
 from torchmedic.diagnosis.judge import read_options
 from torchmedic.model.facts import Line
 from torchmedic.model.settings import Settings

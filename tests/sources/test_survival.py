@@ -2,7 +2,7 @@
 
 import pytest
 
-from sources.texts import CRASH, STEPS, only_error, read
+from texts import CRASH, STEPS, only_error, read
 from torchmedic.model.facts import Line
 from torchmedic.probe.schema.errors import Raised
 

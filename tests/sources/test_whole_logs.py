@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import known_cases
-from sources.texts import CRASH, output_of, prefixed
+from texts import CRASH, output_of, prefixed
 from torchmedic import api
 from torchmedic.model.series import Series
 from torchmedic.probe.schema.errors import Raised

@@ -16,7 +16,7 @@ from torchmedic.model.settings import Settings
 from torchmedic.reports.json_report import as_json
 from torchmedic.sources.run_folder import read_run_folder
 
-RUNS = sorted((Path(__file__).parent / "fixtures").glob("format-*/*/"))
+RUNS = sorted((Path(__file__).parents[1] / "fixtures").glob("format-*/*/"))
 
 
 def essence(report):

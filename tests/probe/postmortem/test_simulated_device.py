@@ -1,8 +1,7 @@
-"""On the simulated asynchronous device. The same faults on a real GPU are in tests/test_gpu.py."""
+"""On the simulated asynchronous device. The same faults on a real GPU are in test_gpu_faults.py."""
 
 import shutil
 import textwrap
-from pathlib import Path
 
 import pytest
 
@@ -49,7 +48,7 @@ STEPS = 25
 
 @pytest.fixture(autouse=True)
 def _job():
-    shutil.copy(Path(__file__).with_name("simulated_device.py"), ".")
+    shutil.copy(jobs.SIMULATED_DEVICE, ".")
     jobs.script(TRAIN)
 
 

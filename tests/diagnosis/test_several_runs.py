@@ -16,7 +16,7 @@ from torchmedic.probe.schema.errors import Raised
 from torchmedic.reports import terminal
 from torchmedic.rules.rule import rule
 
-STORED = Path(__file__).parent / "fixtures/format-1"
+STORED = Path(__file__).parents[1] / "fixtures/format-1"
 
 
 def traceback(error, line=9, rank=None):

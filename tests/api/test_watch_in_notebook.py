@@ -87,11 +87,11 @@ CELLS = {
     "reloaded": WRONG_SHAPE,
     "unload": "%unload_ext torchmedic",
     "unwatched": WRONG_SHAPE,
-    "before": "import json, snapshot; snapshot.follow_atexit(); before = snapshot.take()",
+    "before": "import json, process_state; process_state.follow_atexit(); before = process_state.take()",
     "load again": "%load_ext torchmedic",
     "watched": "train(model, optimizer, bad)",
     "unload again": "%unload_ext torchmedic",
-    "changes": "print(json.dumps(snapshot.changes(before)))",
+    "changes": "print(json.dumps(process_state.changes(before)))",
     "events": "print('torchmedic' in repr(get_ipython().events.callbacks))",
     "alone": "with torchmedic.watch():\n    model(torch.ones(2, 5))",
 }
@@ -100,7 +100,7 @@ CELLS = {
 @pytest.fixture(scope="module")
 def cells(tmp_path_factory):
     folder = tmp_path_factory.mktemp("notebook")
-    shutil.copy(Path(__file__).with_name("snapshot.py"), folder)
+    shutil.copy(Path(__file__).with_name("process_state.py"), folder)
     variables = {**os.environ, "TORCHMEDIC_STRICT": "1", "OMP_NUM_THREADS": "1"}
     with kernels.kernel(folder, variables) as run:
         return {name: run(source) for name, source in CELLS.items()}

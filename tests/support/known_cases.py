@@ -22,7 +22,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-CASES = Path(__file__).parent / "cases"
+CASES = Path(__file__).parents[1] / "cases"
 FIELDS = ("rank", "ranks", "host", "step", "module", "samples", "confidence", "severity")
 KEYS = {"file", "name", "text", "code", "says", "never", "at", "related", "led_to", "others"}
 KEYS |= {"first", "outcome", "mend", "command", "flags", "gaps", "led_to_says", *FIELDS}

@@ -12,7 +12,7 @@ import sys
 import traceback
 import weakref
 
-import snapshot
+import process_state
 
 import torchmedic
 
@@ -185,12 +185,12 @@ def with_lasting_effects():
 
 
 if __name__ == "__main__":
-    snapshot.follow_atexit()
+    process_state.follow_atexit()
     before_torch()
     train(*make(), data(num_workers=1))  # torch itself sets a handler and some variables
-    before = snapshot.take()
+    before = process_state.take()
     seen["at first"] = {name: before[name] for name in ("patches", "modules", "finders", "atexit")}
     after_torch()
-    seen["changes"] = snapshot.changes(before)
+    seen["changes"] = process_state.changes(before)
     with_lasting_effects()
     print(json.dumps(seen))

@@ -10,7 +10,7 @@ import pytest
 
 from jobs import TORCHMEDIC, plain
 from pages import HOSTILE, MIB, everything, finding, stuck
-from sources.texts import CRASH
+from texts import CRASH
 from torchmedic.api.explaining import explain_as_page
 from torchmedic.api.reporting import page, save_reports
 from torchmedic.model.collectives import Collective, CollectiveCounters
@@ -193,7 +193,7 @@ def test_a_timeline_that_nothing_judged_claims_no_verdict():
 
 
 def test_several_runs_get_a_verdict_each_and_only_one_is_drawn():
-    stored = Path(__file__).parent / "fixtures" / "format-1"
+    stored = Path(__file__).parents[1] / "fixtures" / "format-1"
     for name in ("nan", "deadlock"):
         shutil.copytree(stored / name, name)
     diagnosis, content = explain_as_page("deadlock", "nan")

@@ -17,7 +17,7 @@ STOP = ["--stop", "--hang-after", "1"]
 
 
 def copy_job():
-    shutil.copy(Path(__file__).parent / "live" / "hanging_job.py", "train.py")
+    shutil.copy(Path(__file__).with_name("hanging_job.py"), "train.py")
 
 
 def launch(fault, ranks=2):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 TORCHMEDIC = [sys.executable, "-m", "torchmedic"]
+SIMULATED_DEVICE = Path(__file__).with_name("simulated_device.py")
 SECONDS = 300  # only so that a hang fails the test
 
 

@@ -15,7 +15,7 @@ GPU = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device"),
 ]
-KEPT_DUMPS = Path(__file__).parent / "fixtures" / "nccl"
+KEPT_DUMPS = Path(__file__).parents[2] / "fixtures" / "nccl"
 
 
 def variants(*cases, on_cpu=True):

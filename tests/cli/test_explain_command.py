@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from sources.texts import CRASH, STEPS
+from texts import CRASH, STEPS
 from torchmedic.cli.progress import SHOWN_FROM_BYTES
 
 EXPLAIN = [sys.executable, "-m", "torchmedic", "explain"]

@@ -2,11 +2,10 @@
 
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
-from jobs import plain, script, watched
+from jobs import SIMULATED_DEVICE, plain, script, watched
 
 pytestmark = pytest.mark.warm
 
@@ -240,7 +239,7 @@ READS = """
 
 
 def test_counting_reads_leaves_subclasses_and_warnings_alone():
-    shutil.copy(Path(__file__).with_name("simulated_device.py"), ".")
+    shutil.copy(SIMULATED_DEVICE, ".")
     result = watched("python", script(READS))
     assert result.stdout.startswith("cpu item 7.0 [2.0]\n" * 2 + "set() False\n"), result.stderr
     assert result.report["gaps"] == []
