@@ -87,11 +87,11 @@ CELLS = {
     "reloaded": WRONG_SHAPE,
     "unload": "%unload_ext torchmedic",
     "unwatched": WRONG_SHAPE,
-    "before": "import json, process_state; process_state.follow_atexit(); before = process_state.take()",
+    "before": "import json, process_state as state; state.follow_atexit(); before = state.take()",
     "load again": "%load_ext torchmedic",
     "watched": "train(model, optimizer, bad)",
     "unload again": "%unload_ext torchmedic",
-    "changes": "print(json.dumps(process_state.changes(before)))",
+    "changes": "print(json.dumps(state.changes(before)))",
     "events": "print('torchmedic' in repr(get_ipython().events.callbacks))",
     "alone": "with torchmedic.watch():\n    model(torch.ones(2, 5))",
 }
