@@ -45,7 +45,8 @@ def test_an_impossible_line_in_a_snapshot_is_no_location():
 
 
 def test_a_dump_with_an_impossible_line_is_refused():
-    entry = {"profiling_name": "gloo:barrier", "frames": [{"filename": "a.py", "line": VAST}]}
+    frames = [{"filename": "a.py", "line": VAST}]
+    entry = {"profiling_name": "gloo:barrier", "collective_seq_id": 1, "frames": frames}
     with pytest.raises(TorchmedicError, match="not a readable Flight Recorder dump"):
         explained(pickle.dumps({"entries": [entry]}))
 
@@ -58,6 +59,11 @@ def test_a_recorded_file_with_an_impossible_number_is_damaged():
         frame["line"] = VAST
     error.write_text(json.dumps(record))
     assert any(error.name in gap for gap in api.explain("run").gaps)
+
+
+def test_entities_are_read_but_a_urls_parameters_are_not_taken_for_them():
+    (finding,) = explained(b"ValueError: &lt;x&gt; isn&#39;t at /?a=1&region=eu\n").findings
+    assert finding.title == "ValueError: <x> isn't at /?a=1&region=eu"
 
 
 def test_a_long_number_within_a_message_is_no_damage():

@@ -11,8 +11,8 @@ from torchmedic.model.facts import Line
 from torchmedic.model.settings import Settings
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.text import blocks, search
+from torchmedic.sources.text.part_reader import other_readers
 from torchmedic.sources.text.reader import Cue
-from torchmedic.sources.text.readers import other_readers
 from torchmedic.sources.text.scanner import LONGEST_LINE
 from torchmedic.sources.text.tracebacks.reader import Tracebacks
 

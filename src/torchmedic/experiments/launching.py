@@ -22,7 +22,7 @@ from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder import read_record
 from torchmedic.sources.run_folder.files import content
 from torchmedic.supervisor import folder
-from torchmedic.supervisor.ending import kill_job
+from torchmedic.supervisor.ending import kill_job, process_tree
 from torchmedic.supervisor.job import Job
 from torchmedic.supervisor.monitors import Monitor
 
@@ -113,10 +113,8 @@ class _SandboxMonitor:
 
 def _cpu_seconds(pid: int) -> float:
     total = 0.0
-    with contextlib.suppress(psutil.Error):
-        first = psutil.Process(pid)
-        for process in (first, *first.children(recursive=True)):
-            with contextlib.suppress(psutil.Error):
-                times = process.cpu_times()
-                total += times.user + times.system + times.children_user + times.children_system
+    for process in process_tree(pid):
+        with contextlib.suppress(psutil.Error):
+            times = process.cpu_times()
+            total += times.user + times.system + times.children_user + times.children_system
     return total

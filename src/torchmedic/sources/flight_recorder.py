@@ -50,12 +50,11 @@ class _Frame(Struct, frozen=True, gc=False):
     name: str = ""
 
 
-class _Entry(Struct, gc=False):
+class _Entry(Struct, gc=False, kw_only=True):
     process_group: tuple[str, str] | str = ""
     profiling_name: str = ""
     pg_id: int | None = None
-    collective_seq_id: int | None = None
-    seq_id: int = 0  # before torch 2.4
+    sequence: int = msgspec.field(name="collective_seq_id")
     is_p2p: bool = False
     state: str = ""
     retired: bool = False
@@ -75,10 +74,6 @@ class _Entry(Struct, gc=False):
         return self.profiling_name.rpartition(":")[0]
 
     @property
-    def sequence(self) -> int:
-        return self.seq_id if self.collective_seq_id is None else self.collective_seq_id
-
-    @property
     def is_pending(self) -> bool:
         """gloo leaves `state` at "scheduled" for ever; NCCL retires a call that timed out."""
         if self.profiling_name.startswith("nccl") and self.state:
@@ -87,7 +82,6 @@ class _Entry(Struct, gc=False):
 
 
 class _Config(Struct):
-    desc: str = ""
     ranks: str | list[int] = ""
 
 

@@ -13,14 +13,21 @@ if TYPE_CHECKING:
 GRACE_SECONDS = 5.0
 
 
+def process_tree(pid: int) -> list[psutil.Process]:
+    """Returns the process and then all its descendants, or nothing if it has ended."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        first = psutil.Process(pid)
+        return [first, *first.children(recursive=True)]
+    return []
+
+
 def end_job(job: subprocess.Popen[bytes]) -> None:
     import psutil
 
     # Listed first: once a launcher has gone, its ranks are nobody's children.
-    try:
-        family = psutil.Process(job.pid).children(recursive=True)
-    except psutil.Error:
-        family = []
+    family = process_tree(job.pid)[1:]
 
     def alive(process: psutil.Process) -> bool:
         with contextlib.suppress(psutil.Error):
@@ -45,13 +52,11 @@ def kill_job(pid: int) -> None:
     """All at once, so that no process sees another die and no handler saves a checkpoint."""
     import psutil
 
-    with contextlib.suppress(psutil.Error):
-        first = psutil.Process(pid)
-        doomed = [each for each in (first, *first.children(recursive=True)) if not _cleans_up(each)]
-        for act in (psutil.Process.suspend, psutil.Process.kill):
-            for process in doomed:
-                with contextlib.suppress(psutil.Error):
-                    act(process)
+    processes = [each for each in process_tree(pid) if not _cleans_up(each)]
+    for act in (psutil.Process.suspend, psutil.Process.kill):
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                act(process)
 
 
 def _cleans_up(process: psutil.Process) -> bool:

@@ -5,26 +5,23 @@ from __future__ import annotations
 import contextlib
 from pathlib import Path
 
-import psutil
-
 from torchmedic.experiments.sandbox.guard.calls import Call, numbers
+from torchmedic.supervisor.ending import process_tree
 
 _WAITING = ("wait_for_partner", "fifo_open")  # where the kernel holds such a process
 
 
 def awaited(job: int) -> str:
     """The path of such a FIFO, or ""."""
-    with contextlib.suppress(psutil.Error):
-        first = psutil.Process(job)
-        for process in (first, *first.children(recursive=True)):
-            with contextlib.suppress(OSError, ValueError):
-                if Path(f"/proc/{process.pid}/wchan").read_text() in _WAITING:
-                    number, *rest = Path(f"/proc/{process.pid}/syscall").read_text().split()
-                    call = Call("openat", process.pid, tuple(int(word, 16) for word in rest))
-                    if int(number) == numbers()["openat"]:
-                        path = call.absolute(call.string(call.arguments[1]), call.integer(0))
-                        if _is_a_copy(path, process.pid):
-                            return path
+    for process in process_tree(job):
+        with contextlib.suppress(OSError, ValueError):
+            if Path(f"/proc/{process.pid}/wchan").read_text() in _WAITING:
+                number, *rest = Path(f"/proc/{process.pid}/syscall").read_text().split()
+                call = Call("openat", process.pid, tuple(int(word, 16) for word in rest))
+                if int(number) == numbers()["openat"]:
+                    path = call.absolute(call.string(call.arguments[1]), call.integer(0))
+                    if _is_a_copy(path, process.pid):
+                        return path
     return ""
 
 

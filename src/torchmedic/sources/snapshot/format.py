@@ -13,16 +13,11 @@ ROUNDING = 512  # the allocator hands out multiples of this
 Amount = Annotated[int, Meta(ge=0, le=2**63 - 1)]  # bytes or microseconds, in torch's 64 bits
 
 
-class _History(Struct, gc=False):
-    frames: Any = ()
-
-
 class Block(Struct, gc=False):
     size: Amount
     state: str
-    address: int | None = None  # before torch 2.1 blocks only follow each other
+    address: int
     frames: Any = ()
-    history: list[_History] = []  # where the frames were before torch 2.1
 
 
 class Segment(Struct, gc=False):
@@ -70,11 +65,6 @@ def devices_in(plain: Any) -> list[Device]:
     segments: dict[int, list[Segment]] = {}
     for segment in snapshot.segments:
         segments.setdefault(segment.device, []).append(segment)
-        address = segment.address
-        for block in segment.blocks:
-            block.address = address if block.address is None else block.address
-            block.frames = block.frames or (block.history[0].frames if block.history else ())
-            address += block.size
     return [
         Device(
             f"cuda:{number}",

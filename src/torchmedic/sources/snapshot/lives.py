@@ -52,11 +52,9 @@ def lives_of(device: Device, stacks: Stacks) -> list[Life]:
         elif entry.action in FREES and life:
             life.died = min(life.died, at)
     for block in (block for segment in device.segments for block in segment.blocks):
-        life = latest.get(block.address or 0)
+        life = latest.get(block.address)
         if block.state == ALIVE and life is None:
-            lives.append(
-                Life(block.address or 0, block.size, BEFORE, end, stacks.read(block.frames))
-            )
+            lives.append(Life(block.address, block.size, BEFORE, end, stacks.read(block.frames)))
         elif block.state == ALIVE and life and life.died == end:
             life.size = block.size  # the trace has the request, and the block may be larger
     return lives

@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
+import webencodings  # type: ignore[import-untyped]
+
 CHUNK_BYTES = 1 << 20  # stays in the processor's cache while it is searched and counted
 OVERLAP_BYTES = 256  # longer than any anchor, so that cutting an endless line hides none
 SNIFF_BYTES = 4096
@@ -15,12 +17,8 @@ SNIFF_BYTES = 4096
 _TERMINAL_CODE = re.compile(
     rb"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\r\n]{0,2000}(?:\x07|\x1b\\)|\([0-~]|[=>78M])"
 )
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Latin-1 leaves bytes as they are, and is far faster than decoding a UTF-8 log and encoding it.
+_UNCHANGED = webencodings.Encoding("latin-1", codecs.lookup("latin-1"))
 
 
 def chunks_of(stream: BinaryIO) -> Iterator[bytes]:
@@ -36,32 +34,10 @@ def peeked(chunks: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:
     return head, itertools.chain([head], rest)
 
 
-def wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32, by its mark or by the zero bytes beside ASCII; None for anything else."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    sample = head[:SNIFF_BYTES]
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    # With none at the start, wide text was appended to narrow; dropping the zeros reads both.
-    if (
-        0 in sample[:16]
-        and max(even, odd) > len(sample) // 4
-        and min(even, odd) <= len(sample) // 50
-    ):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
 def as_utf8(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    head, chunks = peeked(chunks)
-    if encoding := wide_encoding(head):
-        decoder = codecs.getincrementaldecoder(encoding)("replace")
-        for chunk in chunks:
-            yield decoder.decode(chunk).encode(errors="replace")
-    else:
-        yield next(chunks).removeprefix(codecs.BOM_UTF8)
-        yield from chunks
+    """Converts text that starts with a byte order mark, and takes all other text for UTF-8."""
+    texts, encoding = webencodings.iter_decode(chunks, _UNCHANGED)
+    return (text.encode("latin-1" if encoding is _UNCHANGED else "utf-8") for text in texts)
 
 
 def blocks_of(chunks: Iterable[bytes]) -> Iterator[bytes]:

@@ -12,14 +12,42 @@ from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.text.anchored import AnchoredLines
 from torchmedic.sources.text.attempts import Part
 from torchmedic.sources.text.error_lines import ErrorLines
+from torchmedic.sources.text.exits import Exits
+from torchmedic.sources.text.forward_calls import ForwardCalls
+from torchmedic.sources.text.function_tables import FunctionTables
+from torchmedic.sources.text.layers import Layers
+from torchmedic.sources.text.operator_tables import OperatorTables
+from torchmedic.sources.text.phase_tables import PhaseTables
+from torchmedic.sources.text.position_lines import PositionLines
 from torchmedic.sources.text.reader import Reader
-from torchmedic.sources.text.readers import other_readers
+from torchmedic.sources.text.recompiles import Recompiles
 from torchmedic.sources.text.restarts import Crash
 from torchmedic.sources.text.scanner import Scanner
 from torchmedic.sources.text.search import DIGITS, Hit
+from torchmedic.sources.text.series import NonFiniteValues
+from torchmedic.sources.text.settings import Settings
 from torchmedic.sources.text.splitting import Splitter
+from torchmedic.sources.text.stacks import Stacks
 from torchmedic.sources.text.tail import Tail
 from torchmedic.sources.text.tracebacks.reader import Tracebacks
+from torchmedic.sources.text.watchdog import Watchdog
+
+
+def other_readers(own_packages: tuple[str, ...]) -> list[Reader]:
+    return [
+        Stacks(own_packages),
+        Exits(),
+        Layers(),
+        Settings(),
+        FunctionTables(),
+        OperatorTables(),
+        PhaseTables(),
+        Recompiles(own_packages),
+        Watchdog(own_packages),
+        PositionLines(),
+        NonFiniteValues(),
+        ForwardCalls(own_packages),
+    ]
 
 
 class PartReader:

@@ -2,17 +2,10 @@
 
 from __future__ import annotations
 
+import html
 import re
 
 _SPELLINGS = {
-    "&nbsp;": " ",
-    "&quot;": '"',
-    "&#34;": '"',
-    "&#39;": "'",
-    "&#x27;": "'",
-    "&lt;": "<",
-    "&gt;": ">",
-    "&amp;": "&",
     "\xa0": " ",
     "\u201c": '"',
     "\u201d": '"',
@@ -21,15 +14,12 @@ _SPELLINGS = {
     "\u200b": "",
     "\ufeff": "",
     "#011": "\t",
-    "**init**": "__init__",
-    "**main**": "__main__",
-    "**call**": "__call__",
-    "**getitem**": "__getitem__",
-    "**next**": "__next__",
-    "**iter**": "__iter__",
-    "**del**": "__del__",
 }
+_DUNDERS = ("init", "main", "call", "getitem", "next", "iter", "del")  # Markdown makes them bold
+_SPELLINGS |= {f"**{name}**": f"__{name}__" for name in _DUNDERS}
 _MISSPELLED = re.compile("|".join(map(re.escape, _SPELLINGS)))
+# Only whole entities: HTML would also read one in a URL's "&region=". None is a line break.
+_ENTITY = re.compile(r"&(?:[a-z]{2,6}|#x?[2-9]\w);")
 # Colour codes whose escape character was spelled out, replaced or dropped.
 _COLOUR = re.compile(r"\[(?:[0349][\d;]{0,14}|[12](?:;[\d;]{1,12})?)m(?!s?\]|in\b| ?\d+s)")
 _ESCAPE_CHARACTER = re.compile(r"(?:#033|\^\[|\\x1b|\\u001b|\\033|[\ufffd\u241b\u2190])(?=\[\d)")
@@ -41,7 +31,9 @@ _BOLD = re.compile(r"(?<![\w*(])\*\*(?=\S)([^*\n]{1,2000})(?<=[^\s(,])\*\*(?![*(
 
 def respelled(text: str) -> str:
     """Safe on many lines at once."""
-    if not text.isascii() or "&" in text or "#011" in text or "**" in text:
+    if "&" in text:
+        text = _ENTITY.sub(lambda found: html.unescape(found[0]), text)
+    if not text.isascii() or "#011" in text or "**" in text:
         text = _MISSPELLED.sub(lambda found: _SPELLINGS[found[0]], text)
     if "[" in text and _COLOUR.search(text):
         text = _COLOUR.sub("", _ESCAPE_CHARACTER.sub("", text))
