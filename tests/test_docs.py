@@ -9,8 +9,8 @@ import pytest
 
 import torchmedic
 from torchmedic import cli, probe
+from torchmedic.diagnosis.rule_loading import all_rules
 from torchmedic.model.findings import Diagnosis, Finding
-from torchmedic.rules import all_rules
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

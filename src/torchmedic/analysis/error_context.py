@@ -43,6 +43,12 @@ def innermost(scene: ErrorContext) -> Layer | None:
     return scene.layers[-1] if scene.layers else None
 
 
+def torch_layer(scene: ErrorContext) -> Layer | None:
+    """Return the module that was being called, if it is a layer with recorded arguments."""
+    layer = innermost(scene)
+    return layer if layer and layer.arguments else None
+
+
 def name_of(layer: Layer) -> str:
     if layer.path.isdecimal():  # a place in a Sequential reads like a quantity
         return f"{layer.kind} `{layer.path}`"

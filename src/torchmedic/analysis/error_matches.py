@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
-from torchmedic.analysis.claims import Claim, claim, quote
-from torchmedic.analysis.patterns import first_match, possible
+from torchmedic.analysis.claims import quote
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Line
-from torchmedic.model.findings import Confidence, Quote
+from torchmedic.model.findings import Quote
 from torchmedic.probe.schema.base import F, Fact
 from torchmedic.probe.schema.errors import Raised
 
@@ -34,6 +33,19 @@ FINISHED = ("'train_runtime'", "raining complete", "raining finished", "`Trainer
 
 LONGEST_RETYPED = 200
 LEAD_CHARACTERS = 100  # a report shows only the start of a quote
+
+
+class HasAnchors(Hashable, Protocol):
+    """A pattern that is compiled and tried only on a text that holds one of its anchors."""
+
+    @property
+    def anchors(self) -> tuple[str, ...]: ...
+
+    @property
+    def regex(self) -> str: ...
+
+
+Pattern = str | HasAnchors
 
 
 class ErrorMatch(NamedTuple):
@@ -76,30 +88,12 @@ class ErrorMatch(NamedTuple):
         return any(link.calls(*functions) for link in self.links)
 
 
-class Known(NamedTuple):
-    """An error whose wording alone settles the diagnosis. The pattern's groups fill the prose."""
-
-    pattern: str
-    title: str
-    explanation: tuple[str, ...]
-    fix: tuple[str, ...]
-    confidence: Confidence = "confirmed"
-
-    def filled(self, seen: ErrorMatch) -> Known:
-        words = {**seen.match.groupdict(""), "host": seen.fact.origin.host or "the job's machine"}
-        return self._replace(
-            title=self.title.format_map(words),
-            explanation=tuple(point.format_map(words) for point in self.explanation),
-            fix=tuple(point.format_map(words) for point in self.fix),
-        )
-
-
-def error_matches(evidence: Evidence, *patterns: str) -> list[ErrorMatch]:
+def error_matches(evidence: Evidence, *patterns: Pattern) -> list[ErrorMatch]:
     """One for each failure that matches or, if none does, for each line that was not survived."""
     return raised_matches(evidence, *patterns) or line_matches(evidence, *patterns)
 
 
-def raised_matches(evidence: Evidence, *patterns: str) -> list[ErrorMatch]:
+def raised_matches(evidence: Evidence, *patterns: Pattern) -> list[ErrorMatch]:
     """Of the patterns that fit a chain the first one counts, at the earliest link that it fits."""
     seen = []
     for last in evidence.of(Raised):
@@ -109,11 +103,11 @@ def raised_matches(evidence: Evidence, *patterns: str) -> list[ErrorMatch]:
     return seen
 
 
-def line_matches(evidence: Evidence, *patterns: str) -> list[ErrorMatch]:
+def line_matches(evidence: Evidence, *patterns: Pattern) -> list[ErrorMatch]:
     if ended_well(evidence):
         return []
     lines, folded = _lines_to_search(evidence)
-    present = possible(patterns, folded)
+    present = _possible(patterns, folded)
     hits = filter(None, (_first_match(present, [line]) for line in lines if present))
     seen = [ErrorMatch(line, match) for line, match in hits if _is_meant(line, match)]
     if not seen or any(evidence.failures()) or any(ended.status for ended in evidence.of(Exit)):
@@ -136,31 +130,6 @@ def survived(fact: Raised | Line) -> bool:
 
 def ended_well(evidence: Evidence) -> bool:
     return any(ended.of == "job" and ended.status == 0 for ended in evidence.of(Exit))
-
-
-def recognised(evidence: Evidence, table: Sequence[Known]) -> Iterator[tuple[Known, ErrorMatch]]:
-    """The table runs from the most exact wording to the least."""
-    by_pattern = {known.pattern: known for known in table}
-    for seen in error_matches(evidence, *by_pattern):
-        yield by_pattern[seen.match.re.pattern], seen
-
-
-def known_errors(evidence: Evidence, *table: Known) -> Iterator[Claim]:
-    return (told(known, seen) for known, seen in recognised(evidence, table))
-
-
-def told(known: Known, seen: ErrorMatch, *also: Fact, located: bool = True) -> Claim:
-    known = known.filled(seen)
-    return claim(
-        *seen.cites,
-        *also,
-        title=known.title,
-        explanation=known.explanation,
-        fix=known.fix,
-        confidence=known.confidence,
-        located=located,
-        quotes=seen.quotes,
-    )
 
 
 def cited_once(facts: Sequence[F]) -> Iterator[Sequence[F]]:
@@ -198,16 +167,42 @@ def _is_meant(line: Raised | Line, match: re.Match[str]) -> bool:
 
 
 def _first_match(
-    patterns: Sequence[str], facts: Sequence[Raised | Line]
+    patterns: Sequence[Pattern], facts: Sequence[Raised | Line]
 ) -> tuple[Raised | Line, re.Match[str]] | None:
-    if hit := first_match(patterns, [fact.text for fact in facts]):
+    if hit := _search(patterns, [fact.text for fact in facts]):
         return facts[hit[0]], hit[1]
     for fact in filter(_may_be_retyped, facts):
         text = re.sub(r"(?<=[a-z]):(?=[A-Za-z])", ": ", fact.text)
         text = re.sub(r"(?<=signal: )[a-z]", lambda first: first[0].upper(), text)
-        if loose := first_match(patterns, [text], re.IGNORECASE):
+        if loose := _search(patterns, [text], re.IGNORECASE):
             return fact, loose[1]
     return None
+
+
+def _search(
+    patterns: Sequence[Pattern], texts: Sequence[str], flags: int = 0
+) -> tuple[int, re.Match[str]] | None:
+    """Find the first pattern that matches any text, and the index of the first such text."""
+    for pattern in _possible(patterns, "\n".join(texts).casefold()) if texts else ():
+        compiled = _compile(pattern, flags)
+        for index, text in enumerate(texts):
+            if match := compiled.search(text):
+                return index, match
+    return None
+
+
+def _possible(patterns: Sequence[Pattern], folded: str) -> list[Pattern]:
+    """Leave out the patterns whose anchors are not in a text, which is given in folded case."""
+    return [
+        pattern
+        for pattern in patterns
+        if isinstance(pattern, str) or any(each.casefold() in folded for each in pattern.anchors)
+    ]
+
+
+@functools.cache  # the rules have more patterns than `re` keeps
+def _compile(pattern: Pattern, flags: int) -> re.Pattern[str]:
+    return re.compile(pattern if isinstance(pattern, str) else pattern.regex, flags)
 
 
 def _may_be_retyped(fact: Raised | Line) -> bool:

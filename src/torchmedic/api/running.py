@@ -149,7 +149,7 @@ def _prepare(place: RunFolder | None) -> None:
         signature.sign(place.record)
     for module in ("diagnosis.judge", "sources.run_folder", "reports.terminal"):
         importlib.import_module(f"torchmedic.{module}")
-    importlib.import_module("torchmedic.rules").all_rules()
+    importlib.import_module("torchmedic.diagnosis.rule_loading").load_rules()
     importlib.import_module("torchmedic.reports.html").prepare()
 
 

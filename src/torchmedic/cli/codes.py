@@ -15,10 +15,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    from torchmedic.diagnosis.rule_loading import load_rules
     from torchmedic.reports import manual, terminal
-    from torchmedic.rules import all_rules
 
-    pages = {rule.code: manual.Page(rule.code, rule.group, rule.manual) for rule in all_rules()}
+    rules, gaps = load_rules()
+    for gap in gaps:
+        print(f"torchmedic: {gap}", file=sys.stderr)
+    pages = {rule.code: manual.ManualPage(rule.code, rule.group, rule.manual) for rule in rules}
     width = terminal.width_of(sys.stdout)
     if arguments.code is None:
         print(manual.index(pages.values(), width))

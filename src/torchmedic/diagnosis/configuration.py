@@ -63,9 +63,11 @@ def _parse(text: str) -> Settings | None:
 def _check_codes(codes: tuple[str, ...]) -> None:
     if not codes:
         return
-    from torchmedic.rules import all_rules  # late: the job should start before the rules load
+    # Imported late: the job should start before the rules load.
+    from torchmedic.diagnosis.rule_loading import load_rules
 
-    known = [rule.code for rule in all_rules()]
-    for code in codes:
+    rules, gaps = load_rules()
+    known = [rule.code for rule in rules]
+    for code in () if gaps else codes:  # a code may belong to the plug-in that failed to load
         if code not in known:
             raise unknown("code", code, known)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from torchmedic.analysis.claims import Claim
 from torchmedic.diagnosis import attempts
 from torchmedic.diagnosis.ranking import Fault, rank
+from torchmedic.diagnosis.rule_loading import all_anchors, all_rules, check_claims, load_rules
 from torchmedic.diagnosis.source_lines import (
     is_ignored_in_source,
     mistyped_ignores,
@@ -32,14 +33,12 @@ from torchmedic.probe.schema.base import with_origin
 from torchmedic.probe.schema.numerics import Capsule
 from torchmedic.probe.schema.preflight import ScannedLoader
 from torchmedic.reports.redaction import redacted
-from torchmedic.rules import all_rules
 from torchmedic.rules.rule import Rule
 from torchmedic.sources.options import ReadOptions
 
 
 def read_options(settings: Settings) -> ReadOptions:
-    anchors = sorted({anchor for rule in all_rules() for anchor in rule.anchors})
-    return ReadOptions(anchors=tuple(anchors), own_packages=settings.own_packages)
+    return ReadOptions(anchors=all_anchors(), own_packages=settings.own_packages)
 
 
 def judge_jobs(jobs: Sequence[Evidence], settings: Settings) -> tuple[Diagnosis, Evidence]:
@@ -92,7 +91,7 @@ def judge(evidence: Evidence, settings: Settings, rules: Sequence[Rule] | None =
 
 
 def _judge_attempt(evidence: Evidence, settings: Settings, rules: Iterable[Rule]) -> Diagnosis:
-    gaps: list[str] = []
+    gaps = list(load_rules().gaps)
     faults = rank(evidence, _claims(evidence, rules, gaps))
     a_rule_failed = bool(gaps)
     for fault in faults:
@@ -132,10 +131,13 @@ def _claims(
     for rule in rules:
         try:
             claims = list(rule.find(evidence))
-        except Exception as error:
+            if rule.plugin:
+                check_claims(claims, evidence)
+        except (Exception, SystemExit) as error:
             if os.environ.get("TORCHMEDIC_STRICT"):
                 raise
-            gaps.append(f"the rule {rule.code} failed, which is a bug in torchmedic: {error!r}")
+            owner = f"the plug-in {rule.plugin}" if rule.plugin else "torchmedic"
+            gaps.append(f"the rule {rule.code} failed, which is a bug in {owner}: {error!r}")
         else:
             yield from ((rule, claim) for claim in claims)
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from torchmedic.diagnosis.rule_loading import all_rules
 from torchmedic.model.errors import unknown
 from torchmedic.model.findings import Finding, Place
-from torchmedic.rules import all_rules
 
 LARGEST_SOURCE = 2_000_000  # bytes; anything larger is not a hand-written file
 LINES_BEFORE, LINES_AFTER = 3, 2  # around where it went wrong; one line around a related place

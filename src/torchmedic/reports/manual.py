@@ -1,4 +1,4 @@
-"""The rules' manual pages, for a terminal."""
+"""Formats the rules' manual pages, and their index, for a terminal."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 
-class Page(NamedTuple):
+class ManualPage(NamedTuple):
     code: str
     group: str
     text: str  # Markdown; the first line is a summary
 
 
-def index(pages: Iterable[Page], width: int) -> str:
+def index(pages: Iterable[ManualPage], width: int) -> str:
     ordered = sorted(pages, key=lambda page: (page.group == "fallback", page.group, page.code))
     column = max(len(page.code) for page in ordered) + 4
     hang = " " * (column if width >= 2 * column else 6)
@@ -28,7 +28,7 @@ def index(pages: Iterable[Page], width: int) -> str:
     return "\n".join([*lines, "", "`torchmedic codes CODE` prints one's manual page."])
 
 
-def page(manual: Page, width: int) -> str:
+def page(manual: ManualPage, width: int) -> str:
     blocks = [f"{manual.code} ({manual.group})"]
     for block in manual.text.split("\n\n"):
         if block.startswith(("    ", "```")):

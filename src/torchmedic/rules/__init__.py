@@ -1,20 +1,25 @@
-"""Facts to findings. Each file in a group's folder is one diagnosis, or a `_private` helper."""
+"""Turns facts into findings. A group's folder holds its rules, their helpers and errors.toml.
 
-from __future__ import annotations
+The names exported here are all that a plug-in needs; docs/extending.md describes them.
+"""
 
-import functools
-import importlib
-import pkgutil
-import re
+from torchmedic.analysis.claims import Claim, Effect, claim, place
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.model.evidence import Evidence
+from torchmedic.model.facts import Exit, Line
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules.rule import rule
 
-from torchmedic.rules.rule import Rule
-
-
-@functools.cache
-def all_rules() -> tuple[Rule, ...]:
-    """Every rule, found by its file: there is no table to keep."""
-    found = []
-    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
-        if re.fullmatch(r"\w+\.[a-z]\w*", module.name.removeprefix(f"{__name__}.")):
-            found.append(importlib.import_module(module.name).diagnose)
-    return tuple(found)
+__all__ = [
+    "Claim",
+    "Effect",
+    "ErrorMatch",
+    "Evidence",
+    "Exit",
+    "Line",
+    "Raised",
+    "claim",
+    "error_matches",
+    "place",
+    "rule",
+]

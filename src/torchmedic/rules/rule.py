@@ -1,30 +1,44 @@
-"""How a rule is declared."""
+"""Declares a rule: its code, its manual page, and how its findings rank against others."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import Struct
 
 from torchmedic.analysis.claims import Claim, Effect
+from torchmedic.analysis.known_errors import Anchor, KnownError, known_matches
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Outcome
 
-Diagnose = Callable[[Evidence], Iterable[Claim]]
+Diagnose = Callable[..., Iterable[Claim]]
 
 
-class Rule(Struct, frozen=True):
+class Rule(Struct, frozen=True, kw_only=True):
     code: str
-    group: str
     manual: str
-    find: Diagnose
-    anchors: tuple[str, ...]
-    refines: tuple[str, ...]
-    leads_to: tuple[Effect, ...]
-    follows: tuple[Effect, ...]
-    outcome: Outcome
-    last_resort: bool
+    diagnose: Diagnose | None = None  # None for a code that only errors.toml defines
+    anchors: tuple[Anchor, ...] = ()
+    refines: tuple[str, ...] = ()
+    leads_to: tuple[Effect, ...] = ()
+    follows: tuple[Effect, ...] = ()
+    outcome: Outcome = "failed"
+    last_resort: bool = False
+    takes_known_errors: bool = False
+    # The loader fills in the rest.
+    group: str = ""
+    plugin: str = ""  # empty for a built-in rule
+    known_errors: tuple[KnownError, ...] = ()
+
+    def find(self, evidence: Evidence) -> Iterator[Claim]:
+        if self.diagnose and self.takes_known_errors:
+            yield from self.diagnose(evidence, self.known_errors)
+            return
+        if self.known_errors:
+            yield from (match.claim() for match in known_matches(evidence, self.known_errors))
+        if self.diagnose:
+            yield from self.diagnose(evidence)
 
 
 def rule(
@@ -36,21 +50,31 @@ def rule(
     follows: tuple[Effect, ...] = (),
     outcome: Outcome = "failed",
     last_resort: bool = False,
+    takes_known_errors: bool = False,
 ) -> Callable[[Diagnose], Rule]:
-    """Declare a file's `diagnose` function as a rule. The file's docstring is its manual page.
+    """Declare `diagnose(evidence)` as a rule. The file's docstring is its manual page.
 
     anchors: literals that make a log line a `Line` fact. Exceptions are read without any.
-    refines: codes that this rule says more exactly; theirs is dropped where both cite a fact.
-    leads_to, follows: a finding that follows an effect is folded into one that leads to it.
+    refines: the codes of less exact diagnoses, which are dropped where they cite the same fact.
+    leads_to, follows: a finding that follows an effect is listed under one that leads to it.
     outcome: what an error from this rule means for the job.
-    last_resort: dropped where any other rule cites the same fact.
+    last_resort: its finding is dropped where any other rule cites the same fact.
+    takes_known_errors: the function gets the code's entries in errors.toml as a second argument,
+        and reports them itself. Otherwise they are reported for it, as they are written.
     """
 
-    def declare(find: Diagnose) -> Rule:
-        manual = (sys.modules[find.__module__].__doc__ or code).strip()
-        group = find.__module__.split(".")[-2]
+    def declare(diagnose: Diagnose) -> Rule:
         return Rule(
-            code, group, manual, find, anchors, refines, leads_to, follows, outcome, last_resort
+            code=code,
+            manual=(sys.modules[diagnose.__module__].__doc__ or code).strip(),
+            diagnose=diagnose,
+            anchors=anchors,
+            refines=refines,
+            leads_to=leads_to,
+            follows=follows,
+            outcome=outcome,
+            last_resort=last_resort,
+            takes_known_errors=takes_known_errors,
         )
 
     return declare

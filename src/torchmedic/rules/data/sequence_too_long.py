@@ -16,7 +16,11 @@ from collections.abc import Iterator
 from torchmedic.analysis import bad_samples, error_context, out_of_range
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
-from torchmedic.analysis.error_matches import ErrorMatch, Known, raised_matches, told
+from torchmedic.analysis.error_matches import ErrorMatch, raised_matches
+from torchmedic.analysis.known_errors import (
+    KnownErrors,
+    known_matches,
+)
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
 from torchmedic.probe.schema.errors import Raised
@@ -39,12 +43,6 @@ WARNED = r"longer than the specified maximum sequence length for this model \((\
 ADDS_POSITIONS = ("+= position_embeddings", "+ position_embeddings", "+ self.pe[")
 TABLE_CHECKS = r"srcIndex < srcSelectDimSize|idx_dim < index_size|vectorized gather kernel"
 PADDED = "The samples themselves fit: the batch is padded or joined beyond the limit."
-REFUSED = Known(
-    r"(?:too long for context length|longer than the maximum model length of) (?P<usable>\d{1,9})",
-    "a text is longer than the {usable} tokens that the model takes",
-    (),
-    ("Truncate it to {usable} tokens, or split it into windows.",),
-)
 
 
 @rule(
@@ -52,10 +50,11 @@ REFUSED = Known(
     anchors=("Token indices sequence length is longer", *ADDS_POSITIONS),
     refines=("embedding-index-out-of-range", "index-out-of-range", "shape-mismatch"),
     leads_to=(Effect.BREAKS_CUDA,),
+    takes_known_errors=True,
 )
-def diagnose(evidence: Evidence) -> Iterator[Claim]:
+def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     return bad_samples.with_scan(
-        evidence, ("position",), bad_samples.of_breach(_scanned), _met(evidence)
+        evidence, ("position",), bad_samples.of_breach(_scanned), _met(evidence, known)
     )
 
 
@@ -76,9 +75,9 @@ def _scanned(spot: bad_samples.Spot, breach: OutOfRange) -> bad_samples.Told:
     )
 
 
-def _met(evidence: Evidence) -> Iterator[Claim]:
+def _met(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     yield from out_of_range.breach_claims(evidence, "position", _measured)
-    yield from (told(REFUSED, seen) for seen in raised_matches(evidence, REFUSED.pattern))
+    yield from (match.claim() for match in known_matches(evidence, known))
     _, warned = next(evidence.lines(WARNED), (None, None))
     for seen in raised_matches(evidence, STATED, *SIZES, LOOKUP):
         quoted_line = not error_context.frames_of(seen) and any(evidence.lines(POSITIONS))

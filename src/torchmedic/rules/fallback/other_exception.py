@@ -21,10 +21,14 @@ from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import (
     OTHER_FRAMEWORK,
     SHRUGGED_OFF,
-    Known,
     line_matches,
     quoted,
-    told,
+)
+from torchmedic.analysis.known_errors import (
+    KnownErrors,
+    known_exceptions,
+    known_lines,
+    tagged,
 )
 from torchmedic.analysis.signals import comes_after, interrupted
 from torchmedic.model import wording
@@ -57,29 +61,6 @@ FIRST_STEPS = {
     "FileNotFoundError": "Check that path on the machine that runs the job. A relative one counts "
     "from the folder that the job starts in.",
 }
-NEVER_STARTED = "It stopped there, before any training."
-# These end a command without a traceback.
-REFUSALS = (
-    Known(
-        r"(?P<program>[\w.-]{1,80}): error: (?P<why>(?:argument \S+: |unrecognized arguments"
-        r"|the following arguments are|ambiguous option|one of the arguments).{0,150})",
-        "{program} refused its command line: {why}",
-        (NEVER_STARTED,),
-        ("Correct that option where the job is launched; `--help` lists those that it takes.",),
-    ),
-    Known(
-        r"python[\d.]{0,5}(?:\.exe)?: (?P<why>(?:can't open file|No module named) .{1,200})",
-        "Python found nothing to run: {why}",
-        (NEVER_STARTED,),
-        ("Check the folder that the job starts in, and which environment is active there.",),
-    ),
-    Known(
-        r"\b(?P<program>python[\d.]{0,5}|torchrun|accelerate|deepspeed|mpirun): command not found",
-        "the shell found no `{program}`",
-        (NEVER_STARTED,),
-        ("Activate the environment in the job's own script, before this command.",),
-    ),
-)
 NOT_A_FIGURE = (
     r"(?![-+]?[\d.]+(?:e[-+]?\d+)?(?:$|[^\s\w.]| +(?![a-z]+ [a-z]))|tensor\(|\[[-\d\]]"
     r"|(?i:nan|inf|none|null|false)\b)"
@@ -124,24 +105,21 @@ LAST_LINES = 10  # kinds of line after an error that still only close the log
 
 @rule(
     "other-exception",
-    anchors=(
-        *("error: argument ", "unrecognized arguments", "the following arguments are"),
-        *("ambiguous option", "one of the arguments", ": can't open file", ": No module named"),
-        ": command not found",
-    ),
     last_resort=True,
+    takes_known_errors=True,
 )
-def diagnose(evidence: Evidence) -> Iterator[Claim]:
+def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     fatal = [raised for raised in evidence.of(Raised) if raised.fatal]
     stopped = interrupted(evidence)
     stops = [raised for raised in fatal if any(map(_is_a_stop, raised.chain()))]
+    matches = {
+        id(match.error.last): match for match in known_exceptions(evidence, tagged(known, ""))
+    }
     for raised in fatal:
         aftermath = stopped and (raised.name in RELAYED or _is_a_helpers(raised, stops))
         if not (aftermath or any(map(_is_a_stop, raised.chain()))):
-            yield _unknown(raised)
-    refused = [
-        told(known, seen) for known in REFUSALS for seen in line_matches(evidence, known.pattern)
-    ]
+            yield matches[id(raised)].claim() if id(raised) in matches else _unknown(raised)
+    refused = [match.claim() for entry in known for match in known_lines(evidence, [entry])]
     yield from refused
     if stopped or refused or any(not raised.is_launchers for raised in fatal):
         return

@@ -24,10 +24,8 @@ from typing import NamedTuple
 from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.error_matches import (
     ErrorMatch,
-    Known,
     all_lines,
     error_matches,
-    known_errors,
 )
 from torchmedic.analysis.message_text import found, numbers_in
 from torchmedic.model import wording
@@ -57,71 +55,6 @@ WRAPPERS = {
 }
 WEIGHTS_ENTRY = r"(?:model_?)?state(?:_?dict)?|model|module|net(?:work)?|weights|params(?:_ema)?"
 HEAD_LAYERS = 3  # a few heads, or an embedding and its output layer; more is another model
-OTHERS = (
-    Known(
-        r"unexpected key \"(?P<key>[\w.]{1,200})\" in state_dict",
-        "the checkpoint has `{key}`, and the model does not",
-        ("A leading `module.` means that it was saved from DataParallel or DDP.",),
-        ("Strip such a prefix from the keys, or build the model as the saving run did.",),
-    ),
-    Known(
-        r"used a DP world size of (?P<saved>\d+) but the current world size is (?P<now>\d+)",
-        "the ZeRO checkpoint was saved by {saved} ranks, and is loaded by {now}",
-        ("Its optimizer state is split by rank.",),
-        ("Resume with {saved} ranks, or convert it with DeepSpeed's `ds_to_universal.py`.",),
-    ),
-    Known(
-        r"loaded state dict (?:contains a parameter group that doesn't match|has a different num)",
-        "the saved optimizer state is for other parameters than this optimizer has",
-        ("Layers were frozen, added or grouped differently when it was saved.",),
-        (
-            "To resume, freeze and group the parameters exactly as that run did, before loading.",
-            "To fine-tune, load only the model's weights and start a new optimizer.",
-        ),
-    ),
-    Known(
-        r"Expected state_dict to be dict-like, got <class '(?P<kind>[\w.]{1,120})'",
-        "`load_state_dict` was given a `{kind}`, not a state dict",
-        ("It takes the mapping of names to tensors, not a path or a whole model.",),
-        ("Pass `torch.load(path)`, or its `.state_dict()` if the file holds a whole model.",),
-    ),
-    Known(
-        r"Missing key in checkpoint state_dict: (?P<key>[\w.]{0,200}\w)",
-        "the distributed checkpoint has no `{key}`",
-        ("The model or optimizer is built or wrapped differently from the one that was saved.",),
-        ("Build both as the saving run did, and name them with `get_state_dict` on both sides.",),
-    ),
-    Known(
-        r"Size mismatch between saved torch\.Size\((?P<saved>\[[\d, ]{0,100}\])\) and current: "
-        r"torch\.Size\((?P<now>\[[\d, ]{0,100}\])\) for (?P<key>[\w.]{1,200})",
-        "`{key}` is {saved} in the checkpoint and {now} in the model",
-        ("The model was built with another configuration than the saved one.",),
-        ("Build it with the saving run's configuration.",),
-    ),
-    Known(
-        r"set a tensor of shape torch\.Size\((?P<saved>\[[\d, ]{0,100}\])\) "
-        r"in \"(?P<key>\w{1,80})\" \(which has shape torch\.Size\((?P<now>\[[\d, ]{0,100}\])",
-        "a `{key}` is {saved} in the checkpoint and {now} in the model",
-        ("The configuration differs, or the library is too old to know this architecture.",),
-        ("Use the checkpoint's own configuration, and the library version that it names.",),
-    ),
-    Known(
-        r"is a zip archive \(did you mean|maximum supported version for reading is \d",
-        "the checkpoint was saved by a newer torch than this one",
-        ("The file is sound, but its format is newer than this torch knows.",),
-        ("Upgrade torch, or save it again with `_use_new_zipfile_serialization=False`.",),
-        "likely",
-    ),
-    Known(
-        r"You set `ignore_mismatched_sizes` to `False`",
-        "some weights in the checkpoint have other shapes than the model's",
-        ("The load report above the traceback marks each of them MISMATCH.",),
-        (
-            "Use the checkpoint's own configuration. `ignore_mismatched_sizes=True` gives those "
-            "layers random weights: that is right only for a new head that you will train.",
-        ),
-    ),
-)
 
 
 class Resized(NamedTuple):
@@ -158,7 +91,6 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         whole = seen.last and re.search(r"key\(s\)|mismatch for|While copying", seen.fact.text)
         title, explanation, fix = compare(seen.fact.text if whole else details)
         yield claim(*seen.cites, title=title, explanation=explanation, fix=fix, quotes=())
-    yield from known_errors(evidence, *OTHERS)
     for seen in error_matches(
         evidence, r"No module named '([\w.]+)'|Can't get attribute '([\w.]+)'"
     ):

@@ -16,10 +16,8 @@ from collections.abc import Iterator
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import (
     ErrorMatch,
-    Known,
     cited_once,
     error_matches,
-    known_errors,
 )
 from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
@@ -29,12 +27,6 @@ from torchmedic.rules.rule import rule
 STATED = r"Cannot re-initialize (?:CUDA|XPU|MPS|NPU|MTIA) in forked subprocess"
 # What a GPU tensor that the fork inherited says when it is read or freed.
 INHERITED = r"(?:CUDA|HIP) error: initialization error|cuda runtime error \(3\) : initialization"
-REFUSED = Known(
-    r"Lightning can't create new processes if CUDA is already initialized",
-    "Lightning would have to fork after CUDA was used, which does not survive a fork",
-    ("In a notebook it starts its ranks by forking.",),
-    ("Restart the kernel and leave the GPU alone before `fit`, or run the job as a script.",),
-)
 
 
 @rule(
@@ -44,7 +36,6 @@ REFUSED = Known(
     leads_to=(Effect.ENDS_WORKER,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from known_errors(evidence, REFUSED)
     echoes = loader_echoes(evidence)
     cites = cited_once(echoes)
     for seen in error_matches(evidence, STATED, INHERITED):

@@ -19,7 +19,11 @@ from dataclasses import replace
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, Effect, claim
-from torchmedic.analysis.error_matches import ErrorMatch, Known, error_matches, raised_matches, told
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches, raised_matches
+from torchmedic.analysis.known_errors import (
+    KnownErrors,
+    known_matches,
+)
 from torchmedic.analysis.memory.holders import with_holders
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import deepest_own
@@ -44,16 +48,6 @@ NATIVE = (
     "Suspect the native code that the dataset calls: a decoder, or a handle or thread pool that was"
     ' made before the workers forked (try `multiprocessing_context="spawn"`).'
 )
-POOL_LOST_ONE = Known(
-    r"background workers are no longer alive|subprocesses has abruptly died",
-    "a process that prepares the data ended, and this error does not say why",
-    ("One that leaves no error of its own was most often killed for lack of memory.",),
-    (
-        "Look above for the worker's own error. If there is none, check `dmesg -T` for an"
-        " out-of-memory kill, and use fewer workers (`nnUNet_n_proc_DA`, `-np`, `num_proc`).",
-    ),
-    "likely",
-)
 RETRIALS = {
     "dies": (
         "Loaded again alone, it killed that process too, while other samples load.",
@@ -75,11 +69,12 @@ RETRIALS = {
     "worker-killed",
     anchors=("DataLoader worker (pid",),
     follows=FOLLOWS,
+    takes_known_errors=True,
 )
-def diagnose(evidence: Evidence) -> Iterator[Claim]:
+def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     yield from (replace(made, follows=()) for made in fatal_samples(evidence))
-    for seen in error_matches(evidence, POOL_LOST_ONE.pattern):
-        lost = told(POOL_LOST_ONE, seen, located=False)
+    for match in known_matches(evidence, known):
+        lost = match.claim(located=False)
         yield replace(lost, follows=(*FOLLOWS, Effect.ENDS_RANK), secondhand=True)
     if noticed := error_matches(evidence, BY_SIGNAL, EXITED):
         for made in map(_claim, noticed):

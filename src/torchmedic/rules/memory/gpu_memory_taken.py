@@ -17,8 +17,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, Effect
-from torchmedic.analysis.cuda.error_names import BUSY
-from torchmedic.analysis.error_matches import Known, known_errors
 from torchmedic.analysis.memory.sizes import size_of
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
@@ -34,13 +32,6 @@ ONE_GPU_EACH = (
     "If it is another rank of this job, call `torch.cuda.set_device(local_rank)` first, and load "
     'checkpoints with `map_location="cpu"`.'
 )
-LOCKED = Known(
-    BUSY,
-    "the GPU is busy or unavailable: another process probably has it to itself",
-    ("A GPU in exclusive mode serves one process. A full or wedged one answers the same way.",),
-    (FIND_THE_HOLDER, ONE_GPU_EACH, "If nothing holds it, report {host} to its administrator."),
-    "likely",
-)
 
 
 @rule(
@@ -50,7 +41,6 @@ LOCKED = Known(
     leads_to=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from known_errors(evidence, LOCKED)
     shortage = _gpu_message.shortage(evidence)
     if shortage and (figures := shortage.figures) and figures.verdict == "taken":
         named = figures.held_by_others.bytes >= figures.outside.bytes / 2

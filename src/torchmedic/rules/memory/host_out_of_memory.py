@@ -23,7 +23,12 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import signals
 from torchmedic.analysis.claims import Claim, Effect, claim
-from torchmedic.analysis.error_matches import ErrorMatch, Known, error_matches, recognised, told
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.known_errors import (
+    KnownErrors,
+    known_matches,
+    tagged,
+)
 from torchmedic.analysis.memory.holders import footprint_of, with_holders
 from torchmedic.analysis.memory.sizes import GIB
 from torchmedic.analysis.message_text import found
@@ -61,26 +66,6 @@ KILLERS = (
         "Use a machine, or a limit, with more memory.",
     ),
 )
-PAGING_FILE = Known(
-    r"WinError 1455|paging file is too small|shared file mapping.{0,80}<1455>",
-    "Windows ran out of memory to commit (WinError 1455)",
-    (
-        "RAM and the paging file together are used up. The installation is not broken.",
-        "Each loader worker is a new process that loads torch's CUDA DLLs, and commits gigabytes "
-        "for them.",
-    ),
-    ("Lower `num_workers`, for validation too; 2 is often enough.", "Or enlarge the paging file."),
-)
-PINNED = Known(
-    r"CUDA error: out of memory",
-    "there was no memory left to pin a batch",
-    ("The message says CUDA, but pinned memory is RAM. WSL allows very little of it.",),
-    (
-        "Lower `num_workers` or `prefetch_factor`, or set `pin_memory=False`.",
-        "If `nvidia-smi` shows GPU 0 full, it is instead the pinning thread's context that failed.",
-    ),
-    "likely",
-)
 
 
 @rule(
@@ -97,13 +82,15 @@ PINNED = Known(
     ),
     leads_to=(Effect.ENDS_WORKER,),
     follows=(Effect.GROWS_MEMORY,),
+    takes_known_errors=True,
 )
-def diagnose(evidence: Evidence) -> Iterator[Claim]:
+def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     kills = signals.deaths_by(evidence, "SIGKILL")
+    pinning = known_matches(evidence, tagged(known, "pinning"))
     stated = [
-        *(told(known, seen, located=False) for known, seen in recognised(evidence, [PAGING_FILE])),
+        *(match.claim(located=False) for match in known_matches(evidence, tagged(known, ""))),
         *(_refused(evidence, seen) for seen in error_matches(evidence, REFUSED)),
-        *(told(PINNED, seen) for seen in error_matches(evidence, PINNED.pattern) if _pinning(seen)),
+        *(match.claim() for match in pinning if _pinning(match.error)),
         *(
             with_holders(each, evidence, on_host=True)
             for each in _killed_for_memory(evidence, kills)

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.error_matches import ErrorMatch, Known, error_matches, known_errors
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Value
@@ -61,51 +61,6 @@ UNNAMED = (
     r"|[Ee]xpected (?:object of )?type torch\.(?:\w+ but \w+ (?:type )?torch\.cuda\."
     r"|cuda\.\w+ but \w+ (?:type )?torch\.\w+Tensor)"
 )
-ONE_DEVICE_ONLY = (
-    Known(
-        r"must be a CUDA tensor\.?$|\.is_cuda\(\) to be true, but got false"
-        r"|expected input tensor to be on GPU",
-        "an operation that runs only on a GPU got a tensor that is not on one",
-        (),
-        ("Move the model and this input to the GPU, or use a layer that also runs on the CPU.",),
-    ),
-    Known(
-        r"device_ids and output_device arguments only work with",
-        "DDP is given `device_ids` for a model that is not on that one GPU",
-        (),
-        ("Move the model there first. For a CPU model or a split one, leave `device_ids` out.",),
-    ),
-    Known(
-        r"If capturable=False, state_steps should not be CUDA tensors",
-        "the optimizer's step counters were loaded onto the GPU",
-        ("torch 1.12.0 does this whenever Adam's state is loaded.",),
-        ("Upgrade to torch 1.12.1 or later.",),
-    ),
-    Known(
-        r"cannot pin '[\w.]+' only dense CPU tensors",
-        "the loader is to pin a batch that is already on the GPU, or sparse",
-        (),
-        ("Let the dataset return CPU tensors, and move each batch in the training loop.",),
-    ),
-    Known(
-        r"'lengths' argument should be a 1D CPU int64 tensor",
-        "`pack_padded_sequence` needs its lengths on the CPU",
-        (),
-        ("Pass `lengths.cpu()`.",),
-    ),
-    Known(
-        r"No backend type associated with device type cpu|Tensors must be CUDA and dense",
-        "a collective got a tensor that is not a dense one on the GPU",
-        ("NCCL moves only those. A metric or a counter left on the CPU is the usual one.",),
-        ("Move it to this rank's GPU first.",),
-    ),
-    Known(
-        r"cannot be accessed from Triton \(cpu tensor\?\)",
-        "a Triton kernel got a tensor that is not on the current GPU",
-        (),
-        ("Move its inputs there, and call `torch.cuda.set_device` if that is not GPU 0.",),
-    ),
-)
 MOVE_INPUT = "Move the batch, and keep the result: `x = x.to(device)`."
 MOVE_MODEL = (
     "Call `model.to(device)` after the last layer is added. Layers in a plain list or dict do not"
@@ -123,7 +78,6 @@ MADE_ON_CPU = (
     refines=("compile-failed",),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from known_errors(evidence, *ONE_DEVICE_ONLY)
     for seen in error_matches(evidence, INPUT_AND_WEIGHT, INDICES, TO_NUMPY, *PAIRS, UNNAMED):
         if told := _reading(seen):
             scene = error_context.scene_of(seen)

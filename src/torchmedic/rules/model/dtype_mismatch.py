@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.error_matches import ErrorMatch, Known, error_matches, known_errors
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Layer
 from torchmedic.rules.rule import rule
@@ -71,51 +71,6 @@ UNNAMED = (
     r"|invalid dtype for bias|FSDP expects uniform \w+ \w+ dtype|only support floating point"
     r"|output tensor must have the same type as input tensor"
 )
-SPECIAL = (
-    Known(
-        r"get_mkldnn_dtype",
-        "a CPU layer got a tensor of a dtype that oneDNN lacks, probably float64",
-        ("An LSTM checks its input's dtype, but not that of the state passed with it.",),
-        ("Make the state like the input: `x.new_zeros(...)`, or convert it with `.float()`.",),
-        "likely",
-    ),
-    Known(
-        r"can't convert np\.ndarray of type (?P<kind>numpy\.\w{1,20})",
-        "an array of {kind} cannot become a tensor",
-        ("Strings, `None`, mixed columns or rows of different lengths give `object` or `str`.",),
-        ("Encode or pad the values, then convert the array: `array.astype(np.float32)`.",),
-    ),
-    Known(
-        r"the `-` operator, (?:with|on) (?:a|two) bool tensors? is not supported",
-        "a bool tensor is used in a subtraction",
-        ("Comparisons gave uint8 before torch 1.2, so older code often does this.",),
-        ("Invert a mask with `~mask`, or convert it with `.float()` to compute with it.",),
-    ),
-    Known(
-        r"BFloat16 is not supported on MPS",
-        "a bfloat16 tensor is moved to MPS, which lacks it in this torch or macOS",
-        (),
-        ("Use float32 or float16, or upgrade to torch 2.3 and macOS 14 or later.",),
-    ),
-    Known(
-        r"FlashAttention only supports? fp16 and bf16",
-        "FlashAttention takes only float16 and bfloat16, and got another dtype",
-        (),
-        ("Load the model in bfloat16, or run it under `torch.autocast`.",),
-    ),
-    Known(
-        r"Got unsupported ScalarType BFloat16",
-        "a bfloat16 tensor is handed to NumPy, which has no such dtype",
-        (),
-        ("Convert it first: `x.float().numpy()`.",),
-    ),
-    Known(
-        r"cannot be converted to type (?:at|c10)::Half without overflow",
-        "a constant is too large for float16, which ends at 65504",
-        ("A mask value such as -1e9 is the usual one.",),
-        ("Take it from the tensor's dtype: `torch.finfo(x.dtype).min`.",),
-    ),
-)
 NAMES = {
     "double": "float64",
     "float": "float32",
@@ -143,7 +98,6 @@ HALVES = {"float16", "bfloat16"}
     refines=("compile-failed",),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from known_errors(evidence, *SPECIAL)
     for seen in error_matches(evidence, *SIDED, *UNSIDED, UNSUPPORTED, UNNAMED):
         figures = seen.match.groupdict("")
         got, wanted = _dtype(figures.get("got", "")), _dtype(figures.get("wanted", ""))

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import non_finite_operations
 from torchmedic.analysis.claims import Claim, claim, place
-from torchmedic.analysis.error_matches import ErrorMatch, Known, error_matches, known_errors
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.numerics import InPlaceWrite, ReplayTrace
@@ -33,25 +33,6 @@ REORDER = [
 ]
 # A Linear layer's weight is saved transposed.
 WEIGHT_VIEWS = ("TBackward", "AsStridedBackward", "T", "AsStrided")
-AT_ONCE = (
-    Known(
-        r"leaf Variable that requires grad (?:is being|has been) used in an in-place operation"
-        r"|leaf variable has been moved into the graph interior",
-        "a parameter, or another leaf that requires grad, is changed in place",
-        ("Autograd cannot record a change to a tensor that it differentiates with respect to.",),
-        (
-            "To set or update a parameter, do it under `with torch.no_grad():`. To compute with it,"
-            " write `x = x + y`, or `clone()` it first.",
-        ),
-    ),
-    Known(
-        r"Output \d+ of (?P<maker>\w{1,80}) is a view and (?:is being|its"
-        r" base[\w ]*has been) modified",
-        "a view made by {maker} is changed in place",
-        ("`split`, `chunk`, `unbind`, backward hooks and custom functions give such views.",),
-        ("Use the out-of-place form (`inplace=False`, `x = x + y`), or `clone()` the view first.",),
-    ),
-)
 
 
 @rule("inplace-modified", anchors=("modified by an inplace operation",))
@@ -63,7 +44,6 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     ]
     for seen in error_matches(evidence, SAVED):
         yield _traced(seen, traced[0]) if traced else _saved_tensor(seen)
-    yield from known_errors(evidence, *AT_ONCE)
 
 
 def _traced(seen: ErrorMatch, rewrite: InPlaceWrite) -> Claim:

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, claim, place
-from torchmedic.analysis.error_matches import Known, error_matches, known_errors
+from torchmedic.analysis.error_matches import error_matches
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import ErrorContext
 from torchmedic.rules.rule import rule
@@ -22,34 +22,10 @@ from torchmedic.rules.rule import rule
 ERROR = r"element \d+ of (?:tensors|variables) does not require grad and does not have a grad_fn"
 CHECKPOINTED = "None of the inputs have requires_grad=True"
 NO_FLAG = "Do not set `loss.requires_grad = True`: the error would go, and nothing would be learnt."
-OUTSIDE_THE_GRAPH = (
-    Known(
-        r"differentiated Tensors? (?:at index \d+ )?appears to not have been used in the graph",
-        "a gradient is asked for a tensor that the output does not depend on",
-        ("A slice, a `view` or a `.to(device)` of the real input is another tensor.",),
-        (
-            "Pass the very tensor that went into the forward pass. `allow_unused=True` only gives"
-            " `None` for it.",
-        ),
-    ),
-    Known(
-        r"One of the differentiated Tensors does not require grad",
-        "a gradient is asked for a tensor that does not require one",
-        (),
-        ("Call `requires_grad_()` on it before the forward pass, or leave frozen ones out.",),
-    ),
-    Known(
-        r"Inference tensors cannot be saved for backward",
-        "a tensor made under `inference_mode` is used in training",
-        ("A cache that was filled during validation is the usual one.",),
-        ("Make it under `torch.no_grad()` instead, or `clone()` it outside `inference_mode`.",),
-    ),
-)
 
 
 @rule("no-grad-graph", anchors=("does not require grad and does not have", CHECKPOINTED))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from known_errors(evidence, *OUTSIDE_THE_GRAPH)
     checkpointed = any(evidence.lines(CHECKPOINTED))
     for seen in error_matches(evidence, ERROR):
         scene = error_context.scene_of(seen)

@@ -13,18 +13,26 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.error_matches import ErrorMatch, Known, error_matches
+from torchmedic.analysis.error_matches import (
+    ErrorMatch,
+    line_matches,
+    raised_matches,
+)
+from torchmedic.analysis.known_errors import (
+    KnownErrors,
+    KnownMatch,
+    for_lines,
+)
 from torchmedic.analysis.message_text import continuing, numbers_in
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Layer, Value
 from torchmedic.probe.schema.error_context import ErrorContext, SampleId
-from torchmedic.rules.model import _shape_errors
-from torchmedic.rules.model._shape_errors import Expectation
+from torchmedic.rules.model._layer_size_errors import LAYER_SIZE_ERRORS, LINEAR, LayerSize
 from torchmedic.rules.rule import rule
 
 LAST_AXIS = "features"
@@ -32,20 +40,26 @@ LAST_AXIS = "features"
 
 @rule(
     "shape-mismatch",
-    anchors=("shapes cannot be multiplied", "must match the size of tensor", "Given groups="),
+    anchors=("shapes cannot be multiplied", "Given groups="),
     refines=("compile-failed",),
+    takes_known_errors=True,
 )
-def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    expectations = {each.pattern: each for each in _shape_errors.EXPECTATIONS}
-    clashes = {known.pattern: known for known in _shape_errors.CLASHES}
-    for seen in error_matches(evidence, *expectations, *clashes):
-        pattern = seen.match.re.pattern
-        if pattern in clashes:
-            yield _clash(seen, clashes[pattern])
-        elif expectations[pattern].kind == "Linear" and not _in_linear(seen):
-            yield _clash(seen, _shape_errors.PRODUCT)
+def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
+    errors = raised_matches(evidence, *LAYER_SIZE_ERRORS, *known) or line_matches(
+        evidence, *LAYER_SIZE_ERRORS, *for_lines(known)
+    )
+    if not errors:
+        return
+    sizes = {each.regex: each.size for each in LAYER_SIZE_ERRORS}
+    entries = {entry.regex: entry for entry in reversed(known)}
+    for seen in errors:
+        size = sizes.get(seen.match.re.pattern)
+        if size is None:
+            yield _known_error(entries[seen.match.re.pattern].fill(seen))
+        elif size is LINEAR and not _in_linear(seen):
+            yield _matrix_product(seen)
         else:
-            yield _unmet(seen, expectations[pattern])
+            yield _wrong_input_size(seen, size)
 
 
 def _in_linear(seen: ErrorMatch) -> bool:
@@ -56,19 +70,19 @@ def _in_linear(seen: ErrorMatch) -> bool:
     return not re.search(r"@|matmul|mm\(", frames[-1].code)
 
 
-def _unmet(seen: ErrorMatch, expectation: Expectation) -> Claim:
+def _wrong_input_size(seen: ErrorMatch, size: LayerSize) -> Claim:
     scene, figures = error_context.scene_of(seen), seen.match.groupdict("")
-    layer = scene.layers[-1] if scene.layers and scene.layers[-1].arguments else None
+    layer = error_context.torch_layer(scene)
     name = (
         error_context.name_of(layer)
         if layer
-        else error_context.called_name(seen) or f"a {expectation.kind} layer"
+        else error_context.called_name(seen) or f"a {size.kind} layer"
     )
-    wanted, got, unit = figures["wanted"], figures["got"], expectation.unit
+    wanted, got, unit = figures["wanted"], figures["got"], size.unit
     shape = (
         layer.inputs[0].shape if layer and layer.inputs else numbers_in(figures.get("shape", ""))
     )
-    hint, fix = _resize(layer, name, expectation, wanted, got)
+    hint, fix = _resize(layer, name, size, wanted, got)
     if changed := _changed_input(scene):
         hint, fix = changed
     elif misplaced := _misplaced(shape, int(wanted), unit):
@@ -140,50 +154,63 @@ def _misplaced(shape: tuple[int, ...], wanted: int, unit: str) -> tuple[str, str
 
 
 def _resize(
-    layer: Layer | None, name: str, expectation: Expectation, wanted: str, got: str
+    layer: Layer | None, name: str, size: LayerSize, wanted: str, got: str
 ) -> tuple[str, list[str]]:
     before = layer.inputs[0].reshaped_from if layer and layer.inputs else ()
-    rebuild = f"Build {name} with `{expectation.argument}={got}`"
-    if expectation.unit == LAST_AXIS and len(before) > 2:
+    rebuild = f"Build {name} with `{size.argument}={got}`"
+    if size.unit == LAST_AXIS and len(before) > 2:
         product = " x ".join(map(str, before[1:]))
         return f"The number follows from the input's size: {product}.", [
             f"{rebuild}, or resize the inputs to the size that it was designed for."
         ]
-    if expectation.kind == "convolution" and {wanted, got} <= {"1", "3", "4"}:
+    if size.kind == "convolution" and {wanted, got} <= {"1", "3", "4"}:
         mode = {"1": "L", "3": "RGB", "4": "RGBA"}[wanted]
         convert = f'Convert the images as they are loaded (`.convert("{mode}")`)'
         return "", [f"{convert}, or {continuing(rebuild)}."]
-    doubled = expectation.kind == "Linear" and int(got) == 2 * int(wanted)
+    doubled = size.kind == "Linear" and int(got) == 2 * int(wanted)
     hint = "That is twice as many, as after a bidirectional RNN or a `cat`." if doubled else ""
     return hint, [f"{rebuild}, or make the step before it give {wanted}."]
 
 
-def _per_sample(values: tuple[Value, ...], figures: dict[str, str]) -> str:
-    """For `view(-1, n)`: the n that would fit."""
-    viewed = [value.shape for value in values if math.prod(value.shape) == int(figures["a"])]
-    asked = re.fullmatch(r"\[-1, (\d+)\]", figures["first"])
+def _known_error(match: KnownMatch) -> Claim:
+    per_sample = _size_per_sample(match.error) if match.entry.tag == "view" else ""
+    result = _with_operands(match.error, match.title, [per_sample, *match.explanation], match.fix)
+    return result.amended(confidence=match.entry.confidence)
+
+
+def _size_per_sample(seen: ErrorMatch) -> str:
+    """Name the n that would fit in a `view(-1, n)`."""
+    elements = int(seen.match["a"])
+    viewed = [value.shape for value in _operands(seen) if math.prod(value.shape) == elements]
+    asked = re.fullmatch(r"\[-1, (\d+)\]", seen.match["first"])
     if not (asked and viewed and len(viewed[0]) > 2):
         return ""
     size = math.prod(viewed[0][1:])
     return f"Each sample has {size} values, not {asked[1]}: the next layer must take {size} too."
 
 
-def _clash(seen: ErrorMatch, known: Known) -> Claim:
-    scene, figures = error_context.scene_of(seen), seen.match.groupdict("")
-    layer = error_context.innermost(scene)
-    stock = layer if layer and layer.arguments else None
-    values = stock.inputs if stock else error_context.operands(seen)
-    known = known.filled(seen)
+def _matrix_product(seen: ErrorMatch) -> Claim:
+    got, wanted = seen.match["got"], seen.match["wanted"]
+    title = f"a matrix product's inner sizes differ: {got} columns against {wanted} rows"
+    fix = "Transpose one side, or make the two sizes equal where they are set."
+    return _with_operands(seen, title, [], [fix])
+
+
+def _operands(seen: ErrorMatch) -> tuple[Value, ...]:
+    layer = error_context.torch_layer(error_context.scene_of(seen))
+    return layer.inputs if layer else error_context.operands(seen)
+
+
+def _with_operands(
+    seen: ErrorMatch, title: str, explanation: Iterable[str], fix: Iterable[str]
+) -> Claim:
+    scene = error_context.scene_of(seen)
     return claim(
         *seen.cites,
-        title=known.title,
-        explanation=[
-            error_context.described(values, "shape"),
-            _per_sample(values, figures) if "viewed as" in known.title else "",
-            *known.explanation,
-        ],
-        fix=known.fix,
-        related=[error_context.built(stock, "is built here")],
-        module=layer.path if layer else None,
+        title=title,
+        explanation=[error_context.described(_operands(seen), "shape"), *explanation],
+        fix=fix,
+        related=[error_context.built(error_context.torch_layer(scene), "is built here")],
+        module=scene.layers[-1].path if scene.layers else None,
         quotes=seen.quotes,
     )

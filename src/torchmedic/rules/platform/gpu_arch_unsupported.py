@@ -21,11 +21,9 @@ from torchmedic.analysis.cuda.error_names import NO_KERNEL
 from torchmedic.analysis.cuda.late_errors import ECHO
 from torchmedic.analysis.error_matches import (
     ErrorMatch,
-    Known,
     all_lines,
     ended_well,
     error_matches,
-    known_errors,
     quoted,
     raised_matches,
 )
@@ -42,40 +40,6 @@ OUT_OF_RANGE = (
 SUPPORTED = r"install supports CUDA capabilities((?: (?:sm|compute)_\d{2,3}[a-z]?){1,30})"
 NO_ROCBLAS_KERNEL = r"rocBLAS error: Cannot read .{0,300}TensileLibrary"
 NOT_THE_TOOLKIT = "Another system CUDA toolkit changes nothing: wheels bring their own."
-FEATURES = (
-    Known(
-        r"FlashAttention only supports Ampere",
-        "FlashAttention needs an Ampere GPU or newer, and this one is older",
-        ("It needs compute capability 8.0; a V100 or a T4 has less.",),
-        ('Use PyTorch\'s own attention (`attn_implementation="sdpa"`), or a newer GPU.',),
-    ),
-    Known(
-        r"CUDA Device does not support bfloat16|setup doesn't support bf16/gpu"
-        r"|Bfloat16 is only supported on GPUs with|'\.bf16' requires \.target sm_80",
-        "bfloat16 was asked for, and this job has no GPU that supports it",
-        ("It needs compute capability 8.0. A job that sees no GPU can get the same error.",),
-        ("Use float16 with a gradient scaler, or float32, or an Ampere GPU or newer.",),
-        "likely",
-    ),
-    Known(
-        r"Unsupported gpu architecture '(?P<arch>\w{1,20})'",
-        "the CUDA compiler does not know the architecture {arch}",
-        ("An extension is being built with a toolkit that is too old or too new for it.",),
-        ("Point `CUDA_HOME` at a toolkit that supports it, or correct `TORCH_CUDA_ARCH_LIST`.",),
-    ),
-    Known(
-        r"Unknown CUDA arch \((?P<arch>[\w.+]{1,12})\) or GPU not supported",
-        "this torch cannot build an extension for the GPU architecture {arch}",
-        ("It is older than the card, or `TORCH_CUDA_ARCH_LIST` is mistyped.",),
-        ("Check that variable, or install a newer torch.",),
-    ),
-    Known(
-        r"nvrtc: error: invalid value for --gpu-architecture",
-        "this torch's runtime compiler does not know this GPU",
-        ("The CUDA version that torch was built with is older than the card.",),
-        (f"Install a torch built for a newer CUDA. {NOT_THE_TOOLKIT}",),
-    ),
-)
 
 
 @rule(
@@ -83,13 +47,11 @@ FEATURES = (
     anchors=(
         *("no kernel image", "invalid device function", "hipErrorNoBinaryForGpu", "rocBLAS error"),
         *("with CUDA capability sm_", "supports CUDA capabilities", "which is of c"),
-        *("only supports Ampere", "Unsupported gpu architecture", "for --gpu-architecture"),
     ),
     refines=("masked-cuda-error", "nccl-transport", "compile-failed"),
     leads_to=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from known_errors(evidence, *FEATURES)
     warned = next(evidence.lines(INCOMPATIBLE), None)
     failures = error_matches(evidence, NO_KERNEL, NO_ROCBLAS_KERNEL)
     if warned and not failures:

@@ -13,49 +13,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, Effect, claim
-from torchmedic.analysis.cuda.error_names import BAD_ORDINAL, NO_GPU
-from torchmedic.analysis.error_matches import ErrorMatch, Known, error_matches, recognised, told
+from torchmedic.analysis.cuda.error_names import BAD_ORDINAL
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.analysis.ranks import ranks_of, who
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.rule import rule
 
-TO_THE_CPU = 'Load it with `map_location="cpu"`, and move the model afterwards.'
 NUMBERED_FROM_0 = "Visible GPUs are numbered from 0, whatever `CUDA_VISIBLE_DEVICES` calls them."
 WRONG_NUMBER = (
     rf"{BAD_ORDINAL}|AssertionError: Invalid device id|device >= 0 && device < num_gpus"
     r"|device_id \S{1,20} is out of range|Invalid CUDA '(?:--)?device[= ][\d,]{1,30}' requested"
-)
-OTHERS = (
-    Known(
-        r"deserialize object on CUDA device (?P<gpu>\d{1,4}) but torch\.cuda\.device_count\(\) is "
-        r"(?P<count>\d{1,4})",
-        "the checkpoint was saved from GPU {gpu}, and this process sees only {count}",
-        ("`torch.load` puts each tensor back on the device that it was saved from.",),
-        (TO_THE_CPU,),
-    ),
-    Known(
-        r"deserialize object on a CUDA device but",
-        "the checkpoint was saved from a GPU, and this process sees none",
-        ("`torch.load` puts each tensor back on the device that it was saved from.",),
-        (TO_THE_CPU, "If there should be a GPU, check `nvidia-smi` and `torch.version.cuda`."),
-    ),
-    Known(
-        r"You requested (?:gpu|GPUs): (?P<asked>\[[\d, ]{0,80}\])\s+But your machine only has: "
-        r"(?P<has>\[[\d, ]{0,80}\])",
-        "the job asked for GPUs {asked}, and sees only {has}",
-        (NUMBERED_FROM_0,),
-        ("Lower `devices`, or ask the scheduler for more GPUs.",),
-    ),
-    Known(
-        NO_GPU,
-        "the job asked for a GPU, and sees none on {host}",
-        ("None was allotted, `CUDA_VISIBLE_DEVICES` hides them all, or the driver is down.",),
-        (
-            "Check `nvidia-smi` and `CUDA_VISIBLE_DEVICES` where the job runs. Slurm needs "
-            "`--gpus`, and Docker `--gpus all`.",
-        ),
-    ),
 )
 
 
@@ -71,9 +39,6 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     subject, first = who(ranks, "the job"), min(ranks, default=None)
     for seen in every:
         yield _wrong_number(seen, subject, first)
-    for known, seen in recognised(evidence, OTHERS):
-        if seen.last:  # as a bare line, it is a probe for GPUs that went on without one
-            yield told(known, seen)
 
 
 def _wrong_number(seen: ErrorMatch, subject: str, first: int | None) -> Claim:

@@ -21,7 +21,7 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import signals
 from torchmedic.analysis.claims import Claim, Effect, claim, place
-from torchmedic.analysis.error_matches import ErrorMatch, Known, error_matches, known_errors
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.analysis.hangs import peer_errors, rank_locations
 from torchmedic.analysis.hangs.deadlocks import Deadlock, deadlock
 from torchmedic.analysis.hangs.timeouts import (
@@ -33,6 +33,10 @@ from torchmedic.analysis.hangs.timeouts import (
     places,
     quote_of,
     standstill,
+)
+from torchmedic.analysis.known_errors import (
+    KnownErrors,
+    known_matches,
 )
 from torchmedic.analysis.message_text import found
 from torchmedic.analysis.ranks import ranks_of, says, who
@@ -73,15 +77,6 @@ OUT_OF_THE_BRANCH = (
     "it is a forward pass on one rank, call `model.module`."
 )
 SAME_ORDER = "Make every `send` meet a `recv`: one side must send first while the other receives."
-FSDP_ORDER = Known(
-    r"Forward order differs across ranks",
-    "the ranks ran different FSDP modules, so their all-gathers do not match",
-    ("Each wrapped module gathers its weights from all ranks when it is called.",),
-    (
-        "Call the same modules in the same order on every rank. Look for a branch on the data, a "
-        "layer dropped at random, or an evaluation or `generate` on one rank.",
-    ),
-)
 
 
 @rule(
@@ -93,13 +88,14 @@ FSDP_ORDER = Known(
     refines=(*rank_locations.AFTERMATH_CODES, "nccl-transport", "ranks-diverged"),
     leads_to=(Effect.ENDS_RANK,),
     follows=(Effect.ENDS_RANK,),
+    takes_known_errors=True,
 )
-def diagnose(evidence: Evidence) -> Iterator[Claim]:
+def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     if (proven := deadlock(evidence)) and proven.turn != "gone":
         if not proven.has_left:
             yield _deadlocked(evidence, proven)
         return
-    yield from known_errors(evidence, FSDP_ORDER)
+    yield from (match.claim() for match in known_matches(evidence, known))
     stated = error_matches(evidence, FINGERPRINTS, WRONG_SIZE, NCCL_NOTICED)
     still = standstill(evidence)
     if stated:

@@ -17,26 +17,18 @@ from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.analysis.error_context import scene_of
-from torchmedic.analysis.error_matches import Known, error_matches, known_errors
+from torchmedic.analysis.error_matches import error_matches
 from torchmedic.analysis.hangs import peer_errors
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.rule import rule
 
 TWICE = r"Expected to mark a variable ready only once|has been marked as ready twice"
-IN_ZERO = Known(
-    r"The parameter (?P<index>\d+) has already been reduced",
-    "DeepSpeed's ZeRO got two gradients for parameter {index} in one step",
-    ("Usually reentrant checkpointing, with shared weights or a second forward pass as in DPO.",),
-    ("Pass `use_reentrant=False` to `checkpoint`, or make one forward pass on the joined batch.",),
-    "likely",
-)
 WHICH = r"Parameter at index (?P<index>\d+)(?: with name +(?P<name>\S+))? +has been marked"
 LONGEST_IN_TITLE = 40
 
 
 @rule("marked-ready-twice", anchors=("mark a variable ready only once", "marked as ready twice"))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from known_errors(evidence, IN_ZERO)
     for seen in error_matches(evidence, TWICE):
         which = peer_errors.details(evidence, seen.fact, WHICH)
         name = which["name"] or "" if which else ""

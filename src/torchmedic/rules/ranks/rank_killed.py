@@ -16,8 +16,12 @@ from dataclasses import replace
 
 from torchmedic.analysis import signals
 from torchmedic.analysis.claims import Claim, Effect, claim
-from torchmedic.analysis.error_matches import Known, error_matches, quoted, told
+from torchmedic.analysis.error_matches import quoted
 from torchmedic.analysis.hangs import peer_errors
+from torchmedic.analysis.known_errors import (
+    KnownErrors,
+    known_matches,
+)
 from torchmedic.analysis.memory.holders import with_holders
 from torchmedic.analysis.ranks import ranks_of, who
 from torchmedic.model.evidence import Evidence
@@ -25,25 +29,14 @@ from torchmedic.model.facts import Exit
 from torchmedic.probe.schema.replicas import StepReached
 from torchmedic.rules.rule import rule
 
-RAY_WORKER = Known(
-    r"Worker unexpectedly exits with a connection error|its worker process has died"
-    r"|A worker died or was killed while",
-    "a Ray worker's process died, and raised no error",
-    ("Ray only saw it vanish: a kill for using too much RAM, or a crash in compiled code.",),
-    (
-        "Read that worker's `.err` file under /tmp/ray/session_latest/logs, and check "
-        "`dmesg -T | grep -i oom` on its machine.",
-    ),
-    "possible",
-)
-
 
 @rule(
     "rank-killed",
     anchors=("A worker died or was killed", "its worker process has died"),
     follows=(Effect.ENDS_RANK, Effect.GROWS_MEMORY),
+    takes_known_errors=True,
 )
-def diagnose(evidence: Evidence) -> Iterator[Claim]:
+def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     if signals.scheduler_stops(evidence):
         return
     for name in ("SIGKILL", "SIGTERM"):
@@ -58,9 +51,10 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             made = _killed(evidence, name, at_fault, killed)
             yield with_holders(made, evidence, on_host=True) if name == "SIGKILL" else made
             return
-    if died := error_matches(evidence, RAY_WORKER.pattern):
+    if died := known_matches(evidence, known):
         relayed = [raised for raised, _ in evidence.errors("The actor died unexpectedly")]
-        made = told(RAY_WORKER, died[0], *peer_errors.cited(died), *relayed, located=False)
+        cited = peer_errors.cited([match.error for match in died])
+        made = died[0].claim(*cited, *relayed, located=False)
         yield replace(made, secondhand=True)
 
 

@@ -19,7 +19,8 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.error_matches import ErrorMatch, Known, error_matches, recognised, told
+from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.known_errors import KnownErrors, known_matches
 from torchmedic.analysis.message_text import found
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
@@ -35,81 +36,26 @@ WITHOUT = (
     "later failure too."
 )
 NOT_THE_MODEL = "The model is not at fault: this is the environment."
-MISSING_TOOLS = (
-    Known(
-        r"Cannot find a working triton|TritonMissing",
-        "torch.compile needs Triton for GPU kernels, and found no working installation",
-        (NOT_THE_MODEL,),
-        (
-            "Install the `triton` version that your torch requires; reinstalling torch's Linux "
-            "CUDA wheel brings it. On Windows the package is `triton-windows`.",
-            WITHOUT,
-        ),
-    ),
-    Known(
-        r"Found (?P<gpu>.{1,80}?) which is too old to be supported by the triton",
-        "the {gpu} is too old for Triton, which torch.compile uses",
-        ("Triton needs compute capability 7.0 or newer.",),
-        ("Do not compile on this GPU: remove the call, or set `TORCHDYNAMO_DISABLE=1`.",),
-    ),
-    Known(
-        r"No working C\+\+ compiler|InvalidCxxCompiler|Failed to find C compiler"
-        r"|Compiler: \S{1,80} is not found",
-        "torch.compile found no C or C++ compiler",
-        (NOT_THE_MODEL,),
-        ("Install gcc and g++ (on Windows, MSVC), or point `CC` and `CXX` at them.", WITHOUT),
-    ),
-    Known(
-        r"Python\.h(?:: No such file|' file not found)",
-        "the compiler cannot find Python.h, which generated code needs",
-        (NOT_THE_MODEL,),
-        ("Install the headers of the Python that runs the job (`python3-dev`).", WITHOUT),
-    ),
-    Known(
-        r"cannot find -lcuda\b|libcuda\.so cannot (?:be )?found",
-        "Triton cannot link against the driver's libcuda.so",
-        (NOT_THE_MODEL,),
-        ("Set `TRITON_LIBCUDA_PATH` to the folder that holds libcuda.so.", WITHOUT),
-    ),
-    Known(
-        r"(?:Dynamo|torch\.compile) is not supported on (?P<where>Python [\d.]{3,6}\+?)",
-        "this torch cannot compile on {where}",
-        (NOT_THE_MODEL,),
-        ("Upgrade torch, or use an older Python.", WITHOUT),
-    ),
-    Known(
-        r"(?P<where>Windows|Python [\d.]{3,6}\+?) not yet supported for torch\.compile",
-        "this torch does not support torch.compile on {where}",
-        (NOT_THE_MODEL,),
-        ("Upgrade torch, or remove the call to `torch.compile`.",),
-    ),
-    Known(
-        r"out of resource: shared memory, Required: (?P<need>\d{1,12}), "
-        r"Hardware limit: (?P<has>\d{1,12})",
-        "a Triton kernel needs {need} bytes of on-chip memory, and this GPU has {has}",
-        ("The kernel was tuned for a larger GPU. Neither /dev/shm nor the batch size matters.",),
-        ("Lower the kernel's block sizes or `num_stages`, or use its plain PyTorch version.",),
-    ),
-)
 
 
 @rule(
     "compile-failed",
     anchors=(
         *("working triton", "BackendCompilerFailed", "InductorError", "torch._dynamo.exc."),
-        *("Python.h", "-lcuda", "No working C++ compiler"),
+        *("-lcuda", "No working C++ compiler"),
     ),
     refines=("other-exception",),
+    takes_known_errors=True,
     last_resort=True,  # the compiler also relays errors that other rules know better
 )
-def diagnose(evidence: Evidence) -> Iterator[Claim]:
+def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     wrapped = error_matches(evidence, WRAPPER)
     # A missing header or library also stops other builds; it is ours if a compiler was running.
     compiling = wrapped or any(each.passes("triton/", "_inductor/") for each in evidence.failures())
     lacking = [
-        told(known, seen, *(fact for each in wrapped for fact in each.cites))
-        for known, seen in recognised(evidence, MISSING_TOOLS)
-        if compiling or not re.search(r"Python\.h|-lcuda", seen.match[0])
+        match.claim(*(fact for each in wrapped for fact in each.cites))
+        for match in known_matches(evidence, known)
+        if compiling or not re.search(r"Python\.h|-lcuda", match.error.match[0])
     ]
     yield from lacking or map(_failed, wrapped)
 

@@ -20,32 +20,15 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, claim, place
-from torchmedic.analysis.error_matches import Known, known_errors
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.training import DropoutInEval, EvalMode
 from torchmedic.rules.rule import rule
 from torchmedic.rules.training import _names
 
-RECURRENT = Known(
-    r"backward(?:_input|_weight)? can only be called in training mode",
-    "backward ran through a recurrent layer that was in evaluation mode",
-    ("`model.eval()` was still in force during the forward pass, most often after validation.",),
-    (
-        "Call `model.train()` at the start of each epoch.",
-        "If you want gradients in evaluation, as for saliency maps, run the forward pass under "
-        "`torch.backends.cudnn.flags(enabled=False)`. In training that only hides the mistake.",
-    ),
-)
 
-
-@rule(
-    "eval-mode-while-training",
-    anchors=("can only be called in training mode",),
-    refines=("masked-cuda-error",),
-)
+@rule("eval-mode-while-training", refines=("masked-cuda-error",))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from known_errors(evidence, RECURRENT)
     yield from _names.distinct_places(map(_trained_in_eval_mode, evidence.of(EvalMode)))
     yield from _names.distinct_places(map(_evaluated_with_dropout, evidence.of(DropoutInEval)))
 

@@ -19,37 +19,14 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, claim, place
-from torchmedic.analysis.error_matches import Known, known_errors
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.training import ParamsNotInOptimizer
 from torchmedic.rules.rule import rule
 from torchmedic.rules.training import _names
 
-REFUSALS = (
-    Known(
-        r"optimizer got an empty parameter list",
-        "the optimizer was given no parameters",
-        (
-            "The layers are not registered with the model, a filter removed them all, or the "
-            "generator from `parameters()` had already been read.",
-        ),
-        (
-            "Print `list(model.named_parameters())` on this line. Keep layers in `nn.ModuleList`, "
-            "not in a list, and build them in `__init__`.",
-        ),
-    ),
-    Known(
-        r"can't optimize a non-leaf Tensor",
-        "the optimizer was given the result of an operation, not a parameter",
-        ("`.to()`, `.cuda()` or arithmetic on a tensor that needs gradients makes a new tensor.",),
-        ("Do those first and wrap the result last: `nn.Parameter(value.to(device))`.",),
-    ),
-)
 
-
-@rule("params-not-in-optimizer", anchors=("got an empty parameter list",))
+@rule("params-not-in-optimizer")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from known_errors(evidence, *REFUSALS)
     yield from _names.distinct_places(map(_orphaned, evidence.of(ParamsNotInOptimizer)))
 
 

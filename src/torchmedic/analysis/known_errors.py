@@ -1,0 +1,122 @@
+"""The entries of the errors.toml files: messages whose wording alone settles the diagnosis."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Literal, NamedTuple
+
+from msgspec import Meta, Struct
+
+from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.error_matches import ErrorMatch, line_matches, raised_matches
+from torchmedic.model.evidence import Evidence
+from torchmedic.model.findings import Confidence
+from torchmedic.probe.schema.base import Fact
+
+# A shorter anchor would make the log scanner keep nearly every line.
+Anchor = Annotated[str, Meta(min_length=4)]
+# What `{name:int}` and `{name:shape}` stand for in a pattern.
+SHORTHANDS = {
+    "int": r"(?P<%s>\d{1,18})",
+    "shape": r"(?:torch\.Size\()?(?P<%s>[\[(][\d, -]{0,120}[\])])\)?",
+}
+
+
+class KnownError(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """One `[[error.CODE]]` table. docs/extending.md explains the keys."""
+
+    anchor: Anchor | Annotated[tuple[Anchor, ...], Meta(min_length=1)]
+    pattern: str | tuple[str, ...] = ()
+    scope: Literal["log", "ending", "exception"] = "log"
+    tag: str = ""
+    title: str
+    explanation: str | tuple[str, ...] = ()
+    fix: str | tuple[str, ...]
+    confidence: Confidence = "confirmed"
+    example: str
+
+    @property
+    def anchors(self) -> tuple[str, ...]:
+        return _as_tuple(self.anchor)
+
+    @property
+    def regex(self) -> str:
+        return expand_shorthands("|".join(_as_tuple(self.pattern) or map(re.escape, self.anchors)))
+
+    def fill(self, error: ErrorMatch) -> KnownMatch:
+        """Put the pattern's groups and the host's name into the entry's text."""
+        words = {**error.match.groupdict(""), "host": error.fact.origin.host or "the job's machine"}
+        return KnownMatch(
+            self,
+            error,
+            self.title.format_map(words),
+            _fill_points(self.explanation, words),
+            _fill_points(self.fix, words),
+        )
+
+
+class KnownMatch(NamedTuple):
+    """An error that matches an entry, with the entry's text filled in."""
+
+    entry: KnownError
+    error: ErrorMatch
+    title: str
+    explanation: tuple[str, ...]
+    fix: tuple[str, ...]
+
+    def claim(self, *also: Fact, located: bool = True) -> Claim:
+        return claim(
+            *self.error.cites,
+            *also,
+            title=self.title,
+            explanation=self.explanation,
+            fix=self.fix,
+            confidence=self.entry.confidence,
+            located=located,
+            quotes=self.error.quotes,
+        )
+
+
+KnownErrors = Sequence[KnownError]
+
+
+def known_matches(evidence: Evidence, known: KnownErrors) -> list[KnownMatch]:
+    """Match the entries against the fatal exceptions or, if none matches, the log's lines."""
+    return known_exceptions(evidence, known) or known_lines(evidence, known)
+
+
+def known_exceptions(evidence: Evidence, known: KnownErrors) -> list[KnownMatch]:
+    return _with_entries(raised_matches(evidence, *known), known)
+
+
+def known_lines(evidence: Evidence, known: KnownErrors) -> list[KnownMatch]:
+    known = for_lines(known)
+    return _with_entries(line_matches(evidence, *known), known)
+
+
+def for_lines(known: KnownErrors) -> list[KnownError]:
+    """Select the entries that also count as a bare line."""
+    return [entry for entry in known if entry.scope != "exception"]
+
+
+def _with_entries(errors: Sequence[ErrorMatch], known: KnownErrors) -> list[KnownMatch]:
+    entries = {entry.regex: entry for entry in reversed(known)} if errors else {}
+    return [entries[error.match.re.pattern].fill(error) for error in errors]
+
+
+def tagged(known: KnownErrors, *tags: str) -> list[KnownError]:
+    """Select the entries with one of these tags. The empty tag selects those that have none."""
+    return [entry for entry in known if entry.tag in tags]
+
+
+def expand_shorthands(pattern: str) -> str:
+    return re.sub(r"\{(\w+):(int|shape)\}", lambda each: SHORTHANDS[each[2]] % each[1], pattern)
+
+
+def _as_tuple(value: str | Iterable[str]) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value)
+
+
+def _fill_points(points: str | Iterable[str], words: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(point.format_map(words) for point in _as_tuple(points))

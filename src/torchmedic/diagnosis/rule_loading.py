@@ -1,0 +1,183 @@
+"""Loads the rules and errors.toml files of the built-in groups and of the installed plug-ins."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+import re
+from collections.abc import Iterator
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+import torchmedic.rules
+from torchmedic.analysis.claims import Claim, Effect
+from torchmedic.analysis.error_matches import ErrorMatch
+from torchmedic.analysis.known_errors import Anchor, KnownError
+from torchmedic.model.errors import unknown
+from torchmedic.model.evidence import Evidence
+from torchmedic.model.facts import Line
+from torchmedic.model.findings import Finding, Outcome
+from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules.rule import Rule
+
+ENTRY_POINT_GROUP = "torchmedic.rules"
+
+T = TypeVar("T")
+
+
+class LoadedRules(NamedTuple):
+    rules: tuple[Rule, ...]
+    gaps: tuple[str, ...]  # one for each plug-in that could not be loaded
+
+
+class CodeTable(msgspec.Struct, forbid_unknown_fields=True):
+    """One `[code.CODE]` table, which defines a code without Python."""
+
+    manual: str
+    refines: tuple[str, ...] = ()
+    leads_to: tuple[Effect, ...] = ()
+    follows: tuple[Effect, ...] = ()
+    outcome: Outcome = "failed"
+
+
+class ErrorsFile(msgspec.Struct, forbid_unknown_fields=True):
+    code: dict[str, Any] = {}
+    error: dict[str, Any] = {}
+
+
+@functools.cache
+def load_rules() -> LoadedRules:
+    """Load everything once. A plug-in with any mistake is left out whole."""
+    rules: dict[str, Rule] = {}
+    for group in pkgutil.iter_modules(torchmedic.rules.__path__):
+        if group.ispkg:
+            rules = _with_package(rules, f"torchmedic.rules.{group.name}", group.name)
+    gaps = []
+    try:
+        plugins = sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda each: each.name)
+    except Exception as error:  # any installed package can have damaged metadata
+        plugins, gaps = [], [f"the installed plug-ins could not be listed: {error!r}"]
+    for plugin in plugins:
+        try:
+            rules = _with_package(rules, plugin.module, plugin.name, plugin=plugin.name)
+        except (Exception, SystemExit) as error:
+            cause = f"{type(error).__name__}: {error}"
+            gaps.append(f"the plug-in {plugin.name} ({plugin.value}) was not loaded: {cause}")
+    return LoadedRules(tuple(rules.values()), tuple(gaps))
+
+
+def all_rules() -> tuple[Rule, ...]:
+    return load_rules().rules
+
+
+def all_anchors() -> tuple[str, ...]:
+    """List the literals that the log scanner searches for."""
+    anchors = {anchor for rule in all_rules() for anchor in rule.anchors}
+    entries = (entry for rule in all_rules() for entry in rule.known_errors if entry.scope == "log")
+    return tuple(sorted(anchors.union(*(entry.anchors for entry in entries))))
+
+
+def check_example(entry: KnownError) -> None:
+    """Raise unless the entry's example has its anchor, matches, and fills every `{name}`."""
+    if not any(anchor in entry.example for anchor in entry.anchors):
+        raise ValueError("the example holds no anchor")
+    if not (match := re.search(entry.regex, entry.example)):
+        raise ValueError("the pattern does not match the example")
+    try:
+        entry.fill(ErrorMatch(Line(text=entry.example), match))
+    except KeyError as error:
+        raise ValueError(f"the pattern has no group {error}") from None
+
+
+def check_claims(claims: list[Claim], evidence: Evidence) -> None:
+    """Raise for a plug-in's claim that ranking or a report would fail on."""
+    facts = {id(fact) for fact in evidence.facts} if claims else set()
+    facts.update(id(link) for raised in evidence.of(Raised) for link in raised.chain())
+    for claim in claims:
+        if not isinstance(claim, Claim):
+            raise TypeError(f"it yielded a {type(claim).__name__}, not the result of `claim`")
+        if not facts.issuperset(map(id, claim.cites)):
+            raise ValueError("it cites a fact that is not in the evidence")
+        msgspec.json.decode(msgspec.json.encode(claim.finding), type=Finding)
+        msgspec.convert(claim.follows, tuple[Effect, ...] | None)
+        msgspec.convert(claim.outcome, Outcome | None)
+
+
+def _with_package(
+    loaded: dict[str, Rule], name: str, group: str, plugin: str = ""
+) -> dict[str, Rule]:
+    """Return the loaded rules, by code, with one package's rules and known errors added."""
+    tables, rules = _read_errors_file(name), dict(loaded)
+    for rule in (*_rules_in_modules(name), *_rules_in_tables(tables)):
+        if plugin:
+            _check_declaration(rule)
+        if rule.code in rules:
+            owner = rules[rule.code].plugin or "torchmedic"
+            raise ValueError(f"the code {rule.code} is already defined by {owner}")
+        rules[rule.code] = replace(rule, group=group, plugin=plugin)
+    for code, entries in tables.error.items():
+        if code not in rules:
+            raise ValueError(f"errors.toml: {unknown('code', code, rules)}")
+        known = _convert(entries, tuple[KnownError, ...], f"error.{code}")
+        # The tests check the built-in entries, which spares every start compiling them all.
+        for index, entry in enumerate(known if plugin else ()):
+            try:
+                check_example(entry)
+            except Exception as error:
+                raise ValueError(f"errors.toml: {error} - at `error.{code}[{index}]`") from None
+        rules[code] = replace(rules[code], known_errors=rules[code].known_errors + known)
+    if plugin and rules == loaded:
+        raise ValueError("it has no rule and no errors.toml")
+    return rules
+
+
+def _folders(package: str) -> list[str]:
+    """List a package's folders. A plug-in may also be a single module, which has none."""
+    return list(getattr(importlib.import_module(package), "__path__", ()))
+
+
+def _read_errors_file(package: str) -> ErrorsFile:
+    for folder in _folders(package):
+        if (path := Path(folder, "errors.toml")).exists():
+            try:
+                return msgspec.toml.decode(path.read_bytes(), type=ErrorsFile)
+            except (msgspec.DecodeError, UnicodeError) as error:
+                raise ValueError(f"errors.toml: {error}") from None
+    return ErrorsFile()
+
+
+def _rules_in_modules(package: str) -> list[Rule]:
+    names = [each.name for each in pkgutil.iter_modules(_folders(package))]
+    modules = [package, *(f"{package}.{name}" for name in names if not name.startswith("_"))]
+    values = (each for name in modules for each in vars(importlib.import_module(name)).values())
+    # A rule that a second module imports is still one rule.
+    return list({id(each): each for each in values if isinstance(each, Rule)}.values())
+
+
+def _rules_in_tables(tables: ErrorsFile) -> Iterator[Rule]:
+    for code, table in tables.code.items():
+        fields = msgspec.structs.asdict(_convert(table, CodeTable, f"code.{code}"))
+        yield Rule(code=code, **fields | {"manual": fields["manual"].strip()})
+
+
+def _check_declaration(rule: Rule) -> None:
+    if not re.fullmatch(r"[a-z][a-z0-9-]*", rule.code):
+        raise ValueError(f"the code {rule.code!r} is not lower-case words joined by hyphens")
+    try:
+        msgspec.convert({key: getattr(rule, key) for key in CodeTable.__struct_fields__}, CodeTable)
+        msgspec.convert(rule.anchors, tuple[Anchor, ...])
+    except msgspec.ValidationError as error:
+        raise ValueError(f"the rule {rule.code} is declared wrongly: {error}") from None
+
+
+def _convert(table: object, kind: type[T], key: str) -> T:
+    try:
+        return msgspec.convert(table, kind)
+    except msgspec.ValidationError as error:
+        reason, _, path = str(error).partition(" - at `$")
+        raise ValueError(f"errors.toml: {reason} - at `{key}{path or '`'}") from None
