@@ -79,7 +79,7 @@ def test_a_buffer_whose_bound_is_too_high_is_named_but_is_no_leak():
     assert finding.code == "gpu-out-of-memory"
     assert finding.explanation.startswith(
         "Held: `outs` (100 items) 10.00 GiB; optimizer state 2.00 GiB; parameters 1.00 GiB; "
-        "all else 2.00 GiB.\n`outs` was still growing, by 100.00 MiB a step."
+        "the rest 2.00 GiB.\n`outs` was still growing, by 100.00 MiB a step."
     )
     assert finding.related[0].line == 9
 

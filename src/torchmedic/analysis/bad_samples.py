@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, claim, place
-from torchmedic.analysis.out_of_range import FEW
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import SEVERITIES, Confidence, Place, Severity
@@ -18,18 +17,24 @@ from torchmedic.probe.schema.error_context import ErrorContext, FieldStats, OutO
 from torchmedic.probe.schema.preflight import BadSampleGroup, BadSamplesFound, ScannedLoader
 
 MAX_OTHERS = 3
+# If more than this share of the samples is bad, the mistake is in the code and not in the data.
+WIDESPREAD_SHARE = 0.05
 
 
 class Spot(NamedTuple):
-    """A flaw, added up over the ranks."""
+    """One way in which a dataset's samples are bad, added up over the ranks."""
 
-    flaw: BadSampleGroup
-    facts: list[ScannedLoader]  # the loader's readings
+    group: BadSampleGroup
+    facts: list[ScannedLoader]  # the scans of its loader
     ranks: tuple[int, ...]  # those at fault, where each has data of its own
 
     @property
     def scene(self) -> ErrorContext:
-        return self.flaw.scene
+        return self.group.scene
+
+    @property
+    def flaw(self) -> BadSampleGroup:
+        return self.group
 
     @property
     def read(self) -> int:
@@ -40,50 +45,53 @@ class Spot(NamedTuple):
         return all(fact.ending == "whole" for fact in self.facts)
 
     @property
-    def is_universal(self) -> bool:
-        return self.flaw.samples >= self.read > 2
+    def is_every_sample(self) -> bool:
+        return self.group.samples >= self.read > 2
 
     def subject(self, verb: str, plural: str) -> str:
-        """ "sample 7 of Pets has", "12 samples of Pets have"."""
-        guilty, number = self.scene.guilty, self.flaw.samples
-        if self.is_universal:
+        """Start a sentence with the samples: "sample 7 of Pets has", "12 samples of Pets have"."""
+        ids, number = self.scene.guilty, self.group.samples
+        if self.is_every_sample:
             return f"every sample{' read' * (not self.is_whole)}{self.of_dataset} {verb}"
         if not number:
-            batches = wording.count(self.flaw.batches, "batch", "batches")
-            return f"{batches}{self.of_dataset} {verb if self.flaw.batches == 1 else plural}"
+            batches = wording.count(self.group.batches, "batch", "batches")
+            return f"{batches}{self.of_dataset} {verb if self.group.batches == 1 else plural}"
         if number == 1:
-            return f"{error_context.sample_names(self.scene, guilty)} {verb}"
+            return f"{error_context.sample_names(self.scene, ids)} {verb}"
         return f"{number:,} samples{self.of_dataset} {plural}"
 
     @property
     def of_dataset(self) -> str:
-        name = dataset_of(self.flaw)
+        name = dataset_of(self.group)
         return "" if name in error_context.CONTAINERS else f" of {name}"
 
     @property
     def in_field(self) -> str:
-        return f" in field `{self.flaw.field}`" if self.flaw.field else ""
+        return f" in field `{self.group.field}`" if self.group.field else ""
 
     def extent(self) -> str:
-        """Which samples they are, among how many."""
-        guilty, number = self.scene.guilty, self.flaw.samples
+        """Say which samples are bad, and among how many."""
+        ids, number = self.scene.guilty, self.group.samples
         among = f"the {self.read:,} samples{'' if self.is_whole else ' read'}"
-        if self.is_universal or not number:
+        if self.is_every_sample or not number:
             return ""
         if number == 1:
-            return f"No other of {among} is like that."
-        return f"Among {among}, they are {wording.listed(guilty, 12)}."
+            return f"No other of {among} has this problem."
+        return f"Among {among}, they are {wording.listed(ids, 12)}."
 
 
 class Told(NamedTuple):
+    """What a rule says about bad samples: the parts of a claim that differ between rules."""
+
     title: str
     explanation: Sequence[str]
     fix: Sequence[str]
     related: Sequence[Place | None] = ()
     module: str | None = None
-    at: Frame | None = None  # if not the flaw's own line
+    at: Frame | None = None  # by default the line that would fail on them
     blames_samples: bool = True
     severity: Severity = "error"
+    label: str = ""
 
 
 def with_scan(
@@ -93,83 +101,90 @@ def with_scan(
     crashes: Iterable[Claim] = (),
     symptoms: Sequence[Fact] = (),
 ) -> Iterator[Claim]:
-    """`crashes` are the rule's other claims, and `symptoms` what another rule makes of the same."""
-    told = [(spot, describe(spot)) for spot in spots(evidence, kinds)]
+    """Merge what `check` found into one claim, or yield `crashes` if it found nothing.
+
+    `crashes` are the rule's claims about errors. `symptoms` are facts that another rule would
+    otherwise report, though these samples caused them.
+    """
+    problems = [(bad, describe(bad)) for bad in scan_results(evidence, kinds)]
     crashes = list(crashes)
-    if not told:
+    if not problems:
         yield from crashes
         return
-    told.sort(key=lambda pair: (SEVERITIES.index(_certainty(*pair)[0]), -pair[0].flaw.samples))
+    problems.sort(key=lambda pair: (SEVERITIES.index(_certainty(*pair)[0]), -pair[0].group.samples))
     fatal = [each for each in crashes if each.finding.severity == "error"]
-    met = [*(fact for each in fatal for fact in each.cites), *symptoms]
+    failures = [*(fact for each in fatal for fact in each.cites), *symptoms]
     found = [fact for fact in evidence.of(BadSamplesFound) if fact.kind in kinds]
-    made = _claim(told, met, found or told[0][0].facts)
-    if fatal and _is_beside(told[0][0], fatal[0]):
-        more = f"Besides, {told[0][1].title}. {told[0][0].extent()}".strip()
-        crash = replace(fatal[0], cites=made.cites)
-        made = crash.amended(explanation=f"{crash.finding.explanation}\n{more}")
-    yield made
+    merged = _claim(problems, failures, found or problems[0][0].facts)
+    if fatal and _is_other_failure(problems[0][0], fatal[0]):
+        more = f"Besides, {problems[0][1].title}. {problems[0][0].extent()}".strip()
+        crash = replace(fatal[0], cites=merged.cites)
+        merged = crash.amended(explanation=f"{crash.finding.explanation}\n{more}")
+    yield merged
 
 
-def _is_beside(spot: Spot, crash: Claim) -> bool:
-    """The job failed in the same way, but not on what the scan found."""
-    if spot.flaw.struck or spot.flaw.kind == "lone" or spot.flaw.error:
+def _is_other_failure(bad: Spot, crash: Claim) -> bool:
+    """Whether the job failed in the same way, but on other samples than the scan found."""
+    if bad.group.struck or bad.group.kind == "lone" or bad.group.error:
         return False
-    return not set(crash.finding.samples) & set(spot.scene.guilty)
+    return not set(crash.finding.samples) & set(bad.scene.guilty)
 
 
-def _certainty(spot: Spot, told: Told, met: bool = False) -> tuple[Severity, Confidence]:
-    flaw = spot.flaw
-    if met:
+def _certainty(bad: Spot, description: Told, failed: bool = False) -> tuple[Severity, Confidence]:
+    group = bad.group
+    if failed:
         return "error", "confirmed"
-    if flaw.guard:
+    if group.guard:
         return "note", "possible"
-    if not flaw.assumed:
-        return told.severity, "confirmed" if told.severity == "error" else "likely"
-    # A test set's labels may be stand-ins, or classes that are only ever compared.
-    is_target = flaw.kind in ("label", "probability", "index", "non-finite")
-    is_the_rule = flaw.samples > max(2, FEW * spot.read)
-    return ("note", "possible") if is_target and is_the_rule else ("warning", "likely")
+    if not group.assumed:
+        return description.severity, "confirmed" if description.severity == "error" else "likely"
+    # A test set's labels may be placeholders, or classes that never reach a loss.
+    is_target = group.kind in ("label", "probability", "index", "non-finite")
+    is_widespread = group.samples > max(2, WIDESPREAD_SHARE * bad.read)
+    return ("note", "possible") if is_target and is_widespread else ("warning", "likely")
 
 
-def _claim(every: list[tuple[Spot, Told]], met: list[Fact], found: Sequence[Fact]) -> Claim:
-    (spot, told), others = every[0], every[1:]
-    flaw = spot.flaw
-    severity, confidence = _certainty(spot, told, bool(met))
-    loader = spot.scene.batch.loader if spot.scene.batch else None
-    untrained = bool(loader and not any(fact.trained for fact in spot.facts) and not met)
-    alike = (each for each, said in every if said.blames_samples and _same_dataset(each, spot))
-    samples = {sample for each in alike if not each.is_universal for sample in each.scene.guilty}
+def _claim(every: list[tuple[Spot, Told]], failures: list[Fact], found: Sequence[Fact]) -> Claim:
+    (bad, description), others = every[0], every[1:]
+    group = bad.group
+    severity, confidence = _certainty(bad, description, bool(failures))
+    loader = bad.scene.batch.loader if bad.scene.batch else None
+    untrained = bool(loader and not any(fact.trained for fact in bad.facts) and not failures)
+    alike = (
+        each for each, described in every if described.blames_samples and _same_dataset(each, bad)
+    )
+    samples = {sample for each in alike if not each.is_every_sample for sample in each.scene.guilty}
     return claim(
-        *met,
+        *failures,
         *found,
-        title=told.title,
+        title=description.title,
         explanation=[
-            *told.explanation,
-            _caveat(flaw) if not met else "",
+            *description.explanation,
+            _caveat(group) if not failures else "",
             *(
-                f"Also{_in_loader(each, spot)}: {_brief(each, said)}"
-                for each, said in others[:MAX_OTHERS]
+                f"Also{_in_loader(each, bad)}: {_brief(each, described)}"
+                for each, described in others[:MAX_OTHERS]
             ),
             f"The JSON report has {len(others) - MAX_OTHERS} more, under `scan`."
             if len(others) > MAX_OTHERS
             else "",
         ],
-        fix=told.fix,
+        fix=description.fix,
         severity=severity,
         confidence=confidence,
-        at=told.at or flaw.site or ((loader.getter or loader.built) if loader else None),
+        at=description.at or group.site or ((loader.getter or loader.built) if loader else None),
+        label=description.label,
         related=_distinct(
-            place(flaw.guard, "this may deal with them"),
+            place(group.guard, "this line may handle them"),
             place(loader.built, "this loader reads them") if loader and untrained else None,
-            *told.related,
+            *description.related,
         ),
-        module=told.module,
+        module=description.module,
         samples=in_order(samples),
-        ranks=spot.ranks,
+        ranks=bad.ranks,
         quotes=(),
         follows=(),
-        outcome=None if met else "degraded",  # the job has not failed yet
+        outcome=None if failures else "degraded",  # the job has not failed yet
     )
 
 
@@ -178,105 +193,97 @@ def _distinct(*places: Place | None) -> list[Place]:
     return [each for each in places if each and by_line[each.file, each.line] is each]
 
 
-def _caveat(flaw: BadSampleGroup) -> str:
-    if flaw.guard:
-        return f"The job may deal with this itself, at line {flaw.guard.line}."
-    if flaw.assumed and flaw.error:
+def _caveat(group: BadSampleGroup) -> str:
+    if group.guard:
+        return f"The job may handle this itself, at line {group.guard.line}."
+    if group.assumed and group.error:
         return "The first steps did not use this loader, so the job may yet set it up."
-    if flaw.assumed:
+    if group.assumed:
         return "The first steps did not use this loader, so it was tested like the training one."
     return ""
 
 
-def _brief(spot: Spot, told: Told) -> str:
-    guilty = spot.scene.guilty
-    lists = told.blames_samples and len(guilty) > 1 and not spot.is_universal
-    return f"{told.title}{f' (samples {wording.listed(guilty)})' * lists}."
+def _brief(bad: Spot, description: Told) -> str:
+    ids = bad.scene.guilty
+    lists = description.blames_samples and len(ids) > 1 and not bad.is_every_sample
+    return f"{description.title}{f' (samples {wording.listed(ids)})' * lists}."
 
 
-def _in_loader(spot: Spot, lead: Spot) -> str:
-    built = spot.scene.batch.loader.built if spot.scene.batch else None
-    if spot.facts is not lead.facts and built:
+def _in_loader(bad: Spot, lead: Spot) -> str:
+    built = bad.scene.batch.loader.built if bad.scene.batch else None
+    if bad.facts is not lead.facts and built:
         return f", in the loader of line {built.line}"
-    return f", on {wording.ranks(spot.ranks)}" if spot.ranks != lead.ranks and spot.ranks else ""
+    return f", on {wording.ranks(bad.ranks)}" if bad.ranks != lead.ranks and bad.ranks else ""
 
 
-def _same_dataset(spot: Spot, lead: Spot) -> bool:
-    """Else the same index would mean two samples."""
+def _same_dataset(bad: Spot, lead: Spot) -> bool:
+    """Whether an index means the same sample in both."""
     return (
-        spot.facts is lead.facts
-        and dataset_of(spot.flaw) == dataset_of(lead.flaw)
-        and spot.ranks == lead.ranks
-        and not (spot.flaw.guard and spot is not lead)
+        bad.facts is lead.facts
+        and dataset_of(bad.group) == dataset_of(lead.group)
+        and bad.ranks == lead.ranks
+        and not (bad.group.guard and bad is not lead)
     )
 
 
-def spots(evidence: Evidence, kinds: tuple[str, ...]) -> Iterator[Spot]:
-    for group in by_loader(evidence.of(ScannedLoader)):
+def scan_results(evidence: Evidence, kinds: tuple[str, ...]) -> Iterator[Spot]:
+    """Yield each distinct problem of these kinds, merged over the ranks that share the data."""
+    for scans in by_loader(evidence.of(ScannedLoader)):
         alike: dict[tuple[object, ...], list[tuple[BadSampleGroup, Origin]]] = {}
-        for fact in group:
-            for flaw in (flaw for flaw in fact.flaws if flaw.kind in kinds):
-                error = flaw.error and (flaw.error.type, flaw.error.own_frame)
-                limit = flaw.scene.breach and flaw.scene.breach.limit
-                key = flaw.kind, flaw.site, flaw.field, dataset_of(flaw), error, limit
-                alike.setdefault(key, []).append((flaw, fact.origin))
+        for fact in scans:
+            for group in (group for group in fact.flaws if group.kind in kinds):
+                error = group.error and (group.error.type, group.error.own_frame)
+                limit = group.scene.breach and group.scene.breach.limit
+                key = group.kind, group.site, group.field, dataset_of(group), error, limit
+                alike.setdefault(key, []).append((group, fact.origin))
         for found in alike.values():
-            if group[0].parts > 1 or len(group) == 1:
-                yield _joined([flaw for flaw, _ in found], group, ())
-            elif len(found) == len(group) and len({flaw.scene.guilty for flaw, _ in found}) == 1:
-                yield _joined([found[0][0]], group[:1], ())  # every rank has the same data
+            if scans[0].parts > 1 or len(scans) == 1:
+                yield _merged([group for group, _ in found], scans, ())
+            elif len(found) == len(scans) and len({group.scene.guilty for group, _ in found}) == 1:
+                yield _merged([found[0][0]], scans[:1], ())  # every rank has the same data
             else:
-                for flaw, origin in found:
-                    own = [fact for fact in group if fact.origin is origin]
-                    yield _joined([flaw], own, origin.ranks)
+                for group, origin in found:
+                    own = [fact for fact in scans if fact.origin is origin]
+                    yield _merged([group], own, origin.ranks)
 
 
-def _joined(
-    flaws: list[BadSampleGroup], facts: list[ScannedLoader], ranks: tuple[int, ...]
+def _merged(
+    groups: list[BadSampleGroup], facts: list[ScannedLoader], ranks: tuple[int, ...]
 ) -> Spot:
-    first = flaws[0]
-    guilty = in_order({sample for flaw in flaws for sample in flaw.scene.guilty})
-    unlisted = sum(flaw.samples - len(flaw.scene.guilty) for flaw in flaws)
-    joined = replace(
+    first = groups[0]
+    ids = in_order({sample for group in groups for sample in group.scene.guilty})
+    unlisted = sum(group.samples - len(group.scene.guilty) for group in groups)
+    merged = replace(
         first,
-        samples=len(guilty) + unlisted,
-        batches=sum(flaw.batches for flaw in flaws),
-        struck=any(flaw.struck for flaw in flaws),
-        scene=replace(first.scene, guilty=guilty),
+        samples=len(ids) + unlisted,
+        batches=sum(group.batches for group in groups),
+        struck=any(group.struck for group in groups),
+        scene=replace(first.scene, guilty=ids),
     )
-    spot = Spot(joined, facts, ranks)
-    if breaches := [flaw.scene.breach for flaw in flaws if flaw.scene.breach]:
-        scene = replace(joined.scene, breach=_widest(breaches, spot))
-        spot = spot._replace(flaw=replace(joined, scene=scene))
-    return spot
+    bad = Spot(merged, facts, ranks)
+    if violations := [group.scene.breach for group in groups if group.scene.breach]:
+        context = replace(merged.scene, breach=_merged_violation(violations, bad))
+        bad = bad._replace(group=replace(merged, scene=context))
+    return bad
 
 
-def _widest(breaches: list[OutOfRange], spot: Spot) -> OutOfRange:
-    tallies = [breach.seen for breach in breaches if breach.seen]
+def _merged_violation(violations: list[OutOfRange], bad: Spot) -> OutOfRange:
+    stats = [violation.seen for violation in violations if violation.seen]
     seen = FieldStats(
-        samples=spot.read,
-        low=min((each.low for each in tallies), default=0),
-        high=max((each.high for each in tallies), default=0),
-        distinct=max((each.distinct for each in tallies), default=1),
-        bad_samples=spot.flaw.samples,
-        whole_dataset=spot.is_whole,
+        samples=bad.read,
+        low=min((each.low for each in stats), default=0),
+        high=max((each.high for each in stats), default=0),
+        distinct=max((each.distinct for each in stats), default=1),
+        bad_samples=bad.group.samples,
+        whole_dataset=bad.is_whole,
     )
-    lead = max(breaches, key=lambda breach: breach.length or 0)
-    values = tuple(dict.fromkeys(value for breach in (lead, *breaches) for value in breach.values))
+    lead = max(violations, key=lambda violation: violation.length or 0)
+    values = tuple(dict.fromkeys(value for each in (lead, *violations) for value in each.values))
     tokens = lead.tokens if values == lead.values else ()
-    return replace(lead, seen=seen, values=values, tokens=tokens, loads_clean=not spot.flaw.samples)
+    return replace(lead, seen=seen, values=values, tokens=tokens, loads_clean=not bad.group.samples)
 
 
-def of_breach(describe: Callable[[Spot, OutOfRange], Told]) -> Callable[[Spot], Told]:
-    def described(spot: Spot) -> Told:
-        if spot.scene.breach is None:
-            raise ValueError(f"a flaw of kind {spot.flaw.kind} has no limit")
-        return describe(spot, spot.scene.breach)
-
-    return described
-
-
-def made_later(spot: Spot) -> str:
-    if spot.flaw.samples:
+def added_after_loading(bad: Spot) -> str:
+    if bad.group.samples:
         return ""
     return "No sample holds it alone, so the collate function or a random transform adds it."

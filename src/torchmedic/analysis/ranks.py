@@ -1,4 +1,4 @@
-"""The ranks that facts are about, and their names in a sentence."""
+"""Collects the ranks that facts are about, and names them in a sentence."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def who(ranks: Collection[int], unknown: str = "a rank") -> str:
     return wording.ranks(ranks) if ranks else unknown
 
 
-def says(ranks: Collection[int], one: str, several: str = "") -> str:
-    """ "rank 0 waits", "ranks 1-3 wait"."""
+def ranks_with_verb(ranks: Collection[int], one: str, several: str = "") -> str:
+    """Name the ranks with a verb that agrees: "rank 0 waits", "ranks 1-3 wait"."""
     verb = one if len(ranks) <= 1 else several or one.removesuffix("s")
     return f"{who(ranks, 'the job')} {verb}"

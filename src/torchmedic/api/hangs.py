@@ -1,4 +1,4 @@
-"""What `run` does about a job that stands still: tell at once, and with `stop` end a deadlock."""
+"""Reports a stalled job while it is still running, and with `stop` ends a proven deadlock."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ DEADLOCKS = ("collective-mismatch", "rank-left-early")
 
 
 class Hangs:
-    """A `Monitor`. It imports what it needs only once the job has started."""
+    """The supervisor's `Monitor` for hangs. Its imports are late, so that the job starts sooner."""
 
     def __init__(
         self, record: Path, hang_after: float, stop: bool, settings: Settings, user: User
@@ -30,14 +30,14 @@ class Hangs:
         self._settings = settings
         self._user = user
         self._stalls: Stalls | None = None
-        self._told: set[tuple[object, ...]] = set()
+        self._reported: set[tuple[object, ...]] = set()
         self._logged: dict[int, Position] = {}
 
     def __call__(self, pid: int) -> str:
         return self._monitor()(pid)
 
     def finish(self, end: End) -> None:
-        """A rank that left early ends the job with no stall, and the log should say so too."""
+        """Log the ranks' last positions, since a rank that exits early causes no stall."""
         from torchmedic.analysis.hangs.deadlocks import deadlock
         from torchmedic.model.evidence import Evidence
         from torchmedic.sources.run_folder.positions import read_positions
@@ -49,8 +49,10 @@ class Hangs:
         positions = read_positions(self._record, self._settings.own_packages)
         found = deadlock(Evidence(positions))
         # A rank that failed has its own traceback in the log.
-        is_news = found and not (found.turn == "gone" and found.odd.position.activity == "failed")
-        if is_news or any(position.activity == "aborted" for position in positions):
+        is_unreported = found and not (
+            found.cause == "gone" and found.odd.position.activity == "failed"
+        )
+        if is_unreported or any(position.activity == "aborted" for position in positions):
             self._log(positions)
 
     def _monitor(self) -> Stalls:
@@ -74,31 +76,31 @@ class Hangs:
         evidence = Evidence(read_positions(self._record, self._settings.own_packages))
         positions = evidence.of(Position)
         if any(position.recovered for position in positions):
-            if any(severity != "note" for _, severity, _ in self._told):
+            if any(severity != "note" for _, severity, _ in self._reported):
                 self._user.tell("the job is moving again")
                 self._log(positions)
-                self._told = {told for told in self._told if told[1] == "note"}
+                self._reported = {key for key in self._reported if key[1] == "note"}
             return ""
         if not any(position.overdue for position in positions):
-            return ""  # only farewells: the job is ending by itself
+            return ""  # only exit records: the job is ending by itself
         findings = judge(evidence, self._settings).findings
         for finding in findings:
             place = finding.location
-            told: tuple[object, ...] = (finding.code, finding.severity, place)
+            key: tuple[object, ...] = (finding.code, finding.severity, place)
             if finding.severity == "note":  # a busy process is at another line each time
-                seen = holdup(evidence)
-                told = (finding.code, "note", seen and seen.gist)
+                blocker = holdup(evidence)
+                key = (finding.code, "note", blocker and blocker.signature)
             if finding.severity != "note" or self._monitor().is_unheard:
                 self._log(positions)
-            if told not in self._told:
-                self._told.add(told)
+            if key not in self._reported:
+                self._reported.add(key)
                 at = f" --> {brief_where(place)}" if place else ""
                 self._user.tell(headline(finding) + at)
         proven = deadlock(evidence) and any(finding.code in DEADLOCKS for finding in findings)
         return "a deadlock" if proven and self._stop else ""
 
     def _log(self, positions: list[Position]) -> None:
-        """With these lines, the launcher's merged log is all that `explain` needs."""
+        """Print the positions that changed, so that `explain` needs only the launcher's log."""
         from torchmedic.probe.schema.positions import by_rank, merge_alike
         from torchmedic.reports.redaction import redacted
         from torchmedic.sources.text.position_lines import as_lines
@@ -106,18 +108,18 @@ class Hangs:
         here = self._monitor().ranks
         if os.isatty(2) and not self._monitor().spans_nodes:
             return  # nobody keeps a log, and the run folder has it all
-        news = {
+        changed = {
             rank: replace(position, origin=replace(position.origin, ranks=(rank,)))
             for rank, position in by_rank(positions).items()
             if rank in here or position.activity in ("left", "died")
-            if _gist(position) != _gist(self._logged.get(rank))
+            if _state(position) != _state(self._logged.get(rank))
         }
-        self._logged |= news
-        for line in as_lines(redacted(merge_alike(news.values()))):
+        self._logged |= changed
+        for line in as_lines(redacted(merge_alike(changed.values()))):
             self._user.tell(line)
 
 
-def _gist(position: Position | None) -> object:
+def _state(position: Position | None) -> object:
     if position is None:
         return None
     is_busy = position.activity in ("working", "computing")

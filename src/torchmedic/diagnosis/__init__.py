@@ -1,1 +1,1 @@
-"""Sources, then rules, then ranking."""
+"""Runs the rules on the facts from the sources, and ranks what they find."""

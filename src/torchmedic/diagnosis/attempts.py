@@ -1,4 +1,4 @@
-"""A job's attempts: its launcher's restarts, its script's commands, or the runs in one log.
+"""Splits a job into attempts: its launcher's restarts, its script's commands, or a log's runs.
 
 Each is judged alone, so that nothing in one is taken for the cause of something in another.
 """
@@ -18,7 +18,7 @@ from torchmedic.probe.schema.replicas import Restarted
 
 
 def split(evidence: Evidence) -> dict[int, Evidence]:
-    """By the attempt's number, the earliest first."""
+    """Return the evidence of each attempt by its number, the earliest first."""
     if not evidence.last_attempt:
         return {0: evidence}
     facts: dict[int, list[Fact]] = defaultdict(list)
@@ -36,33 +36,37 @@ def split(evidence: Evidence) -> dict[int, Evidence]:
 
 
 def combined(evidence: Evidence, parts: dict[int, Diagnosis]) -> Diagnosis:
-    """The outcome, the findings and the verdicts of the whole job."""
+    """Combine the attempts' outcomes, findings and verdicts into those of the whole job."""
     if len(parts) == 1:
-        return _with_restarts_mixed(next(iter(parts.values())), evidence)
+        return _with_unseparated_restarts(next(iter(parts.values())), evidence)
     outcome = _outcome(evidence, parts)
     gaps = tuple(gap for part in parts.values() for gap in part.gaps)
     names = _names(evidence, parts)
-    # A command that neither trained nor failed, such as one that prints torch's version.
     restarted = _are_restarts(evidence)
-    told = [n for n, part in parts.items() if restarted or part.findings or part.steps]
-    findings = [(number, finding) for number in told for finding in parts[number].findings]
-    if len(told) < 2 or not findings:
+    # Leave out a command that neither trained nor failed, such as one that prints a version.
+    shown = [n for n, part in parts.items() if restarted or part.findings or part.steps]
+    findings = [(number, finding) for number in shown for finding in parts[number].findings]
+    if len(shown) < 2 or not findings:
         return Diagnosis(outcome=outcome, findings=tuple(each for _, each in findings), gaps=gaps)
     if restarted:
-        told.reverse()
+        shown.reverse()
         findings.sort(key=lambda pair: (pair[1].severity == "note", -pair[0]))
     else:
         findings.sort(key=lambda pair: SEVERITIES.index(pair[1].severity))
     return Diagnosis(
         outcome=outcome,
-        findings=tuple(_each_once(findings, names)),
+        findings=tuple(_deduplicated(findings, names)),
         gaps=gaps,
-        sources=tuple(Verdict.of(names[number], parts[number]) for number in told),
+        sources=tuple(Verdict.of(names[number], parts[number]) for number in shown),
     )
 
 
 def leading(evidence: Evidence, diagnosis: Diagnosis) -> tuple[str, Evidence]:
-    """The first finding's attempt, or else the last that trained. Its name, if it needs one."""
+    """Return the name and the evidence of the attempt that a report should show.
+
+    That is the first finding's attempt, or else the last one that trained or failed. The name is
+    empty if the job needs none.
+    """
     parts = split(evidence)
     numbers = {name: number for number, name in _names(evidence, parts).items()}
     for finding in diagnosis.findings:
@@ -102,8 +106,8 @@ def _names(evidence: Evidence, numbers: Iterable[int]) -> dict[int, str]:
     return names
 
 
-def _each_once(findings: list[tuple[int, Finding]], names: dict[int, str]) -> Iterable[Finding]:
-    """A job that is restarted 50 times with one fault gets one finding."""
+def _deduplicated(findings: list[tuple[int, Finding]], names: dict[int, str]) -> Iterable[Finding]:
+    """Merge equal findings, so that a job restarted 50 times with one fault gets one."""
     alike: dict[tuple[object, ...], list[tuple[int, Finding]]] = defaultdict(list)
     for number, finding in findings:
         place = finding.location and (finding.location.file, finding.location.line)
@@ -117,8 +121,8 @@ def _each_once(findings: list[tuple[int, Finding]], names: dict[int, str]) -> It
         yield replace(finding, source=names[number])
 
 
-def _with_restarts_mixed(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
-    """The record may show that there were restarts, but not where each began, as under srun."""
+def _with_unseparated_restarts(diagnosis: Diagnosis, evidence: Evidence) -> Diagnosis:
+    """Add a gap if there were restarts whose boundaries are not known, as under srun."""
     restarts = max((each.restarts for each in evidence.of(Restarted)), default=0)
     if not restarts or diagnosis.outcome not in ("failed", "hung"):
         return diagnosis

@@ -13,7 +13,7 @@ from torchmedic.model.settings import Settings
 
 
 def load_settings(ignore: Iterable[str] = ()) -> Settings:
-    """The working directory's settings, with more codes to ignore."""
+    """Load the working directory's settings, and add these codes to the ignored ones."""
     settings = _from_project(Path.cwd())
     more = tuple(ignore)
     _check_codes(more)
@@ -27,7 +27,7 @@ def _from_project(start: Path) -> Settings:
             text = path.read_bytes().decode("utf-8-sig", errors="replace")
         except OSError:
             continue
-        # A file that does not speak of torchmedic is not ours to complain about.
+        # A file that does not mention torchmedic is not ours to complain about.
         if "torchmedic" not in text:
             continue
         try:

@@ -1,4 +1,4 @@
-"""Evidence to a diagnosis."""
+"""Turns evidence into a diagnosis: runs the rules, ranks their claims and decides the outcome."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def read_options(settings: Settings) -> ReadOptions:
 
 
 def judge_jobs(jobs: Sequence[Evidence], settings: Settings) -> tuple[Diagnosis, Evidence]:
-    """One verdict for each job, and the evidence of the job whose figures are shown."""
+    """Diagnose several jobs, and also return the evidence of the one whose figures are shown."""
     judged = [(judge(job, settings), job) for job in jobs]
     if len(judged) == 1:
         return judged[0]
@@ -72,7 +72,7 @@ def judge_jobs(jobs: Sequence[Evidence], settings: Settings) -> tuple[Diagnosis,
 
 
 def judge(evidence: Evidence, settings: Settings, rules: Sequence[Rule] | None = None) -> Diagnosis:
-    """The diagnosis of one job."""
+    """Diagnose one job."""
     parts = {
         number: _judge_attempt(part, settings, all_rules() if rules is None else rules)
         for number, part in attempts.split(evidence).items()
@@ -112,7 +112,7 @@ def _judge_attempt(evidence: Evidence, settings: Settings, rules: Iterable[Rule]
 
 
 def _capsule(parts: list[Capsule]) -> SavedCapsule | None:
-    """Each rank describes its own part of one folder."""
+    """Summarise the capsule, of which each rank describes its own part."""
     if not parts:
         return None
     weights = any(part.weights for part in parts)
@@ -147,11 +147,11 @@ def _is_a_stall(fault: Fault) -> bool:
 
 
 def _outcome(evidence: Evidence, faults: list[Fault], shown: list[Fault]) -> Outcome:
-    """Ignoring a finding hides it, but never turns a crash into a healthy run."""
+    """Decide the outcome. An ignored finding is hidden, but a crash still counts as one."""
     ends = {
         each.outcome
         for fault in faults
-        for each in (fault, *fault.echoes)
+        for each in (fault, *fault.consequences)
         if each.finding.severity == "error"
     }
     statuses = [fact.status for fact in evidence.of(Exit) if fact.of == "job"]

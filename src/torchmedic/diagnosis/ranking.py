@@ -1,4 +1,4 @@
-"""From every rule's claims to root causes, the most important first."""
+"""Ranks every rule's claims into root causes with their consequences, the most important first."""
 
 from __future__ import annotations
 
@@ -18,8 +18,9 @@ from torchmedic.probe.schema.errors import Raised
 from torchmedic.rules.rule import Rule
 
 MAX_SAMPLES = 50  # gathered from many ranks; one finding's own list is never cut
-# RELAYED is a launcher or a parent passing on that something failed; under a cause it is noise.
-CAUSE, MAY_FOLLOW, HEARSAY, RELAYED = range(4)
+# How indirect a fault is. MAY_FOLLOW can result from another rank's end. SECONDHAND only says that
+# another process failed. RELAYED is a launcher saying so, and is hidden under a cause.
+CAUSE, MAY_FOLLOW, SECONDHAND, RELAYED = range(4)
 
 
 class Fault(Struct, eq=False):
@@ -29,12 +30,12 @@ class Fault(Struct, eq=False):
     finding: Finding
     cited: set[int]  # positions in the evidence; a whole exception chain has one
     position: int  # of its main fact
-    origin: Origin  # likewise
+    origin: Origin  # of its main fact
     follows: frozenset[Effect]
     outcome: Outcome
     secondhand: bool
     consequence_title: str | None
-    echoes: list[Fault] = []
+    consequences: list[Fault] = []
 
     @property
     def leads_to(self) -> set[Effect]:
@@ -47,9 +48,9 @@ def rank(evidence: Evidence, claims: Iterable[tuple[Rule, Claim]]) -> list[Fault
     positions = _positions(evidence)
     faults = [_fault(rule, claim, positions) for rule, claim in claims]
     faults = _merged(sorted(_without_superseded(faults), key=_order))
-    roots = _fold_echoes(faults)
+    roots = _attach_consequences(faults)
     for root in roots:
-        root.finding = _finished(root)
+        root.finding = _with_consequences(root)
     return roots
 
 
@@ -74,11 +75,11 @@ def _fault(rule: Rule, claim: Claim, positions: dict[int, int]) -> Fault:
 
 
 def _order(fault: Fault) -> tuple[int, int, int, float, int, int, str]:
-    """Steps and positions order faults. Clocks never do: they differ between hosts."""
+    """Sort by severity, step and position, and never by clocks, which differ between hosts."""
     finding = fault.finding
     return (
         SEVERITIES.index(finding.severity),
-        _distance(fault),
+        _indirectness(fault),
         finding.confidence == "possible",
         float("inf") if finding.step is None else finding.step,
         fault.position,
@@ -87,13 +88,13 @@ def _order(fault: Fault) -> tuple[int, int, int, float, int, int, str]:
     )
 
 
-def _distance(fault: Fault) -> int:
-    """How far from a cause a fault is by its kind. Across ranks, the order of lines says little."""
+def _indirectness(fault: Fault) -> int:
+    """Grade a fault by its kind, since the order of lines says little across ranks."""
     if Effect.ENDS_RANK not in fault.follows:
         return CAUSE
     if fault.rule.last_resort:
         return RELAYED
-    return HEARSAY if fault.secondhand else MAY_FOLLOW
+    return SECONDHAND if fault.secondhand else MAY_FOLLOW
 
 
 def _without_superseded(faults: list[Fault]) -> list[Fault]:
@@ -113,7 +114,7 @@ def _without_superseded(faults: list[Fault]) -> list[Fault]:
 
 
 def _merged(faults: list[Fault]) -> list[Fault]:
-    """One fault however many ranks met it. Unknown errors differ by their titles."""
+    """Merge one fault that several ranks met. Unknown errors must have the same title."""
     kinds: dict[tuple[object, ...], list[Fault]] = defaultdict(list)
     for fault in faults:
         finding, title = fault.finding, fault.finding.title * fault.rule.last_resort
@@ -123,7 +124,7 @@ def _merged(faults: list[Fault]) -> list[Fault]:
 
 
 def _by_place(faults: list[Fault]) -> list[list[Fault]]:
-    """Two places are two faults, unless they are where different ranks stood when it came."""
+    """Group faults by place. Different ranks may meet one fault in different places."""
     groups: list[tuple[list[Fault], set[int]]] = []
     at: dict[tuple[object, ...], tuple[list[Fault], set[int]]] = {}
     for fault in sorted(faults, key=lambda each: not _place(each.finding)):
@@ -139,7 +140,7 @@ def _by_place(faults: list[Fault]) -> list[list[Fault]]:
 
 
 def _place(finding: Finding) -> tuple[object, ...]:
-    """Empty if nothing says where it is, as when interleaving has cut a traceback short."""
+    """Return the line and the module, or nothing if a traceback was cut short."""
     line = finding.location and (finding.location.file, finding.location.line)
     return (line, finding.module) if line or finding.module else ()
 
@@ -147,12 +148,12 @@ def _place(finding: Finding) -> tuple[object, ...]:
 def _merge(group: list[Fault]) -> Fault:
     first = group[0]
     # Interleaving can cut the first rank's traceback short; a later one may be whole.
-    told = next((fault for fault in group if fault.finding.location), first).finding
+    main = next((fault for fault in group if fault.finding.location), first).finding
     findings = [fault.finding for fault in group]
-    samples = dict.fromkeys(sample for finding in [told, *findings] for sample in finding.samples)
+    samples = dict.fromkeys(sample for finding in [main, *findings] for sample in finding.samples)
     hosts = {finding.host for finding in findings} - {None}
     first.finding = replace(
-        told,
+        main,
         ranks=tuple(sorted({rank for finding in findings for rank in finding.ranks})),
         samples=tuple(samples)[: max(MAX_SAMPLES, *(len(each.samples) for each in findings))],
         host=hosts.pop() if len(hosts) == 1 else None,
@@ -162,8 +163,8 @@ def _merge(group: list[Fault]) -> Fault:
     return first
 
 
-def _fold_echoes(faults: list[Fault]) -> list[Fault]:
-    """Move each fault that follows another's effect under that one; return what is left."""
+def _attach_consequences(faults: list[Fault]) -> list[Fault]:
+    """Move each fault under the one whose effect it follows, and return the root causes."""
     parents: dict[Fault, Fault] = {}
 
     def root_of(fault: Fault) -> Fault:
@@ -178,37 +179,41 @@ def _fold_echoes(faults: list[Fault]) -> list[Fault]:
     # From the last: of two faults that could each follow the other, the earlier is the cause.
     for fault in reversed(faults):
         candidates = heapq.merge(*(causing[effect] for effect in fault.follows), key=itemgetter(0))
-        causes = (other for _, other in candidates if _may_reach(other, fault))
+        causes = (other for _, other in candidates if _can_affect(other, fault))
         if cause := next((other for other in causes if root_of(other) is not fault), None):
             parents[fault] = cause
     for fault in faults:
         if fault in parents:
-            root_of(fault).echoes.append(fault)
+            root_of(fault).consequences.append(fault)
     return [fault for fault in faults if fault not in parents]
 
 
-def _may_reach(cause: Fault, fault: Fault) -> bool:
-    """Nothing links two models, or two processes that are not ranks of one job."""
+def _can_affect(cause: Fault, fault: Fault) -> bool:
+    """Whether a fault can lead to another: not across models, nor across unrelated processes."""
     here, there = cause.origin, fault.origin
     if not (here.process and there.process) or here.process == there.process:
         return None in (here.model, there.model) or here.model == there.model
     # A parent can pass on a child's end, and a loader its worker's.
-    relayed = _distance(fault) >= HEARSAY or Effect.ENDS_WORKER in fault.follows & cause.leads_to
+    relayed = (
+        _indirectness(fault) >= SECONDHAND or Effect.ENDS_WORKER in fault.follows & cause.leads_to
+    )
     return relayed or bool(here.ranks or there.ranks)
 
 
-def _consequence(echo: Fault) -> Consequence:
-    told = echo.finding
-    title = echo.consequence_title or told.title
-    return Consequence(code=told.code, title=title, location=told.location, ranks=told.ranks)
+def _consequence(fault: Fault) -> Consequence:
+    finding = fault.finding
+    title = fault.consequence_title or finding.title
+    return Consequence(
+        code=finding.code, title=title, location=finding.location, ranks=finding.ranks
+    )
 
 
-def _finished(root: Fault) -> Finding:
+def _with_consequences(root: Fault) -> Finding:
     ranks = root.finding.ranks
     consequences = tuple(
-        _consequence(echo)
-        for echo in root.echoes
-        if echo.consequence_title != "" and _distance(echo) != RELAYED
+        _consequence(fault)
+        for fault in root.consequences
+        if fault.consequence_title != "" and _indirectness(fault) != RELAYED
     )
     return replace(
         root.finding, rank=ranks[0] if len(ranks) == 1 else None, consequences=consequences

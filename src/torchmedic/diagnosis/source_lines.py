@@ -1,4 +1,4 @@
-"""The user's source lines: shown in reports, and searched for ignore comments."""
+"""Reads the user's source lines, to show them in reports and to find ignore comments."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torchmedic.diagnosis.rule_loading import all_rules
 from torchmedic.model.errors import unknown
 from torchmedic.model.findings import Finding, Place
 
-LARGEST_SOURCE = 2_000_000  # bytes; anything larger is not a hand-written file
+MAX_SOURCE_BYTES = 2_000_000  # anything larger is not a hand-written file
 LINES_BEFORE, LINES_AFTER = 3, 2  # around where it went wrong; one line around a related place
 IGNORE_COMMENT = re.compile(r"#\s*torchmedic:\s*ignore\[([^\]]*)\]")
 
@@ -27,7 +27,7 @@ def with_source_lines(finding: Finding) -> Finding:
 
 
 def excerpts(findings: Iterable[Finding]) -> dict[tuple[str, int], dict[int, str]]:
-    """The lines around each place, unless its line has been edited since the run."""
+    """Return the lines around each place, unless its line has been edited since the run."""
     found: dict[tuple[str, int], dict[int, str]] = {}
     for finding in findings:
         for place in filter(None, (finding.location, *finding.related)):
@@ -72,14 +72,14 @@ def _read_line(place: Place) -> str:
 
 
 def _read_lines(file: str, first: int, last: int) -> dict[int, str]:
-    """A stranger's log may name any path, so only Python files under this folder are opened."""
+    """Read lines of a Python file under this folder. A log from elsewhere may name any path."""
     try:
         if file.startswith(("\\\\", "//")):  # resolving a share would use the network
             return {}
         path = Path(file).resolve()
         if not (path.suffix == ".py" and path.is_relative_to(Path.cwd()) and path.is_file()):
             return {}
-        if path.stat().st_size > LARGEST_SOURCE or first < 1:
+        if path.stat().st_size > MAX_SOURCE_BYTES or first < 1:
             return {}
         with path.open(encoding="utf-8", errors="replace") as lines:
             wanted = itertools.islice(lines, first - 1, last)

@@ -1,4 +1,4 @@
-"""One figure of time and one of memory for the whole job, with each rank's beneath it."""
+"""Picks the time and memory figures that stand for the whole job, with each rank's beneath them."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ from torchmedic.model.usage import Memory, MemoryTimeline, Time, Timing
 
 
 def time_of(evidence: Evidence) -> Time | None:
-    """The rank that waits least for the others sets the pace. Of a rank's traces, the first."""
+    """Return the time of the slowest rank, which waits least. Each rank's first trace counts."""
     first = {fact.origin.rank: fact.time for fact in evidence.of(Timing)[::-1]}
     times = [replace(time, rank=rank) for rank, time in first.items()]
     if len(times) < 2:
         return times[0] if times else None
     times.sort(key=lambda time: time.rank or 0)
-    pacer = min(times, key=lambda time: time.shares.get("communication", 0.0))
+    slowest = min(times, key=lambda time: time.shares.get("communication", 0.0))
     brief = (replace(time, lines=time.lines[:10], modules=(), kernels=()) for time in times)
-    return replace(pacer, ranks=tuple(brief))
+    return replace(slowest, ranks=tuple(brief))
 
 
 def memory_of(evidence: Evidence) -> Memory | None:
-    """The fullest device is the one that runs out."""
+    """Return the memory of the fullest device, since that is the one that runs out."""
     rising = sorted(evidence.of(MemoryTimeline), key=lambda fact: fact.memory.peak_bytes)
     highest = {(fact.origin.rank, fact.memory.device): fact.memory for fact in rising}
     found = [replace(memory, rank=rank) for (rank, _), memory in highest.items()]

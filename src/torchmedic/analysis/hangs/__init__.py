@@ -1,1 +1,1 @@
-"""Which rank waits for which, and why."""
+"""Works out which rank of a hung job waits for which, and why."""

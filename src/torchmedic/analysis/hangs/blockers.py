@@ -1,4 +1,4 @@
-"""Who holds a job up when no deadlock is proven, and what that process is doing."""
+"""Finds the process that blocks a job when no deadlock is proven, and says what it is doing."""
 
 from __future__ import annotations
 
@@ -7,27 +7,33 @@ import functools
 from msgspec import Struct
 
 from torchmedic.analysis.claims import place
-from torchmedic.analysis.hangs.deadlocks import is_held_up
+from torchmedic.analysis.hangs.deadlocks import is_blocked
 from torchmedic.analysis.hangs.rank_locations import (
-    bystanders,
     call_name,
     called_from,
-    library_call,
-    slot_name,
-    where_they_wait,
-    without_record,
+    collective_name,
+    other_blocked_ranks,
+    waiting_place,
 )
-from torchmedic.analysis.hangs.wait_graph import BUSY, GONE, Lineup, Side, lineup
+from torchmedic.analysis.hangs.wait_graph import (
+    BUSY,
+    GONE,
+    WORLD,
+    Waiters,
+    WaitGraph,
+    build_wait_graph,
+)
 from torchmedic.analysis.message_text import sentence
-from torchmedic.analysis.ranks import says, who
+from torchmedic.analysis.ranks import ranks_with_verb, who
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Confidence, Place
+from torchmedic.model.units import rough_duration
 from torchmedic.probe.schema.base import Frame, deepest_own
 from torchmedic.probe.schema.positions import Activity, Position, WorkerPosition
 
-MAX_OTHERS = 3
-INNOCENT = (*BUSY, "input", "paused")
+MAX_LISTED = 3
+MAY_RECOVER = (*BUSY, "input", "paused")
 _STATES: dict[str, str] = {
     "working": "busy",
     "computing": "busy",
@@ -46,98 +52,101 @@ IN_WORKER = (
 IN_PLACE = (
     "Look at what this line waits for: a lock, a queue, a disk or a server. Give it a timeout."
 )
-IN_NATIVE = "`py-spy dump --native --pid PID` shows where in the native code it stands."
+IN_NATIVE = "`py-spy dump --native --pid PID` shows where it is in the native code."
 FROM_DUMPS = (
     "Read the last lines of {}, and check for a GPU fault (`dmesg | grep Xid`). Under "
-    "`torchmedic run` the report shows the line where it stands."
+    "`torchmedic run` the report shows the line that it is on."
 )
 ON_THE_LINK = "Test the link with a bare all_reduce, under `NCCL_DEBUG=INFO` if it is NCCL's."
-IF_MEANT = (
+IF_INTENDED = (
     "If this work can outlast the timeout, share it among the ranks, or raise `timeout=` in "
     "`init_process_group`."
 )
 
 
-class Holdup(Struct, frozen=True):
-    lineup: Lineup
-    position: Position  # the culprit's if it is known, else a waiter's
+class Blocker(Struct, frozen=True):
+    """The ranks, or the single process, that the rest of the job is waiting for."""
+
+    graph: WaitGraph
+    position: Position  # the blocker's own if it is recorded, else a waiter's
     ranks: frozenset[int] = frozenset()  # those that the others wait for
-    waiting: tuple[Side, ...] = ()
-    is_seen: bool = True  # `position` is the culprit's
+    waiting: tuple[Waiters, ...] = ()
+    is_recorded: bool = True  # whether `position` is the blocker's own
 
     @property
     def workers(self) -> list[WorkerPosition]:
-        """Those that hold up the batch that it waits for; the worst first."""
+        """The loader workers whose batch it is waiting for, stuck ones before busy ones."""
         if not any(frame.function == "_next_data" for frame in self.position.frames):
             return []
         at_work = [each for each in self.position.workers if not _is_idle(each)]
-        return sorted(at_work, key=lambda worker: worker.activity in INNOCENT)
+        return sorted(at_work, key=lambda worker: worker.activity in MAY_RECOVER)
 
     @property
     def activity(self) -> Activity:
-        if not self.is_seen:
+        if not self.is_recorded:
             return "unknown"
         return self.workers[0].activity if self.workers else self.position.activity
 
     @property
     def is_innocent(self) -> bool:
-        if self.is_seen or not self.ranks:
-            return self.activity in INNOCENT
-        return self.position.origin.live  # a rank on another node speaks up once it is idle too
+        """Whether it is busy, paused or waiting for input, so that the job may yet go on."""
+        if self.is_recorded or not self.ranks:
+            return self.activity in MAY_RECOVER
+        return self.position.origin.live  # a rank on another node reports only once it is idle
 
     @property
-    def gist(self) -> tuple[object, ...]:
-        """Equal for as long as it does the same thing, though at another line each time."""
+    def signature(self) -> tuple[object, ...]:
+        """A key that stays equal while it does the same thing, even as its line changes."""
         wait = self.waiting[0].site if self.waiting else None
         return self.activity in BUSY or self.activity, wait
 
     @property
     def frames(self) -> tuple[Frame, ...]:
-        if not self.is_seen:
+        if not self.is_recorded:
             return ()
         return self.workers[0].frames if self.workers else self.position.frames
 
     @property
     def frame(self) -> Frame | None:
-        own = deepest_own(self.frames) or (self.position.own_frame if self.is_seen else None)
+        own = deepest_own(self.frames) or (self.position.own_frame if self.is_recorded else None)
         return own or (self.waiting[0].site if self.waiting else None)
 
     @property
     def label(self) -> str:
-        if self.is_seen and deepest_own(self.frames):
+        if self.is_recorded and deepest_own(self.frames):
             return f"{self._subject} is here"
-        if self.is_seen and self.position.own_frame:
+        if self.is_recorded and self.position.own_frame:
             return "waits here for a batch"
-        return f"{says(self.waiting[0].ranks, 'waits')} here" if self.waiting else ""
+        return f"{ranks_with_verb(self.waiting[0].ranks, 'waits')} here" if self.waiting else ""
 
     @property
     def confidence(self) -> Confidence:
         if self.activity != "unknown":
             return "confirmed"
-        return "likely" if self.is_seen or len(self.ranks) <= 1 else "possible"
+        return "likely" if self.is_recorded or len(self.ranks) <= 1 else "possible"
 
     @property
     def related(self) -> list[Place | None]:
-        asker = (
+        awaiting = (
             place(self.position.own_frame, "the batch is awaited here") if self.workers else None
         )
-        return [*map(where_they_wait, self.waiting[:2]), asker or called_from(self.frames)]
+        return [*map(waiting_place, self.waiting[:2]), awaiting or called_from(self.frames)]
 
     def title(self, past: bool = False, seconds: float = 0.0) -> str:
         seconds = seconds or max((side.position.idle_seconds for side in self.waiting), default=0)
-        idle = wording.duration(seconds or self.position.idle_seconds)
+        idle = rough_duration(seconds or self.position.idle_seconds)
         if not self.waiting:
             return f"no progress for {idle}: {self._state(past)}"
         side = self.waiting[0]
         waited = (
-            says(side.ranks, "waited")
+            ranks_with_verb(side.ranks, "waited")
             if past or not seconds
-            else says(side.ranks, "has waited", "have waited")
+            else ranks_with_verb(side.ranks, "has waited", "have waited")
         )
         wait = f"{waited}{f' {idle}' * bool(seconds)} in {call_name(side)}"
         if self.activity != "unknown":
             left = self._time_left()
-            tail = f" ({wording.duration(left)} to the timeout)" if left and not past else ""
+            tail = f" ({rough_duration(left)} to the timeout)" if left and not past else ""
             return f"{wait}{tail} while {self._state(past)}"
         if not self.ranks:
             return f"{wait}, which every rank has started"
@@ -145,24 +154,26 @@ class Holdup(Struct, frozen=True):
 
     @property
     def explanation(self) -> list[str]:
-        inside = library_call(self.frames)
+        inside = _library_call(self.frames)
         return [
-            self._absence(),
+            self._who_is_absent(),
             sentence(f"{self._subject} is inside {inside}") if inside else "",
             self._other_workers(),
             self._other_places(),
-            bystanders(self.lineup, self.ranks, self.waiting[0].ranks) if self.waiting else "",
-            without_record(self.lineup) if self.is_seen and self.waiting else "",
+            other_blocked_ranks(self.graph, self.ranks, self.waiting[0].ranks)
+            if self.waiting
+            else "",
+            _unrecorded_ranks(self.graph) if self.is_recorded and self.waiting else "",
         ]
 
     @property
     def fix(self) -> list[str]:
         if self.activity == "unknown":
             if self.is_innocent:
-                return [IF_MEANT]
+                return [IF_INTENDED]
             return [FROM_DUMPS.format(who(self.ranks)) if self.ranks else ON_THE_LINK]
         if self.is_innocent:
-            return [IF_MEANT if self.waiting else "Nothing, if it is meant to take this long."]
+            return [IF_INTENDED if self.waiting else "Nothing, if it is meant to take this long."]
         return [IN_NATIVE if self.activity == "frozen" else IN_WORKER if self.workers else IN_PLACE]
 
     @property
@@ -187,7 +198,7 @@ class Holdup(Struct, frozen=True):
         return f"{self._subject} {verb[several]} {state}{inside}"
 
     def _time_left(self) -> float:
-        """The wait began at most this long ago."""
+        """Return the seconds until the first waiter times out, or 0 if that is not known."""
         return max(
             0.0,
             min(
@@ -200,17 +211,17 @@ class Holdup(Struct, frozen=True):
             ),
         )
 
-    def _absence(self) -> str:
+    def _who_is_absent(self) -> str:
         if not self.waiting:
             return ""
-        slot = slot_name(self.lineup, self.waiting[0].call)
+        collective = collective_name(self.graph, self.waiting[0].call)
         if not self.ranks:
-            return f"No rank is absent from {slot}, so suspect the link or a stuck GPU."
-        if not self.is_seen:
-            doubt = (
+            return f"No rank is absent from {collective}, so suspect the link or a stuck GPU."
+        if not self.is_recorded:
+            status = (
                 "may be making progress on another node" if self.is_innocent else "left no record"
             )
-            return sentence(f"{who(self.ranks)} {doubt}; all the others have started {slot}")
+            return sentence(f"{who(self.ranks)} {status}; all the others have started {collective}")
         own = self.position.pending
         behind = (
             f". Its own `{own[0].operation}` is unfinished, though no rank is known to be missing"
@@ -218,76 +229,93 @@ class Holdup(Struct, frozen=True):
             if own and self.activity == "unknown"
             else ""
         )
-        return sentence(f"{says(self.ranks, 'has', 'have')} not started {slot}{behind}")
+        return sentence(
+            f"{ranks_with_verb(self.ranks, 'has', 'have')} not started {collective}{behind}"
+        )
 
     def _other_workers(self) -> str:
-        if not self.is_seen or not any(f.function == "_next_data" for f in self.position.frames):
+        if not self.is_recorded or not any(
+            f.function == "_next_data" for f in self.position.frames
+        ):
             return ""
         places: dict[str, list[int]] = {}
         for worker in self.position.workers:
             if worker not in self.workers[:1]:
                 place = "idle" if _is_idle(worker) else _at(worker.frames)
                 places.setdefault(place, []).append(worker.number)
-        told = (f"{wording.listed(numbers)} {place}" for place, numbers in places.items())
+        phrases = (f"{wording.listed(numbers)} {place}" for place, numbers in places.items())
         lead = "Other workers" if self.workers else "Workers"
-        return f"{lead}: {'; '.join(list(told)[:MAX_OTHERS])}." if places else ""
+        return f"{lead}: {'; '.join(list(phrases)[:MAX_LISTED])}." if places else ""
 
     def _other_places(self) -> str:
-        """Ranks that hold the job up too, or stand idle, somewhere else."""
-        at = self.lineup.at
+        """Say where the blocking or idle ranks are, if they are not all on one line."""
+        at = self.graph.by_rank
         rest = self.ranks if self.waiting else {r for r in at if at[r].activity not in GONE}
-        sides = self.lineup.sides(dict.fromkeys(rest & at.keys()))
+        sides = self.graph.group_waiters(dict.fromkeys(rest & at.keys()))
         if len(sides) < 2:
             return ""
-        told = (f"{who(side.ranks)} {_at(side.frames)}" for side in sides)
-        return f"They stand in different places: {wording.listed(told, MAX_OTHERS)}."
+        phrases = (f"{who(side.ranks)} {_at(side.frames)}" for side in sides)
+        return f"They are on different lines: {wording.listed(phrases, MAX_LISTED)}."
 
 
 @functools.lru_cache(maxsize=1)
-def holdup(evidence: Evidence) -> Holdup | None:
-    ranks = lineup(evidence)
-    present = [each for each in ranks.positions if each.activity not in GONE]
+def holdup(evidence: Evidence) -> Blocker | None:
+    graph = build_wait_graph(evidence)
+    present = [each for each in graph.positions if each.activity not in GONE]
     if not any(each.pending or each.overdue for each in present):
         return None
     # At any moment some rank waits briefly for another.
     has_waited = any(p.pending and (p.overdue or p.activity == "unknown") for p in present)
-    free_to_come = {rank for rank in ranks.absent if not is_held_up(ranks.at[rank])}
-    awaited = {rank for rank in ranks.awaited | free_to_come if ranks.at[rank].activity not in GONE}
+    unblocked = {rank for rank in graph.absent if not is_blocked(graph.by_rank[rank])}
+    awaited = {
+        rank for rank in graph.awaited | unblocked if graph.by_rank[rank].activity not in GONE
+    }
     if awaited and has_waited:
-        worst = min((Holdup(ranks, ranks.at[rank]) for rank in sorted(awaited)), key=_mildness)
+        worst = min(
+            (Blocker(graph, graph.by_rank[rank]) for rank in sorted(awaited)), key=_blame_order
+        )
         alike = {
-            r for r in awaited if _mildness(Holdup(ranks, ranks.at[r]))[0] == worst.is_innocent
+            r
+            for r in awaited
+            if _blame_order(Blocker(graph, graph.by_rank[r]))[0] == worst.is_innocent
         }
-        return Holdup(ranks, worst.position, frozenset(alike), tuple(ranks.waiting_for(alike)))
-    if has_waited and (waiting := ranks.waiting_for(ranks.unheard)):
-        return Holdup(ranks, waiting[0].position, frozenset(ranks.unheard), tuple(waiting), False)
-    free = [each for each in present if each.activity != "unknown" and not _waits(each)]
-    if free:
-        worst = min((Holdup(ranks, each) for each in free), key=_mildness)
-        # Among ranks, one that works may be what the others stand still for.
-        if not worst.position.overdue or len(ranks.at) > 1:
-            worst = next((Holdup(ranks, each) for each in free if each.activity in INNOCENT), worst)
+        return Blocker(graph, worst.position, frozenset(alike), tuple(graph.waiting_for(alike)))
+    if has_waited and (waiting := graph.waiting_for(graph.awaited_unknown)):
+        return Blocker(
+            graph, waiting[0].position, frozenset(graph.awaited_unknown), tuple(waiting), False
+        )
+    not_waiting = [each for each in present if each.activity != "unknown" and not _is_waiting(each)]
+    if not_waiting:
+        worst = min((Blocker(graph, each) for each in not_waiting), key=_blame_order)
+        # With several ranks, the idle ones may be waiting for one that is busy.
+        if not worst.position.overdue or len(graph.by_rank) > 1:
+            worst = next(
+                (Blocker(graph, each) for each in not_waiting if each.activity in MAY_RECOVER),
+                worst,
+            )
         if not worst.position.overdue:
             return None
-        return Holdup(ranks, worst.position, frozenset(worst.position.origin.ranks))
-    waiting = ranks.sides({rank: at.pending[0] for rank, at in ranks.at.items() if at.pending})
+        return Blocker(graph, worst.position, frozenset(worst.position.origin.ranks))
+    waiting = graph.group_waiters(
+        {rank: at.pending[0] for rank, at in graph.by_rank.items() if at.pending}
+    )
     return (
-        Holdup(ranks, waiting[-1].position, waiting=tuple(waiting[::-1]), is_seen=False)
+        Blocker(graph, waiting[-1].position, waiting=tuple(waiting[::-1]), is_recorded=False)
         if waiting and has_waited
         else None
     )
 
 
-def _waits(position: Position) -> bool:
+def _is_waiting(position: Position) -> bool:
     return bool(position.pending) and position.activity not in ("working", "input", "paused")
 
 
-def _mildness(found: Holdup) -> tuple[bool, int]:
+def _blame_order(found: Blocker) -> tuple[bool, int]:
     return found.is_innocent, len(found.position.origin.ranks)
 
 
 def _is_idle(worker: WorkerPosition) -> bool:
-    """It waits for indices, with nothing left to load."""
+    """Whether the worker is waiting for indices, with nothing left to load."""
     in_queue = bool(worker.frames) and worker.frames[-1].within("selectors.py", "multiprocessing/")
     return in_queue and not any(frame.function == "fetch" for frame in worker.frames)
 
@@ -295,3 +323,17 @@ def _is_idle(worker: WorkerPosition) -> bool:
 def _at(frames: tuple[Frame, ...]) -> str:
     frame = deepest_own(frames) or (frames[-1] if frames else None)
     return f"at {frame.file.rpartition('/')[2]}:{frame.line}" if frame else "in an unknown place"
+
+
+def _library_call(frames: tuple[Frame, ...]) -> str:
+    """Name the innermost frame, as "`get` (queue.py)", if it is not the user's own."""
+    if not frames or frames[-1].own or frames[-1].file.startswith("<"):
+        return ""
+    file = wording.short_path(frames[-1].file)
+    file = file if "/" not in file[:1] else file.rpartition("/")[2]
+    return f"`{frames[-1].function}` ({file})"
+
+
+def _unrecorded_ranks(graph: WaitGraph) -> str:
+    missing = graph.members(WORLD) - graph.by_rank.keys()
+    return f"Nothing is known of {who(missing)}." if missing else ""

@@ -1,52 +1,48 @@
-"""Puts into words where ranks stand, and what a hang does to a job afterwards."""
+"""Describes where the ranks of a hung job are, and which errors only follow from the hang."""
 
 from __future__ import annotations
 
 from torchmedic.analysis import signals
 from torchmedic.analysis.claims import place
-from torchmedic.analysis.hangs.deadlocks import Deadlock, is_in_backward
+from torchmedic.analysis.hangs.deadlocks import is_in_backward
 from torchmedic.analysis.hangs.timeouts import standstill
-from torchmedic.analysis.hangs.wait_graph import WORLD, Lineup, Side
+from torchmedic.analysis.hangs.wait_graph import WORLD, Waiters, WaitGraph
 from torchmedic.analysis.message_text import sentence
-from torchmedic.analysis.ranks import says, who
+from torchmedic.analysis.ranks import ranks_with_verb, who
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Line
-from torchmedic.model.findings import Confidence, Place
+from torchmedic.model.findings import Place
 from torchmedic.probe.schema.base import Fact, Frame
 from torchmedic.probe.schema.errors import Raised
-from torchmedic.probe.schema.positions import CollectiveCall, Position
+from torchmedic.probe.schema.positions import CollectiveCall
 
-# The findings that these facts would otherwise give rise to.
-AFTERMATH_CODES = ("collective-timeout", "rank-killed", "preempted", "native-crash", "straggler")
-_TORN = (
+_SHUTDOWN_ERRORS = (
     r"(?i)(?:closed|reset) by (?:remote )?peer|Broken pipe|Socket closed|SignalException"
     r"|DistNetworkError|DistStoreError|RendezvousConnectionError|killed by signal: Terminated"
 )
-_DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64"}
-_DTYPES |= {"Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"}
 
 
 def aftermath(evidence: Evidence) -> list[Fact]:
-    """The timeouts, signals and lost connections with which a hung job ends."""
-    still = standstill(evidence)
+    """Return the timeouts, signals and lost connections with which a hung job ends."""
+    timeouts = standstill(evidence)
     return [
-        *(still.cites if still else ()),
+        *(timeouts.cites if timeouts else ()),
         *(ended for ended in evidence.of(Exit) if ended.status),
         *signals.launcher_errors(evidence),
-        *(raised for raised, _ in evidence.errors(_TORN)),
+        *(raised for raised, _ in evidence.errors(_SHUTDOWN_ERRORS)),
         *(line for line in evidence.of(Line) if "signal" in line.text.lower()),
     ]
 
 
 def own_errors(evidence: Evidence) -> list[Raised]:
-    """The job's fatal exceptions that are not part of the aftermath."""
-    echoes = set(map(id, aftermath(evidence)))
-    return [raised for raised in signals.job_errors(evidence) if id(raised) not in echoes]
+    """Return the job's fatal exceptions that are not consequences of the hang."""
+    consequences = set(map(id, aftermath(evidence)))
+    return [raised for raised in signals.job_errors(evidence) if id(raised) not in consequences]
 
 
-def call_name(side: Side) -> str:
-    """ "`barrier`", "the `all_reduce` of `backward`"."""
+def call_name(side: Waiters) -> str:
+    """Name the call: "`barrier`", "the `all_reduce` of `backward`"."""
     call = side.call
     if call is None:
         return "no collective"
@@ -59,28 +55,21 @@ def call_name(side: Side) -> str:
     return f"`{call.operation}`"
 
 
-def slot_name(ranks: Lineup, call: CollectiveCall | None) -> str:
-    """ "collective 20 of the default group"."""
+def collective_name(graph: WaitGraph, call: CollectiveCall | None) -> str:
+    """Name the collective: "collective 20 of the default group"."""
     if call is None or not call.sequence:
         return "a transfer"
     if call.group == WORLD:
         return f"collective {call.sequence} of the default group"
-    described = wording.shortened(ranks.descriptions.get(call.group, ""), 60)
-    members = ranks.members(call.group)
+    described = wording.shortened(graph.descriptions.get(call.group, ""), 60)
+    members = graph.members(call.group)
     details = ", ".join(filter(None, [described, who(members) * (len(members) > 1)]))
     name = wording.shortened(call.group, 20)
     return f"collective {call.sequence} of group {name}" + f" ({details})" * bool(details)
 
 
-def tensor_of(call: CollectiveCall | None) -> str:
-    if call is None or not call.shapes:
-        return "no tensor"
-    dtype = _DTYPES.get(call.dtype, call.dtype.lower())
-    return f"{dtype} {wording.listed(map(wording.shape, call.shapes), 2)}".strip()
-
-
-def where_they_wait(side: Side) -> Place | None:
-    return place(side.site, f"{says(side.ranks, 'waits')} here")
+def waiting_place(side: Waiters) -> Place | None:
+    return place(side.site, f"{ranks_with_verb(side.ranks, 'waits')} here")
 
 
 def called_from(frames: tuple[Frame, ...]) -> Place | None:
@@ -88,40 +77,6 @@ def called_from(frames: tuple[Frame, ...]) -> Place | None:
     return place(own[-2], "called from here") if len(own) > 1 else None
 
 
-def library_call(frames: tuple[Frame, ...]) -> str:
-    """ "`get` (queue.py)", if the innermost frame is not the user's."""
-    if not frames or frames[-1].own or frames[-1].file.startswith("<"):
-        return ""
-    file = wording.short_path(frames[-1].file)
-    file = file if "/" not in file[:1] else file.rpartition("/")[2]
-    return f"`{frames[-1].function}` ({file})"
-
-
-def bystanders(ranks: Lineup, *told: frozenset[int] | set[int]) -> str:
-    rest = {rank for rank, at in ranks.at.items() if at.pending}.difference(*told)
-    return sentence(f"{says(rest, 'is', 'are')} held up behind them") if rest else ""
-
-
-def without_record(ranks: Lineup) -> str:
-    missing = ranks.members(WORLD) - ranks.at.keys()
-    return f"Nothing is known of {who(missing)}." if missing else ""
-
-
-def proof(found: Deadlock) -> str:
-    odd, usual = (slot_name(found.lineup, side.call) for side in (found.odd, found.usual))
-    if found.in_one_slot:
-        return f"Both calls are {odd}. Collectives are paired by their order alone."
-    if odd == usual:
-        return "Neither can go on until the other has."
-    a, b = (who(side.ranks) for side in (found.odd, found.usual))
-    return f"Neither can go on: {b} never started {odd}, nor {a} {usual}."
-
-
-def confidence(found: Deadlock) -> Confidence:
-    """A dump does not show that a rank waits, and cannot yet start the call that it lacks."""
-    is_seen = found.in_one_slot or found.usual.position.activity != "unknown"
-    return "confirmed" if is_seen else "likely"
-
-
-def cited_by(found: Deadlock, evidence: Evidence) -> list[Fact]:
-    return [found.odd.position, *evidence.of(Position), *aftermath(evidence)]
+def other_blocked_ranks(graph: WaitGraph, *mentioned: frozenset[int] | set[int]) -> str:
+    rest = {rank for rank, at in graph.by_rank.items() if at.pending}.difference(*mentioned)
+    return sentence(f"{ranks_with_verb(rest, 'is', 'are')} held up behind them") if rest else ""

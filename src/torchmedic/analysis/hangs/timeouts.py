@@ -1,4 +1,4 @@
-"""Lines up everything that the ranks said when a collective timed out."""
+"""Collects and compares what the ranks printed when a collective timed out."""
 
 from __future__ import annotations
 
@@ -46,26 +46,26 @@ LAGGING = (
 )
 GATHERS = ("ALLGATHER", "_ALLGATHER_BASE")
 BUCKET_ELEMENTS = 100_000  # DDP's first bucket alone holds 1 MiB
-NOT_LONGER = "A longer timeout only delays this error, unless a rank is known to be busy."
-NEVER_MATCH = "A longer timeout cannot help: these calls will never match."
-IN_A_STEP = ("backward", "forward")  # of the names that `call_of` gives
-FLIGHT_RECORDER = "`TORCH_NCCL_TRACE_BUFFER_SIZE=2000 TORCH_NCCL_DUMP_ON_TIMEOUT=1`"
+CALLS_NEVER_MATCH = "A longer timeout cannot help: these calls will never match."
+TRAINING_STEP_CALLS = ("backward", "forward")  # as `call_of` names them
 
 
-class Standstill:
+class Timeouts:
+    """The timeout reports of all ranks: watchdog lines, collective counters and exceptions."""
+
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
-        # The earliest of its group first.
+
         self.collectives = sorted(evidence.of(Collective), key=lambda each: each.sequence or 0)
-        self.standings = evidence.of(CollectiveCounters)
-        self.timeouts = [
+        self.counters = evidence.of(CollectiveCounters)
+        self.errors = [
             s for s in error_matches(evidence, *TIMEOUTS) if not peer_errors.is_meeting(s)
         ]
 
     @property
     def reports(self) -> list[Fact]:
-        """All that says "I waited", in the order in which it was printed."""
-        facts = [*self.collectives, *peer_errors.cited(self.timeouts), *self.standings]
+        """Every fact that says that a rank waited, in the order in which they were printed."""
+        facts = [*self.collectives, *peer_errors.cited(self.errors), *self.counters]
         return sorted(facts, key=lambda fact: fact.origin.line or 0)
 
     @property
@@ -82,16 +82,16 @@ class Standstill:
 
     @functools.cached_property
     def waiting(self) -> set[int]:
-        callers = {told.told_by for told in self.standings if told.told_by is not None}
-        busy = [told for told in self.standings if told.enqueued > told.completed]
+        notifiers = {report.told_by for report in self.counters if report.told_by is not None}
+        busy = [report for report in self.counters if report.enqueued > report.completed]
         # Without a prefix, a rank in an exception's text may be its number in a subgroup.
-        raised = [] if self.collectives else peer_errors.cited(self.timeouts)
-        return ranks_of([*self.collectives, *busy, *raised]) | callers
+        raised = [] if self.collectives else peer_errors.cited(self.errors)
+        return ranks_of([*self.collectives, *busy, *raised]) | notifiers
 
     @property
     def idle(self) -> set[int]:
-        """Ranks that heard of the timeout while they were in no collective."""
-        return ranks_of(self.standings) - self.waiting
+        """The ranks that were notified of the timeout while they were in no collective."""
+        return ranks_of(self.counters) - self.waiting
 
     @property
     def size(self) -> int | None:
@@ -105,7 +105,7 @@ class Standstill:
 
     @functools.cached_property
     def is_whole_job(self) -> bool:
-        """As far as the text shows, all reports are of one group that numbers ranks globally."""
+        """Whether all reports seem to be about one group, whose ranks are the global ones."""
         groups = {each.group for each in self.collectives} - {""}
         return len(groups) <= 1 and not any(each.in_subgroup for each in self.collectives)
 
@@ -122,9 +122,9 @@ class Standstill:
         return members - waiting - self.idle
 
     @property
-    def named_late(self) -> tuple[int, ...]:
+    def reported_late(self) -> tuple[int, ...]:
         """The ranks that torch itself says did not come."""
-        for seen in self.timeouts:
+        for seen in self.errors:
             words = seen.match.groupdict()
             if late := words.get("late") or words.get("peer"):
                 return numbers_in(late)
@@ -133,7 +133,7 @@ class Standstill:
 
     @property
     def raised(self) -> list[Raised]:
-        return [seen.last for seen in self.timeouts if seen.last]
+        return [seen.last for seen in self.errors if seen.last]
 
     @property
     def frame(self) -> Frame | None:
@@ -142,44 +142,44 @@ class Standstill:
 
     @property
     def what(self) -> str:
-        """ "ALLREDUCE 808", "`barrier`"."""
+        """The name of the collective: "ALLREDUCE 808", "`barrier`"."""
         if self.collectives:
-            return named(self.collectives[0])
+            return numbered_name(self.collectives[0])
         call = next(filter(None, map(call_of, self.raised)), "")
         return f"`{call}`" if call else "a collective"
 
     @property
     def how_long(self) -> str:
-        """ " 600 s", or nothing."""
+        """The timeout as " 600 s", or an empty string if it is not known."""
         return f" {self.seconds:g} s" if self.seconds else ""
 
     @property
     def seconds(self) -> float:
-        text = "\n".join(seen.fact.text for seen in self.timeouts)
+        text = "\n".join(seen.fact.text for seen in self.errors)
         ms = found(r"(?:waiting|timeout after|monitoredBarrier (?:in|after)) (\d{1,12}) ?ms", text)
         seconds = self.collectives[0].timeout_seconds if self.collectives else int(ms or 0) / 1000
         return seconds or 0.0
 
     @property
     def quotes(self) -> list[Quote]:
-        if self.timeouts and not self.collectives:
-            return peer_errors.its_words(self.timeouts[0])
-        return [quote_of(told) for told in (self.collectives or self.standings)[:1]]
+        if self.errors and not self.collectives:
+            return peer_errors.quote_message(self.errors[0])
+        return [quote_of(report) for report in (self.collectives or self.counters)[:1]]
 
 
 @functools.lru_cache(maxsize=1)  # four rules ask, and a job may have thousands of ranks
-def standstill(evidence: Evidence) -> Standstill | None:
-    still = Standstill(evidence)
-    return still if still.reports and not ended_well(evidence) else None
+def standstill(evidence: Evidence) -> Timeouts | None:
+    timeouts = Timeouts(evidence)
+    return timeouts if timeouts.reports and not ended_well(evidence) else None
 
 
-def named(each: Collective) -> str:
+def numbered_name(each: Collective) -> str:
     number = "" if each.sequence is None else f" {each.sequence}"
     return f"{each.operation or 'collective'}{number}"
 
 
 def payload(each: Collective) -> str:
-    """What a collective of this size usually is."""
+    """Say what an all-reduce of this size usually carries."""
     elements = each.elements_in
     if not elements or each.operation != "ALLREDUCE":
         return ""
@@ -188,12 +188,12 @@ def payload(each: Collective) -> str:
     return "probably gradients" if elements >= BUCKET_ELEMENTS else ""
 
 
-def quote_of(told: Collective | CollectiveCounters) -> Quote:
-    return Quote(text=told.text, source=told.origin.source, line=told.origin.line)
+def quote_of(report: Collective | CollectiveCounters) -> Quote:
+    return Quote(text=report.text, source=report.origin.source, line=report.origin.line)
 
 
 def call_of(raised: Raised | Position) -> str:
-    """The torch call in which it was raised: "backward", "all_gather"."""
+    """Name the torch call that the stack is in: "backward", "all_gather"."""
     for frame in raised.frames:
         if frame.function == "backward" and not frame.own:
             return "backward"
@@ -206,10 +206,10 @@ def call_of(raised: Raised | Position) -> str:
     return call[1] or call[2] if call else ""
 
 
-def places(still: Standstill) -> list[tuple[Raised, set[int]]]:
-    """One timeout for each place where ranks waited, with those ranks; the fewest first."""
+def timeout_sites(timeouts: Timeouts) -> list[tuple[Raised, set[int]]]:
+    """Return one timeout for each line where ranks waited, with those ranks, the fewest first."""
     alike: dict[tuple[str, int], list[Raised]] = {}
-    for raised in still.raised:
+    for raised in timeouts.raised:
         if raised.origin.ranks and raised.own_frame and call_of(raised):
             alike.setdefault((call_of(raised), raised.own_frame.line), []).append(raised)
     found_at = [(same[0], ranks_of(same)) for same in alike.values()]

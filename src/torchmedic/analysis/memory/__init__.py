@@ -1,1 +1,1 @@
-"""Amounts of memory, and what held them."""
+"""Reads amounts of memory, and says what held them."""

@@ -1,4 +1,4 @@
-"""What held a process's memory when it ran out, from the probe's readings and its census."""
+"""Adds to an out-of-memory finding what held the memory, as the probe measured it."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ LIMITS = {
 }
 
 
-def limit_of(room: MemoryLimit) -> str:
-    return LIMITS.get(room.kind, "the limit of {}").format(size_of(room.limit))
+def limit_text(memory: MemoryLimit) -> str:
+    return LIMITS.get(memory.kind, "the limit of {}").format(size_of(memory.limit))
 
 
-def footprint_of(evidence: Evidence, on_host: bool, ranks: Iterable[int] = ()) -> MemoryUse | None:
-    """That of the process that failed, or else the largest."""
+def usage_of(evidence: Evidence, on_host: bool, ranks: Iterable[int] = ()) -> MemoryUse | None:
+    """Return the memory use of the process that failed, or else of the largest one."""
     wanted = set(ranks)
     return max(
         (each for each in evidence.of(MemoryUse) if (each.device == HOST) == on_host),
@@ -49,81 +49,82 @@ def footprint_of(evidence: Evidence, on_host: bool, ranks: Iterable[int] = ()) -
 
 
 def with_holders(made: Claim, evidence: Evidence, on_host: bool) -> Claim:
-    """An out-of-memory claim, with what the probe knows of the memory's holders."""
+    """Amend an out-of-memory claim with what the probe knows of the memory's holders."""
     finding = made.finding
-    footprint = footprint_of(evidence, on_host, finding.ranks)
-    if footprint is None or not footprint.used:
+    usage = usage_of(evidence, on_host, finding.ranks)
+    if usage is None or not usage.used:
         return made
-    census = footprint.census or MemoryBreakdown()
-    top = next((each for each in census.variables if each.bytes >= DOMINANT * footprint.used), None)
-    growth = _growth_of(evidence, footprint, top)
-    points = [*_reading(footprint), holders(footprint), _workers(footprint)]
+    breakdown = usage.census or MemoryBreakdown()
+    top = next((each for each in breakdown.variables if each.bytes >= DOMINANT * usage.used), None)
+    growth = _growth_of(evidence, usage, top)
+    points = [*_usage_sentences(usage), _holders(usage), _workers(usage)]
     if top and growth:
         points.append(f"`{top.name}` was still growing, by {size_of(growth.step_bytes)} a step.")
-    adder = place(growth.adder, "this line adds to it") if growth else None
-    advice = _advice(footprint, top)
+    append_site = place(growth.adder, "this line adds to it") if growth else None
+    advice = _advice(usage, top)
     return made.amended(
         title=finding.title + (f"; `{top.name}` held {size_of(top.bytes)}" if top else ""),
         explanation="\n".join(filter(None, [*points, finding.explanation])),
         fix="\n".join([advice, *finding.fix.splitlines()[:1]]) if advice else finding.fix,
-        related=(*finding.related, *([adder] if adder and adder != finding.location else [])),
+        related=(
+            *finding.related,
+            *([append_site] if append_site and append_site != finding.location else []),
+        ),
     )
 
 
-def holders(footprint: MemoryUse) -> str:
-    census = footprint.census
-    if census is None:
+def _holders(usage: MemoryUse) -> str:
+    breakdown = usage.census
+    if breakdown is None:
         return ""
-    parts = [(_described(each), each.bytes) for each in census.variables]
-    parts += [("parameters", census.parameters), ("gradients", census.gradients)]
-    parts += [("optimizer state", census.optimizer)]
-    named = [part for part in parts if part[1] >= WORTH_NAMING * footprint.used]
+    parts = [(_described(each), each.bytes) for each in breakdown.variables]
+    parts += [("parameters", breakdown.parameters), ("gradients", breakdown.gradients)]
+    parts += [("optimizer state", breakdown.optimizer)]
+    named = [part for part in parts if part[1] >= WORTH_NAMING * usage.used]
     if not named:
         return "No variable, parameter or optimizer state held much of it."
     named.sort(key=lambda part: -part[1])
     shares = [f"{what} {size_of(size)}" for what, size in named[:6]]
-    rest = footprint.used - sum(size for _, size in named[:6])
-    if census.at_failure and rest >= WORTH_NAMING * footprint.used:
-        others = "Python, libraries and all else" if footprint.device == HOST else "all else"
+    rest = usage.used - sum(size for _, size in named[:6])
+    if breakdown.at_failure and rest >= WORTH_NAMING * usage.used:
+        others = "Python, libraries and the rest" if usage.device == HOST else "the rest"
         shares.append(f"{others} {size_of(rest)}")
-    when = "" if census.at_failure else f" after {wording.count(census.step, 'step')}"
+    when = "" if breakdown.at_failure else f" after {wording.count(breakdown.step, 'step')}"
     return f"Held{when}: {'; '.join(shares)}."
 
 
-def doubt(footprint: MemoryUse) -> str:
-    """Why a SIGKILL may not have been for memory."""
-    room = footprint.room
-    if room is None or room.free < NEARLY_FULL * room.limit:
+def doubt_about_kill(usage: MemoryUse) -> str:
+    """Say why a SIGKILL may not have been for memory, if much of it was still free."""
+    memory = usage.room
+    if memory is None or memory.free < NEARLY_FULL * memory.limit:
         return ""
     return (
-        f"{size_of(room.free)} of {limit_of(room)} was then still free. So it rose quickly after "
-        "that, or the signal came from elsewhere: a scheduler's own limit, or a person."
+        f"{size_of(memory.free)} of {limit_text(memory)} was then still free. So it rose quickly "
+        "after that, or the signal came from elsewhere: a scheduler's own limit, or a person."
     )
 
 
-def _reading(footprint: MemoryUse) -> list[str]:
-    used, room = size_of(footprint.used), footprint.room
-    if footprint.census and footprint.census.at_failure:
-        if footprint.device != HOST:
-            return []  # the error's own figures say it
-        return [f"The process held {used}" + (f", under {limit_of(room)}." if room else ".")]
-    steps = wording.count(footprint.origin.step or 0, "step")
+def _usage_sentences(usage: MemoryUse) -> list[str]:
+    used, memory = size_of(usage.used), usage.room
+    if usage.census and usage.census.at_failure:
+        if usage.device != HOST:
+            return []  # the error message has these figures
+        return [f"The process held {used}" + (f", under {limit_text(memory)}." if memory else ".")]
+    steps = wording.count(usage.origin.step or 0, "step")
     read = f"When last measured, after {steps}, the process held {used}"
-    if (start := footprint.history[0] if footprint.history else None) and (
-        footprint.used > 1.5 * start[1]
-    ):
+    if (start := usage.history[0] if usage.history else None) and (usage.used > 1.5 * start[1]):
         read += f", up from {size_of(start[1])} after {wording.count(start[0], 'step')}"
-    if room and not doubt(footprint):
-        read += f", and only {size_of(room.free)} of {limit_of(room)} was free"
-    return [f"{read}.", doubt(footprint) if footprint.device == HOST else ""]
+    if memory and not doubt_about_kill(usage):
+        read += f", and only {size_of(memory.free)} of {limit_text(memory)} was free"
+    return [f"{read}.", doubt_about_kill(usage) if usage.device == HOST else ""]
 
 
-def _workers(footprint: MemoryUse) -> str:
-    if not footprint.workers:
+def _workers(usage: MemoryUse) -> str:
+    if not usage.workers:
         return ""
     return (
-        f"Its {wording.count(len(footprint.workers), 'loader worker')} held up to "
-        f"{size_of(max(footprint.workers))} each, counting what they share with it."
+        f"Its {wording.count(len(usage.workers), 'loader worker')} held up to "
+        f"{size_of(max(usage.workers))} each, counting what they share with it."
     )
 
 
@@ -137,28 +138,28 @@ def _described(variable: Variable) -> str:
 
 
 def _growth_of(
-    evidence: Evidence, footprint: MemoryUse, top: Variable | None
+    evidence: Evidence, usage: MemoryUse, top: Variable | None
 ) -> GrowingVariable | None:
     ours = (
-        each for each in evidence.of(GrowingVariable) if each.origin.ranks == footprint.origin.ranks
+        each for each in evidence.of(GrowingVariable) if each.origin.ranks == usage.origin.ranks
     )
     return next((g for g in ours if top and g.name == top.name and not g.released), None)
 
 
-def _advice(footprint: MemoryUse, top: Variable | None) -> str:
+def _advice(usage: MemoryUse, top: Variable | None) -> str:
     if top and top.graphs and top.items >= MANY_ITEMS:
         return (
             f"The tensors in `{top.name}` keep their graphs. Unless you backpropagate through "
             "them, make them under `torch.no_grad()`."
         )
     if top and not top.graphs:
-        elsewhere = "on disk (memory-mapped)" if footprint.device == HOST else "on the CPU"
+        elsewhere = "on disk (memory-mapped)" if usage.device == HOST else "on the CPU"
         return f"Start with `{top.name}`: keep less in it, or keep it {elsewhere}."
-    census = footprint.census or MemoryBreakdown()
-    if sum(footprint.workers) > 2 * footprint.used:
+    breakdown = usage.census or MemoryBreakdown()
+    if sum(usage.workers) > 2 * usage.used:
         return "The loader workers hold most of it, so start with fewer of them."
-    state = census.parameters + census.gradients + census.optimizer
-    if state >= 2 * DOMINANT * footprint.used:
+    state = breakdown.parameters + breakdown.gradients + breakdown.optimizer
+    if state >= 2 * DOMINANT * usage.used:
         return (
             f"The model's own state takes {size_of(state)} whatever the batch size: shard it "
             "(FSDP, ZeRO), or train fewer parameters."

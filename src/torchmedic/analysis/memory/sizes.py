@@ -1,9 +1,11 @@
-"""Amounts of memory, read from a message and written into a finding."""
+"""Reads amounts of memory from error messages, and keeps each with its printed form."""
 
 from __future__ import annotations
 
 import re
 from typing import NamedTuple
+
+from torchmedic.model.units import torch_size
 
 GIB = 2**30
 UNITS = "KMGTPE"
@@ -19,7 +21,7 @@ class Size(NamedTuple):
 
 
 def size_in(text: str, context: str) -> Size | None:
-    """The amount that stands where the `context` pattern has `{}`."""
+    """Find the amount that stands where the `context` pattern has `{}`."""
     match = re.search(context.replace("{}", f"({SIZE})"), text)
     return read_size(next(filter(None, match.groups()))) if match else None
 
@@ -31,6 +33,4 @@ def read_size(text: str) -> Size:
 
 
 def size_of(amount: float) -> Size:
-    power = sum(amount >= 1024**step for step in range(1, len(UNITS) + 1))
-    text = f"{amount / 1024**power:.2f} {UNITS[power - 1]}iB" if power else f"{amount:.0f} bytes"
-    return Size(amount, text)
+    return Size(amount, torch_size(amount))

@@ -1,1 +1,1 @@
-"""Where the time went, from profiles, traces and the ranks' own timings."""
+"""Works out where the time went, from profiler traces and from the ranks' own timings."""

@@ -10,9 +10,10 @@ from msgspec import Struct
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Quote
 from torchmedic.model.profiles import Hotspot, ProfileTable
+from torchmedic.model.units import duration as duration
 from torchmedic.probe.schema.base import Frame
 
-SHORTEST_PROFILE = 0.05  # seconds; shares of less than this are noise
+MIN_PROFILE_SECONDS = 0.05  # seconds; shares of less than this are noise
 
 # Patterns are matched against "file:name".
 BACKWARD = r"'run_backward' of|autograd/__init__\.py:backward$"
@@ -27,9 +28,9 @@ BLOCKED = (
 
 
 class Cost(Struct, frozen=True):
-    """What some rows of one profile add up to."""
+    """The total time and calls of some rows of one profile."""
 
-    rows: tuple[Hotspot, ...]  # the dearest first
+    rows: tuple[Hotspot, ...]  # the slowest first
     seconds: float
     calls: int
     share: float
@@ -49,20 +50,22 @@ class Cost(Struct, frozen=True):
         ]
 
 
-class Timings(Struct, frozen=True):
+class Profile(Struct, frozen=True):
+    """The rows of one profiler table."""
+
     profile: ProfileTable
-    rows: tuple[Hotspot, ...]  # the dearest first
+    rows: tuple[Hotspot, ...]  # the slowest first
 
     @property
     def seconds(self) -> float:
-        """The total or, if a paste left that out, the least that it can be."""
+        """The total time or, if a paste left that out, a lower bound on it."""
         nested = self.profile.of == "phases"
         known = 0.0 if nested else sum(row.self_seconds for row in self.rows)
         return self.profile.seconds or max(known, self.rows[0].seconds)
 
     @property
     def whole(self) -> str:
-        """What a share is a share of."""
+        """What a percentage is of, in words."""
         if self.profile.section:
             return f"`{self.profile.section}`"
         return "the profiled time" if self.profile.seconds else "the time in these rows"
@@ -80,9 +83,9 @@ class Timings(Struct, frozen=True):
         return tuple(row for row in self.rows if wanted.search(f"{row.file}:{row.name}"))
 
     def outermost(self, pattern: str) -> Cost:
-        """For functions that call each other: the dearest, which includes the others.
+        """Return the cost of functions that call each other: that of the slowest one.
 
-        Rows of one name are added, since bottleneck lists each call on its own.
+        Rows of one name are added, since torch.utils.bottleneck lists each call on its own.
         """
         rows = self.matching(pattern)
         if not rows:
@@ -95,8 +98,8 @@ class Timings(Struct, frozen=True):
         seconds, calls = sum(row.seconds for row in outer), sum(row.calls for row in outer)
         return self.cost(dict.fromkeys((*outer, *rows)), seconds, calls)
 
-    def added(self, pattern: str) -> Cost:
-        """For functions that do not call each other: their sum."""
+    def summed(self, pattern: str) -> Cost:
+        """Return the cost of functions that do not call each other: their sum."""
         rows = self.matching(pattern)
         return self.cost(rows, sum(row.seconds for row in rows), sum(row.calls for row in rows))
 
@@ -107,33 +110,23 @@ class Timings(Struct, frozen=True):
         return f"{duration(cost.seconds)} of {duration(self.seconds)}"
 
 
-def timings(evidence: Evidence, *kinds: str) -> list[Timings]:
+def profiles_of(evidence: Evidence, *kinds: str) -> list[Profile]:
     tables: dict[tuple[str, ProfileTable], list[Hotspot]] = {}
     for row in evidence.of(Hotspot):
         if row.profile.of in kinds:
             tables.setdefault((row.origin.source, row.profile), []).append(row)
     found = (
-        Timings(profile, tuple(sorted(rows, key=lambda row: -row.seconds)))
+        Profile(profile, tuple(sorted(rows, key=lambda row: -row.seconds)))
         for (_, profile), rows in tables.items()
     )
-    return [table for table in found if table.seconds >= SHORTEST_PROFILE]
+    return [table for table in found if table.seconds >= MIN_PROFILE_SECONDS]
 
 
 def stalls(fetches: Sequence[Hotspot]) -> list[float]:
-    """The long ones among single calls, from one of the tables that list them."""
+    """Return the seconds of the long fetches, from a table that lists single calls."""
     calls = [row for row in fetches if row.calls == 1 and row.profile == fetches[0].profile]
     longest = max((row.seconds for row in calls), default=0.0)
     return [row.seconds for row in calls if row.seconds > longest / 2]
-
-
-def duration(seconds: float) -> str:
-    if seconds >= 100:
-        return f"{seconds:,.0f} s"
-    if seconds >= 1:
-        return f"{seconds:.1f} s"
-    if seconds >= 0.01:
-        return f"{seconds * 1e3:.0f} ms"
-    return f"{seconds * 1e3:.1f} ms" if seconds >= 0.001 else f"{seconds * 1e6:.0f} us"
 
 
 def _without_folders(row: Hotspot) -> str:

@@ -1,24 +1,41 @@
-"""Finds the ranks that the others wait for in step after step."""
+"""Finds the ranks that the others wait for in step after step, in a live run or in traces."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from statistics import median_low
+from statistics import fmean, median_low
 
 from msgspec import Struct
 
+from torchmedic.analysis.timing.rank_traces import (
+    MIN_TRACE_SECONDS,
+    common_steps,
+    communication_seconds,
+)
 from torchmedic.model.evidence import Evidence
+from torchmedic.model.traces import ProfilerTrace
 from torchmedic.probe.schema.replicas import LineTime, RankTiming, TimingWindow
 
-FEWEST_STRETCHES = 2
+MIN_WINDOWS = 2
 # Less than any of these is not worth a warning.
 MIN_SHARE, MIN_STEP_SECONDS, MIN_SECONDS = 0.3, 0.010, 0.75
-NOISE = 3.0  # over the root of the looks: four standard errors of a difference of two shares
+NOISE = 3.0  # divided by sqrt(stack samples): four standard errors of a difference of two shares
+MIN_TRACE_LAG = 0.15  # of a step; lower than for a sampled run, because a trace misses nothing
+MAX_STEP_RATIO = 1.25  # ranks that wait for each other take equally long over a step
 
 
-class Lag(Struct, frozen=True):
-    """All times are seconds of one step."""
+class TraceLag(Struct, frozen=True):
+    """The slow ranks among one job's profiler traces."""
+
+    slow: list[ProfilerTrace]  # the slowest first
+    others: list[ProfilerTrace]
+    seconds: float  # what the others wait for the slowest in a step
+    part: str  # where the slowest spends most of that
+
+
+class LiveLag(Struct, frozen=True):
+    """The slow ranks of a sampled run. All times are seconds per step."""
 
     slow: list[RankTiming]  # the slowest first
     others: list[RankTiming]
@@ -30,67 +47,111 @@ class Lag(Struct, frozen=True):
     waiting: LineTime | None  # where the others wait
 
 
-def lags(evidence: Evidence) -> Iterator[Lag]:
+def live_lags(evidence: Evidence) -> Iterator[LiveLag]:
     launches: dict[tuple[str, int], list[RankTiming]] = defaultdict(list)
-    for pace in evidence.of(RankTiming):
-        whole = pace.looks > 0 and all(s.steps > 0 and s.seconds > 0 for s in pace.stretches)
-        if whole and len(pace.stretches) >= FEWEST_STRETCHES:
-            launches[pace.launch, pace.world].append(pace)
-    for paces in launches.values():
-        if lag := _lag(paces):
+    for timing in evidence.of(RankTiming):
+        whole = timing.looks > 0 and all(s.steps > 0 and s.seconds > 0 for s in timing.stretches)
+        if whole and len(timing.stretches) >= MIN_WINDOWS:
+            launches[timing.launch, timing.world].append(timing)
+    for timings in launches.values():
+        if lag := _live_lag(timings):
             yield lag
 
 
-def steps_of(pace: RankTiming) -> int:
-    return sum(stretch.steps for stretch in pace.stretches)
+def steps_of(timing: RankTiming) -> int:
+    return sum(window.steps for window in timing.stretches)
 
 
-def _usual(pace: RankTiming, seconds: Callable[[TimingWindow], float]) -> float:
-    """A median, so that one slow stretch accuses nobody."""
-    return median_low(seconds(stretch) / stretch.steps for stretch in pace.stretches)
+def _median_per_step(timing: RankTiming, seconds: Callable[[TimingWindow], float]) -> float:
+    """Take the median over the windows, so that a single slow window does not count."""
+    return median_low(seconds(window) / window.steps for window in timing.stretches)
 
 
-def _lag(paces: list[RankTiming]) -> Lag | None:
+def _live_lag(timings: list[RankTiming]) -> LiveLag | None:
     # A host that waits for its device may do so on any line, so only loading is surely its own.
-    on_device = any(pace.on_device for pace in paces)
+    on_device = any(timing.on_device for timing in timings)
 
-    def own(stretch: TimingWindow) -> float:
-        return stretch.loading + (0 if on_device else stretch.working)
+    def own(window: TimingWindow) -> float:
+        return window.loading + (0 if on_device else window.working)
 
-    step = median_low(_usual(pace, lambda stretch: stretch.seconds) for pace in paces)
-    typical = sorted(_usual(pace, own) for pace in paces)[len(paces) // 4]  # most may be slow
-    # Time without a core is the machine's doing.
-    extras = [(_usual(pace, lambda s: own(s) - s.queued) - typical, pace) for pace in paces]
-    slow = [
-        pace
-        for extra, pace in sorted(extras, key=lambda pair: -pair[0])
-        if extra >= max(MIN_SHARE * step, MIN_STEP_SECONDS)
-        and extra * pace.looks**0.5 >= NOISE * step
-        and extra * steps_of(pace) >= MIN_SECONDS
+    step = median_low(_median_per_step(timing, lambda window: window.seconds) for timing in timings)
+    typical = sorted(_median_per_step(timing, own) for timing in timings)[
+        len(timings) // 4
+    ]  # most can be slow
+    # Time spent waiting for a core is not the rank's fault.
+    extras = [
+        (_median_per_step(timing, lambda s: own(s) - s.queued) - typical, timing)
+        for timing in timings
     ]
-    if not slow or len(slow) == len(paces):
+    slow = [
+        timing
+        for extra, timing in sorted(extras, key=lambda pair: -pair[0])
+        if extra >= max(MIN_SHARE * step, MIN_STEP_SECONDS)
+        and extra * timing.looks**0.5 >= NOISE * step
+        and extra * steps_of(timing) >= MIN_SECONDS
+    ]
+    if not slow or len(slow) == len(timings):
         return None
-    accused = set(map(id, slow))
-    others = [pace for pace in paces if id(pace) not in accused]
-    extra = _usual(slow[0], own) - typical
-    waited = median_low(_usual(pace, lambda s: s.waiting) for pace in others)
-    if not on_device and waited < extra / 2:  # the ranks do not keep step
+    slow_ids = set(map(id, slow))
+    others = [timing for timing in timings if id(timing) not in slow_ids]
+    extra = _median_per_step(slow[0], own) - typical
+    waited = median_low(_median_per_step(timing, lambda s: s.waiting) for timing in others)
+    if not on_device and waited < extra / 2:  # the ranks are not in lockstep
         return None
     lines = [line for line in slow[0].lines if line.doing != "waiting"]
     lines = [line for line in lines if line.doing == "loading" or not on_device]
-    line = max(lines, key=lambda line: _at(line, slow[0]) - _at(line, others[0]), default=None)
-    return Lag(
+    line = max(
+        lines,
+        key=lambda line: _line_seconds(line, slow[0]) - _line_seconds(line, others[0]),
+        default=None,
+    )
+    return LiveLag(
         slow=slow,
         others=others,
         step=step,
         extra=min(extra, step),
         line=line,
-        line_seconds=_at(line, slow[0]),
-        usual_line_seconds=median_low(_at(line, pace) for pace in others),
+        line_seconds=_line_seconds(line, slow[0]),
+        usual_line_seconds=median_low(_line_seconds(line, timing) for timing in others),
         waiting=next((line for line in others[0].lines if line.doing == "waiting"), None),
     )
 
 
-def _at(line: LineTime | None, pace: RankTiming) -> float:
-    same = (s for s in pace.lines if line and (s.doing, s.frame) == (line.doing, line.frame))
-    return sum(spent.seconds for spent in same) / steps_of(pace)
+def _line_seconds(line: LineTime | None, timing: RankTiming) -> float:
+    same = (s for s in timing.lines if line and (s.doing, s.frame) == (line.doing, line.frame))
+    return sum(spent.seconds for spent in same) / steps_of(timing)
+
+
+def trace_lag(job: list[ProfilerTrace]) -> TraceLag | None:
+    """Find the ranks that arrive last. They wait least, so their collectives are the shortest."""
+    job = [trace for trace in job if trace.complete and trace.marked]
+    if len(job) < 2:
+        return None
+    rows = common_steps(job)
+    lengths = [median_low(step.seconds for step in row) for row in rows]
+    if max(lengths) > MAX_STEP_RATIO * min(lengths):
+        return None
+    # The upper quartile, because most ranks may be slow.
+    usual = [
+        sorted(map(communication_seconds, steps))[-1 - len(job) // 4]
+        for steps in zip(*rows, strict=True)
+    ]
+    leads = [
+        median_low(
+            wait - communication_seconds(step) for wait, step in zip(usual, row, strict=True)
+        )
+        for row in rows
+    ]
+    least = max(MIN_TRACE_LAG * min(lengths), MIN_TRACE_SECONDS)
+    order = sorted(range(len(job)), key=lambda index: -leads[index])
+    slow = [job[index] for index in order if leads[index] >= least]
+    others = [trace for trace, lead in zip(job, leads, strict=True) if lead < least]
+    if not slow or not others:
+        return None
+    parts = [name for name in slow[0].steps[0].parts if name != "communication"]
+    part = max(parts, key=lambda name: slow[0].part(name) - mean_part(others, name))
+    return TraceLag(slow, others, leads[order[0]], part)
+
+
+def mean_part(traces: list[ProfilerTrace], name: str) -> float:
+    return fmean(trace.part(name) for trace in traces)

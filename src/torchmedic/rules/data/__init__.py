@@ -1,1 +1,1 @@
-"""A sample or a batch that the model cannot take."""
+"""Samples and batches that the model cannot take."""

@@ -48,7 +48,7 @@ PAD_OR_LIST = (
     " every sample one length."
 )
 NO_NONE = "Have the dataset return a sample for every index, and filter out bad ones beforehand."
-NOT_ONE = "`batch_size=1` would only hide it."
+NOT_BATCH_SIZE_1 = "`batch_size=1` would only hide it."
 IMAGE_CHANNELS = {1, 2, 3, 4}
 
 
@@ -58,35 +58,35 @@ IMAGE_CHANNELS = {1, 2, 3, 4}
     refines=("shape-mismatch", "dtype-mismatch", "sample-load-error"),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    return bad_samples.with_scan(evidence, ("collate",), _scanned, _met(evidence))
+    return bad_samples.with_scan(evidence, ("collate",), _from_scan, _from_errors(evidence))
 
 
-def _scanned(spot: bad_samples.Spot) -> bad_samples.Told:
-    flaw, related = spot.flaw, [error_context.data_place(spot.scene)]
-    oddity = spot.scene.loading.oddity if spot.scene.loading else None
-    at = flaw.error.own_frame if flaw.error else None
-    if oddity is None:
-        error = wording.shortened(flaw.error.text, 90) if flaw.error else "an error"
-        title = f"{spot.subject('fails', 'fail')} in the collate function: {error}"
-        why = "Their samples are alike in form, and none of them fails alone."
-        fix = "Mend the collate function: it must take any mix and any number of samples."
+def _from_scan(bad: bad_samples.Spot) -> bad_samples.Told:
+    group, related = bad.group, [error_context.data_place(bad.scene)]
+    difference = bad.scene.loading.oddity if bad.scene.loading else None
+    at = group.error.own_frame if group.error else None
+    if difference is None:
+        error = wording.shortened(group.error.text, 90) if group.error else "an error"
+        title = f"{bad.subject('fails', 'fail')} in the collate function: {error}"
+        why = "Their samples have the same fields and shapes, and none of them fails alone."
+        fix = "Fix the collate function: it must take any mix and any number of samples."
         return bad_samples.Told(title, [why], [fix], related, at=at)
-    title, explanation, fix = _odd_ones(spot.scene, oddity)
-    if flaw.samples > 1 and oddity.odd:
-        who = error_context.sample_names(spot.scene, spot.scene.guilty)
-        title = title.replace(who, f"{flaw.samples:,} samples{spot.of_dataset}")
-    hint = _hint(oddity.usual, oddity.odd[0]) if oddity.odd else ""
-    fixes = [fix, NOT_ONE if fix in (PAD, PAD_OR_LIST) else ""]
-    return bad_samples.Told(title, [spot.extent() or explanation, hint], fixes, related, at=at)
+    title, explanation, fix = _describe(bad.scene, difference)
+    if group.samples > 1 and difference.odd:
+        who = error_context.sample_names(bad.scene, bad.scene.guilty)
+        title = title.replace(who, f"{group.samples:,} samples{bad.of_dataset}")
+    hint = _hint(difference.usual, difference.odd[0]) if difference.odd else ""
+    fixes = [fix, NOT_BATCH_SIZE_1 if fix in (PAD, PAD_OR_LIST) else ""]
+    return bad_samples.Told(title, [bad.extent() or explanation, hint], fixes, related, at=at)
 
 
-def _met(evidence: Evidence) -> Iterator[Claim]:
+def _from_errors(evidence: Evidence) -> Iterator[Claim]:
     for seen in raised_matches(evidence, STACK, *ONLY_COLLATE, IN_COLLATE, ""):
         if not _is_collating(seen):
             continue
         loading = error_context.scene_of(seen).loading
         if loading and loading.oddity:
-            yield _measured(seen, loading.oddity)
+            yield _from_probe(seen, loading.oddity)
         elif seen.match[0]:
             yield _from_message(seen)
     if not raised_matches(evidence, *ONLY_COLLATE):
@@ -95,7 +95,7 @@ def _met(evidence: Evidence) -> Iterator[Claim]:
 
 def _is_collating(seen: ErrorMatch) -> bool:
     pattern = seen.match.re.pattern
-    # A fragment without frames that speaks of a stack is most often about a batch.
+    # Without a traceback, an error from `torch.stack` is most often about a batch.
     typical = pattern == STACK or "resize storage" in seen.match[0]
     if pattern in ONLY_COLLATE or (typical and not error_context.frames_of(seen)):
         return True
@@ -109,45 +109,50 @@ def _is_collating(seen: ErrorMatch) -> bool:
     return "missing" in forms if seen.match[0] == "KeyError" else bool(seen.match[0])
 
 
-def _odd_ones(scene: ErrorContext, oddity: CollateDifference) -> tuple[str, str, str]:
-    """The title, the explanation and the fix."""
-    field = f"field `{oddity.field}`" if oddity.field else "the sample"
-    odd = wording.listed(oddity.odd, 3)
-    if not oddity.odd:
-        title = f"{field} is {oddity.usual}, which cannot be put in a batch"
-        explanation, fix = "", _alien_fix(oddity.usual)
-    elif scene.guilty:
-        who = error_context.sample_names(scene, scene.guilty)
-        fits = "do not fit their" if len(scene.guilty) > 1 else "does not fit its"
-        title = f"{who} {fits} batch: {field} is {odd}, not {oddity.usual}"
-        if oddity.usual == "a sample":
+def _describe(context: ErrorContext, difference: CollateDifference) -> tuple[str, str, str]:
+    """Return the title, the explanation and the fix."""
+    field = f"field `{difference.field}`" if difference.field else "the sample"
+    odd = wording.listed(difference.odd, 3)
+    if not difference.odd:
+        title = f"{field} is {difference.usual}, which cannot be put in a batch"
+        explanation, fix = "", _unsupported_type_fix(difference.usual)
+    elif context.guilty:
+        who = error_context.sample_names(context, context.guilty)
+        fits = "do not fit their" if len(context.guilty) > 1 else "does not fit its"
+        title = f"{who} {fits} batch: {field} is {odd}, not {difference.usual}"
+        if difference.usual == "a sample":
             title = f"the dataset returned None for {who}"
         explanation = (
-            f"Of {oddity.compared} samples compared, {oddity.usual_count} are of the usual form."
+            f"Of {difference.compared} samples compared, {difference.usual_count} have "
+            "the usual shape and type."
         )
-        fix = _fix(oddity.usual, oddity.odd[0])
+        fix = _fix(difference.usual, difference.odd[0])
     else:
-        where = f" in {field}" if oddity.field else ""
-        every = wording.listed([oddity.usual, *oddity.odd], 3)
+        where = f" in {field}" if difference.field else ""
+        every = wording.listed([difference.usual, *difference.odd], 3)
         title = f"samples differ{where} and cannot be stacked: {every}"
-        forms = len(oddity.odd) + 1
+        forms = len(difference.odd) + 1
         explanation = (
-            f"{oddity.compared} samples have {forms} forms, and none stands out as the odd one."
+            f"{difference.compared} samples have {forms} different shapes or types, and "
+            "no single sample stands out."
         )
-        fix = _fix(oddity.usual, oddity.odd[0])
+        fix = _fix(difference.usual, difference.odd[0])
     return title, explanation, fix
 
 
-def _measured(seen: ErrorMatch, oddity: CollateDifference) -> Claim:
-    scene = error_context.scene_of(seen)
-    title, explanation, fix = _odd_ones(scene, oddity)
+def _from_probe(seen: ErrorMatch, difference: CollateDifference) -> Claim:
+    context = error_context.scene_of(seen)
+    title, explanation, fix = _describe(context, difference)
     return claim(
         *seen.cites,
         title=title,
-        explanation=[explanation, _hint(oddity.usual, oddity.odd[0]) if oddity.odd else ""],
-        fix=[fix, NOT_ONE if fix in (PAD, PAD_OR_LIST) else ""],
-        related=[error_context.data_place(scene)],
-        samples=scene.guilty,
+        explanation=[
+            explanation,
+            _hint(difference.usual, difference.odd[0]) if difference.odd else "",
+        ],
+        fix=[fix, NOT_BATCH_SIZE_1 if fix in (PAD, PAD_OR_LIST) else ""],
+        related=[error_context.data_place(context)],
+        samples=context.guilty,
         quotes=seen.quotes,
     )
 
@@ -193,7 +198,7 @@ def _fix(first: str, second: str) -> str:
     return PAD
 
 
-def _alien_fix(kind: str) -> str:
+def _unsupported_type_fix(kind: str) -> str:
     if "None" in kind:
         return NO_NONE
     if "Image" in kind:
@@ -202,14 +207,14 @@ def _alien_fix(kind: str) -> str:
 
 
 def _from_message(seen: ErrorMatch) -> Claim:
-    pattern, hint, fix = seen.match.re.pattern, "", [PAD, NOT_ONE]
+    pattern, hint, fix = seen.match.re.pattern, "", [PAD, NOT_BATCH_SIZE_1]
     if pattern == STACK:
         first, second = seen.match.groups()
         title = f"samples of shapes {first} and {second} cannot be stacked into one batch"
-        hint, fix = _hint(first, second), [_fix(first, second), NOT_ONE]
+        hint, fix = _hint(first, second), [_fix(first, second), NOT_BATCH_SIZE_1]
     elif pattern == ONLY_COLLATE[0]:
         title = f"a sample holds a `{seen.match[1]}`, which cannot be put in a batch"
-        fix = [_alien_fix(seen.match[1])]
+        fix = [_unsupported_type_fix(seen.match[1])]
     elif "NoneType" in seen.fact.text:
         title, fix = "a sample or one of its fields is None", [NO_NONE]
     elif key := found(r"^KeyError: (.{1,60})", seen.fact.text):

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis import bad_samples, error_context, out_of_range
+from torchmedic.analysis import bad_samples, error_context
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches
@@ -26,6 +26,7 @@ from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
 from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules.data import _out_of_range
 from torchmedic.rules.rule import rule
 
 CHECKS = r"srcIndex < srcSelectDimSize|input_idx < numRows"
@@ -34,7 +35,6 @@ ERRORS = (
     r"index out of range(?: in self| at )",
     r"embedding_bag: Expected idx|Index \d+ is out of bounds: -?\d+, range 0 to",
 )
-KINDS = ("embedding",)
 NO_CLAMP = "Do not clamp the ids: different tokens would share one row."
 GENERAL_FIX = (
     "Compare the largest id with the table's `num_embeddings`. After adding tokens, call"
@@ -51,44 +51,49 @@ OR_POSITIONS = "A sequence longer than the model's position table fails in the s
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     # A language model meets a bad token as a label if that token is masked, or comes last.
-    twofold = any(spot.flaw.as_labels for spot in bad_samples.spots(evidence, KINDS))
-    as_labels = [raised for raised in evidence.failures() if twofold and _is_of_a_label(raised)]
-    return bad_samples.with_scan(
-        evidence, KINDS, bad_samples.of_breach(_scanned), _met(evidence), as_labels
+    also_labels = any(
+        bad.group.as_labels for bad in bad_samples.scan_results(evidence, ("embedding",))
+    )
+    as_labels = [
+        raised for raised in evidence.failures() if also_labels and _is_label_error(raised)
+    ]
+    return _out_of_range.range_claims(
+        evidence,
+        "embedding",
+        _from_scan,
+        _from_crash,
+        _from_messages(evidence),
+        "gets {} rows",
+        as_labels,
     )
 
 
-def _is_of_a_label(raised: Raised) -> bool:
+def _is_label_error(raised: Raised) -> bool:
     return bool(raised.scene and raised.scene.breach and raised.scene.breach.kind == "label")
 
 
-def _scanned(spot: bad_samples.Spot, breach: OutOfRange) -> bad_samples.Told:
-    table, rows = _table(breach), breach.limit
-    explanation, fix = _cause(spot.scene, breach, table)
+def _from_scan(bad: bad_samples.Spot, violation: OutOfRange) -> bad_samples.Told:
+    table, rows = _table(violation), violation.limit
+    explanation, fix = _cause(violation, table)
     return bad_samples.Told(
-        f"{spot.subject('holds', 'hold')} {_ids(breach)}, but {table} has {rows} rows"
+        f"{bad.subject('holds', 'hold')} {_ids(violation)}, but {table} has {rows} rows"
         f" (0..{rows - 1})",
         [
             explanation,
-            bad_samples.made_later(spot),
-            "" if _is_miscounted(breach) else spot.extent(),
+            bad_samples.added_after_loading(bad),
+            "" if _is_miscounted(violation) else bad.extent(),
         ],
         fix,
-        [
-            error_context.built(breach.layer, f"gets {rows} rows"),
-            error_context.data_place(spot.scene),
-        ],
-        breach.layer.path if breach.layer else None,
-        blames_samples=not _is_miscounted(breach),
+        blames_samples=not _is_miscounted(violation),
     )
 
 
-def _met(evidence: Evidence) -> Iterator[Claim]:
-    yield from out_of_range.breach_claims(evidence, "embedding", _measured)
+def _from_messages(evidence: Evidence) -> Iterator[Claim]:
+
     for seen in error_matches(evidence, *ERRORS):
         frames = error_context.frames_of(seen)
-        by_hand = bool(frames) and "index_select" in frames[-1].code
-        if error_context.scene_of(seen).breach is None and not by_hand:
+        is_index_select = bool(frames) and "index_select" in frames[-1].code
+        if error_context.scene_of(seen).breach is None and not is_index_select:
             yield _from_message(seen)
     for assertion in kernel_asserts.assertions(evidence, f"{CHECKS}|vectorized gather kernel"):
         at_table = assertion.echo is not None and assertion.echo.calls("embedding")
@@ -104,73 +109,65 @@ def _met(evidence: Evidence) -> Iterator[Claim]:
             )
 
 
-def _measured(raised: Raised, scene: ErrorContext, breach: OutOfRange) -> Claim:
-    path = breach.layer.path if breach.layer else None
-    table, ids, miscounted = _table(breach), _ids(breach), _is_miscounted(breach)
-    explanation, fix = _cause(scene, breach, table)
-    return claim(
-        raised,
-        title=f"{ids} reached an embedding table of {breach.limit} rows (0..{breach.limit - 1})",
-        explanation=[
-            f"The table is {table}. {explanation}" if path else explanation,
-            *(() if miscounted else out_of_range.whereabouts(scene, breach)),
-        ],
-        fix=fix,
-        related=[
-            error_context.built(breach.layer, f"gets {breach.limit} rows"),
-            error_context.data_place(scene),
-        ],
-        module=path,
-        samples=() if miscounted else out_of_range.culprits(scene, breach),
-        quotes=(),
+def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) -> bad_samples.Told:
+    table, rows = _table(violation), violation.limit
+    explanation, fix = _cause(violation, table)
+    named = violation.layer and violation.layer.path
+    return bad_samples.Told(
+        f"{_ids(violation)} reached an embedding table of {rows} rows (0..{rows - 1})",
+        [f"The table is {table}. {explanation}" if named else explanation],
+        fix,
+        blames_samples=not _is_miscounted(violation),
     )
 
 
-def _table(breach: OutOfRange) -> str:
+def _table(violation: OutOfRange) -> str:
     return (
-        error_context.name_of(breach.layer) if breach.layer and breach.layer.path else "the table"
+        error_context.name_of(violation.layer)
+        if violation.layer and violation.layer.path
+        else "the table"
     )
 
 
-def _ids(breach: OutOfRange) -> str:
-    many = "s" * (len(breach.values) > 1)
-    ids = f"{'token ' * bool(breach.vocabulary)}id{many} {out_of_range.offenders(breach)}"
-    return f"{ids} ({wording.listed(map(repr, breach.tokens), 3)})" if breach.tokens else ids
+def _ids(violation: OutOfRange) -> str:
+    many = "s" * (len(violation.values) > 1)
+    ids = f"{'token ' * bool(violation.vocabulary)}id{many} {_out_of_range.bad_values(violation)}"
+    return f"{ids} ({wording.listed(map(repr, violation.tokens), 3)})" if violation.tokens else ids
 
 
-def _is_miscounted(breach: OutOfRange) -> bool:
-    """Then the samples are sound: it is the code that miscounts."""
-    one_based = out_of_range.is_one_based(breach) and out_of_range.is_widespread(breach)
-    return bool(out_of_range.needless_shift(breach) or one_based)
+def _is_miscounted(violation: OutOfRange) -> bool:
+    """Whether the samples are fine, and the code shifts the ids or counts them wrongly."""
+    one_based = _out_of_range.is_one_based(violation) and _out_of_range.is_widespread(violation)
+    return bool(_out_of_range.wrong_shift(violation) or one_based)
 
 
-def _cause(scene: ErrorContext, breach: OutOfRange, table: str) -> tuple[str, list[str]]:
-    rows, seen = breach.limit, breach.seen
-    high = int(max(seen.high if seen else 0, breach.high or 0))
-    if shifted := out_of_range.needless_shift(breach):
+def _cause(violation: OutOfRange, table: str) -> tuple[str, list[str]]:
+    rows, stats = violation.limit, violation.seen
+    high = int(max(stats.high if stats else 0, violation.high or 0))
+    if shifted := _out_of_range.wrong_shift(violation):
         return shifted[0], [shifted[1]]
-    if (breach.low or 0) < 0:
+    if (violation.low or 0) < 0:
         return "A negative id usually marks padding, or a value that is missing or unknown.", [
             "Give such entries an id of their own in the inputs, such as the padding token's."
             " A marker like -100 belongs in the labels only."
         ]
-    if breach.layer and breach.layer.path.endswith("token_type_embeddings"):
+    if violation.layer and violation.layer.path.endswith("token_type_embeddings"):
         return "It holds segment ids, not tokens.", [
             f"Leave out `token_type_ids`, or build the model with `type_vocab_size={high + 1}`."
         ]
-    if breach.vocabulary and breach.vocabulary > rows:
-        extra = breach.vocabulary - rows
-        return f"The tokenizer has {breach.vocabulary} tokens, {extra} more than it has rows.", [
+    if violation.vocabulary and violation.vocabulary > rows:
+        extra = violation.vocabulary - rows
+        return f"The tokenizer has {violation.vocabulary} tokens, {extra} more than it has rows.", [
             "Call `model.resize_token_embeddings(len(tokenizer))` after adding tokens, before the"
             " optimizer is made. `tokenizer.vocab_size` leaves added tokens out.",
             "If you added none, the tokenizer is another checkpoint's." if extra > 100 else "",
         ]
-    if seen and (seen.low, high) == (1, rows):
+    if stats and (stats.low, high) == (1, rows):
         return f"The ids read lie in 1..{rows} and none is 0: they look 1-based.", [
             f"Give {table} {rows + 1} rows or, unless 0 pads them, subtract 1 from the ids.",
             NO_CLAMP,
         ]
-    rare = seen is not None and not out_of_range.is_widespread(breach)
+    rare = stats is not None and not _out_of_range.is_widespread(violation)
     return f"The largest id read is {high}.", [
         f"Give {table} at least {high + 1} rows, or map the ids to 0..{rows - 1}.",
         "If the id itself is a mistake in the data, correct or drop its sample." if rare else "",

@@ -12,13 +12,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis import bad_samples, error_context, out_of_range
+from torchmedic.analysis import bad_samples, error_context
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import OutOfRange
+from torchmedic.rules.data import _out_of_range
 from torchmedic.rules.rule import rule
 
 CHECKS = (
@@ -55,38 +56,40 @@ NO_CLAMP = "Do not clamp the index: that silently picks a wrong element."
     follows=(Effect.YIELDS_NAN,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    return bad_samples.with_scan(
-        evidence, ("index",), bad_samples.of_breach(_scanned), _met(evidence)
-    )
+    return _out_of_range.range_claims(evidence, "index", _from_scan, None, _from_messages(evidence))
 
 
-def _scanned(spot: bad_samples.Spot, breach: OutOfRange) -> bad_samples.Told:
-    hint, fix = _reading(int(breach.values[-1]), breach.limit)
-    strays = bool(spot.flaw.samples) and not out_of_range.is_widespread(breach)
-    if shifted := out_of_range.needless_shift(breach):
-        (hint, fix), strays = shifted, False
-    elif strays:
-        fix = f"{out_of_range.correct_samples(spot.scene, breach, 'index')} Or enlarge the tensor."
+def _from_scan(bad: bad_samples.Spot, violation: OutOfRange) -> bad_samples.Told:
+    hint, fix = _cause(int(violation.values[-1]), violation.limit)
+    few_bad = bool(bad.group.samples) and not _out_of_range.is_widespread(violation)
+    if shifted := _out_of_range.wrong_shift(violation):
+        (hint, fix), few_bad = shifted, False
+    elif few_bad:
+        fix = (
+            f"{_out_of_range.correct_samples_fix(bad.scene, violation, 'index')} Or enlarge the "
+            "tensor."
+        )
     return bad_samples.Told(
-        f"{spot.subject('holds', 'hold')} {out_of_range.offenders(breach)}{spot.in_field}, which"
-        f" indexes a dimension of size {breach.limit}",
-        [hint, spot.extent() if strays else bad_samples.made_later(spot)],
+        f"{bad.subject('holds', 'hold')} {_out_of_range.bad_values(violation)}{bad.in_field}, which"
+        f" indexes a dimension of size {violation.limit}",
+        [hint, bad.extent() if few_bad else bad_samples.added_after_loading(bad)],
         [fix, NO_CLAMP],
-        [error_context.data_place(spot.scene)],
-        blames_samples=strays,
+        blames_samples=few_bad,
     )
 
 
-def _met(evidence: Evidence) -> Iterator[Claim]:
+def _from_messages(evidence: Evidence) -> Iterator[Claim]:
     for seen in error_matches(evidence, *ERRORS):
         if seen.last or "ssertion" not in seen.fact.text:
-            yield _raised(seen)
+            yield _from_message(seen)
     for assertion in kernel_asserts.assertions(evidence, CHECKS):
-        user = next((name for mark, name in KERNELS.items() if mark in assertion.check), "indexing")
+        operations = next(
+            (name for mark, name in KERNELS.items() if mark in assertion.check), "indexing"
+        )
         size = found(r"0 <= \w+ < (\d+)", assertion.check)
         yield assertion.claim(
             f"an index is outside the tensor that it selects from{f' (size {size})' * bool(size)}",
-            [f"The check that failed is in the kernel behind {user}."],
+            [f"The check that failed is in the kernel behind {operations}."],
             [
                 "Compare the smallest and largest index with that dimension's size: token ids with"
                 " the vocabulary, labels with the number of classes.",
@@ -95,43 +98,45 @@ def _met(evidence: Evidence) -> Iterator[Claim]:
         )
 
 
-def _raised(seen: ErrorMatch) -> Claim:
-    scene, figures = error_context.scene_of(seen), seen.match.groupdict()
-    breach = scene.breach
+def _from_message(seen: ErrorMatch) -> Claim:
+    context, figures = error_context.scene_of(seen), seen.match.groupdict()
+    violation = context.breach
     if not figures.get("index"):
         title, hint = "an index is outside the tensor that it selects from", ""
         fix = "Compare the smallest and largest index with that dimension's size."
     else:
         index, size = int(figures["index"]), int(figures["size"])
         title = f"index {index} is outside a dimension of size {size}"
-        hint, fix = _reading(index, size)
-    traced = breach if breach and breach.seen else None
-    if traced and (shifted := out_of_range.needless_shift(traced)):
+        hint, fix = _cause(index, size)
+    traced = violation if violation and violation.seen else None
+    if traced and (shifted := _out_of_range.wrong_shift(traced)):
         (hint, fix), traced = shifted, None
-    elif traced and out_of_range.is_one_based(traced):
+    elif traced and _out_of_range.is_one_based(traced):
         hint = f"The indices read lie in 1..{traced.limit} and none is 0: they look 1-based."
         fix, traced = "Subtract 1 where they are decoded.", None
-    elif traced and out_of_range.has_strays(traced):
-        fix = f"{out_of_range.correct_samples(scene, traced, 'index')} Or enlarge the tensor."
+    elif traced and _out_of_range.has_few_bad_samples(traced):
+        fix = (
+            f"{_out_of_range.correct_samples_fix(context, traced, 'index')} Or enlarge the tensor."
+        )
     return claim(
         *seen.cites,
         title=title,
         explanation=[
             hint,
-            f"`{breach.operand.name}` runs from {breach.low} to {breach.high} here."
-            if breach
+            f"`{violation.operand.name}` runs from {violation.low} to {violation.high} here."
+            if violation
             else error_context.described(error_context.operands(seen), "shape"),
-            *(out_of_range.whereabouts(scene, traced) if traced else ()),
+            *(_out_of_range.sample_sentences(context, traced) if traced else ()),
         ],
         fix=[fix, NO_CLAMP],
-        related=[error_context.data_place(scene) if scene.guilty else None],
-        module=scene.layers[-1].path if scene.layers else None,
-        samples=out_of_range.culprits(scene, traced) if traced else (),
+        related=[error_context.data_place(context) if context.guilty else None],
+        module=context.layers[-1].path if context.layers else None,
+        samples=_out_of_range.blamed_samples(context, traced) if traced else (),
         quotes=() if seen.fact.origin.live else seen.quotes,
     )
 
 
-def _reading(index: int, size: int) -> tuple[str, str]:
+def _cause(index: int, size: int) -> tuple[str, str]:
     if size == 0:
         return "The tensor is empty.", "Find why nothing was selected before this line."
     if abs(index) >= NAN_AS_INTEGER - 1:

@@ -20,13 +20,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchmedic.analysis import bad_samples, error_context, out_of_range
+from torchmedic.analysis import bad_samples, error_context
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
 from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules.data import _out_of_range
 from torchmedic.rules.rule import rule
 
 CHECKS = r"(?:t|cur_target) >= 0 && (?:t|cur_target) < n_classes|target index is out of bounds"
@@ -45,7 +46,7 @@ BOTH_FIXES = (
 )
 
 
-class Verdict(NamedTuple):
+class LabelCause(NamedTuple):
     explanation: str
     fix: tuple[str, ...]
     blames_samples: bool = False
@@ -63,34 +64,34 @@ class Verdict(NamedTuple):
     leads_to=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    return bad_samples.with_scan(
-        evidence, ("label",), bad_samples.of_breach(_scanned), _met(evidence)
+    return _out_of_range.range_claims(
+        evidence,
+        "label",
+        _from_scan,
+        _from_crash,
+        _from_messages(evidence),
+        "is built with {} outputs",
     )
 
 
-def _scanned(spot: bad_samples.Spot, breach: OutOfRange) -> bad_samples.Told:
-    verdict = _verdict(spot.scene, breach)
-    labels = f"label{'s' * (len(breach.values) > 1)} {out_of_range.offenders(breach)}"
-    taker = "`one_hot`" if spot.flaw.taker == "one_hot" else "the loss"
+def _from_scan(bad: bad_samples.Spot, violation: OutOfRange) -> bad_samples.Told:
+    cause = _cause(bad.scene, violation)
+
+    consumer = "`one_hot`" if bad.group.taker == "one_hot" else "the loss"
     return bad_samples.Told(
-        f"{spot.subject('has', 'have')} {labels}, but {taker} has only classes"
-        f" 0..{breach.limit - 1}",
+        f"{bad.subject('has', 'have')} {_labels(violation)}, but {consumer} has only classes"
+        f" 0..{violation.limit - 1}",
         [
-            bad_samples.made_later(spot) or verdict.explanation,
-            spot.extent() if verdict.blames_samples else "",
+            bad_samples.added_after_loading(bad) or cause.explanation,
+            bad.extent() if cause.blames_samples else "",
         ],
-        verdict.fix,
-        [
-            error_context.built(breach.layer, f"is built with {breach.limit} outputs"),
-            error_context.data_place(spot.scene),
-        ],
-        breach.layer.path if breach.layer else None,
-        blames_samples=verdict.blames_samples,
+        cause.fix,
+        blames_samples=cause.blames_samples,
     )
 
 
-def _met(evidence: Evidence) -> Iterator[Claim]:
-    yield from out_of_range.breach_claims(evidence, "label", _measured)
+def _from_messages(evidence: Evidence) -> Iterator[Claim]:
+
     for seen in error_matches(evidence, *ERRORS):
         if error_context.scene_of(seen).breach is None:
             yield _from_message(seen)
@@ -102,95 +103,97 @@ def _met(evidence: Evidence) -> Iterator[Claim]:
         )
 
 
-def _measured(raised: Raised, scene: ErrorContext, breach: OutOfRange) -> Claim:
-    verdict = _verdict(scene, breach)
-    labels = f"label{'s' * (len(breach.values) > 1)} {out_of_range.offenders(breach)}"
-    taker = "a `one_hot`" if "Class values" in raised.message else "a loss"
-    return claim(
-        raised,
-        title=f"{labels} reached {taker} that has only classes 0..{breach.limit - 1}",
-        explanation=[
-            verdict.explanation,
-            *(out_of_range.whereabouts(scene, breach) if verdict.blames_samples else ()),
-        ],
-        fix=verdict.fix,
-        label=f"`{breach.operand.name}` holds {out_of_range.offenders(breach)}",
-        related=[
-            error_context.built(breach.layer, f"is built with {breach.limit} outputs"),
-            error_context.data_place(scene),
-        ],
-        module=breach.layer.path if breach.layer else None,
-        samples=out_of_range.culprits(scene, breach) if verdict.blames_samples else (),
-        quotes=(),
+def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) -> bad_samples.Told:
+    cause = _cause(context, violation)
+    consumer = "a `one_hot`" if "Class values" in raised.message else "a loss"
+    return bad_samples.Told(
+        f"{_labels(violation)} reached {consumer} that has only classes 0..{violation.limit - 1}",
+        [cause.explanation],
+        cause.fix,
+        blames_samples=cause.blames_samples,
+        label=f"`{violation.operand.name}` holds {_out_of_range.bad_values(violation)}",
     )
 
 
-def _verdict(scene: ErrorContext, breach: OutOfRange) -> Verdict:
-    seen, classes = breach.seen, breach.limit
-    head = error_context.name_of(breach.layer) if breach.layer else "the last layer"
-    marker = breach.values[0] if len(breach.values) == 1 and breach.values[0] in MARKERS else None
-    if seen is None or breach.loads_clean:
-        span = f"This batch's labels lie in {breach.low}..{breach.high}."
-        later = "Mend the step that changes the labels after loading, or draws them at random."
-        usual = later if breach.loads_clean else BOTH_FIXES
-        fix = _ignore(marker) if marker is not None else usual
+def _labels(violation: OutOfRange) -> str:
+    return f"label{'s' * (len(violation.values) > 1)} {_out_of_range.bad_values(violation)}"
+
+
+def _cause(context: ErrorContext, violation: OutOfRange) -> LabelCause:
+    stats, classes = violation.seen, violation.limit
+    head = error_context.name_of(violation.layer) if violation.layer else "the last layer"
+    marker = (
+        violation.values[0]
+        if len(violation.values) == 1 and violation.values[0] in MARKERS
+        else None
+    )
+    if stats is None or violation.loads_clean:
+        span = f"This batch's labels lie in {violation.low}..{violation.high}."
+        later = "Fix the step that changes the labels after loading, or draws them at random."
+        usual = later if violation.loads_clean else BOTH_FIXES
+        fix = _ignore_index_fix(marker) if marker is not None else usual
         shift = "If the code subtracts 1 from labels that start at 0, take that out."
-        return Verdict(span, (fix, shift if marker == -1 else "", NO_CLAMP), blames_samples=True)
-    if shifted := out_of_range.needless_shift(breach):
-        return Verdict(shifted[0], (shifted[1],))
-    low, high = int(seen.low), int(seen.high)
-    read = f"All {seen.samples:,} samples{'' if seen.whole_dataset else ' read'} have labels in"
+        return LabelCause(span, (fix, shift if marker == -1 else "", NO_CLAMP), blames_samples=True)
+    if shifted := _out_of_range.wrong_shift(violation):
+        return LabelCause(shifted[0], (shifted[1],))
+    low, high = int(stats.low), int(stats.high)
+    read = f"All {stats.samples:,} samples{'' if stats.whole_dataset else ' read'} have labels in"
     span = f"{read} {low}..{high}"
     if (low, high) == (1, classes):
         merges = f"Do not clamp them: that would merge classes {classes - 1} and {classes}."
-        if out_of_range.is_one_based(breach):
-            return Verdict(
+        if _out_of_range.is_one_based(violation):
+            return LabelCause(
                 f"{span} and none is 0: they look 1-based.",
                 ("Subtract 1 where the labels are decoded.", merges),
             )
         few = f"{span}. None is 0, but so few may lack it by chance."
-        return Verdict(few, (BOTH_FIXES, merges), blames_samples=True)
-    if out_of_range.has_strays(breach):
+        return LabelCause(few, (BOTH_FIXES, merges), blames_samples=True)
+    if _out_of_range.has_few_bad_samples(violation):
         unless = f"If {high} is a real class, give {head} {high + 1} outputs instead."
-        other = _ignore(marker) if marker is not None else unless if high == classes else ""
-        fix = out_of_range.correct_samples(scene, breach, "label")
-        return Verdict("", (fix, other, NO_CLAMP), blames_samples=True)
+        other = (
+            _ignore_index_fix(marker) if marker is not None else unless if high == classes else ""
+        )
+        fix = _out_of_range.correct_samples_fix(context, violation, "label")
+        return LabelCause("", (fix, other, NO_CLAMP), blames_samples=True)
     if marker is not None:
-        if marker == 255 and seen.distinct == 2 and classes == 2:
-            return Verdict(
+        if marker == 255 and stats.distinct == 2 and classes == 2:
+            return LabelCause(
                 "The labels are 0 and 255 only, as in a black and white mask.",
                 ("Turn 255 into 1 where the masks are loaded: `mask > 0`.",),
             )
-        if (low, high, classes) == (-1, 1, 2) and seen.distinct == 2:
-            return Verdict(f"{read} {{-1, 1}}.", ("Map -1 to 0 where the labels are decoded.",))
+        if (low, high, classes) == (-1, 1, 2) and stats.distinct == 2:
+            return LabelCause(f"{read} {{-1, 1}}.", ("Map -1 to 0 where the labels are decoded.",))
         if (low, high) == (-1, classes - 2):
-            return Verdict(
+            return LabelCause(
                 f"{span} and none is {classes - 1}: they look shifted down by 1.",
-                ("If 1 is subtracted from them, take that out; else add 1.", _ignore(marker)),
+                (
+                    "If 1 is subtracted from them, take that out; else add 1.",
+                    _ignore_index_fix(marker),
+                ),
             )
-        return Verdict(f'{marker} usually marks "no label".', (_ignore(marker),), True)
-    if seen.distinct == high - low + 1 == classes and low > 0:
-        return Verdict(
+        return LabelCause(f'{marker} usually marks "no label".', (_ignore_index_fix(marker),), True)
+    if stats.distinct == high - low + 1 == classes and low > 0:
+        return LabelCause(
             f"{span}: the right number of classes, counted from {low}.",
             (f"Subtract {low} where the labels are decoded.", NO_CLAMP),
         )
-    if seen.distinct <= classes and (seen.whole_dataset or low > 0):
-        return Verdict(
-            f"{span}, with {seen.distinct} different values: they look like ids, not classes.",
+    if stats.distinct <= classes and (stats.whole_dataset or low > 0):
+        return LabelCause(
+            f"{span}, with {stats.distinct} different values: they look like ids, not classes.",
             (f"Map them to 0..{classes - 1} where they are decoded.", NO_CLAMP),
         )
-    return Verdict(
-        f"{span}, with {seen.distinct} different values, but {head} has {classes} outputs.",
+    return LabelCause(
+        f"{span}, with {stats.distinct} different values, but {head} has {classes} outputs.",
         (
             f"Give {head} {high + 1} outputs, one for each class."
             if low == 0
-            else f"Map the labels to 0..{seen.distinct - 1} and give {head} as many outputs.",
+            else f"Map the labels to 0..{stats.distinct - 1} and give {head} as many outputs.",
             NO_CLAMP,
         ),
     )
 
 
-def _ignore(marker: object) -> str:
+def _ignore_index_fix(marker: object) -> str:
     return f'If {marker} means "no label", pass `ignore_index={marker}` to the loss.'
 
 
@@ -201,7 +204,7 @@ def _from_message(seen: ErrorMatch) -> Claim:
         explanation, fix = "The message does not say which label it was.", BOTH_FIXES
     elif int(label) in MARKERS:
         title = f"label {label} reached a loss that has no such class"
-        explanation, fix = f'{label} usually marks "no label" or padding.', _ignore(label)
+        explanation, fix = f'{label} usually marks "no label" or padding.', _ignore_index_fix(label)
     elif int(label) < 0:
         title = f"label {label} reached a loss, which takes no negative labels"
         explanation, fix = "", "Map the labels to 0..C-1 where they are decoded."

@@ -15,7 +15,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmedic.analysis import bad_samples, error_context, out_of_range
+from torchmedic.analysis import bad_samples, error_context
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.error_matches import error_matches
@@ -23,6 +23,7 @@ from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
 from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules.data import _out_of_range
 from torchmedic.rules.rule import rule
 
 LOSS_CHECKS = r"(?:input|target)_val >= zero|input >= 0\. &&"
@@ -35,9 +36,9 @@ SAMPLING_ERRORS = (
     r"invalid multinomial distribution|Expected p_in >= 0"
     r"|Expected parameter probs .{0,300} to satisfy the constraint"
 )
-# Autograd's names. A reshape says nothing about what came before it.
-MAKERS = {"addmm": "a Linear layer", "mm": "a Linear layer", "convolution": "a convolution"}
-MAKERS |= dict.fromkeys(("view", "unsafeview", "squeeze", "unsqueeze", "select", "slice"), "")
+# By the name of the autograd node. A reshape says nothing about what produced its input.
+PRODUCERS = {"addmm": "a Linear layer", "mm": "a Linear layer", "convolution": "a convolution"}
+PRODUCERS |= dict.fromkeys(("view", "unsafeview", "squeeze", "unsqueeze", "select", "slice"), "")
 USE_LOGITS = "Use `BCEWithLogitsLoss` on the raw outputs, in place of `BCELoss`."
 IF_NAN = "If a sigmoid is already there, the outputs are NaN: find where the first one arises."
 MAP_TARGETS = "Map the targets to 0..1 where they are loaded."
@@ -60,40 +61,42 @@ SAMPLING = (
     follows=(Effect.YIELDS_NAN,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    return bad_samples.with_scan(
-        evidence, ("probability",), bad_samples.of_breach(_scanned), _met(evidence)
+    return _out_of_range.range_claims(
+        evidence, "probability", _from_scan, _from_crash, _from_messages(evidence)
     )
 
 
-def _scanned(spot: bad_samples.Spot, breach: OutOfRange) -> bad_samples.Told:
-    strays = bool(spot.flaw.samples) and not out_of_range.is_widespread(breach)
-    low, high = out_of_range.number(breach.low), out_of_range.number(breach.high)
-    span = f"The targets run from {low} to {high}."
+def _from_scan(bad: bad_samples.Spot, violation: OutOfRange) -> bad_samples.Told:
+    few_bad = bool(bad.group.samples) and not _out_of_range.is_widespread(violation)
+    span = f"The targets run from {_span(violation)}."
     return bad_samples.Told(
-        f"{spot.subject('has', 'have')} a target of {out_of_range.offenders(breach)}, but binary"
-        " cross-entropy takes only 0..1",
-        [spot.extent() if strays else span, bad_samples.made_later(spot)],
-        [out_of_range.correct_samples(spot.scene, breach, "target") if strays else MAP_TARGETS],
-        [error_context.data_place(spot.scene)],
-        blames_samples=strays,
+        f"{bad.subject('has', 'have')} a target of {_out_of_range.bad_values(violation)}, but "
+        "binary cross-entropy takes only 0..1",
+        [bad.extent() if few_bad else span, bad_samples.added_after_loading(bad)],
+        [
+            _out_of_range.correct_samples_fix(bad.scene, violation, "target")
+            if few_bad
+            else MAP_TARGETS
+        ],
+        blames_samples=few_bad,
     )
 
 
-def _met(evidence: Evidence) -> Iterator[Claim]:
-    yield from out_of_range.breach_claims(evidence, "probability", _measured)
+def _from_messages(evidence: Evidence) -> Iterator[Claim]:
+
     for seen in error_matches(evidence, *LOSS_ERRORS):
         if error_context.scene_of(seen).breach is None:
-            title, explanation, fix = _unmeasured(seen.match["operand"])
+            title, explanation, fix = _without_values(seen.match["operand"])
             yield claim(*seen.cites, title=title, explanation=explanation, fix=fix)
     for assertion in kernel_asserts.assertions(evidence, f"{LOSS_CHECKS}|{SAMPLING_CHECKS}"):
         operand = next((word for word in ("target", "input") if word in assertion.check), None)
-        yield assertion.claim(*(_unmeasured(operand) if operand else SAMPLING))
+        yield assertion.claim(*(_without_values(operand) if operand else SAMPLING))
     for seen in error_matches(evidence, SAMPLING_ERRORS):
         if not re.search(r"\bnan\b", seen.fact.text):  # that is `non-finite`
             yield claim(*seen.cites, title=SAMPLING[0], explanation=SAMPLING[1], fix=SAMPLING[2])
 
 
-def _unmeasured(operand: str) -> tuple[str, list[str], list[str]]:
+def _without_values(operand: str) -> tuple[str, list[str], list[str]]:
     title = f"binary cross-entropy got {'a target' if operand == 'target' else 'an input'}"
     title += " outside 0..1, or a NaN"
     if operand == "target":
@@ -101,17 +104,14 @@ def _unmeasured(operand: str) -> tuple[str, list[str], list[str]]:
     return title, ["It takes probabilities, not raw outputs."], [USE_LOGITS, IF_NAN, NO_CLAMP]
 
 
-def _measured(raised: Raised, scene: ErrorContext, breach: OutOfRange) -> Claim:
-    operand, span = (
-        breach.operand,
-        f"{out_of_range.number(breach.low)} to {out_of_range.number(breach.high)}",
-    )
-    if "nan" in breach.values:
+def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) -> bad_samples.Told:
+    operand, span = violation.operand, _span(violation)
+    if "nan" in violation.values:
         title = f"binary cross-entropy got NaN in its {operand.name}"
         explanation = (
-            f"It is in {wording.count(breach.count, 'value')}, and arose before this line."
+            f"It is in {wording.count(violation.count, 'value')}, and arose before this line."
         )
-        if breach.field is not None or operand.name == "target":
+        if violation.field is not None or operand.name == "target":
             fix = ["Fill in or drop the missing values where the data is loaded."]
         else:
             fix = [
@@ -120,29 +120,27 @@ def _measured(raised: Raised, scene: ErrorContext, breach: OutOfRange) -> Claim:
             ]
     elif operand.name == "target":
         title = (
-            f"binary cross-entropy takes targets in 0..1, and got {out_of_range.offenders(breach)}"
+            "binary cross-entropy takes targets in 0..1, and got "
+            f"{_out_of_range.bad_values(violation)}"
         )
         explanation = f"This batch's targets run from {span}."
         fix = [
-            out_of_range.correct_samples(scene, breach, "target")
-            if out_of_range.has_strays(breach)
+            _out_of_range.correct_samples_fix(context, violation, "target")
+            if _out_of_range.has_few_bad_samples(violation)
             else MAP_TARGETS
         ]
     else:
         title = f"binary cross-entropy takes inputs in 0..1, and got values from {span}"
-        maker = (operand.made_by or "").partition("Backward")[0].lower()
-        maker = MAKERS.get(maker, maker and f"`{maker}`")
-        explanation = f"They come from {maker}, not straight from a sigmoid." if maker else ""
+        producer = (operand.made_by or "").partition("Backward")[0].lower()
+        producer = PRODUCERS.get(producer, producer and f"`{producer}`")
+        explanation = f"They come from {producer}, not straight from a sigmoid." if producer else ""
         fix = [USE_LOGITS, NO_CLAMP]
-    from_data = breach.field is not None or breach.table is not None
+    from_data = violation.field is not None or violation.table is not None
     # Where many targets are out of range, their encoding is at fault, not any sample.
-    blamed = from_data and ("nan" in breach.values or not out_of_range.is_widespread(breach))
-    return claim(
-        raised,
-        title=title,
-        explanation=[explanation, *(out_of_range.whereabouts(scene, breach) if blamed else ())],
-        fix=fix,
-        related=[error_context.data_place(scene) if from_data else None],
-        samples=out_of_range.culprits(scene, breach) if blamed else (),
-        quotes=(),
-    )
+    blamed = from_data and ("nan" in violation.values or not _out_of_range.is_widespread(violation))
+    related = [error_context.data_place(context) if from_data else None]
+    return bad_samples.Told(title, [explanation], fix, related, blames_samples=blamed)
+
+
+def _span(violation: OutOfRange) -> str:
+    return f"{_out_of_range.number(violation.low)} to {_out_of_range.number(violation.high)}"

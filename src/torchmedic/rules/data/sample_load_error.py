@@ -48,48 +48,48 @@ BAD_INDEX = r"^(?:IndexError|KeyError)"
     leads_to=(Effect.ENDS_WORKER,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    return bad_samples.with_scan(evidence, ("load", "stuck"), _scanned, _met(evidence))
+    return bad_samples.with_scan(evidence, ("load", "stuck"), _from_scan, _from_errors(evidence))
 
 
-def _scanned(spot: bad_samples.Spot) -> bad_samples.Told:
-    scene, raised = spot.scene, spot.flaw.error
-    loading = scene.loading or LoadFailure(stage="sample")
+def _from_scan(bad: bad_samples.Spot) -> bad_samples.Told:
+    context, raised = bad.scene, bad.group.error
+    loading = context.loading or LoadFailure(stage="sample")
     if raised is None:
-        return _stuck(spot, loading)
+        return _stuck(bad, loading)
     error = wording.shortened(raised.text, 110)
     flaky = bool(loading.retrial and loading.retrial.result == "loads")
-    subject = spot.subject("fails", "fail") if spot.flaw.samples else "the dataset fails"
-    first = f"The first was sample {loading.sample}. " * (spot.flaw.samples > 1)
-    is_stream = bool(scene.batch and scene.batch.loader.iterable and not spot.is_whole)
+    subject = bad.subject("fails", "fail") if bad.group.samples else "the dataset fails"
+    first = f"The first was sample {loading.sample}. " * (bad.group.samples > 1)
+    is_stream = bool(context.batch and context.batch.loader.iterable and not bad.is_whole)
     return bad_samples.Told(
         f"{subject} to load{' at the first try' * flaky}: {error}",
         [
             "A stream cannot go on after an error, so what follows is unread."
             if is_stream
-            else spot.extent(),
+            else bad.extent(),
             first + _file(loading) if loading.file else "",
             _second_try(loading) if flaky else "",
         ],
-        _fix(raised, scene, loading, spot.is_universal),
-        [] if _in_dataset(raised) else [error_context.data_place(scene)],
+        _fix(raised, context, loading, bad.is_every_sample),
+        [] if _in_dataset(raised) else [error_context.data_place(context)],
         at=raised.own_frame,
         blames_samples=not flaky,
         severity="warning" if flaky else "error",
     )
 
 
-def _stuck(spot: bad_samples.Spot, loading: LoadFailure) -> bad_samples.Told:
+def _stuck(bad: bad_samples.Spot, loading: LoadFailure) -> bad_samples.Told:
     seconds = loading.retrial.seconds if loading.retrial else 0
     return bad_samples.Told(
-        f"{spot.subject('was', 'were')} still loading after {seconds:g} s",
-        ["The others load in a fraction of that time.", spot.extent()],
+        f"{bad.subject('was', 'were')} still loading after {seconds:g} s",
+        ["The others load in a fraction of that time.", bad.extent()],
         ["Bound the loop or the wait that it is stuck in, or remove such samples."],
         at=deepest_own(loading.frames),
         severity="warning",
     )
 
 
-def _met(evidence: Evidence) -> Iterator[Claim]:
+def _from_errors(evidence: Evidence) -> Iterator[Claim]:
     for last in evidence.of(Raised):
         links = list(last.chain()) if last.fatal else []
         if last.name in STOPS or "DataLoader worker (pid" in last.message:
@@ -108,16 +108,16 @@ def _decoding(raised: Raised) -> bool:
 
 
 def _claim(raised: Raised, last: Raised) -> Claim:
-    scene = raised.scene or ErrorContext()
-    loading = scene.loading or LoadFailure(stage="sample")
+    context = raised.scene or ErrorContext()
+    loading = context.loading or LoadFailure(stage="sample")
     error = raised.text if len(raised.text) <= 110 and "\n" not in raised.text else raised.name
-    named = scene.guilty or (() if loading.sample is None else (loading.sample,))
-    retrial = loading.retrial
-    all_fail = bool(retrial and retrial.others_tried == retrial.others_failed > 0)
+    named = context.guilty or (() if loading.sample is None else (loading.sample,))
+    reload = loading.retrial
+    all_fail = bool(reload and reload.others_tried == reload.others_failed > 0)
     if all_fail:
         title = f"every sample tried fails to load: {error}"
     else:
-        which = error_context.sample_names(scene, named) if named else "a sample"
+        which = error_context.sample_names(context, named) if named else "a sample"
         title = f"{which} failed to load: {error}"
     return claim(
         raised,
@@ -126,11 +126,11 @@ def _claim(raised: Raised, last: Raised) -> Claim:
         explanation=[
             _file(loading),
             _second_try(loading),
-            "" if raised.origin.live else _unnamed(raised),
+            "" if raised.origin.live else _where_raised(raised),
         ],
-        fix=_fix(raised, scene, loading, all_fail),
-        related=[] if _in_dataset(raised) else [error_context.data_place(scene)],
-        samples=scene.guilty,
+        fix=_fix(raised, context, loading, all_fail),
+        related=[] if _in_dataset(raised) else [error_context.data_place(context)],
+        samples=context.guilty,
         quotes=quoted(raised) if len(raised.text) > len(error) else (),
     )
 
@@ -151,25 +151,25 @@ def _file(loading: LoadFailure) -> str:
 
 
 def _second_try(loading: LoadFailure) -> str:
-    retrial = loading.retrial
-    if retrial is None:
+    reload = loading.retrial
+    if reload is None:
         return ""
-    if retrial.result == "loads":
+    if reload.result == "loads":
         return "It loaded on a second try, so the sample itself is probably not to blame."
-    if not retrial.others_tried:
+    if not reload.others_tried:
         return "It fails again when it is loaded alone."
-    failed = f"{retrial.others_failed} fail too" if retrial.others_failed else "none fails"
-    return f"It fails again when it is loaded alone. Of {retrial.others_tried} others, {failed}."
+    failed = f"{reload.others_failed} fail too" if reload.others_failed else "none fails"
+    return f"It fails again when it is loaded alone. Of {reload.others_tried} others, {failed}."
 
 
-def _unnamed(raised: Raised) -> str:
+def _where_raised(raised: Raised) -> str:
     where = f"loader worker {raised.via_id}" if raised.via_id is not None else "the dataset"
     if found(r"""(['"][^'"\n]*[/\\][^'"\n]*\.\w{2,5}['"])""", raised.message):
         return f"It was raised in {where}."
     return f"It was raised in {where}. The log does not say which sample; `torchmedic run` does."
 
 
-def _fix(raised: Raised, scene: ErrorContext, loading: LoadFailure, all_fail: bool) -> list[str]:
+def _fix(raised: Raised, context: ErrorContext, loading: LoadFailure, all_fail: bool) -> list[str]:
     text = "\n".join(link.text for link in raised.chain())
     if loading.retrial and loading.retrial.result == "loads":
         return [
@@ -184,9 +184,9 @@ def _fix(raised: Raised, scene: ErrorContext, loading: LoadFailure, all_fail: bo
         return [
             "The fault is in the dataset's code or set-up, not in one sample: start at this line."
         ]
-    loader = scene.batch.loader if scene.batch else None
+    loader = context.batch.loader if context.batch else None
     if loader and loader.iterable:
-        return ["Mend or remove that record. If you skip bad records instead, count them."]
+        return ["Fix or remove that record. If you skip bad records instead, count them."]
     if re.search(DAMAGED, text):
         return [
             "The file looks damaged or cut short. Make or copy it again, or remove it from the"
@@ -196,7 +196,7 @@ def _fix(raised: Raised, scene: ErrorContext, loading: LoadFailure, all_fail: bo
     if raised.name == "IndexError" and loader and loading.sample == (loader.length or 0) - 1:
         return ["It is the last sample, so `__len__` probably counts more than this line can read."]
     if any(frame.code == "return self.collate_fn(data)" for frame in raised.frames):
-        return ["The collate function fails on this sample alone: mend one or the other."]
+        return ["The collate function fails on this sample alone: fix one or the other."]
     in_a_processor = raised.passes("/transformers/") and not raised.frames[-1].own
     if re.search(BAD_INDEX, raised.text) and not in_a_processor:
         return [
@@ -204,5 +204,5 @@ def _fix(raised: Raised, scene: ErrorContext, loading: LoadFailure, all_fail: bo
             " has this key. After filtering a DataFrame, use `.iloc` or reset its index."
         ]
     return [
-        "Load that sample alone (`dataset[i]`) to reproduce it, then mend the sample or the code."
+        "Load that sample alone (`dataset[i]`) to reproduce it, then fix the sample or the code."
     ]

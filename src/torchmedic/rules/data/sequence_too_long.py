@@ -13,7 +13,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmedic.analysis import bad_samples, error_context, out_of_range
+from torchmedic.analysis import bad_samples, error_context
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.error_matches import ErrorMatch, raised_matches
@@ -24,6 +24,7 @@ from torchmedic.analysis.known_errors import (
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
 from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules.data import _out_of_range
 from torchmedic.rules.rule import rule
 
 SIZES = (
@@ -53,30 +54,29 @@ PADDED = "The samples themselves fit: the batch is padded or joined beyond the l
     takes_known_errors=True,
 )
 def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
-    return bad_samples.with_scan(
-        evidence, ("position",), bad_samples.of_breach(_scanned), _met(evidence, known)
+    return _out_of_range.range_claims(
+        evidence,
+        "position",
+        _from_scan,
+        _from_crash,
+        _from_messages(evidence, known),
+        "gets {} positions",
     )
 
 
-def _scanned(spot: bad_samples.Spot, breach: OutOfRange) -> bad_samples.Told:
-    usable, longest = breach.limit - breach.first_position, breach.length or 0
-    up_to = "up to " * (len(breach.values) > 1)
-    padded = not spot.flaw.samples
+def _from_scan(bad: bad_samples.Spot, violation: OutOfRange) -> bad_samples.Told:
+    usable, longest = violation.limit - violation.first_position, violation.length or 0
+    up_to = "up to " * (len(violation.values) > 1)
+    padded = not bad.group.samples
     return bad_samples.Told(
-        f"{spot.subject('has', 'have')} {up_to}{longest} tokens, but the model has positions for"
+        f"{bad.subject('has', 'have')} {up_to}{longest} tokens, but the model has positions for"
         f" {usable}",
-        [_the_limit(breach), PADDED if padded else spot.extent()],
-        _measured_fix(breach, longest, padded),
-        [
-            error_context.built(breach.layer, f"gets {breach.limit} positions"),
-            error_context.data_place(spot.scene),
-        ],
-        breach.layer.path if breach.layer else None,
+        [_limit_sentence(violation), PADDED if padded else bad.extent()],
+        _measured_fix(violation, longest, padded),
     )
 
 
-def _met(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
-    yield from out_of_range.breach_claims(evidence, "position", _measured)
+def _from_messages(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     yield from (match.claim() for match in known_matches(evidence, known))
     _, warned = next(evidence.lines(WARNED), (None, None))
     for seen in raised_matches(evidence, STATED, *SIZES, LOOKUP):
@@ -108,44 +108,34 @@ def _fix(usable: int | str) -> list[str]:
     ]
 
 
-def _the_limit(breach: OutOfRange) -> str:
-    first = breach.first_position
-    table = error_context.name_of(breach.layer) if breach.layer else "the position table"
+def _limit_sentence(violation: OutOfRange) -> str:
+    first = violation.first_position
+    table = error_context.name_of(violation.layer) if violation.layer else "the position table"
     if not first:
         return f"The limit is that of {table}."
     return (
-        f"{table} has {breach.limit} rows, but this model counts positions from {first}, so"
-        f" only {breach.limit - first} tokens fit."
+        f"{table} has {violation.limit} rows, but this model counts positions from {first}, so"
+        f" only {violation.limit - first} tokens fit."
     )
 
 
-def _measured_fix(breach: OutOfRange, longest: int, padded: bool) -> list[str]:
-    first, usable = breach.first_position, breach.limit - breach.first_position
+def _measured_fix(violation: OutOfRange, longest: int, padded: bool) -> list[str]:
+    first, usable = violation.first_position, violation.limit - violation.first_position
     return [
         *([f"Pad to at most {usable} tokens."] if padded else _fix(usable)),
         f"If you train from scratch, {longest + first} positions hold the longest one read.",
     ]
 
 
-def _measured(raised: Raised, scene: ErrorContext, breach: OutOfRange) -> Claim:
-    usable = breach.limit - breach.first_position
-    longest = int(max(breach.length or 0, breach.seen.high if breach.seen else 0))
-    padded = bool(breach.field and breach.seen and breach.seen.high <= usable) or breach.loads_clean
-    return claim(
-        raised,
-        title=_title(breach.length, usable),
-        explanation=[
-            _the_limit(breach),
-            *([PADDED] if padded else out_of_range.whereabouts(scene, breach)),
-        ],
-        fix=_measured_fix(breach, longest, padded),
-        related=[
-            error_context.built(breach.layer, f"gets {breach.limit} positions"),
-            error_context.data_place(scene),
-        ],
-        module=breach.layer.path if breach.layer else None,
-        samples=() if padded else out_of_range.culprits(scene, breach),
-        quotes=(),
+def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) -> bad_samples.Told:
+    usable, stats = violation.limit - violation.first_position, violation.seen
+    longest = int(max(violation.length or 0, stats.high if stats else 0))
+    padded = bool(violation.field and stats and stats.high <= usable) or violation.loads_clean
+    return bad_samples.Told(
+        _title(violation.length, usable),
+        [_limit_sentence(violation), PADDED if padded else ""],
+        _measured_fix(violation, longest, padded),
+        blames_samples=not padded,
     )
 
 

@@ -32,18 +32,18 @@ IF_INFERENCE = "If this is evaluation or inference, call `model.eval()` first."
 
 @rule("single-sample-batch", anchors=("Expected more than 1 value per channel",))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    return bad_samples.with_scan(evidence, ("lone",), _scanned, _met(evidence))
+    return bad_samples.with_scan(evidence, ("lone",), _from_scan, _from_errors(evidence))
 
 
-def _scanned(spot: bad_samples.Spot) -> bad_samples.Told:
-    layer = error_context.innermost(spot.scene)
+def _from_scan(bad: bad_samples.Spot) -> bad_samples.Told:
+    layer = error_context.innermost(bad.scene)
     norm = f"{layer.kind} `{layer.path}`" if layer and layer.path else "BatchNorm"
-    loader = spot.scene.batch.loader if spot.scene.batch else None
+    loader = bad.scene.batch.loader if bad.scene.batch else None
     size = f" in batches of {loader.batch_size}" if loader and loader.batch_size else ""
     return bad_samples.Told(
-        f"{spot.flaw.epoch or 0:,} samples{size} leave a last batch of one, which {norm} refuses",
+        f"{bad.group.epoch or 0:,} samples{size} leave a last batch of one, which {norm} refuses",
         ["In training it cannot compute a variance from one value per channel, and raises."],
-        [DROP_LAST, "" if any(fact.trained for fact in spot.facts) else IF_INFERENCE],
+        [DROP_LAST, "" if any(fact.trained for fact in bad.facts) else IF_INFERENCE],
         [
             place(loader.built if loader else None, "this loader makes the batch"),
             error_context.built(layer, "is built here"),
@@ -52,20 +52,20 @@ def _scanned(spot: bad_samples.Spot) -> bad_samples.Told:
     )
 
 
-def _met(evidence: Evidence) -> Iterator[Claim]:
+def _from_errors(evidence: Evidence) -> Iterator[Claim]:
     for seen in error_matches(evidence, ERROR):
-        scene = error_context.scene_of(seen)
-        layer = error_context.innermost(scene)
+        context = error_context.scene_of(seen)
+        layer = error_context.innermost(context)
         norm = f"{layer.kind} `{layer.path}`" if layer and layer.path else "BatchNorm"
-        explanation, fix = _cause(seen, scene.batch)
+        explanation, fix = _cause(seen, context.batch)
         yield claim(
             *seen.cites,
             title=f"{norm} got a batch of one sample, shape {seen.match[1]}, while training",
             explanation=["It cannot compute a variance from one value per channel.", explanation],
             fix=fix,
             related=[
-                place(scene.batch.loader.built, "this loader made the batch")
-                if scene.batch and scene.batch.size == 1
+                place(context.batch.loader.built, "this loader made the batch")
+                if context.batch and context.batch.size == 1
                 else None,
                 error_context.built(layer, "is built here"),
             ],

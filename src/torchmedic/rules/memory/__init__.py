@@ -1,1 +1,1 @@
-"""Memory that runs out."""
+"""Running out of memory, on the GPU or on the host, and leaks."""

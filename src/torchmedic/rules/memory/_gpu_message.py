@@ -1,4 +1,4 @@
-"""The arithmetic of a GPU out-of-memory message: too big, fragmented, or held elsewhere."""
+"""Reads the figures of a GPU out-of-memory error, and decides from them why memory ran out."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from torchmedic.model.findings import Confidence
 
 CONTEXT_BYTES = GIB  # what a process holds beside PyTorch's pool: the context, cuDNN, NCCL
 NAMED_SHARE = 0.15  # of the card; other processes that hold less are rarely the reason
-UNNAMED_SHARE = 0.25  # a higher bar where the share is only inferred by subtraction
+UNNAMED_SHARE = 0.25  # higher where the share is only inferred by subtraction
 FRAGMENTED_SHARE = 0.10  # every healthy pool has a few percent of gaps
 
 GPU_NUMBER = r"GPU (\d{1,3})\b"
-WAITED = "Watchdog caught collective operation timeout"
+COLLECTIVE_TIMEOUT = "Watchdog caught collective operation timeout"
 FIRST_CALLS = ("set_device", "_lazy_init", "mem_get_info")
 
 # An out-of-memory error is the better diagnosis of whatever it was raised in.
@@ -29,6 +29,8 @@ RAISED_IN = ("sample-load-error", "compile-failed", "nccl-transport", "checkpoin
 
 
 class Figures(NamedTuple):
+    """The amounts in PyTorch's out-of-memory message."""
+
     gpu: str
     request: Size
     total: Size
@@ -45,7 +47,7 @@ class Figures(NamedTuple):
 
     @property
     def outside(self) -> Size:
-        """In use, but not by this process's PyTorch."""
+        """The memory that is in use, but not by this process's PyTorch."""
         return size_of(max(0, self.total.bytes - self.free.bytes - self.reserved.bytes))
 
     @property
@@ -68,7 +70,7 @@ class Figures(NamedTuple):
 
 
 class Shortage(NamedTuple):
-    """A job's out-of-memory errors. The first one with figures speaks for all its ranks."""
+    """A job's out-of-memory errors. The first one with figures stands for all its ranks."""
 
     seen: ErrorMatch
     figures: Figures | None
@@ -113,7 +115,7 @@ def _ranks_at_fault(evidence: Evidence, every: list[ErrorMatch]) -> set[int] | N
             return set()
         return None if ranks == set(every[0].fact.origin.ranks) and len(every) == 1 else ranks
     # An unlabelled error is the rank's that all the others waited for, if the GPU's number agrees.
-    waiting = ranks_of(line for line, _ in evidence.lines(WAITED))
+    waiting = ranks_of(line for line, _ in evidence.lines(COLLECTIVE_TIMEOUT))
     absent = set(range(len(waiting) + 1)) - waiting
     return absent if waiting and absent == gpus and len(absent) == 1 else None
 
@@ -158,7 +160,7 @@ def read_figures(message: str) -> Figures | None:
 
 
 def allocator_setting(text: str) -> str:
-    """The setting against fragmentation, as the torch that wrote this message spells it."""
+    """Return the setting against fragmentation, spelt for the torch that wrote this message."""
     variable = found(r"(PYTORCH_(?:CUDA_|HIP_)?ALLOC_CONF)", text) or "PYTORCH_CUDA_ALLOC_CONF"
     before_expandable_segments = "already allocated" in text
     value = "max_split_size_mb:128" if before_expandable_segments else "expandable_segments:True"

@@ -1,11 +1,11 @@
-"""How a refused allocation of main memory is worded."""
+"""Recognises the errors for a failed allocation of main memory, and reads the size asked for."""
 
 from __future__ import annotations
 
 from torchmedic.analysis.memory.sizes import Size, size_in, size_of
 from torchmedic.analysis.message_text import found
 
-REFUSED = (
+ALLOCATION_FAILED = (
     r"DefaultCPUAllocator: (?:can't allocate|not enough) memory|\$ Torch: not enough memory"
     r"|(?:^|_Array|Arrow)MemoryError\b|std::bad_alloc|\[Errno 12\] |Cannot allocate memory \(12\)"
     r"|Unable to allocate [\d.]{1,10} \wiB for an array"
@@ -14,7 +14,7 @@ REFUSED = (
 
 
 def bytes_asked(text: str) -> str:
-    """The digits, where the message counts in bytes."""
+    """Return the size of the request as digits, if the message gives it in bytes."""
     return found(r"(?:(?:tried|Failed) to allocate|unable to mmap) (\d{1,24}) bytes", text)
 
 

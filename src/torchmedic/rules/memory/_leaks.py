@@ -1,4 +1,4 @@
-"""Which of the variables that grew are leaks, and whether one ended the job."""
+"""Decides which of the variables that grew are leaks, and whether one ended the job."""
 
 from __future__ import annotations
 
@@ -20,13 +20,15 @@ MIN_ITEMS = 16  # a few copies of the weights are kept on purpose
 MIN_GRAPHS = 20  # accumulation and unrolled optimizers keep a few steps' graphs on purpose
 MIN_GRAPHS_IF_RELEASED = 64
 MIN_GRAPHS_A_STEP = 0.3  # one small graph for each epoch never adds up
-STILL_GROWING = 0.4  # of its mean pace; a cache that is nearly full has slowed down more
+STILL_GROWING = 0.4  # of its mean rate; a cache that is nearly full has slowed down more
 NODE_BYTES = 1024  # more than one node of a graph takes
 UNEXPLAINED_BYTES, MIN_READINGS = 1024 * MIB, 5  # over the later steps of a run
-CAUSAL_SHARE = 0.2  # of the memory in use; a smaller leak did not cause the death
+CAUSAL_SHARE = 0.2  # of the memory in use; a smaller leak did not cause the failure
 
 
-class Death(NamedTuple):
+class OutOfMemory(NamedTuple):
+    """How the job ran out of memory."""
+
     on_host: bool
     certain: bool  # an allocation was refused; otherwise it was a SIGKILL
     request: float = 0.0
@@ -34,13 +36,13 @@ class Death(NamedTuple):
 
 
 def keeps_graphs(growth: GrowingVariable) -> bool:
-    """And they are what weighs: detaching would free most of it."""
+    """Whether most of the growth is autograd graphs, so that detaching would free it."""
     in_graphs = growth.step_saved_bytes + growth.step_nodes * NODE_BYTES
     return growth.step_nodes > 0 and (growth.form == "chain" or in_graphs > growth.step_bytes / 2)
 
 
 def is_leak(growth: GrowingVariable, ended: bool, fatal: bool) -> bool:
-    """`fatal`: the job ran out of memory, and this variable held much of it."""
+    """Whether the growth is a leak. `fatal` says that it made the job run out of memory."""
     if growth.capped or (growth.rises < MIN_RISES and not fatal):
         return False
     large = growth.bytes >= MIN_BYTES
@@ -72,7 +74,7 @@ def _is_many(growth: GrowingVariable) -> bool:
 
 
 def _outlasts_epochs(growth: GrowingVariable, ended: bool, fatal: bool) -> bool:
-    """Results that are gathered for one epoch, and a cache that fills in it, are no leak."""
+    """Whether it is more than one epoch's results, or a cache that fills in one epoch."""
     if growth.epochs == "more":
         return True
     if growth.bound or growth.adder is None:
@@ -85,19 +87,19 @@ def _outlasts_epochs(growth: GrowingVariable, ended: bool, fatal: bool) -> bool:
 
 
 def unexplained_rise(evidence: Evidence) -> tuple[MemoryUse, float] | None:
-    """A process whose memory rose at every reading, long after warm-up; and by how much a step."""
-    for footprint in evidence.of(MemoryUse):
-        late = [pair for pair in footprint.history if 4 * pair[0] >= footprint.history[-1][0]]
+    """Find a process whose memory kept rising long after warm-up, and its rise per step."""
+    for usage in evidence.of(MemoryUse):
+        late = [pair for pair in usage.history if 4 * pair[0] >= usage.history[-1][0]]
         if len(late) < MIN_READINGS:
             continue
         rise, steps = late[-1][1] - late[0][1], max(late[-1][0] - late[0][0], 1)
         pairs = itertools.pairwise(late)
         steady = all(b[1] - a[1] >= STILL_GROWING * rise / steps * (b[0] - a[0]) for a, b in pairs)
         named = sum(
-            each.bytes for each in evidence.of(GrowingVariable) if each.device == footprint.device
+            each.bytes for each in evidence.of(GrowingVariable) if each.device == usage.device
         )
         if steady and rise >= max(UNEXPLAINED_BYTES, 2 * named):
-            return footprint, rise / steps
+            return usage, rise / steps
     return None
 
 
@@ -105,37 +107,37 @@ def has_ended(evidence: Evidence, growth: GrowingVariable) -> bool:
     return growth.final or any(each.of == "job" for each in evidence.of(Exit))
 
 
-def footprint_for(evidence: Evidence, growth: GrowingVariable) -> MemoryUse | None:
+def usage_for(evidence: Evidence, growth: GrowingVariable) -> MemoryUse | None:
     same = (growth.device, growth.origin.ranks)
     fitting = (each for each in evidence.of(MemoryUse) if (each.device, each.origin.ranks) == same)
     return max(fitting, key=lambda each: each.used, default=None)
 
 
-def death_of(evidence: Evidence) -> Death | None:
+def out_of_memory(evidence: Evidence) -> OutOfMemory | None:
     if shortage := _gpu_message.shortage(evidence):
         figures = shortage.figures
         if figures and figures.verdict != "full":
             return None
         request = figures.request.bytes if figures else 0.0
-        return Death(False, True, request, shortage.seen.fact.origin.ranks)
-    for seen in error_matches(evidence, _host_message.REFUSED):
+        return OutOfMemory(False, True, request, shortage.seen.fact.origin.ranks)
+    for seen in error_matches(evidence, _host_message.ALLOCATION_FAILED):
         size = _host_message.request_in(seen.fact.text)
-        return Death(True, True, size.bytes if size else 0.0, seen.fact.origin.ranks)
+        return OutOfMemory(True, True, size.bytes if size else 0.0, seen.fact.origin.ranks)
     kills = signals.deaths_by(evidence, "SIGKILL")
     errors = signals.job_errors(evidence)
-    # After a stop or an error, SIGKILL is how what is left gets cleared away.
+    # After a stop or an error, SIGKILL is only the clean-up of the remaining processes.
     cleared = signals.scheduler_stops(evidence) or (
         errors and not any(ended.first for ended in kills)
     )
     worker = any("signal: Killed" in each.text for each in signals.worker_deaths(evidence))
-    return Death(True, False) if worker or (kills and not cleared) else None
+    return OutOfMemory(True, False) if worker or (kills and not cleared) else None
 
 
-def caused(death: Death | None, growth: GrowingVariable, footprint: MemoryUse | None) -> bool:
-    if death is None or growth.released or death.on_host != (growth.device == HOST):
+def caused(oom: OutOfMemory | None, growth: GrowingVariable, usage: MemoryUse | None) -> bool:
+    if oom is None or growth.released or oom.on_host != (growth.device == HOST):
         return False
-    if death.ranks and growth.origin.ranks and growth.origin.rank not in death.ranks:
+    if oom.ranks and growth.origin.ranks and growth.origin.rank not in oom.ranks:
         return False
-    used = footprint.used if footprint else 0
+    used = usage.used if usage else 0
     # A request that is larger than the leak might not have fitted without it either.
-    return growth.bytes >= max(CAUSAL_SHARE * used, death.request, MIN_BYTES)
+    return growth.bytes >= max(CAUSAL_SHARE * used, oom.request, MIN_BYTES)

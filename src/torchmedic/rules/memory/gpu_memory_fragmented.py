@@ -17,11 +17,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, Effect
+from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.memory.sizes import GIB, size_of
+from torchmedic.analysis.message_text import continuing
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.snapshots import FailedAllocation, Pool
-from torchmedic.rules.memory import _gpu_message, _snapshots
+from torchmedic.rules.memory import _gpu_message
+from torchmedic.rules.memory._failed_allocations import EXPANDABLE, failure_claim, is_fragmented
 from torchmedic.rules.rule import rule
+
+WASTED_SHARE, WASTED_BYTES = 0.3, GIB  # of the pool; healthy ones lose a tenth or two
+MIN_NEEDLESS_SEGMENTS = 3
+FEW_SIZES = "Pad or bucket inputs to a few sizes."
 
 
 @rule(
@@ -31,10 +38,10 @@ from torchmedic.rules.rule import rule
     leads_to=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    refusals = evidence.of(FailedAllocation)
-    yield from map(_snapshots.broken_up, filter(_snapshots.is_fragmented, refusals))
-    if all(refusal.steps_after for refusal in refusals):
-        yield from filter(None, map(_snapshots.wasteful, evidence.of(Pool)))
+    failures = evidence.of(FailedAllocation)
+    yield from map(_fragmented_in_snapshot, filter(is_fragmented, failures))
+    if all(failed.steps_after for failed in failures):
+        yield from filter(None, map(_wasteful_pool, evidence.of(Pool)))
     shortage = _gpu_message.shortage(evidence)
     if not (shortage and (figures := shortage.figures) and figures.verdict == "fragmented"):
         return
@@ -49,7 +56,68 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         ],
         [
             f"Set {setting} before the job starts.",
-            "Pad or bucket inputs to a few sizes. If it still fails, lower the batch size.",
+            f"{FEW_SIZES} If it still fails, lower the batch size.",
         ],
         "likely",
+    )
+
+
+def _fragmented_in_snapshot(failed: FailedAllocation) -> Claim:
+    unused, gap = size_of(failed.reserved - failed.allocated), failed.largest_gap
+    if gap is None:
+        why = "Segments are expandable already, so the rest is in other streams' or graphs' pools."
+    elif gap < failed.request:
+        why = f"The unused memory lies in gaps between them, and the largest is {size_of(gap)}."
+    else:
+        why = (
+            f"One gap has {size_of(gap)}, but the request could not use it: it is another "
+            "stream's or a CUDA graph's, or `max_split_size_mb` forbids splitting it."
+        )
+    return failure_claim(
+        failed,
+        f"{size_of(failed.request)} did not fit on {failed.device}, though {unused} is reserved "
+        "and unused",
+        [
+            f"Tensors hold {size_of(failed.allocated)} of a pool of {size_of(failed.reserved)}.",
+            why,
+        ],
+        [
+            "" if failed.expandable else EXPANDABLE,
+            f"{FEW_SIZES} If it still fails, lower the batch size.",
+        ],
+    )
+
+
+def _wasteful_pool(pool: Pool) -> Claim | None:
+    """Report a fragmented pool in a job that did not fail. Memory cached between steps is fine."""
+    spare = pool.most_reserved - pool.most_allocated if pool.traced else pool.split_free
+    if pool.expandable or spare < max(WASTED_BYTES, WASTED_SHARE * pool.most_reserved):
+        return None
+    if pool.traced and pool.needless >= MIN_NEEDLESS_SEGMENTS:
+        return claim(
+            pool,
+            title=f"the pool on {pool.device} grew to {size_of(pool.most_reserved)}, though "
+            f"tensors never held more than {size_of(pool.most_allocated)}",
+            explanation=[
+                f"{pool.needless:,} times after the first step it took a new segment while its "
+                "gaps added up to more than the request.",
+                "Tensor sizes that change from step to step are the usual cause. It does no harm "
+                "until the card is full.",
+            ],
+            fix=[EXPANDABLE, FEW_SIZES],
+            severity="warning",
+            confidence="likely",
+            at=pool.frame,
+            label="most of those requests came from here",
+        )
+    if pool.traced:
+        return None
+    return claim(
+        pool,
+        title=f"{size_of(spare)} of the {size_of(pool.reserved)} reserved on {pool.device} lies in "
+        "gaps between live tensors",
+        explanation=["A snapshot without a history cannot show whether the next step fills them."],
+        fix=[f"If the job runs out of memory: {continuing(EXPANDABLE)}"],
+        severity="note",
+        confidence="possible",
     )

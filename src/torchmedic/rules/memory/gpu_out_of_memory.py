@@ -16,14 +16,14 @@ The fix depends on what was running:
 Under `torchmedic run` the finding says what held the memory: parameters, gradients, optimizer
 state and the job's largest variables. From a memory snapshot, it gives the lines that allocated it.
 
-An error that the job caught and outlived is not reported, unless the skipped batch made the
+An error that the job caught and survived is not reported, unless the skipped batch made the
 job fail just after it.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda.error_names import OUT_OF_MEMORY
@@ -35,7 +35,8 @@ from torchmedic.analysis.signals import comes_after
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.snapshots import FailedAllocation
 from torchmedic.probe.schema.errors import Raised
-from torchmedic.rules.memory import _gpu_message, _snapshots
+from torchmedic.rules.memory import _gpu_message
+from torchmedic.rules.memory._failed_allocations import EXPANDABLE, failure_claim, is_fragmented
 from torchmedic.rules.memory._gpu_message import Figures, Shortage
 from torchmedic.rules.rule import rule
 
@@ -82,33 +83,39 @@ STAGES: dict[str, tuple[str, tuple[str, ...]]] = {
         ),
     ),
 }
+CATEGORY_NAMES = {"optimizer": "optimizer state", "other": "unclassified blocks"}
 
 
 @rule(
     "gpu-out-of-memory",
     anchors=(
         *("out of memory", "Failed to CUDA", "_OUT_OF_MEMORY", "hipErrorOutOfMemory"),
-        *("CallbackErrorOutOfMemory", "_OUT_OF_RESOURCES", _gpu_message.WAITED, *FINISHED),
+        *(
+            "CallbackErrorOutOfMemory",
+            "_OUT_OF_RESOURCES",
+            _gpu_message.COLLECTIVE_TIMEOUT,
+            *FINISHED,
+        ),
     ),
     refines=_gpu_message.RAISED_IN,
     leads_to=(Effect.BREAKS_CUDA,),
     follows=(Effect.GROWS_MEMORY,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for refusal in evidence.of(FailedAllocation):
-        if not _snapshots.is_fragmented(refusal):
-            yield _snapshots.too_big(refusal, *STAGES.get(refusal.phase, STAGES[""]))
+    for failed in evidence.of(FailedAllocation):
+        if not is_fragmented(failed):
+            yield _too_big_in_snapshot(failed, *STAGES.get(failed.phase, STAGES[""]))
     shortage = _gpu_message.shortage(evidence)
-    if not (shortage and shortage.seen.last) and (resurfaced := _resurfaced(evidence)):
-        yield resurfaced
+    if not (shortage and shortage.seen.last) and (caught := _caught_earlier(evidence)):
+        yield caught
     elif shortage and shortage.figures is None:
         special = _garbage_size(shortage) or _on_apple(shortage) or _in_nccl(evidence, shortage)
         special = special or _on_tpu(shortage)
         yield special or with_holders(_without_figures(shortage), evidence, on_host=False)
     elif shortage and shortage.figures and shortage.figures.verdict == "full":
         made = _too_big(shortage, shortage.figures)
-        hopeless = shortage.figures.request.bytes > shortage.figures.total.bytes
-        yield made if hopeless else with_holders(made, evidence, on_host=False)
+        exceeds_card = shortage.figures.request.bytes > shortage.figures.total.bytes
+        yield made if exceeds_card else with_holders(made, evidence, on_host=False)
 
 
 def _too_big(shortage: Shortage, figures: Figures) -> Claim:
@@ -143,13 +150,13 @@ def _too_big(shortage: Shortage, figures: Figures) -> Claim:
             if gaps_matter
             else f"Only {figures.unused} is reserved but unused, so allocator settings and "
             "`empty_cache()` will gain little.",
-            _elsewhere(figures),
+            _held_elsewhere(figures),
         ],
         [f"Try {setting} first: it changes no result." if gaps_matter else "", *fix],
     )
 
 
-def _elsewhere(figures: Figures) -> str:
+def _held_elsewhere(figures: Figures) -> str:
     worth_saying = max(2 * _gpu_message.CONTEXT_BYTES, 0.1 * figures.total.bytes)
     if figures.outside.bytes >= worth_saying:
         return f"Another {figures.outside} is held outside PyTorch: `nvidia-smi` shows by whom."
@@ -159,7 +166,7 @@ def _elsewhere(figures: Figures) -> str:
 
 
 def _stage(seen: ErrorMatch) -> tuple[str, tuple[str, ...]]:
-    """What was running, and what saves memory there."""
+    """Say what was running, and return the advice that saves memory there."""
     if seen.calls("backward", "_engine_run_backward"):
         return STAGES["backward"]
     if seen.calls(*LOADING):
@@ -273,7 +280,7 @@ def _without_figures(shortage: Shortage) -> Claim:
         )
     if "NVML_SUCCESS" in text:
         return shortage.claim(
-            "the GPU ran out of memory, and torch failed while wording the error",
+            "the GPU ran out of memory, and torch failed while building the error message",
             [stage, "The allocator asks NVML who holds the card, which a MIG slice can refuse."],
             fix[:2],
             "likely",
@@ -287,8 +294,8 @@ def _without_figures(shortage: Shortage) -> Claim:
     )
 
 
-def _resurfaced(evidence: Evidence) -> Claim | None:
-    """A caught error left a loss or a gradient unset, and the job tripped over that."""
+def _caught_earlier(evidence: Evidence) -> Claim | None:
+    """Report a caught error that left a loss or a gradient unset, on which the job then failed."""
     caught = [
         *all_lines(evidence, f"{OUT_OF_MEMORY}|ran out of memory"),
         *(each for each in evidence.of(Raised) if not each.fatal and "out of memory" in each.text),
@@ -312,3 +319,43 @@ def _resurfaced(evidence: Evidence) -> Claim | None:
                     quotes=quoted(fact, raised),
                 )
     return None
+
+
+def _too_big_in_snapshot(failed: FailedAllocation, stage: str, fix: Sequence[str]) -> Claim:
+    request, unused = size_of(failed.request), failed.reserved - failed.allocated
+    total = failed.reserved + (failed.device_free or 0)
+    if failed.device_free is not None and failed.request > total:
+        return failure_claim(
+            failed,
+            f"one tensor of {request} is larger than all the {size_of(total)} that this process "
+            f"could have of {failed.device}",
+            ["No amount of freeing makes it fit, and the pool's gaps play no part."],
+            [
+                "Print the shapes on this line, and look for an unintended broadcast. If the shape "
+                "is meant, compute it in chunks.",
+                "If the card is larger than that, `nvidia-smi` shows who holds the rest.",
+            ],
+        )
+    may_fit = unused + (failed.device_free or 0) >= failed.request and not failed.expandable
+    kinds = sorted(failed.categories.items(), key=lambda pair: -pair[1])
+    shares = (f"{CATEGORY_NAMES.get(kind, kind)} {size_of(size)}" for kind, size in kinds if size)
+    return failure_claim(
+        failed,
+        f"{request} more did not fit on {failed.device}: tensors already hold "
+        f"{size_of(failed.allocated)}",
+        [
+            stage,
+            f"Held: {'; '.join(shares)}." if failed.allocated else "",
+            f"{size_of(unused)} more is reserved but unused{_and_free(failed)}, so it may just "
+            "fit without those gaps."
+            if may_fit
+            else f"The request was too big: only {size_of(unused)} is reserved but unused"
+            f"{_and_free(failed)}. Allocator settings will not help.",
+        ],
+        [EXPANDABLE if may_fit else "", *fix],
+    )
+
+
+def _and_free(failed: FailedAllocation) -> str:
+    free = failed.device_free
+    return "" if free is None else f", and the driver has {size_of(free)}"

@@ -29,13 +29,13 @@ from torchmedic.analysis.known_errors import (
     known_matches,
     tagged,
 )
-from torchmedic.analysis.memory.holders import footprint_of, with_holders
+from torchmedic.analysis.memory.holders import usage_of, with_holders
 from torchmedic.analysis.memory.sizes import GIB
 from torchmedic.analysis.message_text import found
 from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
-from torchmedic.rules.memory._host_message import REFUSED, bytes_asked, request_in
+from torchmedic.rules.memory._host_message import ALLOCATION_FAILED, bytes_asked, request_in
 from torchmedic.rules.rule import rule
 
 ABSURD_BYTES = 256 * GIB  # more in one array than most machines have in all
@@ -45,7 +45,7 @@ USE_LESS = (
 )
 IF_IT_GROWS = "If usage climbs from step to step, look for a list that keeps tensors or batches."
 MAY_FOLLOW = (Effect.GROWS_MEMORY, Effect.ENDS_RANK, Effect.STALLS_RANK)
-# How each says so, its name, and how to get more from it.
+# For each thing that kills for memory: its message, its name, and how to get more from it.
 KILLERS = (
     (
         r"oom[-_]kill event|tasks? [\d,-]{1,40}: Out Of Memory|[Ee]xceeded \w{3,4} memory limit",
@@ -89,7 +89,10 @@ def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     pinning = known_matches(evidence, tagged(known, "pinning"))
     stated = [
         *(match.claim(located=False) for match in known_matches(evidence, tagged(known, ""))),
-        *(_refused(evidence, seen) for seen in error_matches(evidence, REFUSED)),
+        *(
+            _allocation_failed(evidence, seen)
+            for seen in error_matches(evidence, ALLOCATION_FAILED)
+        ),
         *(match.claim() for match in pinning if _pinning(match.error)),
         *(
             with_holders(each, evidence, on_host=True)
@@ -98,22 +101,22 @@ def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     ]
     yield from stated
     lone = [ended for ended in kills if signals.is_lone(evidence, ended)]
-    # After a stop or an error, SIGKILL is how what is left gets cleared away.
+    # After a stop or an error, SIGKILL is only the clean-up of the remaining processes.
     if not lone or stated or signals.scheduler_stops(evidence):
         return
     errors = signals.job_errors(evidence)
     if not errors:
-        yield with_holders(_bare_kill(evidence, lone, MAY_FOLLOW), evidence, on_host=True)
-    # A shell's bare word is about the command that it waited for: later errors are another run's.
+        yield with_holders(_unexplained_kill(evidence, lone, MAY_FOLLOW), evidence, on_host=True)
+    # A shell prints "Killed" for the command that it waited for, so later errors are another run's.
     elif lone[0].text.endswith("Killed") and all(signals.comes_after(e, lone[0]) for e in errors):
-        yield _bare_kill(evidence, lone[:1], ())
+        yield _unexplained_kill(evidence, lone[:1], ())
 
 
 def _pinning(seen: ErrorMatch) -> bool:
     return seen.calls("pin_memory", "pin_memory_batch")
 
 
-def _refused(evidence: Evidence, seen: ErrorMatch) -> Claim:
+def _allocation_failed(evidence: Evidence, seen: ErrorMatch) -> Claim:
     text = seen.fact.text
     count, size = bytes_asked(text), request_in(text)
     shape = found(r"with shape (\([\d, ]{1,80}\))", text)
@@ -177,10 +180,10 @@ def _killed_for_memory(evidence: Evidence, kills: list[Exit]) -> Iterator[Claim]
         return
 
 
-def _bare_kill(evidence: Evidence, kills: list[Exit], follows: tuple[Effect, ...]) -> Claim:
-    footprint = footprint_of(evidence, on_host=True)
-    room = footprint.room if footprint else None
-    had_room = room is not None and room.free > room.limit / 2
+def _unexplained_kill(evidence: Evidence, kills: list[Exit], follows: tuple[Effect, ...]) -> Claim:
+    usage = usage_of(evidence, on_host=True)
+    memory = usage.room if usage else None
+    had_room = memory is not None and memory.free > memory.limit / 2
     why = "most likely for using too much main memory"
     if had_room:
         why = "though it had memory to spare when last measured"

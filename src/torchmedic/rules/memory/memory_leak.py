@@ -1,6 +1,6 @@
 """Something keeps more memory with every step.
 
-`torchmedic run` surveys the job's variables, ever more rarely, and names the one that grows, the
+`torchmedic run` measures the job's variables at growing intervals. It names the one that grows, the
 line that adds to it, and when memory will run out. The usual kinds:
 
 - A loss or a metric is stored or summed as a tensor (`losses.append(loss)`, `total += loss`), and
@@ -21,6 +21,7 @@ still referred to, and runs out a little later.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -30,21 +31,25 @@ from torchmedic.analysis.memory.sizes import size_of
 from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
+from torchmedic.model.snapshots import Accumulation, FailedAllocation
+from torchmedic.model.units import rough_duration
 from torchmedic.probe.schema.memory import HOST, GrowingVariable, MemoryUse
-from torchmedic.rules.memory import _leaks, _snapshots
-from torchmedic.rules.memory._leaks import Death
+from torchmedic.rules.memory import _leaks
+from torchmedic.rules.memory._failed_allocations import is_fragmented
+from torchmedic.rules.memory._leaks import OutOfMemory
 from torchmedic.rules.rule import rule
 
 FAR_OFF_SECONDS = 30 * 86_400  # no job runs for that long
+MIN_SNAPSHOT_BYTES = 16 << 20
 
 
 class Leak(NamedTuple):
     growth: GrowingVariable
-    footprint: MemoryUse | None
+    usage: MemoryUse | None
     fatal: bool
 
 
-class Telling(NamedTuple):
+class LeakKind(NamedTuple):
     keeps: str  # follows the variable's name
     why: str
     fix: tuple[str, ...]
@@ -52,47 +57,47 @@ class Telling(NamedTuple):
 
 @rule("memory-leak", leads_to=(Effect.GROWS_MEMORY,))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from _snapshots.leaks(evidence)
+    yield from _snapshot_leaks(evidence)
     growths = evidence.of(GrowingVariable)
-    death = _leaks.death_of(evidence) if growths else None
+    oom = _leaks.out_of_memory(evidence) if growths else None
     found = []
     for growth in growths:
-        footprint = _leaks.footprint_for(evidence, growth)
-        fatal = _leaks.caused(death, growth, footprint)
+        usage = _leaks.usage_for(evidence, growth)
+        fatal = _leaks.caused(oom, growth, usage)
         if _leaks.is_leak(growth, _leaks.has_ended(evidence, growth), fatal):
-            found.append(Leak(growth, footprint, fatal))
+            found.append(Leak(growth, usage, fatal))
     if found:
         found.sort(key=lambda each: (not each.fatal, not each.growth.adder, -each.growth.bytes))
-        yield _claim(evidence, found, death)
+        yield _claim(evidence, found, oom)
     elif rising := _leaks.unexplained_rise(evidence):
-        yield _unnamed(*rising)
+        yield _unexplained(*rising)
 
 
-def _claim(evidence: Evidence, found: list[Leak], death: Death | None) -> Claim:
-    growth, footprint, fatal = found[0]
-    telling, name = _telling(growth), _name(growth)
+def _claim(evidence: Evidence, found: list[Leak], oom: OutOfMemory | None) -> Claim:
+    growth, usage, fatal = found[0]
+    kind, name = _kind(growth), _name(growth)
     # One line can fill several variables, as with a state `(h, c)`.
-    beside = {each.growth.adder: each.growth for each in reversed(found) if each.growth.adder}
-    others = [each for at, each in reversed(beside.items()) if at != growth.adder][:2]
+    by_line = {each.growth.adder: each.growth for each in reversed(found) if each.growth.adder}
+    others = [each for at, each in reversed(by_line.items()) if at != growth.adder][:2]
     ranks = ranks_of(each.growth for each in found)
     everywhere = ranks >= ranks_of(evidence.of(MemoryUse))
-    unproven = fatal and death is not None and not death.certain
-    doubt = holders.doubt(footprint) if unproven and footprint else ""
+    unproven = fatal and oom is not None and not oom.certain
+    doubt = holders.doubt_about_kill(usage) if unproven and usage else ""
     return claim(
         growth,
-        title=f"{name} {telling.keeps}: {_pace(growth)}"
+        title=f"{name} {kind.keeps}: {_rate(growth)}"
         + (", until memory ran out" if fatal and not doubt else ""),
         explanation=[
-            telling.why,
+            kind.why,
             _so_far(growth),
-            doubt or (_at_death(footprint) if fatal else _outlook(growth, footprint)),
-            *(f"{_name(each)} grows too: {_pace(each)}." for each in others),
+            doubt or (_at_failure(usage) if fatal else _outlook(growth, usage)),
+            *(f"{_name(each)} grows too: {_rate(each)}." for each in others),
         ],
-        fix=telling.fix,
+        fix=kind.fix,
         severity="error" if fatal else "warning",
-        confidence="likely" if unproven or not _is_surely_unmeant(growth) else "confirmed",
+        confidence="likely" if unproven or not _is_clearly_unintended(growth) else "confirmed",
         at=growth.adder or growth.via,
-        label="adds to it" if growth.adder else "it is handed on here",
+        label="adds to it" if growth.adder else "it is passed on here",
         related=[
             place(growth.via, "called from here") if growth.adder else None,
             place(growth.retains, "keeps the activations") if growth.step_saved_bytes else None,
@@ -102,26 +107,26 @@ def _claim(evidence: Evidence, found: list[Leak], death: Death | None) -> Claim:
     )
 
 
-def _unnamed(footprint: MemoryUse, step_bytes: float) -> Claim:
-    """Only a note: an allocator's own growth, or pages that are first touched, look the same."""
-    where = "main memory" if footprint.device == HOST else f"memory on {footprint.device}"
+def _unexplained(usage: MemoryUse, step_bytes: float) -> Claim:
+    """Report a rise with no variable. It is only a note: an allocator's growth looks the same."""
+    where = "main memory" if usage.device == HOST else f"memory on {usage.device}"
     return claim(
-        footprint,
+        usage,
         title=f"{where} rose steadily by {size_of(step_bytes)} a step, to "
-        f"{size_of(footprint.used)}, and no variable was found that holds it",
+        f"{size_of(usage.used)}, and no variable was found that holds it",
         explanation=[
             "A library's cache, `functools.lru_cache`, compiled code or a buffer that is still "
             "filling can do this."
         ],
         fix=["If it does not level off, `memray run --native` shows the lines that allocate it."]
-        if footprint.device == HOST
+        if usage.device == HOST
         else ["Record a memory snapshot of ten steps, and give it to `torchmedic explain`."],
         severity="note",
         confidence="possible",
     )
 
 
-def _is_surely_unmeant(growth: GrowingVariable) -> bool:
+def _is_clearly_unintended(growth: GrowingVariable) -> bool:
     return _leaks.keeps_graphs(growth) or growth.form == "hooks" or growth.epochs == "more"
 
 
@@ -133,7 +138,7 @@ def _name(growth: GrowingVariable) -> str:
     return f"`{growth.written or growth.name}`"
 
 
-def _pace(growth: GrowingVariable) -> str:
+def _rate(growth: GrowingVariable) -> str:
     if growth.form == "hooks" and growth.bytes < _leaks.MIN_BYTES:
         return f"{growth.items:,} after {wording.count(growth.origin.step or 0, 'step')}"
     # Without activations it is only the graph's nodes, whose size is an estimate.
@@ -146,10 +151,10 @@ def _has_activations(growth: GrowingVariable) -> bool:
     return growth.step_saved_bytes > growth.step_bytes / 2
 
 
-def _telling(growth: GrowingVariable) -> Telling:
+def _kind(growth: GrowingVariable) -> LeakKind:
     variable = growth.written or growth.name
     if growth.form == "hooks":
-        return Telling(
+        return LeakKind(
             "gains hooks that are never removed",
             "Each one stays, with all that it refers to, and runs in every later step.",
             ("Register the hook once, before the loop, or call `.remove()` on its handle.",),
@@ -157,7 +162,7 @@ def _telling(growth: GrowingVariable) -> Telling:
     if not _leaks.keeps_graphs(growth):
         never = "The code that should empty it did not." if growth.bound else ""
         spans = "It went on growing when a new epoch began." if growth.epochs == "more" else ""
-        return Telling(
+        return LeakKind(
             "keeps every step's results" if growth.step_items >= 0.5 else "is never emptied",
             f"{spans} {never}".strip() or "Nothing was seen to empty it or to limit its size.",
             (
@@ -167,7 +172,7 @@ def _telling(growth: GrowingVariable) -> Telling:
             ),
         )
     if growth.form == "chain" and growth.adder and not growth.sums:
-        return Telling(
+        return LeakKind(
             "carries the graph of all earlier steps",
             "It is fed back without being detached, so each step's graph hangs on to the last.",
             (
@@ -181,12 +186,12 @@ def _telling(growth: GrowingVariable) -> Telling:
     cure = f"{verb} `.item()` or `.detach()` of the value, not the tensor itself."
     if _has_activations(growth):
         cause = "`retain_graph=True` keeps" if growth.retains else "No backward pass frees"
-        return Telling(
+        return LeakKind(
             keeps,
             f"{cause} these graphs, so each holds on to the activations of its forward pass.",
             (cure, "If it is only a metric, compute it under `torch.no_grad()`."),
         )
-    return Telling(
+    return LeakKind(
         keeps,
         f"The graphs hold few or no activations, but {growth.step_nodes:,.0f} nodes a step stay "
         "in main memory.",
@@ -204,25 +209,80 @@ def _so_far(growth: GrowingVariable) -> str:
     return f"After {steps} {holder} held {size_of(growth.bytes)}{items}."
 
 
-def _at_death(footprint: MemoryUse | None) -> str:
-    if footprint is None or footprint.room is None:
+def _at_failure(usage: MemoryUse | None) -> str:
+    if usage is None or usage.room is None:
         return ""
-    return f"The process held {size_of(footprint.used)}, under {holders.limit_of(footprint.room)}."
+    return f"The process held {size_of(usage.used)}, under {holders.limit_text(usage.room)}."
 
 
-def _outlook(growth: GrowingVariable, footprint: MemoryUse | None) -> str:
+def _outlook(growth: GrowingVariable, usage: MemoryUse | None) -> str:
     if growth.released:
         return "The job empties it now and then, and it grows for as long as that takes."
-    room = footprint and footprint.room
-    if not (footprint and room) or growth.step_bytes < _leaks.MIN_STEP_BYTES / 4:
+    memory = usage and usage.room
+    if not (usage and memory) or growth.step_bytes < _leaks.MIN_STEP_BYTES / 4:
         return ""
-    steps = room.free / (growth.step_bytes * room.sharers)
+    steps = memory.free / (growth.step_bytes * memory.sharers)
     if steps * growth.step_seconds > FAR_OFF_SECONDS:
         return ""
-    end = float(f"{(footprint.origin.step or 0) + steps:.2g}")
-    shared = f" on each of {room.sharers} ranks" if room.sharers > 1 else ""
+    end = float(f"{(usage.origin.step or 0) + steps:.2g}")
+    shared = f" on each of {memory.sharers} ranks" if memory.sharers > 1 else ""
     unless = " and unless it is emptied" if growth.bound and growth.epochs != "more" else ""
     return (
-        f"At this rate{shared}{unless}, {holders.limit_of(room)} would run out near step "
-        f"{end:,.0f}, after another {wording.duration(steps * growth.step_seconds)}."
+        f"At this rate{shared}{unless}, {holders.limit_text(memory)} would run out near step "
+        f"{end:,.0f}, after another {rough_duration(steps * growth.step_seconds)}."
+    )
+
+
+def _snapshot_leaks(evidence: Evidence) -> Iterator[Claim]:
+    by_device: dict[tuple[str, str], list[Accumulation]] = {}
+    for each in evidence.of(Accumulation):
+        by_device.setdefault((each.origin.source, each.device), []).append(each)
+    for key, lines in by_device.items():
+        lines.sort(key=lambda each: -each.step_bytes)
+        held = sum(each.held.bytes for each in lines)
+        if held >= MIN_SNAPSHOT_BYTES:
+            failures = (
+                r for r in evidence.of(FailedAllocation) if (r.origin.source, r.device) == key
+            )
+            yield _snapshot_leak(lines, held, next(failures, None))
+
+
+def _snapshot_leak(lines: list[Accumulation], held: int, failed: FailedAllocation | None) -> Claim:
+    top = lines[0]
+    fatal = failed is not None and not (failed.steps_after or is_fragmented(failed))
+    if failed and fatal:
+        fatal = held >= max(_leaks.CAUSAL_SHARE * failed.allocated, failed.request)
+    where = (
+        re.sub(r".*[\\/]", "", f"{top.frame.file}:{top.frame.line}") if top.frame else "one place"
+    )
+    # A graph is many lines' blocks, all from the forward pass.
+    graph = len(lines) > 1 and all(each.held.category == "activations" for each in lines[:2])
+    others = f" and {wording.count(len(lines) - 1, 'other line')}" if lines[1:] else ""
+    return claim(
+        top,
+        title=f"memory on {top.device} grows by {size_of(top.total_step_bytes)} a step: what "
+        f"{where} allocates is not freed",
+        explanation=[
+            f"{top.steps_kept:,} of the {top.steps:,} steps examined left blocks behind. Those "
+            f"from {where}{others} held {size_of(held)} at the end.",
+            "They come from several lines of a forward pass, as when a result is kept with its "
+            "graph."
+            if graph
+            else "",
+            "A snapshot shows where memory was allocated, not which variable keeps it, nor "
+            "whether that has a bound.",
+        ],
+        fix=[
+            "Find where this result is stored or summed, and keep `.item()` or `.detach().cpu()` "
+            "instead. Compute metrics under `torch.no_grad()`.",
+            "`torchmedic run` on the job names the variable and the line that adds to it.",
+        ],
+        severity="error" if fatal else "warning",
+        confidence="likely",
+        at=top.frame,
+        label=f"{size_of(top.step_bytes)} a step stays allocated",
+        related=[
+            place(top.caller, "called from here"),
+            *(place(each.frame, f"{size_of(each.step_bytes)} a step") for each in lines[1:3]),
+        ],
     )

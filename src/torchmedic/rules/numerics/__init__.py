@@ -1,1 +1,1 @@
-"""Values that stop being numbers."""
+"""NaN and infinite values, and mixed precision."""

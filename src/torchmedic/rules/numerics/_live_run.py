@@ -1,4 +1,4 @@
-"""Words for a non-finite value that the probe saw, and that a replay may have traced."""
+"""Reports a non-finite value that the probe saw, and that a replay may have traced."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from torchmedic.analysis import error_context, non_finite_operations
 from torchmedic.analysis.claims import Claim, claim, place
-from torchmedic.analysis.non_finite_operations import shown
 from torchmedic.model import wording
 from torchmedic.model.findings import SEVERITIES, Place
 from torchmedic.probe.schema.base import Fact, Frame
 from torchmedic.probe.schema.error_context import Batch, ErrorContext, SampleId
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.probe.schema.numerics import NanOrigin, NonFinite, ReplayTrace
-from torchmedic.rules.numerics import _outcomes as fates
+from torchmedic.rules.numerics import _outcomes
+from torchmedic.rules.numerics._operations import explain_operation, number_text
 
 NO_MASK = "Do not hide it with `nan_to_num`: the step would still be wrong."
 MASKED = (
@@ -22,13 +22,13 @@ MASKED = (
     " gradient is not: the masked input must be made safe before this operation."
 )
 TO_TRACE = "`torchmedic replay` names the operation that made it, and its line."
-SPREAD_STEPS = 10  # a GAN's other network, or one model's other optimizer, follows within these
+SPREAD_STEPS = 10  # within these, a NaN spreads to a GAN's other network or a second optimizer
 MAX_NOTES = 3
-# How well each phase explains the value: another rank may know better than "outside".
+# The most informative first: a value from "outside" may have been traced on another rank.
 PHASES = ("dataset", "forward", "backward", "optimizer", "batch", "weights", "outside")
 
 
-class Story(NamedTuple):
+class Explanation(NamedTuple):
     title: str
     explanation: list[str]
     fix: list[str]
@@ -44,13 +44,13 @@ def live_claims(
     series: Sequence[Fact],
     printed: Sequence[Fact],
 ) -> Iterator[Claim]:
-    """One claim for each model. `series` and `printed` are what the job's output says of it."""
-    groups = _by_model([alert for alert in alerts if fates.is_reported(alert)])
+    """Yield one claim for each model. `series` and `printed` come from the job's output."""
+    groups = _by_model([alert for alert in alerts if _outcomes.is_reported(alert)])
     traced = [trace for trace in traces if trace.birth]
-    # A NaN that the job itself refused has a trace, and no alert.
+    # A NaN on which the job itself raised has a trace, and no alert.
     if traced and not any(_is_about(trace, group) for trace in traced for group in groups):
         groups.insert(0, [])
-    notes = [group for group in groups if group and fates.severity(group[0]) == "note"]
+    notes = [group for group in groups if group and _outcomes.severity(group[0]) == "note"]
     for group in groups:
         if group in notes[MAX_NOTES:]:
             continue
@@ -69,18 +69,20 @@ def _is_about(trace: ReplayTrace, group: list[NonFinite]) -> bool:
 
 
 def _by_model(alerts: list[NonFinite]) -> list[list[NonFinite]]:
-    """The worst first. With DDP the gradients of every rank go bad with those of one."""
+    """Group the alerts by model, the worst first. DDP spreads a NaN to every rank."""
     groups: dict[object, list[NonFinite]] = {}
-    spoiled: dict[str, NonFinite] = {}
+    first_bad: dict[str, NonFinite] = {}
     for alert in sorted(alerts, key=_order):
         origin, about = alert.origin, alert.origin.model
         if alert.what in ("gradients", "weights") and not (alert.dropped or alert.recovered):
-            first = spoiled.setdefault(origin.process, alert)
+            first = first_bad.setdefault(origin.process, alert)
             if (origin.step or 0) - (first.origin.step or 0) <= SPREAD_STEPS:
                 about = first.origin.model
         groups.setdefault((about, "" if origin.ranks else origin.process), []).append(alert)
     for group in groups.values():
-        if any(alert.dropped for alert in group):  # its lesser faults went with it
+        if any(
+            alert.dropped for alert in group
+        ):  # the job discarded this model, so only that counts
             group[:] = [alert for alert in group if alert.dropped]
         # A diverging loss can overflow a few steps before its gradients do.
         ends = [alert.origin.step or 0 for alert in group if alert.recovered]
@@ -94,51 +96,51 @@ def _by_model(alerts: list[NonFinite]) -> list[list[NonFinite]]:
 
 
 def _order(alert: NonFinite) -> tuple[object, ...]:
-    severity = SEVERITIES.index(fates.severity(alert))
+    severity = SEVERITIES.index(_outcomes.severity(alert))
     return severity, alert.precedence, not alert.bad_input, not alert.loss
 
 
 def _claim(
     alerts: list[NonFinite], traces: list[ReplayTrace], also: list[Fact], more: int
 ) -> Claim:
-    births = sorted(
+    sources = sorted(
         ((trace, trace.birth) for trace in traces if trace.birth),
         key=lambda pair: PHASES.index(pair[1].phase),
     )
-    trace, birth = births[0] if births else (None, None)
+    trace, source = sources[0] if sources else (None, None)
     same_rank = (a for a in alerts if trace and a.origin.ranks == trace.origin.ranks)
     alert = next(same_rank, alerts[0] if alerts else None)
-    if alert and birth and not _says_more(birth, alert):
-        trace = birth = None
-    story = _traced(birth, alert) if birth else _untraced(alerts[0], bool(traces))
-    if trace and birth:
-        ranks = [r for t, b in births if b.phase == birth.phase for r in t.origin.ranks]
+    if alert and source and not _says_more(source, alert):
+        trace = source = None
+    explained = _traced(source, alert) if source else _untraced(alerts[0], bool(traces))
+    if trace and source:
+        ranks = [r for t, b in sources if b.phase == source.phase for r in t.origin.ranks]
     else:
         ranks = [r for a in alerts if a.loss or a.bad_input for r in a.origin.ranks]
     step = alert.origin.step if alert else trace.origin.step if trace else None
-    if trace and birth and birth.step is not None and not trace.fed:
-        step = birth.step  # it may have been noticed only in the next loss
+    if trace and source and source.step is not None and not trace.fed:
+        step = source.step  # it may have been noticed only in the next loss
     others = len({each.origin.model for each in alerts}) - 1
     return claim(
-        *[*alerts, *(each for each, _ in births)],
+        *[*alerts, *(each for each, _ in sources)],
         *also,
-        title=fates.title(alert, story.title) if alert else story.title,
+        title=_outcomes.title(alert, explained.title) if alert else explained.title,
         explanation=[
-            *story.explanation,
-            *(fates.aftermath(alert) if alert else ()),
+            *explained.explanation,
+            *(_outcomes.consequences(alert) if alert else ()),
             f"Within {SPREAD_STEPS} steps, it was also in the weights of"
             f" {wording.count(others, 'other optimizer')}." * (others > 0),
             f"{wording.count(more, 'later model')} turned non-finite too." * (more > 0),
         ],
-        fix=story.fix,
-        severity=fates.severity(alert) if alert else "error",
-        confidence="likely" if alert and alert.estimated and not birth else "confirmed",
-        at=story.at,
+        fix=explained.fix,
+        severity=_outcomes.severity(alert) if alert else "error",
+        confidence="likely" if alert and alert.estimated and not source else "confirmed",
+        at=explained.at,
         located=False,
-        label=story.label,
-        related=story.related,
-        module=birth.operation.module if birth and birth.phase != "batch" else None,
-        samples=story.samples,
+        label=explained.label,
+        related=explained.related,
+        module=source.operation.module if source and source.phase != "batch" else None,
+        samples=explained.samples,
         step=step,
         ranks=ranks,
         quotes=(),
@@ -146,20 +148,20 @@ def _claim(
     )
 
 
-def _says_more(birth: NanOrigin, alert: NonFinite) -> bool:
-    """A replay that only found the value's first reader must not hide a cause that was seen."""
-    if birth.phase == "batch":
-        return bool(birth.guilty or not (alert.bad_input and alert.bad_input.samples))
+def _says_more(source: NanOrigin, alert: NonFinite) -> bool:
+    """Whether the replay adds anything. One that only found the first reader may not."""
+    if source.phase == "batch":
+        return bool(source.guilty or not (alert.bad_input and alert.bad_input.samples))
     has_cause = alert.bad_input or alert.all_ignored is not None or alert.climb
-    return birth.phase not in ("weights", "outside") or not has_cause
+    return source.phase not in ("weights", "outside") or not has_cause
 
 
 def _had_finite_loss(alert: NonFinite) -> bool:
-    """No loss at all is seen where the job calls the autograd engine itself."""
+    """Whether a finite loss was seen. None is if the job calls the autograd engine itself."""
     return not alert.loss and bool(alert.history) and alert.history[-1][0] == alert.origin.step
 
 
-def _word(value: str | None) -> str:
+def _value_name(value: str | None) -> str:
     return "NaN" if value == "nan" else "infinity"
 
 
@@ -171,21 +173,21 @@ def _data_place(batch: Batch | None) -> Place | None:
     return error_context.data_place(ErrorContext(batch=batch))
 
 
-def _untraced(alert: NonFinite, replayed: bool) -> Story:
+def _untraced(alert: NonFinite, replayed: bool) -> Explanation:
     to_trace = "" if replayed else TO_TRACE
     if bad := alert.bad_input:
         everywhere = len(bad.rows) == bad.of_rows > 2
         samples = () if everywhere or bad.changed else bad.samples
         who = _names(alert.batch, samples) if samples else "a batch"
         field = f" in field `{bad.field}`" if bad.field else ""
-        return Story(
-            f"{who} holds {_word(bad.value)}{field}, which spoils the step",
+        return Explanation(
+            f"{who} holds {_value_name(bad.value)}{field}, which corrupts the step",
             [
                 "The loop changed this tensor in place, and may have made it."
                 if bad.changed
                 else "It was there when the loader delivered the batch."
             ],
-            ["Mend the transform that makes it, or clean or drop such samples.", to_trace],
+            ["Fix the transform that makes it, or clean or drop such samples.", to_trace],
             alert.frame,
             related=(_data_place(alert.batch),),
             samples=samples,
@@ -203,20 +205,20 @@ def _untraced(alert: NonFinite, replayed: bool) -> Story:
         title = f"the loss turned {'NaN' if alert.loss == 'nan' else 'infinite'}"
     else:
         title = "the gradients turned NaN or infinite" + ", though the loss is finite" * finite
-    before = f"The loss before it was {shown(alert.history[-1][1])}." if alert.history else ""
+    before = f"The loss before it was {number_text(alert.history[-1][1])}." if alert.history else ""
     backward = "So it was made in backward, as by `sqrt` or a norm at 0." * finite
     held = (
         f"The batch held {_names(alert.batch, alert.batch.samples)}."
         if alert.batch and alert.batch.samples
         else ""
     )
-    return Story(
+    return Explanation(
         title, [backward or before, held], [to_trace, NO_MASK], alert.frame, "noticed here"
     )
 
 
-def _all_ignored(alert: NonFinite, at: Frame | None) -> Story:
-    return Story(
+def _all_ignored(alert: NonFinite, at: Frame | None) -> Explanation:
+    return Explanation(
         "the loss is NaN because every label of the batch is ignored",
         [f"All of `{alert.all_ignored}` is -100, so the mean over the labels is 0 / 0."],
         [
@@ -228,20 +230,25 @@ def _all_ignored(alert: NonFinite, at: Frame | None) -> Story:
     )
 
 
-def _diverged(alert: NonFinite, at: Frame | None, overflow: str) -> Story:
+def _diverged(alert: NonFinite, at: Frame | None, overflow: str) -> Explanation:
     (step, low, _), (_, high, _) = alert.climb[0], alert.climb[-1]
     known = [rate for _, _, rate in alert.climb if rate]
     first_rate, last_rate = (known[0], known[-1]) if known else (None, None)
     if first_rate and last_rate and last_rate > first_rate:
-        rates = f"Meanwhile the learning rate rose from {shown(first_rate)} to {shown(last_rate)}."
+        rates = (
+            f"Meanwhile the learning rate rose from {number_text(first_rate)} to "
+            f"{number_text(last_rate)}."
+        )
         lower = (
-            f"Keep the peak learning rate well below {shown(first_rate)}, where the loss turned."
+            f"Keep the peak learning rate well below {number_text(first_rate)}, where the "
+            "loss began to rise."
         )
     else:
-        rates = f"The learning rate was {shown(last_rate)}." if last_rate else ""
+        rates = f"The learning rate was {number_text(last_rate)}." if last_rate else ""
         lower = "Lower the learning rate, or warm it up."
-    return Story(
-        f"training diverged: the loss climbed from {shown(low)} at step {step} to {shown(high)}",
+    return Explanation(
+        f"training diverged: the loss climbed from {number_text(low)} at step {step} to "
+        f"{number_text(high)}",
         [rates, overflow],
         [lower, "Clipping the gradients and scaling the inputs and targets help too."],
         at,
@@ -249,84 +256,86 @@ def _diverged(alert: NonFinite, at: Frame | None, overflow: str) -> Story:
     )
 
 
-def _traced(birth: NanOrigin, alert: NonFinite | None) -> Story:
-    operation, value = birth.operation, _word(birth.value)
+def _traced(source: NanOrigin, alert: NonFinite | None) -> Explanation:
+    operation, value = source.operation, _value_name(source.value)
     name = f"`{non_finite_operations.name_of(operation.name)}`"
-    if birth.phase in ("batch", "weights", "outside"):
-        return _handed(birth, name, value)
-    reading = non_finite_operations.read(birth)
-    # The labels were seen in the real run, and say more than the operation that meets them.
-    if alert and alert.all_ignored is not None and alert.loss and _averages(birth):
+    if source.phase in ("batch", "weights", "outside"):
+        return _from_outside(source, name, value)
+    fault = explain_operation(source)
+    # The labels, seen in the real run, explain more than the operation that averages over them.
+    if alert and alert.all_ignored is not None and alert.loss and _averages(source):
         return _all_ignored(alert, operation.frame)
-    if alert and alert.climb and birth.phase != "dataset" and not birth.guilty:
+    if alert and alert.climb and source.phase != "dataset" and not source.guilty:
         return _diverged(
-            alert, operation.frame, f"In the end {name} {reading.cause} and gave {value}."
+            alert, operation.frame, f"In the end {name} {fault.cause} and gave {value}."
         )
     where = f" in `{operation.module}`" if operation.module else ""
-    where = {"dataset": " in the dataset", "optimizer": " in the optimizer"}.get(birth.phase, where)
-    gave = f"its gradient is {value}" if birth.phase == "backward" else f"gave {value}"
-    title = f"{name}{where} {reading.cause}{',' * (birth.phase == 'backward')} and {gave}"
+    where = {"dataset": " in the dataset", "optimizer": " in the optimizer"}.get(
+        source.phase, where
+    )
+    gave = f"its gradient is {value}" if source.phase == "backward" else f"gave {value}"
+    title = f"{name}{where} {fault.cause}{',' * (source.phase == 'backward')} and {gave}"
     library = operation.library
-    return Story(
-        title if reading.cause else f"{name}{where}{':' * (birth.phase == 'backward')} {gave}",
+    return Explanation(
+        title if fault.cause else f"{name}{where}{':' * (source.phase == 'backward')} {gave}",
         [
-            f"Its result is finite; {birth.node} made the {value}." if birth.node else "",
+            f"Its result is finite; {source.node} made the {value}." if source.node else "",
             f"It is called by {wording.short_path(library.file)}:{library.line}:"
             f" `{wording.shortened(library.code[slice(*library.span or (None,))], 70)}`."
             if library
             else "",
-            MASKED if birth.phase == "forward" and alert and _had_finite_loss(alert) else "",
-            _blame(birth),
+            MASKED if source.phase == "forward" and alert and _had_finite_loss(alert) else "",
+            _sample_sentence(source),
         ],
-        [reading.fix, "If the sample itself is wrong, mend or drop it." if birth.guilty else ""],
+        [fault.fix, "If the sample itself is wrong, fix or drop it." if source.guilty else ""],
         operation.frame,
-        reading.cause,
+        fault.cause,
         (),
-        birth.guilty,
+        source.guilty,
     )
 
 
-def _averages(birth: NanOrigin) -> bool:
+def _averages(source: NanOrigin) -> bool:
     """Whether it is the mean over the labels, which a library may write as a sum and a division."""
-    points = [operand.at for operand in birth.operands]
-    name = birth.operation.name
-    return "nll_loss" in name or "mean" in name or (name.startswith("div") and 0 in points)
+    values = [operand.at for operand in source.operands]
+    name = source.operation.name
+    return "nll_loss" in name or "mean" in name or (name.startswith("div") and 0 in values)
 
 
-def _blame(birth: NanOrigin) -> str:
-    if birth.guilty and birth.phase == "dataset":
-        return f"It happens while loading {_names(birth.batch, birth.guilty)}."
-    if birth.guilty:
-        who = _names(birth.batch, birth.guilty)
+def _sample_sentence(source: NanOrigin) -> str:
+    if source.guilty and source.phase == "dataset":
+        return f"It happens while loading {_names(source.batch, source.guilty)}."
+    if source.guilty:
+        who = _names(source.batch, source.guilty)
         return f"The step fails only with {who}, and does so on the initial weights too."
-    if birth.needs_these_weights:
+    if source.needs_these_weights:
         return "No sample is at fault: the same batch passes on the initial weights."
     return ""
 
 
-def _handed(birth: NanOrigin, name: str, value: str) -> Story:
-    at, label = birth.operation.frame, f"{name} is the first to read it"
-    if birth.phase == "batch":
-        who = _names(birth.batch, birth.guilty) if birth.guilty else "the batch"
-        field = f" in field `{birth.holder}`" if birth.holder else ""
-        return Story(
-            f"{who} holds {value}{field}, which spoils the step",
+def _from_outside(source: NanOrigin, name: str, value: str) -> Explanation:
+    at, label = source.operation.frame, f"{name} is the first to read it"
+    if source.phase == "batch":
+        who = _names(source.batch, source.guilty) if source.guilty else "the batch"
+        field = f" in field `{source.holder}`" if source.holder else ""
+        return Explanation(
+            f"{who} holds {value}{field}, which corrupts the step",
             ["No torch operation in the loader made it: it is stored, or comes from other code."],
             ["Clean or drop such samples. Look for missing values, and for a division in NumPy."],
             at,
             label,
-            (_data_place(birth.batch),),
-            birth.guilty,
+            (_data_place(source.batch),),
+            source.guilty,
         )
-    if birth.phase == "weights":
-        return Story(
-            f"`{birth.holder}` held {value} before the step began",
+    if source.phase == "weights":
+        return Explanation(
+            f"`{source.holder}` held {value} before the step began",
             ["It comes from a checkpoint, from initialisation, or from an earlier step."],
             ["Check the loaded weights with `torch.isfinite`, and initialise any `torch.empty`."],
             at,
             label,
         )
-    return Story(
+    return Explanation(
         f"a tensor from outside the step holds {value}",
         [
             "It is neither in the batch nor a weight: it was made earlier, by NumPy"

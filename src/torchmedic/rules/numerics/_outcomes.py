@@ -1,24 +1,24 @@
-"""What became of a non-finite value that the probe saw, and how much that matters."""
+"""Says what became of a non-finite value that the probe saw, and how severe that is."""
 
 from __future__ import annotations
 
-from torchmedic.analysis.non_finite_operations import shown
 from torchmedic.model import wording
 from torchmedic.model.findings import Severity
 from torchmedic.probe.schema.numerics import NonFinite
+from torchmedic.rules.numerics._operations import number_text
 
 MIN_SKIPPED = 4
 NEARLY_ALL, MANY, SOME = 0.75, 0.2, 0.05  # shares of the batches that were skipped
 # A last streak of this share of the batches, or of this length, is more than a few bad ones.
 LAST_SHARE, LONG_STREAK = 0.1, 100
-MIN_MANY = 32  # a loss scale that starts at 2**32 finds its level in fewer
+MIN_MANY = 32  # a loss scale that starts at 2**32 settles after fewer skipped steps
 MIN_SCALE = 2.0**-10
 MIN_LOST_STEPS, LOST_SHARE = 32, 0.5  # of the steps up to the rollback
 LAST_TRIAL = " An earlier one stayed finite. In a sweep that is harmless, unless this one is kept."
 
 
 def is_reported(alert: NonFinite) -> bool:
-    """A few skipped batches are what the job's test is there for."""
+    """Whether to report it. A job that tests for NaN expects to skip a few batches."""
     if alert.what != "skipped" or _left_its_loop(alert):
         return True
     return alert.skipped >= MIN_SKIPPED and (severity(alert) != "note" or _share(alert) >= SOME)
@@ -73,11 +73,13 @@ def title(alert: NonFinite, cause: str) -> str:
     return f"{_share(alert):.0%} of the batches were skipped: {cause}"
 
 
-def aftermath(alert: NonFinite) -> list[str]:
+def consequences(alert: NonFinite) -> list[str]:
     if alert.dropped or alert.last_trial:
         rates = [rate for _, _, rate in alert.history if rate]
         rate = (
-            f" had a learning rate of {shown(rates[-1])} and" if rates and not alert.climb else ""
+            f" had a learning rate of {number_text(rates[-1])} and"
+            if rates and not alert.climb
+            else ""
         )
         return [
             f"This model{rate} began at step {alert.since:,}, counted over all of the job's models."
@@ -92,7 +94,7 @@ def aftermath(alert: NonFinite) -> list[str]:
         ]
     times = f"The weights turned non-finite {alert.times:,} times." if alert.times > 1 else ""
     if alert.relapsed:
-        times += " Restoring them is not enough: the optimizer's state is probably spoiled too."
+        times += " Restoring them is not enough: the optimizer's state is probably corrupted too."
     if alert.recovered:
         lost = f", after {wording.count(alert.lost_steps, 'lost step')}" * (alert.lost_steps > 1)
         return [f"It reached the weights, which were finite again later{lost}.", times]
@@ -114,7 +116,7 @@ def _skipping(alert: NonFinite) -> str:
     about = "about " if alert.before_backward else ""
     total = wording.count(alert.skipped + alert.trained, "batch", "batches")
     how = " before `backward`" if alert.before_backward else ""
-    scale = "" if alert.scale is None else f", and its scale is down to {shown(alert.scale)}"
+    scale = "" if alert.scale is None else f", and its scale is down to {number_text(alert.scale)}"
     seen = " Only the last one's loss was seen." if alert.estimated else ""
     return (
         f"{who} has skipped {about}{alert.skipped:,} of {total}{how}{scale}."

@@ -9,7 +9,7 @@ How it began says where to look:
 - From the first step: the inputs, or an operation outside its domain (`log`, `sqrt`, a division
   by zero, a row that is masked entirely), or a model that needs bf16 run in fp16.
 - After the loss has grown: divergence. Lower the learning rate, warm up, clip the gradients.
-- Out of the blue: one bad batch, or an overflow in fp16.
+- Suddenly: one bad batch, or an overflow in fp16.
 - In evaluation only: a bad or empty batch there, or NaN in BatchNorm's running statistics.
 
 `torchmedic run` notices the first one and saves its batch; `torchmedic replay` names the operation.
@@ -27,6 +27,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.analysis import bad_samples, error_context
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda.late_errors import echo_of
 from torchmedic.analysis.error_matches import ErrorMatch, line_matches, raised_matches
@@ -38,19 +39,20 @@ from torchmedic.model.series import MetricValue, Series
 from torchmedic.probe.schema.base import Fact
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.probe.schema.numerics import NonFinite, ReplayTrace
-from torchmedic.rules.numerics._bad_samples import non_finite_samples
 from torchmedic.rules.numerics._live_run import live_claims
 from torchmedic.rules.rule import rule
 
-MIN_GRADIENT_SPELL = 3
-SCALER_SPELL = 20  # by then a GradScaler has halved its first scale of 65536 to well below 1
+MIN_BAD_GRADIENTS = 3
+SCALER_SETTLING_STEPS = (
+    20  # by then a GradScaler has halved its first scale of 65536 to well below 1
+)
 MIN_RECURRING = 5  # fewer lost batches than this do a run no harm
 GROWTH = 3  # times the earliest of the last few readings
 FP16_MAX = 65504
 QUOTED_CHARACTERS = 150
 
 BACKWARD = r"Function '(?P<node>\w+)' returned nan values"
-SCALE_GONE = (
+SCALE_AT_MINIMUM = (
     r"loss scale already at minimum|Minimum loss scale reached"
     r"|reducing loss scale to (?:0\.00|0\.0$|\d\.\d+e-)"
 )
@@ -60,8 +62,8 @@ STATED = (
 )
 STOPPED = r"(?i)(?:non-finite|nan) loss\b.{0,60}\b(?:ending|stopping|exiting|aborting|terminating)"
 SAMPLED = r"probability tensor contains either"  # on a GPU, a kernel's assertion
-# Code that refuses a NaN which was made somewhere before it.
-REFUSED = (
+# Errors of code that rejects a NaN which was made somewhere before it.
+REJECTED = (
     r"(?s)found invalid values:.{0,400}\bnan\b"
     r"|Input(?: \w+)? contains (?:NaN|infinity)|cannot convert float NaN to integer"
     r"|matrix contains invalid numeric entries|must not contain infs or NaNs"
@@ -77,12 +79,16 @@ PRECISION = "If you train in fp16, try bf16 or fp32: fp16 overflows above 65504.
 NO_MASK = "Do not hide it with `nan_to_num`, and resume only from a checkpoint made before it."
 SLOWER = "Lower the learning rate or lengthen the warm-up, and clip the gradients."
 DOMAINS = (
-    (r"Sqrt|Pow|Norm|Std|Cdist", "Its slope is infinite at 0: add a small epsilon before it."),
+    (r"Sqrt|Pow|Norm|Std|Cdist", "Its derivative is infinite at 0: add a small epsilon before it."),
     (r"^Log(?!Softmax)|Xlogy", "Its input reaches 0: use a log-space form such as `log_softmax`."),
     (r"^Div|Reciprocal", "Its divisor reaches 0: guard the divisor, not the result."),
-    (r"Acos|Asin|Atan", "Its slope is infinite at the edge of its domain: keep inputs inside."),
+    (
+        r"Acos|Asin|Atan",
+        "Its derivative is infinite at the edge of its domain: keep inputs inside.",
+    ),
     (r"^Exp", "Its input is too large: subtract the maximum first, or use `logsumexp`."),
 )
+SCAN_KINDS = ("non-finite",)
 
 
 @rule(
@@ -96,48 +102,48 @@ DOMAINS = (
     outcome="degraded",
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from non_finite_samples(evidence)
+    yield from _bad_sample_claims(evidence)
     errors = [
         seen
-        for seen in raised_matches(evidence, BACKWARD, SCALE_GONE, STATED, REFUSED)
+        for seen in raised_matches(evidence, BACKWARD, SCALE_AT_MINIMUM, STATED, REJECTED)
         if not seen.passes("data/_utils/fetch.py")  # a sample's fault, not the model's
     ]
     errors = errors or list(filter(_asserts_finite, raised_matches(evidence, "^AssertionError")))
-    stated = errors or line_matches(evidence, BACKWARD, SAMPLED) or _last_words(evidence)
-    broken = sorted(filter(_is_broken, evidence.of(Series)), key=_weight)
+    stated = errors or line_matches(evidence, BACKWARD, SAMPLED) or _final_warnings(evidence)
+    broken = sorted(filter(_stays_non_finite, evidence.of(Series)), key=_importance)
     alerts, traces = evidence.of(NonFinite), evidence.of(ReplayTrace)
     printed = [fact for seen in stated for fact in seen.cites]
     ended = any(isinstance(fact, Raised) and fact.fatal for fact in printed)
     live = list(live_claims(alerts, traces, broken, printed))
     yield from live
-    # What the job printed is about the same values, unless it died of one that it had got over.
+    # What the job printed is about the same values, unless it died after recovering from those.
     if any(each.finding.severity != "note" for each in live) or (live and not ended):
         return
     if stated:
-        yield _stated(evidence, stated, broken)
+        yield _from_errors(evidence, stated, broken)
     elif broken:
-        yield _turned(evidence, broken)
-    elif passing := sorted(filter(_came_and_went, evidence.of(Series)), key=_weight):
+        yield _from_series(evidence, broken)
+    elif passing := sorted(filter(_is_intermittent, evidence.of(Series)), key=_importance):
         yield _intermittent(passing[0])
 
 
 def _asserts_finite(seen: ErrorMatch) -> bool:
-    """A bare `assert` has no message, so only its line says what it checked."""
+    """Whether a bare `assert`, which has no message, checked for NaN on its line."""
     code = seen.links[-1].frames[-1].code if seen.links[-1].frames else ""
     return bool(re.match(ASSERTED, code)) and not seen.passes("data/_utils/fetch.py")
 
 
-def _last_words(evidence: Evidence) -> list[ErrorMatch]:
-    """Trainers print these as warnings and skipped steps, though the training is over."""
-    patterns = (SCALE_GONE, STOPPED)
+def _final_warnings(evidence: Evidence) -> list[ErrorMatch]:
+    """Find what trainers print as warnings or skipped steps, though training is over."""
+    patterns = (SCALE_AT_MINIMUM, STOPPED)
     return [ErrorMatch(*hit) for pattern in patterns for hit in evidence.lines(pattern)]
 
 
-def _is_broken(series: Series) -> bool:
+def _stays_non_finite(series: Series) -> bool:
     if series.recovered:
         return False
     if series.quantity == "gradient":
-        lasting = series.spell >= (SCALER_SPELL if series.relapse else MIN_GRADIENT_SPELL)
+        lasting = series.spell >= (SCALER_SETTLING_STEPS if series.relapse else MIN_BAD_GRADIENTS)
         return lasting or _loss_hidden(series)
     if "inf" in series.onset.value.lower() and series.spell == 1:  # a record's starting value
         return bool(series.earlier)
@@ -146,7 +152,7 @@ def _is_broken(series: Series) -> bool:
     return not left_out or _loss_hidden(series)
 
 
-def _came_and_went(series: Series) -> bool:
+def _is_intermittent(series: Series) -> bool:
     own_loss = series.quantity != "gradient" and not series.loss_beside
     return series.recovered and own_loss and _value(series) == "NaN"
 
@@ -155,8 +161,8 @@ def _loss_hidden(series: Series) -> bool:
     return bool(series.loss_beside) and float(series.loss_beside) == 0
 
 
-def _weight(series: Series) -> tuple[int, int, float]:
-    """Of the terms that turned on one line, the largest is the total or the one that blew up."""
+def _importance(series: Series) -> tuple[int, int, float]:
+    """Sort losses first. Of several on one line, the largest is the total or the cause."""
     kind = ("loss", "gradient", "evaluation loss").index(series.quantity)
     return (
         kind,
@@ -183,14 +189,14 @@ def _headline(series: Series) -> str:
 def _quote(series: Series) -> Quote:
     text, origin = series.text, series.origin
     start = text.find(series.name.split()[-1]) if len(text) > QUOTED_CHARACTERS else 0
-    shown = f"...{text[start:]}" if start > QUOTED_CHARACTERS // 2 else text
+    excerpt = f"...{text[start:]}" if start > QUOTED_CHARACTERS // 2 else text
     return Quote(
-        text=wording.shortened(shown, QUOTED_CHARACTERS), source=origin.source, line=origin.line
+        text=wording.shortened(excerpt, QUOTED_CHARACTERS), source=origin.source, line=origin.line
     )
 
 
 def _history(series: Series) -> tuple[str, str]:
-    """What came before it, and the advice that follows from that."""
+    """Say what the values before it show, and return the advice that follows from that."""
     if not series.earlier:
         return "No finite value of it shows in the lines before.", ""
     first, last = series.earlier[0], series.earlier[-1]
@@ -206,12 +212,12 @@ def _history(series: Series) -> tuple[str, str]:
     return f"{before} and not growing, which points to one bad batch or an overflow.", ""
 
 
-def _turned(evidence: Evidence, broken: list[Series]) -> Claim:
+def _from_series(evidence: Evidence, broken: list[Series]) -> Claim:
     series = broken[0]
     history, advice = _history(series)
     evaluation = series.quantity == "evaluation loss"
     hidden = next(filter(_loss_hidden, broken), None)
-    unsure = series.quantity == "gradient" and not hidden and series.spell < SCALER_SPELL
+    unsure = series.quantity == "gradient" and not hidden and series.spell < SCALER_SETTLING_STEPS
     # Beside a crash, a NaN that has not spread to the training loss is the lesser fault.
     minor = unsure or (evaluation and any(evidence.failures()))
     gradient = next((each for each in broken if each.quantity == "gradient"), series)
@@ -268,10 +274,10 @@ def _intermittent(series: Series) -> Claim:
     )
 
 
-def _stated(evidence: Evidence, every: list[ErrorMatch], broken: list[Series]) -> Claim:
+def _from_errors(evidence: Evidence, every: list[ErrorMatch], broken: list[Series]) -> Claim:
     seen = every[0]
     pattern = seen.match.re.pattern
-    forward = echo = None
+    forward = late_error = None
     if pattern == BACKWARD:
         node = seen.match["node"]
         title = f"`{node}` produced a NaN gradient"
@@ -282,7 +288,7 @@ def _stated(evidence: Evidence, every: list[ErrorMatch], broken: list[Series]) -
         )
         known = next((fix for name, fix in DOMAINS if re.search(name, node)), None)
         fix = known or "Check its inputs with `torch.isfinite`: they may already be NaN or huge."
-    elif pattern == SCALE_GONE:
+    elif pattern == SCALE_AT_MINIMUM:
         title = "the gradients are NaN or infinite even at the smallest loss scale"
         why = "So the scale is not the cause: the model overflows, diverges or meets bad inputs."
         fix = "Do not lower the minimum scale. Check the inputs and the learning rate."
@@ -290,9 +296,9 @@ def _stated(evidence: Evidence, every: list[ErrorMatch], broken: list[Series]) -
         title = "the probabilities to sample from are NaN, infinite or negative"
         why = "After a softmax this means that the logits were not finite, or were all masked."
         fix = "Check the logits with `torch.isfinite`. Raw scores need a softmax first."
-        echo = echo_of(evidence, seen.fact)
+        late_error = echo_of(evidence, seen.fact)
     else:
-        title = f"a NaN or infinite value stopped the job: {wording.shortened(_words(seen), 90)}"
+        title = f"a NaN or infinite value stopped the job: {wording.shortened(_message(seen), 90)}"
         why = "The code that raised only noticed it. It was made earlier, often in the last update."
         fix = LOCATE
     history, advice = _history(broken[0]) if broken else ("", "")
@@ -302,18 +308,52 @@ def _stated(evidence: Evidence, every: list[ErrorMatch], broken: list[Series]) -
     return claim(
         *cites,
         *divided,
-        *filter(None, [echo]),
+        *filter(None, [late_error]),
         *broken,
         title=title,
         explanation=[why, f"{_headline(broken[0])}. {history}" if broken else ""],
         fix=[advice or fix, PRECISION, NO_MASK],
-        at=echo.own_frame if echo else forward,
+        at=late_error.own_frame if late_error else forward,
         label="its forward call" if forward else "",
         step=broken[0].onset.step if broken else None,
-        quotes=seen.quotes if pattern in (BACKWARD, SCALE_GONE) else (),
+        quotes=seen.quotes if pattern in (BACKWARD, SCALE_AT_MINIMUM) else (),
         outcome="failed" if seen.last or divided or pattern in (STOPPED, SAMPLED) else None,
     )
 
 
-def _words(seen: ErrorMatch) -> str:
+def _message(seen: ErrorMatch) -> str:
     return seen.fact.text.partition(": ")[2] or seen.fact.text
+
+
+def _bad_sample_claims(evidence: Evidence) -> Iterator[Claim]:
+    """Report samples with NaN or infinite values, which `check` finds before the loss does."""
+    reached_a_step = any(bad.group.struck for bad in bad_samples.scan_results(evidence, SCAN_KINDS))
+    yield from bad_samples.with_scan(
+        evidence, SCAN_KINDS, _from_scan, (), evidence.of(NonFinite) * reached_a_step
+    )
+
+
+def _from_scan(bad: bad_samples.Spot) -> bad_samples.Told:
+    group = bad.group
+    values = wording.listed("NaN" if each == "nan" else each for each in group.values)
+    if group.computed:
+        title = f"{bad.subject('gives', 'give')} {values}{bad.in_field} on its way to the model"
+        fix = "Look at these samples' values, and at the loop's `log`, root or division on them."
+    else:
+        title = f"{bad.subject('holds', 'hold')} {values}{bad.in_field}"
+        fix = (
+            "If the source has gaps, fill them in or drop those samples. If not, look for a "
+            "division by 0 where the sample is made, such as by the standard deviation of a "
+            "constant signal."
+        )
+    return bad_samples.Told(
+        title,
+        [
+            bad.extent() or bad_samples.added_after_loading(bad),
+            "Nothing on the way removes it, and one such batch is enough to corrupt the weights."
+            if any(fact.trained for fact in bad.facts) and not group.guard
+            else "",
+        ],
+        [fix, "Do not hide it with `nan_to_num` before you know where it comes from."],
+        [error_context.data_place(bad.scene)],
+    )

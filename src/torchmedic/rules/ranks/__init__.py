@@ -1,1 +1,1 @@
-"""Distributed jobs."""
+"""Failures and silent faults of distributed jobs."""

@@ -1,4 +1,4 @@
-"""Sets the ranks' copies of one model side by side."""
+"""Compares the ranks' copies of one DDP model, to find when their weights began to differ."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Drift(Struct, frozen=True):
 
 
 def models(evidence: Evidence) -> Iterator[list[Replica]]:
-    """For each wrapped model, the copies that were seen, in the order of their ranks."""
+    """Yield the recorded copies of each wrapped model, in the order of their ranks."""
     groups: dict[tuple[str, int, int, int], list[Replica]] = defaultdict(list)
     for copy in evidence.of(Replica):
         groups[copy.launch, copy.ordinal, copy.first_rank, copy.copies].append(copy)
@@ -42,29 +42,29 @@ def drift(copies: list[Replica]) -> Drift | None:
     by_update = [{reading.updates: reading for reading in copy.readings} for copy in copies]
     common = sorted(set.intersection(*map(set, by_update)))
     rows = [[readings[update] for readings in by_update] for update in common]
-    followed = [
+    comparable = [
         (number, same[0])
         for number, same in enumerate(zip(*(copy.parameters for copy in copies), strict=False))
         if len(set(same)) == 1
     ]
-    # One that differed from the start and is not the model's is each rank's own: a shard.
+    # A parameter outside the model that differed from the start is a shard, and may differ.
     shared = [
         number
-        for number, parameter in followed
+        for number, parameter in comparable
         if parameter.kind != "outside" or _began_equal(rows, number)
     ]
-    apart = [[n for n in shared if _differs(row, rows[0][0], n)] for row in rows]
-    first = next((at for at, numbers in enumerate(apart) if numbers), None)
+    differing = [[n for n in shared if _differs(row, rows[0][0], n)] for row in rows]
+    first = next((at for at, numbers in enumerate(differing) if numbers), None)
     # Copies that come together again are averaged by the job itself.
-    if first is None or len(rows) - first < CONFIRMING_READINGS or not all(apart[first:]):
+    if first is None or len(rows) - first < CONFIRMING_READINGS or not all(differing[first:]):
         return None
     ranks = [copy.origin.rank or 0 for copy in copies]
     return Drift(
         equal_at=rows[max(first - 1, 0)][0].step,
         apart_at=rows[first][0].step,
         last_at=rows[-1][0].step,
-        parameters=[copies[0].parameters[number] for number in apart[-1]],
-        odd_ranks=_odd(ranks, rows[first]),
+        parameters=[copies[0].parameters[number] for number in differing[-1]],
+        odd_ranks=_minority_ranks(ranks, rows[first]),
         rates=_rates(ranks, rows[: first + 1]),
     )
 
@@ -89,11 +89,11 @@ def _differs(row: list[WeightSums], start: WeightSums, number: int) -> bool:
     return spread > max(ROUNDING * size, SHARE_OF_MOVEMENT * moved)
 
 
-def _odd(ranks: list[int], row: list[WeightSums]) -> list[int]:
-    camps: dict[object, list[int]] = defaultdict(list)
+def _minority_ranks(ranks: list[int], row: list[WeightSums]) -> list[int]:
+    by_sums: dict[object, list[int]] = defaultdict(list)
     for rank, reading in zip(ranks, row, strict=True):
-        camps[reading.sums].append(rank)
-    majority = max(camps.values(), key=len)
+        by_sums[reading.sums].append(rank)
+    majority = max(by_sums.values(), key=len)
     return sorted(set(ranks) - set(majority)) if 2 * len(majority) > len(ranks) else []
 
 
@@ -106,8 +106,3 @@ def _rates(ranks: list[int], rows: list[list[WeightSums]]) -> dict[float, list[i
         if len(users) > 1:
             return users
     return {}
-
-
-def has_bypassed(copy: Replica) -> bool:
-    """A single such update may be a warm-up, or the remainder of an accumulation."""
-    return copy.unsynced > 1

@@ -22,30 +22,32 @@ from collections.abc import Iterator
 from torchmedic.analysis import signals
 from torchmedic.analysis.claims import Claim, Effect, claim, place
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches
-from torchmedic.analysis.hangs import peer_errors, rank_locations
+from torchmedic.analysis.hangs import peer_errors
 from torchmedic.analysis.hangs.deadlocks import Deadlock, deadlock
+from torchmedic.analysis.hangs.rank_locations import call_name, called_from, waiting_place
 from torchmedic.analysis.hangs.timeouts import (
-    IN_A_STEP,
-    NEVER_MATCH,
-    Standstill,
+    CALLS_NEVER_MATCH,
+    TRAINING_STEP_CALLS,
+    Timeouts,
     call_of,
     payload,
-    places,
     quote_of,
     standstill,
+    timeout_sites,
 )
 from torchmedic.analysis.known_errors import (
     KnownErrors,
     known_matches,
 )
 from torchmedic.analysis.message_text import found
-from torchmedic.analysis.ranks import ranks_of, says, who
+from torchmedic.analysis.ranks import ranks_of, ranks_with_verb, who
 from torchmedic.model import wording
 from torchmedic.model.collectives import Collective
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Fact, deepest_own
-from torchmedic.probe.schema.positions import Position
+from torchmedic.probe.schema.positions import CollectiveCall, Position
 from torchmedic.probe.schema.replicas import Replica
+from torchmedic.rules.ranks._deadlock_claims import deadlock_claim, mutual_wait, why_deadlocked
 from torchmedic.rules.rule import rule
 
 FINGERPRINTS = r"Detected mismatch between collectives on ranks"
@@ -56,7 +58,7 @@ NCCL_NOTICED = (
     r"|[Mm]essage truncated : receiving (?P<got>\d{1,18}) bytes instead of (?P<room>\d{1,18})"
     r"|collective mismatch error"
 )
-# These pair ranks in twos, or give each its own amount, so they may differ.
+# In these calls each rank may pass its own number of elements.
 UNEVEN = ("SEND", "RECV", "COALESCED", "ALLTOALL", "GATHER", "SCATTER", "UNKNOWN")
 POINT_TO_POINT = ("SEND", "RECV", "COALESCED")
 MAX_SIDES = 3
@@ -77,6 +79,10 @@ OUT_OF_THE_BRANCH = (
     "it is a forward pass on one rank, call `model.module`."
 )
 SAME_ORDER = "Make every `send` meet a `recv`: one side must send first while the other receives."
+_DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64"}
+_DTYPES |= {"Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"}
+# Each of these would otherwise report the errors with which a deadlocked job ends.
+AFTERMATH_CODES = ("collective-timeout", "rank-killed", "preempted", "native-crash", "straggler")
 
 
 @rule(
@@ -85,54 +91,45 @@ SAME_ORDER = "Make every `send` meet a `recv`: one side must send first while th
         *("mismatch between collectives", "op.preamble.length", "Mismatched collective"),
         *("essage truncated : ", "collective mismatch error"),
     ),
-    refines=(*rank_locations.AFTERMATH_CODES, "nccl-transport", "ranks-diverged"),
+    refines=(*AFTERMATH_CODES, "nccl-transport", "ranks-diverged"),
     leads_to=(Effect.ENDS_RANK,),
     follows=(Effect.ENDS_RANK,),
     takes_known_errors=True,
 )
 def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
-    if (proven := deadlock(evidence)) and proven.turn != "gone":
+    if (proven := deadlock(evidence)) and proven.cause != "gone":
         if not proven.has_left:
             yield _deadlocked(evidence, proven)
         return
     yield from (match.claim() for match in known_matches(evidence, known))
     stated = error_matches(evidence, FINGERPRINTS, WRONG_SIZE, NCCL_NOTICED)
-    still = standstill(evidence)
+    timeouts = standstill(evidence)
     if stated:
-        also = [*peer_errors.cited(stated), *(still.cites if still else ())]
+        also = [*peer_errors.cited(stated), *(timeouts.cites if timeouts else ())]
         if stated[0].match.re.pattern == FINGERPRINTS:
-            yield _fingerprints(stated[0], also)
+            yield _from_fingerprints(stated[0], also)
         else:
             yield _wrong_size(evidence, stated[0], also)
-    elif still and (sides := _disagreeing(still)):
-        yield _watchdogs(still, sides)
-    elif still and len(places(still)) > 1:
-        yield from _tracebacks(still)
+    elif timeouts and (sides := _mismatched_calls(timeouts)):
+        yield _from_watchdogs(timeouts, sides)
+    elif timeouts and len(timeout_sites(timeouts)) > 1:
+        yield from _from_tracebacks(timeouts)
 
 
 def _deadlocked(evidence: Evidence, proven: Deadlock) -> Claim:
     odd, usual, block = proven.odd, proven.usual, proven.block
     a, b = who(odd.ranks), who(usual.ranks)
-    title = (
-        f"{says(odd.ranks, 'waits')} in {rank_locations.call_name(odd)} and {b} in "
-        f"{rank_locations.call_name(usual)}, each for the other"
-    )
-    at, label = odd.site, f"{says(odd.ranks, 'waits')} here"
-    related = [
-        rank_locations.where_they_wait(usual),
-        rank_locations.called_from(odd.frames),
-    ]
+    title = mutual_wait(proven)
+    at, label = odd.site, f"{ranks_with_verb(odd.ranks, 'waits')} here"
+    related = [waiting_place(usual), called_from(odd.frames)]
     cause, fix = "", SAME_CALLS
-    if proven.turn == "sizes":
-        title = (
-            f"{a} gave {rank_locations.call_name(odd)} "
-            f"{rank_locations.tensor_of(odd.call)} and {b} gave "
-            f"it {rank_locations.tensor_of(usual.call)}"
-        )
+    if proven.cause == "sizes":
+        ours, theirs = _tensor_text(odd.call), _tensor_text(usual.call)
+        title = f"{a} gave {call_name(odd)} {ours} and {b} gave it {theirs}"
         fix = SAME_TENSORS
     elif proven.extra:
         at, label = deepest_own(proven.extra.frames), f"only {a} made this call"
-        related = [rank_locations.where_they_wait(odd), rank_locations.where_they_wait(usual)]
+        related = [waiting_place(odd), waiting_place(usual)]
         title = f"{a} made an extra `{proven.extra.operation}`, and the ranks are out of step"
         cause = (
             f"As collective {proven.extra.sequence} it was paired with another call of {b}, so "
@@ -140,41 +137,35 @@ def _deadlocked(evidence: Evidence, proven: Deadlock) -> Claim:
         )
         fix = OUT_OF_THE_BRANCH
     elif block:
-        related[1] = place(block.head, "the ranks part here")
-        related.reverse()
+        related = [place(block.head, "the ranks take different branches here"), related[0]]
         fix = OUT_OF_THE_BRANCH
-    return claim(
-        *rank_locations.cited_by(proven, evidence),
+    return deadlock_claim(
+        evidence,
+        proven,
         *(evidence.of(Replica) if proven.extra else ()),  # the weights drift apart after it
         title=title,
         explanation=[
             cause,
-            rank_locations.proof(proven),
-            "" if proven.is_blamed else "Nothing shows which side took the wrong turn.",
-            rank_locations.bystanders(proven.lineup, odd.ranks, usual.ranks),
+            why_deadlocked(proven),
+            "" if proven.culprit_known else "Nothing shows which side is at fault.",
         ],
-        fix=[SAME_ORDER if odd.call and not odd.call.sequence else fix, NEVER_MATCH],
-        confidence=rank_locations.confidence(proven),
+        fix=[SAME_ORDER if odd.call and not odd.call.sequence else fix, CALLS_NEVER_MATCH],
         at=at,
-        located=False,
         label=label,
         related=related,
-        ranks=odd.ranks if proven.is_blamed else (),
-        quotes=(),
-        outcome="hung",
     )
 
 
-def _disagreeing(still: Standstill) -> list[Collective]:
-    """The different calls at the first number of a group that has any; the rarest first."""
-    slots: dict[tuple[str, int | None], list[Collective]] = {}
-    for each in still.collectives:
+def _mismatched_calls(timeouts: Timeouts) -> list[Collective]:
+    """Return the calls of the first sequence number at which they differ, the rarest first."""
+    by_number: dict[tuple[str, int | None], list[Collective]] = {}
+    for each in timeouts.collectives:
         # Subgroups count their collectives separately, and old wordings do not tell them apart.
-        comparable = still.is_whole_job or each.group
+        comparable = timeouts.is_whole_job or each.group
         if comparable and each.operation and each.operation not in POINT_TO_POINT:
-            group = "" if still.is_whole_job else each.group
-            slots.setdefault((group, each.sequence), []).append(each)
-    for calls in slots.values():
+            group = "" if timeouts.is_whole_job else each.group
+            by_number.setdefault((group, each.sequence), []).append(each)
+    for calls in by_number.values():
         kinds = {(each.operation, _size(each)) for each in calls}
         if len(kinds) > 1:
             return sorted(calls, key=lambda each: len(each.origin.ranks))
@@ -185,7 +176,7 @@ def _size(each: Collective) -> int | None:
     return None if each.operation.startswith(UNEVEN) else each.elements_in
 
 
-def _watchdogs(still: Standstill, sides: list[Collective]) -> Claim:
+def _from_watchdogs(timeouts: Timeouts, sides: list[Collective]) -> Claim:
     odd, usual = sides[0], sides[-1]
     if (odd.operation, _size(odd)) == (usual.operation, _size(usual)):
         usual = next(e for e in sides if (e.operation, _size(e)) != (odd.operation, _size(odd)))
@@ -193,9 +184,9 @@ def _watchdogs(still: Standstill, sides: list[Collective]) -> Claim:
     a, b = who(odd.origin.ranks), who(usual.origin.ranks, "another")
     same_call = odd.operation == usual.operation
     only_sizes = same_call and odd.operation != "ALLREDUCE"
-    outvoted = len(sides) == 2 and len(odd.origin.ranks) < len(usual.origin.ranks)
+    is_minority = len(sides) == 2 and len(odd.origin.ranks) < len(usual.origin.ranks)
     return claim(
-        *still.cites,
+        *timeouts.cites,
         title=f"{number}{a} gave {odd.operation} {wording.count(odd.elements_in or 0, 'element')} "
         f"and {b} gave it {usual.elements_in or 0:,}"
         if same_call
@@ -208,38 +199,38 @@ def _watchdogs(still: Standstill, sides: list[Collective]) -> Claim:
                 for each in (odd, usual)
                 if payload(each) and payload(odd) != payload(usual)
             ),
-            "" if outvoted else "The text does not say which side took the wrong turn.",
+            "" if is_minority else "The text does not say which side is at fault.",
         ],
-        fix=[SAME_SIZES if only_sizes else SAME_CALLS, NEVER_MATCH],
+        fix=[SAME_SIZES if only_sizes else SAME_CALLS, CALLS_NEVER_MATCH],
         confidence="likely" if odd.sequence is None else "confirmed",
-        at=still.frame,
+        at=timeouts.frame,
         located=False,
-        ranks=odd.origin.ranks if outvoted else (),
+        ranks=odd.origin.ranks if is_minority else (),
         quotes=[quote_of(odd), quote_of(usual)],
         outcome="hung",
     )
 
 
-def _tracebacks(still: Standstill) -> Iterator[Claim]:
-    (odd, few), *_, (usual, many) = places(still)
+def _from_tracebacks(timeouts: Timeouts) -> Iterator[Claim]:
+    (odd, few), *_, (usual, many) = timeout_sites(timeouts)
     if call_of(odd) == call_of(usual) or {call_of(odd), call_of(usual)} & {"send", "recv"}:
         return
     yield claim(
-        *still.cites,
+        *timeouts.cites,
         title=f"{who(few)} waited in `{call_of(odd)}` and {who(many)} in `{call_of(usual)}`",
         explanation=["Each waited for the other to join its own call, until both timed out."],
-        fix=[SAME_CALLS, NEVER_MATCH],
+        fix=[SAME_CALLS, CALLS_NEVER_MATCH],
         confidence="likely",
         at=odd.own_frame,
         label=f"{who(few)} waited here",
         related=[place(usual.own_frame, f"{who(many)} waited here")],
         ranks=few if len(few) < len(many) else (),
-        quotes=still.quotes,
+        quotes=timeouts.quotes,
         outcome="hung",
     )
 
 
-def _fingerprints(seen: ErrorMatch, also: list[Fact]) -> Claim:
+def _from_fingerprints(seen: ErrorMatch, also: list[Fact]) -> Claim:
     parts = re.split(RUNNING, seen.fact.text)
     sides = []
     for rank, call in list(zip(parts[1::2], parts[2::2], strict=True))[:MAX_SIDES]:
@@ -249,14 +240,16 @@ def _fingerprints(seen: ErrorMatch, also: list[Fact]) -> Claim:
         sides.append((rank, operation, f"{dtype} {shape}".strip()))
     numbers = list(dict.fromkeys(re.findall(r"SequenceNumber=(\d{1,20})", seen.fact.text)))
     only_sizes = len(sides) > 1 and len({operation for _, operation, _ in sides}) == 1
-    told = [
+    phrases = [
         f"rank {r} called {call}{f' on {tensor}' if tensor else ''}" for r, call, tensor in sides
     ]
     return claim(
         *also,
-        title=wording.listed(told) if len(told) > 1 else "the ranks called different collectives",
+        title=wording.listed(phrases)
+        if len(phrases) > 1
+        else "the ranks called different collectives",
         explanation=[
-            f"Here {told[0]}, and another rank did not." if len(told) == 1 else "",
+            f"Here {phrases[0]}, and another rank did not." if len(phrases) == 1 else "",
             f"Their sequence numbers are {wording.listed(numbers)}: one has made more calls."
             if len(numbers) > 1
             else f"This was collective {numbers[0]} of the group."
@@ -276,7 +269,7 @@ def _wrong_size(evidence: Evidence, seen: ErrorMatch, also: list[Fact]) -> Claim
     peer = next((r for r, _ in evidence.errors(r"(?:closed|reset) by peer") if r.own_frame), None)
     cites = [*also, *signals.aborts(evidence)]
     cites += (raised for raised, _ in evidence.errors(r"NCCL error"))
-    pieces = (
+    sizes_note = (
         f"One rank received {got} bytes where it expected {room}. These may be pieces of the "
         "tensors, not their whole sizes."
         if got
@@ -284,28 +277,30 @@ def _wrong_size(evidence: Evidence, seen: ErrorMatch, also: list[Fact]) -> Claim
     )
     for position in evidence.of(Position):
         if position.activity == "aborted" and position.own_frame:
-            return _aborted(evidence, position, cites, pieces)
+            return _aborted(evidence, position, cites, sizes_note)
     where = f"`{call_of(peer)}`" if peer and call_of(peer) else "a collective"
     return claim(
         *cites,
         title=f"the ranks passed tensors of different sizes to {where}",
-        explanation=[pieces],
+        explanation=[sizes_note],
         fix=[SAME_SIZES],
         at=peer.own_frame if peer else None,
         ranks=(),
-        quotes=peer_errors.its_words(seen),
+        quotes=peer_errors.quote_message(seen),
     )
 
 
-def _aborted(evidence: Evidence, aborted: Position, cites: list[Fact], pieces: str) -> Claim:
-    """gloo aborts the rank whose tensor is the smaller. The probe saw where each one stood."""
+def _aborted(evidence: Evidence, aborted: Position, cites: list[Fact], sizes_note: str) -> Claim:
+    """Explain a size mismatch from the ranks' positions. gloo aborts the rank with less data."""
     others = [each for each in evidence.of(Position) if each.activity in ("failed", "terminated")]
     elsewhere = (each for each in others if _site(each) != _site(aborted) and call_of(each))
     smaller = ranks_of(each for each in evidence.of(Position) if each.activity == "aborted")
     if other := next(elsewhere, None):
-        odd, usual = sorted((aborted, other), key=lambda each: call_of(each) in IN_A_STEP)
+        odd, usual = sorted((aborted, other), key=lambda each: call_of(each) in TRAINING_STEP_CALLS)
         a, b = who(odd.origin.ranks), who(usual.origin.ranks)
-        is_blamed = call_of(odd) not in IN_A_STEP and call_of(usual) in IN_A_STEP
+        culprit_known = (
+            call_of(odd) not in TRAINING_STEP_CALLS and call_of(usual) in TRAINING_STEP_CALLS
+        )
         return claim(
             *cites,
             title=f"the `{call_of(odd) or 'call'}` of {a} was paired with the "
@@ -316,9 +311,9 @@ def _aborted(evidence: Evidence, aborted: Position, cites: list[Fact], pieces: s
             ],
             fix=[SAME_CALLS],
             at=odd.own_frame,
-            label=f"{a} stood here",
-            related=[place(usual.own_frame, f"{b} stood here")],
-            ranks=odd.origin.ranks if is_blamed else (),
+            label=f"{a} was here",
+            related=[place(usual.own_frame, f"{b} was here")],
+            ranks=odd.origin.ranks if culprit_known else (),
             quotes=(),
         )
     call = f"`{call_of(aborted)}`" if call_of(aborted) else "a collective"
@@ -326,11 +321,11 @@ def _aborted(evidence: Evidence, aborted: Position, cites: list[Fact], pieces: s
     is_pair = len(others) == 1 and len(ranks_of([aborted, *others])) == 2
     larger = who(others[0].origin.ranks) if is_pair else "another rank"
     if is_pair and others[0].pending:
-        larger += f", whose tensor is {rank_locations.tensor_of(others[0].pending[-1])}"
+        larger += f", whose tensor is {_tensor_text(others[0].pending[-1])}"
     return claim(
         *cites,
         title=f"{who(smaller)} gave {call} a smaller tensor than {larger}",
-        explanation=[pieces, "A different dtype has the same effect as a different shape."],
+        explanation=[sizes_note, "A different dtype has the same effect as a different shape."],
         fix=[SAME_TENSORS, "" if _site(aborted) in map(_site, others) else SAME_CALLS],
         at=aborted.own_frame,
         ranks=(),
@@ -341,3 +336,10 @@ def _aborted(evidence: Evidence, aborted: Position, cites: list[Fact], pieces: s
 def _site(position: Position) -> tuple[str, int] | None:
     frame = position.own_frame
     return (frame.function, frame.line) if frame else None
+
+
+def _tensor_text(call: CollectiveCall | None) -> str:
+    if call is None or not call.shapes:
+        return "no tensor"
+    dtype = _DTYPES.get(call.dtype, call.dtype.lower())
+    return f"{dtype} {wording.listed(map(wording.shape, call.shapes), 2)}".strip()

@@ -1,13 +1,13 @@
 """Ranks waited in a collective until it timed out, and the text does not say why.
 
 The ranks that print a timeout are nearly always victims: they came, and another rank did not.
-torchrun's "Root Cause" is only the first exit that it saw. torchmedic lines the reports up by
+torchrun's "Root Cause" is only the first exit that it saw. torchmedic matches the reports by
 group and sequence number, and names the rank that is silent or was in no collective.
 
 The absent rank was stuck (in its loader, on a disk, on a lock), was busy with work of its own,
 or had taken another branch. If every rank did join, suspect the link between the GPUs instead.
 
-To see where each rank stood:
+To see where each rank was:
 
 - `torchmedic run` shows the absent rank's line before the timeout.
 - `py-spy dump --pid PID` on the absent rank, while the job hangs.
@@ -28,15 +28,13 @@ from typing import NamedTuple
 from torchmedic.analysis import signals
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import raised_matches
-from torchmedic.analysis.hangs.blockers import Holdup, holdup
+from torchmedic.analysis.hangs.blockers import Blocker, holdup
 from torchmedic.analysis.hangs.deadlocks import deadlock
 from torchmedic.analysis.hangs.timeouts import (
     ANCHORS,
-    FLIGHT_RECORDER,
-    NOT_LONGER,
     WATCHDOG_STUCK,
-    Standstill,
-    named,
+    Timeouts,
+    numbered_name,
     payload,
     standstill,
 )
@@ -48,9 +46,11 @@ from torchmedic.rules.rule import rule
 
 FIRST_COLLECTIVES = 3  # wrapping a model in DDP takes this many, before any data is read
 MAX_PLACES = 3
+LONGER_TIMEOUT = "A longer timeout only delays this error, unless a rank is known to be busy."
+FLIGHT_RECORDER = "`TORCH_NCCL_TRACE_BUFFER_SIZE=2000 TORCH_NCCL_DUMP_ON_TIMEOUT=1`"
 
 
-class Absent(NamedTuple):
+class AbsentRanks(NamedTuple):
     ranks: set[int]
     confidence: Confidence
     note: str
@@ -65,12 +65,12 @@ class Absent(NamedTuple):
     outcome="hung",
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    if still := standstill(evidence):
-        seen = None if deadlock(evidence) else holdup(evidence)
-        if seen and seen.waiting and not seen.position.recovered:
-            yield _held_up(still, seen)
+    if timeouts := standstill(evidence):
+        blocker = None if deadlock(evidence) else holdup(evidence)
+        if blocker and blocker.waiting and not blocker.position.recovered:
+            yield _from_positions(timeouts, blocker)
             return
-        yield replace(_timed_out(still), secondhand=_a_rank_died_first(still))
+        yield replace(_from_reports(timeouts), secondhand=_a_rank_died_first(timeouts))
         return
     for aborted in raised_matches(evidence, r"NCCL communicator was aborted(?!.*reason)")[:1]:
         made = claim(
@@ -84,80 +84,82 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         yield replace(made, secondhand=True)
 
 
-def _held_up(still: Standstill, seen: Holdup) -> Claim:
-    """The ranks' positions say what the text cannot: who was absent, and why."""
+def _from_positions(timeouts: Timeouts, blocker: Blocker) -> Claim:
+    """Report the timeout with the absent rank and its line, which a log alone cannot give."""
     return claim(
-        *still.cites,
-        seen.position,
-        title=seen.title(past=True, seconds=still.seconds),
-        explanation=seen.explanation,
-        fix=[*seen.fix, "" if seen.is_innocent else NOT_LONGER],
-        confidence=seen.confidence,
-        at=seen.frame,
+        *timeouts.cites,
+        blocker.position,
+        title=blocker.title(past=True, seconds=timeouts.seconds),
+        explanation=blocker.explanation,
+        fix=[*blocker.fix, "" if blocker.is_innocent else LONGER_TIMEOUT],
+        confidence=blocker.confidence,
+        at=blocker.frame,
         located=False,
-        label=seen.label,
-        related=seen.related,
-        step=seen.position.origin.step,
-        ranks=seen.ranks,
-        quotes=still.quotes,
+        label=blocker.label,
+        related=blocker.related,
+        step=blocker.position.origin.step,
+        ranks=blocker.ranks,
+        quotes=timeouts.quotes,
     )
 
 
-def _a_rank_died_first(still: Standstill) -> bool:
-    deaths = signals.deaths_by(still.evidence, "SIGKILL", "SIGSEGV", "SIGBUS")
-    first = still.reports[0]
+def _a_rank_died_first(timeouts: Timeouts) -> bool:
+    deaths = signals.deaths_by(timeouts.evidence, "SIGKILL", "SIGSEGV", "SIGBUS")
+    first = timeouts.reports[0]
     return any(not signals.comes_after(died, first) for died in deaths)
 
 
-def _absent(still: Standstill) -> Absent:
-    idle, silent, waiting = still.idle, still.silent, still.waiting
-    if late := still.named_late:
-        return Absent(set(late), "confirmed", f"torch reports that {who(late)} never came.")
+def _absent(timeouts: Timeouts) -> AbsentRanks:
+    idle, silent, waiting = timeouts.idle, timeouts.silent, timeouts.waiting
+    if late := timeouts.reported_late:
+        return AbsentRanks(set(late), "confirmed", f"torch reports that {who(late)} never came.")
     if idle:
-        done = wording.listed(sorted({told.completed for told in still.standings}), 3)
+        done = wording.listed(sorted({each.completed for each in timeouts.counters}), 3)
         note = f"{who(idle).capitalize()} had finished collective {done} and started no other."
         if len(idle) <= len(waiting):
-            return Absent(idle, "likely", note)
+            return AbsentRanks(idle, "likely", note)
         note += f" So {who(waiting)} may have made a call that the others never make."
-        return Absent(set(), "likely", note)
+        return AbsentRanks(set(), "likely", note)
     if len(silent) == 1:
         note = f"Only {who(silent)} reports nothing, so it is probably the one that never came."
-        return Absent(silent, "likely", note)
+        return AbsentRanks(silent, "likely", note)
     if silent:
-        return Absent(
+        return AbsentRanks(
             set(),
             "likely",
             f"{who(silent).capitalize()} report nothing here. The one that never came is probably "
             "among them; others were stopped first, or log elsewhere.",
         )
-    if _all_joined(still):
-        note = f"All {still.size} ranks joined it, so suspect the link between them or a stuck GPU."
-        return Absent(set(), "likely", note)
-    return Absent(set(), "likely", "This text does not show which rank never came, or why.")
+    if _all_joined(timeouts):
+        note = (
+            f"All {timeouts.size} ranks joined it, so suspect the link between them or a stuck GPU."
+        )
+        return AbsentRanks(set(), "likely", note)
+    return AbsentRanks(set(), "likely", "This text does not show which rank never came, or why.")
 
 
-def _all_joined(still: Standstill) -> bool:
-    places = {(each.sequence, each.operation) for each in still.collectives}
-    return len(places) == 1 and len(still.waiting) == still.size
+def _all_joined(timeouts: Timeouts) -> bool:
+    timeout_sites = {(each.sequence, each.operation) for each in timeouts.collectives}
+    return len(timeout_sites) == 1 and len(timeouts.waiting) == timeouts.size
 
 
-def _timed_out(still: Standstill) -> Claim:
-    absent = _absent(still)
-    first = still.collectives[0] if still.collectives else None
+def _from_reports(timeouts: Timeouts) -> Claim:
+    absent = _absent(timeouts)
+    first = timeouts.collectives[0] if timeouts.collectives else None
     at_start = bool(first and first.sequence is not None and first.sequence <= FIRST_COLLECTIVES)
-    suspect_link = not absent.ranks and (at_start or _all_joined(still))
-    nccl = bool(first or still.standings) or any("NCCL" in seen.text for seen in still.timeouts)
+    suspect_link = not absent.ranks and (at_start or _all_joined(timeouts))
+    nccl = bool(first or timeouts.counters) or any("NCCL" in seen.text for seen in timeouts.errors)
     return claim(
-        *still.cites,
-        title=_title(still, absent),
+        *timeouts.cites,
+        title=_title(timeouts, absent),
         explanation=[
             absent.note,
-            _where(still),
+            _where(timeouts),
             "NCCL also reported an InfiniBand port error, so a failing link may be the cause."
-            if any(still.evidence.lines(r"Got async e.{0,40}(?i:port error)"))
+            if any(timeouts.evidence.lines(r"Got async e.{0,40}(?i:port error)"))
             else "",
             ""
-            if _all_joined(still) or len(still.idle) > len(still.waiting)
+            if _all_joined(timeouts) or len(timeouts.idle) > len(timeouts.waiting)
             else "A rank that prints a timeout is usually a victim.",
         ],
         fix=[
@@ -166,40 +168,40 @@ def _timed_out(still: Standstill) -> Claim:
             if suspect_link
             else f"Read the last lines of {who(absent.ranks, 'every rank')}, and look for a stuck "
             "loader, or for work or a branch that not all ranks share.",
-            "To see where each rank stands, rerun under `torchmedic run`"
+            "To see where each rank is, rerun under `torchmedic run`"
             + (f" or with {FLIGHT_RECORDER}" if nccl else "")
             + ", or use `py-spy dump` during the hang.",
-            NOT_LONGER,
+            LONGER_TIMEOUT,
         ],
         confidence=absent.confidence,
-        at=still.frame,
+        at=timeouts.frame,
         located=False,
         label="waited here",
         ranks=absent.ranks,
-        quotes=still.quotes,
+        quotes=timeouts.quotes,
     )
 
 
-def _title(still: Standstill, absent: Absent) -> str:
-    if not (still.collectives or still.standings):
-        match = still.timeouts[0].match
+def _title(timeouts: Timeouts, absent: AbsentRanks) -> str:
+    if not (timeouts.collectives or timeouts.counters):
+        match = timeouts.errors[0].match
         if match.re.pattern == WATCHDOG_STUCK:
             return f"NCCL's watchdog was itself blocked for {match['stuck']} s, in CUDA or the GIL"
-    waiting = still.waiting - absent.ranks
-    if len(set(map(named, still.collectives))) > 1:
-        waiting = set(still.collectives[0].origin.ranks)
+    waiting = timeouts.waiting - absent.ranks
+    if len(set(map(numbered_name, timeouts.collectives))) > 1:
+        waiting = set(timeouts.collectives[0].origin.ranks)
     for_whom = f"for {who(absent.ranks)}" if absent.ranks else "and gave up"
-    return f"{who(waiting)} waited{still.how_long} in {still.what} {for_whom}"
+    return f"{who(waiting)} waited{timeouts.how_long} in {timeouts.what} {for_whom}"
 
 
-def _where(still: Standstill) -> str:
-    if not still.collectives:
+def _where(timeouts: Timeouts) -> str:
+    if not timeouts.collectives:
         return ""
-    first = still.collectives[0]
-    others = [each for each in still.collectives if named(each) != named(first)]
+    first = timeouts.collectives[0]
+    others = [each for each in timeouts.collectives if numbered_name(each) != numbered_name(first)]
     if others:
-        told = (f"{who(each.origin.ranks)} in {named(each)}" for each in others)
-        return f"Others waited elsewhere: {wording.listed(told, MAX_PLACES)}."
+        phrases = (f"{who(each.origin.ranks)} in {numbered_name(each)}" for each in others)
+        return f"Others waited elsewhere: {wording.listed(phrases, MAX_PLACES)}."
     if not first.elements_in:
         return ""
     kind = f": {payload(first)}" if payload(first) else ""

@@ -28,27 +28,28 @@ from torchmedic.rules.rule import rule
 @rule("ddp-bypassed", refines=("ranks-diverged",), outcome="degraded")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     for copies in _replica_drift.models(evidence):
-        bypassing = [copy for copy in copies if _replica_drift.has_bypassed(copy)]
-        apart = _replica_drift.drift(copies)
-        if bypassing and (apart or (len(copies) == 1 and bypassing[0].forward)):
-            yield _bypassed(bypassing, copies, apart)
+        # A single unsynced update may be a warm-up, or the remainder of an accumulation.
+        bypassing = [copy for copy in copies if copy.unsynced > 1]
+        drift = _replica_drift.drift(copies)
+        if bypassing and (drift or (len(copies) == 1 and bypassing[0].forward)):
+            yield _bypassed(bypassing, copies, drift)
 
 
 def _bypassed(
-    bypassing: list[Replica], copies: list[Replica], apart: _replica_drift.Drift | None
+    bypassing: list[Replica], copies: list[Replica], drift: _replica_drift.Drift | None
 ) -> Claim:
     copy = next((copy for copy in bypassing if copy.forward), bypassing[0])
     every = copy.unsynced == copy.updates
     steps = f"{'any' if every else f'{copy.unsynced:,}'} of the first {copy.updates:,} updates"
     if copy.through_wrapper:
-        title = "every forward pass of a step ran under `no_sync`, so the ranks train apart"
+        title = "every forward pass of a step ran under `no_sync`, so the ranks diverge"
         label = "runs under `no_sync`"
         fix = [
             "Run each step's last forward pass, and its backward, outside `no_sync()`. With "
             "`replicate`, call `set_requires_gradient_sync(True)` before it."
         ]
     else:
-        title = "the model is trained without calling its DDP wrapper, so the ranks train apart"
+        title = "the model is trained without calling its DDP wrapper, so the ranks diverge"
         label = "runs the model, but not through the wrapper"
         fix = [
             "Call the wrapper itself, as in `ddp_model(x)`: not `.module`, and not the variable "
@@ -62,15 +63,15 @@ def _bypassed(
         explanation=[
             f"DDP did not average the gradients in {steps}.",
             f"The weights of {wording.ranks(each.origin.rank or 0 for each in copies)} differ "
-            f"from step {apart.apart_at} on. Each learns from its own share of the data, and a "
+            f"from step {drift.apart_at} on. Each learns from its own share of the data, and a "
             "checkpoint holds only one of these models."
-            if apart
+            if drift
             else "The other ranks' weights could not be compared. If the job averages gradients "
             "or weights by itself, this is no fault.",
         ],
         fix=fix,
-        severity="error" if apart else "warning",
-        confidence="confirmed" if apart else "likely",
+        severity="error" if drift else "warning",
+        confidence="confirmed" if drift else "likely",
         at=copy.forward or copy.built,
         label=label if copy.forward else "this wrapper averaged nothing",
         related=[place(copy.built, "the model is wrapped here")],

@@ -50,7 +50,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             else "two ranks use the same GPU",
             explanation=[
                 "NCCL needs one GPU for each rank.",
-                _why(pair[1] - pair[0]) if pair else "",
+                _likely_cause(pair[1] - pair[0]) if pair else "",
             ],
             fix=FIX,
             ranks=(),
@@ -68,7 +68,10 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         )
 
 
-def _why(apart: int) -> str:
-    if apart == 1:
+def _likely_cause(distance: int) -> str:
+    if distance == 1:
         return "Neighbouring ranks clash when none picks its own GPU, or only one is visible."
-    return f"Ranks {apart} apart clash when they wrap around {apart} visible GPUs, or share GPU 0."
+    return (
+        f"Ranks {distance} apart clash when they wrap around {distance} visible GPUs, or share "
+        "GPU 0."
+    )

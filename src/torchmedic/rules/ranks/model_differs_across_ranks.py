@@ -53,7 +53,7 @@ def _counts(seen: ErrorMatch) -> Claim:
         return claim(
             *seen.cites,
             title=title,
-            explanation=["DDP needs the same parameters on every rank. These count tensors."],
+            explanation=["DDP needs the same parameters on every rank. The counts are of tensors."],
             fix=[COMPARE, CAUSES],
             ranks=(),
             quotes=(),
@@ -62,8 +62,9 @@ def _counts(seen: ErrorMatch) -> Claim:
         *seen.cites,
         title=title,
         explanation=[
-            f"DDP refuses a model with none, so {theirs} is probably not a real count: the "
-            "exchange itself failed. A rank came too late, or the link between the GPUs is broken."
+            f"DDP refuses a model without parameters, so {theirs} is probably not a real count: "
+            "the exchange itself failed. A rank came too late, or the link between the GPUs is "
+            "broken."
         ],
         fix=[
             COMPARE,

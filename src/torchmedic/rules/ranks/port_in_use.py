@@ -57,7 +57,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 
 def _is_fatal(evidence: Evidence, seen: ErrorMatch) -> bool:
-    """Launchers that share a machine all try the port, and those that lose it log that and join."""
+    """Whether the error ended the job. Launchers on one machine log it, and then connect."""
     if seen.last or "[c10d]" not in seen.fact.text:
         return True
     failed = any(ended.status for ended in evidence.of(Exit))

@@ -61,7 +61,7 @@ def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
 def _killed(evidence: Evidence, name: str, first: list[Exit], killed: list[Exit]) -> Claim:
     ranks = ranks_of(first)
     host = next((ended.origin.host for ended in first if ended.origin.host), None)
-    # After a restart a rank has come to several steps, and which was this one's is not known.
+    # After a restart a rank has several last steps, and which one belongs here is not known.
     steps = {at.origin.step for at in evidence.of(StepReached) if at.origin.rank in ranks}
     relayed = [raised for raised, _ in evidence.errors(rf"terminated with signal {name}")]
     # No other rank's error can have sent a SIGKILL that came before all other exits.

@@ -14,7 +14,7 @@ victims, and torchrun's "Root Cause" usually names one of them. A rank leaves ea
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from torchmedic.analysis import signals
@@ -23,20 +23,21 @@ from torchmedic.analysis.error_matches import ErrorMatch, all_lines, error_match
 from torchmedic.analysis.hangs import peer_errors, rank_locations
 from torchmedic.analysis.hangs.deadlocks import Deadlock, deadlock
 from torchmedic.analysis.hangs.timeouts import (
-    IN_A_STEP,
-    NEVER_MATCH,
-    Standstill,
+    CALLS_NEVER_MATCH,
+    TRAINING_STEP_CALLS,
+    Timeouts,
     call_of,
-    places,
     standstill,
+    timeout_sites,
 )
 from torchmedic.analysis.message_text import found, numbers_in, sentence
-from torchmedic.analysis.ranks import ranks_of, says, who
+from torchmedic.analysis.ranks import ranks_of, ranks_with_verb, who
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Line
 from torchmedic.probe.schema.base import Fact
 from torchmedic.probe.schema.positions import MAX_RANKS
+from torchmedic.rules.ranks._deadlock_claims import deadlock_claim, mutual_wait, why_deadlocked
 from torchmedic.rules.rule import rule
 
 CLOSED = r"(?:Connection (?:was likely )?(?:closed|reset)|Broken pipe|failed to recv, got 0 bytes)"
@@ -58,13 +59,15 @@ PEER_ADDRESS = r"(?:by (?:remote )?peer|error) (\[[\w.:%]{2,60}\]:\d{1,5}|[\w.-]
 RAN_TO_THE_END = r"destroy_process_group\(\) was not called|process group has NOT been destroyed"
 EXITED_WELL = r"exited with code 0\b|Process \d+ exits successfully"
 EARLY_STOP = r"(?i)^(?!.*(?:counter|patience|false|none|=)).{0,80}early[ _]?stop.{0,80}$"
-PAIRED = ("send", "recv", "isend", "irecv")
+POINT_TO_POINT = ("send", "recv", "isend", "irecv")
 AFTER_THE_LOOP = ("barrier", "monitored_barrier", "destroy_process_group")
-AGREE = (
+STOP_TOGETHER = (
     "If it stopped on a condition of its own, such as early stopping, `all_reduce` that flag so "
     "that all ranks stop together: `if torchmedic.any_rank(stop): break`."
 )
-EVEN = "If it ran out of data, give each rank the same number of batches, or use `model.join()`."
+EVEN_BATCHES = (
+    "If it ran out of data, give each rank the same number of batches, or use `model.join()`."
+)
 FEWER_BATCHES = (
     "Give each rank the same number of batches (`DistributedSampler` does), and skip none on one "
     "rank alone; or wrap the loop in `with model.join():`."
@@ -87,36 +90,36 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     proven = deadlock(evidence)
     if proven and not _has_its_own_error(evidence, proven):
         if proven.has_left:
-            yield _proven(evidence, proven)
+            yield _deadlocked(evidence, proven)
         return
-    still = standstill(evidence)
-    left = still and (_left_the_loop(still) or _exited_before(still))
-    timeouts = {id(fact) for fact in still.cites} if still else set()
+    timeouts = standstill(evidence)
+    left = timeouts and (_left_the_loop(timeouts) or _exited_before(timeouts))
+    of_timeout = {id(fact) for fact in timeouts.cites} if timeouts else set()
     lost = [
         seen
         for seen in error_matches(evidence, ID_LOST, GLOO_LOST, STORE_LOST, NCCL_LOST, BARE)
-        if _is_a_lost_peer(evidence, seen) and timeouts.isdisjoint(map(id, seen.cites))
+        if _is_a_lost_peer(evidence, seen) and of_timeout.isdisjoint(map(id, seen.cites))
     ]
     if left:
         yield left
     if lost:
-        yield replace(_lost(evidence, lost), secondhand=True)
+        yield replace(_connection_lost(evidence, lost), secondhand=True)
 
 
 def _has_its_own_error(evidence: Evidence, proven: Deadlock) -> bool:
-    """Then that error is the finding, and the peers' lost connections are its consequences."""
-    return proven.turn == "gone" and not proven.odd.ranks.isdisjoint(_failed(evidence))
+    """Whether the rank that left failed by itself, in which case its error is the finding."""
+    return proven.cause == "gone" and not proven.odd.ranks.isdisjoint(_failed(evidence))
 
 
 def _failed(evidence: Evidence) -> set[int]:
-    """The ranks that raised an error of their own, crashed or were killed."""
+    """Return the ranks that raised an error of their own, crashed or were killed."""
     return ranks_of([*rank_locations.own_errors(evidence), *signals.deaths_by(evidence, *DEATHS)])
 
 
-def _proven(evidence: Evidence, proven: Deadlock) -> Claim:
+def _deadlocked(evidence: Evidence, proven: Deadlock) -> Claim:
     odd, usual = proven.odd, proven.usual
     left, stayed = who(odd.ranks), who(usual.ranks)
-    ending = odd.position.activity if proven.turn == "gone" else ""
+    ending = odd.position.activity if proven.cause == "gone" else ""
     loops = [] if ending in ("died", "failed") else proven.loops_left
     loop = loops[-1] if loops else None
     exits = [frame for block in loops for frame in block.exits]
@@ -126,44 +129,34 @@ def _proven(evidence: Evidence, proven: Deadlock) -> Claim:
         went = {"died": "died", "failed": "failed"}.get(ending, "left the job")
         needed = rank_locations.call_name(usual)
         title = f"{left} {went}{after} while {stayed} still needed it in {needed}"
-        proof = f"It never started {rank_locations.slot_name(proven.lineup, usual.call)}."
+        proof = f"It never started {rank_locations.collective_name(proven.graph, usual.call)}."
         if ending == "died":
             proof = "Its process is gone, and it raised no exception."
     else:
         title = f"{left} left the training loop{after} while {stayed} went on"
-        proof = sentence(
-            f"{says(odd.ranks, 'waits')} in {rank_locations.call_name(odd)} and {stayed} "
-            f"in {rank_locations.call_name(usual)}, each for the other"
-        )
+        proof = sentence(mutual_wait(proven))
     if ending in ("died", "failed"):
         fix = [f"Read the log of {left}. If it ends without an error, look for a kill in `dmesg`."]
     elif loop and not exits:
         fix = [FEWER_BATCHES]
     else:
-        fix = [AGREE, EVEN]
-    return claim(
-        *rank_locations.cited_by(proven, evidence),
+        fix = [STOP_TOGETHER, EVEN_BATCHES]
+    return deadlock_claim(
+        evidence,
+        proven,
         title=title,
-        explanation=[
-            proof,
-            "" if ending else rank_locations.proof(proven),
-            rank_locations.bystanders(proven.lineup, odd.ranks, usual.ranks),
-        ],
+        explanation=[proof, "" if ending else why_deadlocked(proven)],
         fix=fix,
-        confidence=rank_locations.confidence(proven),
         at=odd.site or usual.site,
-        located=False,
         label=f"{left} left here"
         if ending and odd.site
-        else f"{says((odd if odd.site else usual).ranks, 'waits')} here",
+        else f"{ranks_with_verb((odd if odd.site else usual).ranks, 'waits')} here",
         related=[
             place(exits[0], "a rank can leave the loop here")
             if exits
             else place(loop.head if loop else None, f"this loop ended sooner on {left}"),
-            rank_locations.where_they_wait(usual),
+            rank_locations.waiting_place(usual),
         ],
-        ranks=odd.ranks,
-        quotes=(),
         outcome="failed" if usual.position.activity == "failed" and ending else "hung",
     )
 
@@ -176,24 +169,28 @@ def _is_a_lost_peer(evidence: Evidence, seen: ErrorMatch) -> bool:
     logged = isinstance(seen.fact, Line) and re.search(r"\[c10d\]|NCCL (?:WARN|INFO)", seen.text)
     if logged and not any(ended.status for ended in evidence.of(Exit)):
         return False
-    fabric = pattern == NCCL_LOST and peer_errors.details(evidence, seen.fact, "Got completion")
-    return not (fabric or peer_errors.is_meeting(seen))
+    network_fault = pattern == NCCL_LOST and peer_errors.details(
+        evidence, seen.fact, "Got completion"
+    )
+    return not (network_fault or peer_errors.is_meeting(seen))
 
 
 def _early_stop(evidence: Evidence) -> list[Line]:
     return all_lines(evidence, EARLY_STOP)[-1:]
 
 
-def _left_the_loop(still: Standstill) -> Claim | None:
-    """Some ranks time out within a training step, and others in a call after the loop."""
-    stepping = [pair for pair in places(still) if call_of(pair[0]) in IN_A_STEP]
-    beyond = [pair for pair in places(still) if call_of(pair[0]) not in IN_A_STEP]
-    if not (stepping and beyond):
+def _left_the_loop(timeouts: Timeouts) -> Claim | None:
+    """Report ranks that timed out after the loop while others timed out in a training step."""
+    stepping = [pair for pair in timeout_sites(timeouts) if call_of(pair[0]) in TRAINING_STEP_CALLS]
+    after_loop = [
+        pair for pair in timeout_sites(timeouts) if call_of(pair[0]) not in TRAINING_STEP_CALLS
+    ]
+    if not (stepping and after_loop):
         return None
-    (inside, stayed), (outside, left) = stepping[-1], beyond[0]
-    stop = _early_stop(still.evidence)
+    (inside, stayed), (outside, left) = stepping[-1], after_loop[0]
+    stop = _early_stop(timeouts.evidence)
     return claim(
-        *still.cites,
+        *timeouts.cites,
         title=f"{who(left)} left the training loop while {who(stayed)} went on",
         explanation=[
             f"{who(left).capitalize()} waited in `{call_of(outside)}` and {who(stayed)} in "
@@ -202,45 +199,45 @@ def _left_the_loop(still: Standstill) -> Claim | None:
             if stop
             else "",
         ],
-        fix=[AGREE, EVEN, NEVER_MATCH],
+        fix=[STOP_TOGETHER, EVEN_BATCHES, CALLS_NEVER_MATCH],
         confidence="likely" if stop or call_of(outside) in AFTER_THE_LOOP else "possible",
         at=outside.own_frame,
         label=f"{who(left)} waited here",
         related=[place(inside.own_frame, f"{who(stayed)} waited here")],
         ranks=left,
-        quotes=quoted(*stop) or still.quotes,
+        quotes=quoted(*stop) or timeouts.quotes,
         outcome="hung",
     )
 
 
-def _exited_before(still: Standstill) -> Claim | None:
-    first = still.reports[0]
+def _exited_before(timeouts: Timeouts) -> Claim | None:
+    first = timeouts.reports[0]
     ends = [
         line
-        for line in all_lines(still.evidence, f"{RAN_TO_THE_END}|{EXITED_WELL}")
-        if signals.comes_after(first, line) and still.waiting.isdisjoint(line.origin.ranks)
+        for line in all_lines(timeouts.evidence, f"{RAN_TO_THE_END}|{EXITED_WELL}")
+        if signals.comes_after(first, line) and timeouts.waiting.isdisjoint(line.origin.ranks)
     ]
     if not ends:
         return None
     left = ranks_of(ends)
     return claim(
-        *still.cites,
+        *timeouts.cites,
         *ends,
-        title=f"{who(left)} exited, and {who(still.waiting, 'one')} then waited{still.how_long} "
-        f"for it in {still.what}",
+        title=f"{who(left)} exited, and {who(timeouts.waiting, 'one')} then waited"
+        f"{timeouts.how_long} for it in {timeouts.what}",
         explanation=["It reached the end of its script before the first timeout was printed."],
-        fix=[AGREE, EVEN],
+        fix=[STOP_TOGETHER, EVEN_BATCHES],
         confidence="likely",
-        at=still.frame,
+        at=timeouts.frame,
         located=False,
         ranks=left,
-        quotes=[*quoted(ends[0]), *still.quotes],
+        quotes=[*quoted(ends[0]), *timeouts.quotes],
         outcome="hung",
     )
 
 
-def _finished_quietly(evidence: Evidence, victims: set[int]) -> set[int]:
-    """The one rank that the launcher lists neither as failed nor as stopped."""
+def _exited_normally(evidence: Evidence, victims: set[int]) -> set[int]:
+    """Return the one rank that the launcher lists neither as failed nor as stopped."""
     failed = [ended for ended in evidence.of(Exit) if ended.status and ended.origin.ranks]
     if not failed or not victims:
         return set()
@@ -250,8 +247,8 @@ def _finished_quietly(evidence: Evidence, victims: set[int]) -> set[int]:
 
 
 def _quit_first(evidence: Evidence, victims: set[int]) -> list[Exit]:
-    """A rank that failed by itself and shows no error, as after `sys.exit(1)`."""
-    spoke = victims | ranks_of(evidence.failures())
+    """Find a rank that failed first and printed no error, as after `sys.exit(1)`."""
+    with_errors = victims | ranks_of(evidence.failures())
     if not victims or any(
         not raised.origin.ranks and raised.own_frame for raised in evidence.failures()
     ):
@@ -259,56 +256,73 @@ def _quit_first(evidence: Evidence, victims: set[int]) -> list[Exit]:
     return [
         ended
         for ended in evidence.of(Exit)
-        if ended.first and ended.status > 0 and ended.origin.rank not in (None, *spoke)
+        if ended.first and ended.status > 0 and ended.origin.rank not in (None, *with_errors)
     ][:1]
 
 
-def _lost(evidence: Evidence, lost: list[ErrorMatch]) -> Claim:
+def _connection_lost(evidence: Evidence, lost: list[ErrorMatch]) -> Claim:
     seen, facts = lost[0], peer_errors.cited(lost)
     victims = ranks_of(facts) or set(numbers_in(found(r"\[(\d+)\] is set", seen.text)))
-    holder = seen.match.groupdict().get("peer")
-    failed = _failed(evidence) - victims if victims and not holder else set()
-    quiet = set() if holder or failed else _finished_quietly(evidence, victims)
+    id_sender = seen.match.groupdict().get("peer")
+    failed = _failed(evidence) - victims if victims and not id_sender else set()
+    exited_normally = set() if id_sender or failed else _exited_normally(evidence, victims)
     quit_first = [] if failed else _quit_first(evidence, victims)
-    gone = {int(holder)} if holder else failed or ranks_of(quit_first) or quiet
+    gone = {int(id_sender)} if id_sender else failed or ranks_of(quit_first) or exited_normally
     clean: list[Fact] = [*all_lines(evidence, EXITED_WELL), *_early_stop(evidence)]
     address = found(PEER_ADDRESS, seen.text)
     call = call_of(seen.last) if seen.last else ""
     peer = who(gone, f"the peer at {address}" if address else "another rank")
-    finished = bool(quiet or clean) and not (failed or quit_first)
+    finished = bool(exited_normally or clean) and not (failed or quit_first)
     if failed:
         why = "It failed, or was killed or interrupted."
     elif quit_first:
         why = f"It exited first, with status {quit_first[0].status}, and shows no error here."
-    elif quiet:
-        why = f"The launcher lists no failure for {who(quiet)}, so it probably ended normally."
+    elif exited_normally:
+        why = (
+            f"The launcher lists no failure for {who(exited_normally)}, so it probably ended "
+            "normally."
+        )
     elif finished:
         why = "A process seems to have ended normally, sooner than this one expected."
     else:
         why = (
-            "Its own last words are not in this text. It may have failed, been killed, or "
+            "Its own last output is not in this text. It may have failed, been killed, or "
             "finished early; a broken network looks the same."
         )
     return claim(
         *facts,
         *quit_first,
-        *peer_errors.plain_exits(evidence, facts),
+        *_exits_explained_by(evidence, facts),
         title=f"{peer} went away while {who(victims, 'this one')} still needed "
         + ("them" if len(gone) > 1 else "it")
         + (f" in `{call}`" if call else ""),
         explanation=[why, "The rank that reports the closed connection is a victim."],
         fix=[
             "Make every `send` meet a `recv`: both sides must agree on how many there are."
-            if call in PAIRED
+            if call in POINT_TO_POINT
             else "",
             ""
             if finished
             else f"Read the log of {who(gone, 'every other rank')}. If it ends without an error, "
             "look for a `sys.exit`, or for a kill in `dmesg` or the scheduler's record.",
-            *((AGREE, EVEN) if call in IN_A_STEP or (finished and call not in PAIRED) else ()),
+            *(
+                (STOP_TOGETHER, EVEN_BATCHES)
+                if call in TRAINING_STEP_CALLS or (finished and call not in POINT_TO_POINT)
+                else ()
+            ),
         ],
         confidence="likely" if gone or finished else "possible",
         label="lost its peer here",
         ranks=gone,
-        quotes=[*peer_errors.its_words(seen), *quoted(*clean[-1:])],
+        quotes=[*peer_errors.quote_message(seen), *quoted(*clean[-1:])],
     )
+
+
+def _exits_explained_by(evidence: Evidence, facts: Iterable[Fact]) -> list[Exit]:
+    """Return the exits with status 1 that these errors explain."""
+    ranks = ranks_of(facts)
+    return [
+        ended
+        for ended in evidence.of(Exit)
+        if ended.status == 1 and ranks.issuperset(ended.origin.ranks)
+    ]

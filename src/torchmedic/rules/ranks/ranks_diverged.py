@@ -38,26 +38,26 @@ class _Cause(NamedTuple):
     at: Frame | None
     label: str
     module: str | None = None
-    certain: bool = True  # that it is a fault
+    certain: bool = True  # False if the job may mean the weights to differ
 
 
 @rule("ranks-diverged", outcome="degraded")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     for copies in _replica_drift.models(evidence):
-        if apart := _replica_drift.drift(copies):
-            yield _diverged(copies, apart)
+        if drift := _replica_drift.drift(copies):
+            yield _diverged(copies, drift)
 
 
-def _diverged(copies: list[Replica], apart: _replica_drift.Drift) -> Claim:
-    cause = _cause(copies, apart)
-    whose = f"those of {wording.ranks(apart.odd_ranks)}" if apart.odd_ranks else "they"
+def _diverged(copies: list[Replica], drift: _replica_drift.Drift) -> Claim:
+    cause = _cause(copies, drift)
+    whose = f"those of {wording.ranks(drift.odd_ranks)}" if drift.odd_ranks else "they"
     return claim(
         *copies,
-        title=f"the ranks' weights have drifted apart by step {apart.apart_at}",
+        title=f"the ranks' weights have drifted apart by step {drift.apart_at}",
         explanation=[
-            f"They were still equal when step {apart.equal_at} began. At every look from step "
-            f"{apart.apart_at} to step {apart.last_at} {whose} differed."
-            if apart.equal_at < apart.apart_at
+            f"They were still equal when step {drift.equal_at} began. At every check from step "
+            f"{drift.apart_at} to step {drift.last_at} {whose} differed."
+            if drift.equal_at < drift.apart_at
             else "They were changed on some ranks between wrapping the model and its first update.",
             cause.why,
         ],
@@ -68,17 +68,17 @@ def _diverged(copies: list[Replica], apart: _replica_drift.Drift) -> Claim:
         label=cause.label,
         related=[place(copies[0].built, "the model is wrapped here")],
         module=cause.module,
-        step=apart.apart_at,
-        ranks=apart.odd_ranks,
+        step=drift.apart_at,
+        ranks=drift.odd_ranks,
     )
 
 
-def _cause(copies: list[Replica], apart: _replica_drift.Drift) -> _Cause:
+def _cause(copies: list[Replica], drift: _replica_drift.Drift) -> _Cause:
     copy = copies[0]
-    kinds = {parameter.kind for parameter in apart.parameters}
-    late = [parameter.name for parameter in apart.parameters if parameter.kind == "late"]
-    if apart.rates:
-        rates = (f"{rate:g} on {wording.ranks(ranks)}" for rate, ranks in apart.rates.items())
+    kinds = {parameter.kind for parameter in drift.parameters}
+    late = [parameter.name for parameter in drift.parameters if parameter.kind == "late"]
+    if drift.rates:
+        rates = (f"{rate:g} on {wording.ranks(ranks)}" for rate, ranks in drift.rates.items())
         return _Cause(
             f"The learning rate was {wording.listed(rates, MAX_NAMES)}.",
             "Step the scheduler on every rank. If it follows a metric, `all_reduce` that first.",
@@ -96,7 +96,7 @@ def _cause(copies: list[Replica], apart: _replica_drift.Drift) -> _Cause:
             layers.pop() if len(layers) == 1 else None,
         )
     if kinds == {"outside"}:
-        shapes = wording.listed((parameter.name for parameter in apart.parameters), MAX_NAMES)
+        shapes = wording.listed((parameter.name for parameter in drift.parameters), MAX_NAMES)
         return _Cause(
             "The optimizer also trains parameters outside the wrapped model, whose gradients DDP "
             f"does not average. Only these differ; by shape: {shapes}.",

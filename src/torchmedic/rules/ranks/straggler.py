@@ -1,6 +1,6 @@
 """One rank was alive and busy with work of its own while the others waited for it.
 
-A rank that is slower in every step sets the pace for all: its data is on slower storage, its
+A rank that is slower in every step slows down all of them: its data is on slower storage, its
 samples are larger, or it does work that the others skip. `torchmedic run` samples each rank's
 stack, and names the rank and the line when they add 30% or more to the usual step. An occasional
 save or evaluation is not counted, nor is time that a busy machine takes away. With GPUs only
@@ -20,13 +20,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, Effect, claim, place
-from torchmedic.analysis.hangs.timeouts import Standstill, standstill
+from torchmedic.analysis.hangs.timeouts import Timeouts, standstill
 from torchmedic.analysis.ranks import ranks_of, who
 from torchmedic.analysis.timing import rank_traces, stragglers
-from torchmedic.analysis.timing.profile_rows import duration
 from torchmedic.model import wording
 from torchmedic.model.collectives import ProgressBarAdvanced
 from torchmedic.model.evidence import Evidence
+from torchmedic.model.units import duration, rough_duration
 from torchmedic.rules.rule import rule
 
 # Context managers that hold the other ranks back while the first one works.
@@ -76,43 +76,47 @@ LONGER = "If the work must stay on one rank, raise `timeout=` in `init_process_g
     outcome="hung",
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from map(_slow, stragglers.lags(evidence))
+    yield from map(_from_live_run, stragglers.live_lags(evidence))
     yield from map(
-        _slow_in_traces, filter(None, map(rank_traces.lag_in, rank_traces.jobs(evidence)))
+        _from_traces, filter(None, map(stragglers.trace_lag, rank_traces.jobs(evidence)))
     )
-    still = standstill(evidence)
-    if still is None or 0 in still.waiting:
+    timeouts = standstill(evidence)
+    if timeouts is None or 0 in timeouts.waiting:
         return
     if moving := evidence.of(ProgressBarAdvanced):
         yield _busy(
-            still,
+            timeouts,
             f"A progress bar went on from {moving[0].before} to {moving[0].after} of "
             f"{moving[0].total} at its usual pace during the timeout. Rank 0 usually draws it, so "
             "it was probably busy with work that the others do not share.",
             "Give all ranks the same number of batches, and split evaluation between them.",
             moving[0],
         )
-    elif any(seen.calls(*FIRST_GOES_ALONE) for seen in still.timeouts):
+    elif any(seen.calls(*FIRST_GOES_ALONE) for seen in timeouts.errors):
         yield _busy(
-            still,
+            timeouts,
             "The ranks wait here while rank 0 runs the block alone, and it did not finish in time.",
             "Prepare and cache the data in a single process before the job.",
         )
 
 
-def _slow(lag: stragglers.Lag) -> Claim:
+def _title(name: str, loading: bool, share: float) -> str:
+    slow = "slow to load its data" if loading else "slow"
+    return f"{name} is {slow}, and costs the other ranks {share:.0%} of each step"
+
+
+def _from_live_run(lag: stragglers.LiveLag) -> Claim:
     slowest, others = lag.slow[0], wording.ranks(ranks_of(lag.others))
     name = wording.ranks(slowest.origin.ranks)
     loading = lag.line is not None and lag.line.doing == "loading"
     steps = stragglers.steps_of(slowest)
     return claim(
         *lag.slow,
-        title=f"{name} is slow{' to load its data' * loading}, and costs the other ranks "
-        f"{lag.extra / lag.step:.0%} of each step",
+        title=_title(name, loading, lag.extra / lag.step),
         explanation=[
             f"A step takes {duration(lag.step)}. {name.capitalize()} needs about "
             f"{duration(lag.extra)} more for its own work than {others}, which must wait for it: "
-            f"{wording.duration(lag.extra * steps)} in the {steps:,} steps that were sampled.",
+            f"{rough_duration(lag.extra * steps)} in the {steps:,} steps that were sampled.",
             f"Also slow: {wording.ranks(ranks_of(lag.slow[1:]))}." if lag.slow[1:] else "",
         ],
         fix=[
@@ -132,7 +136,7 @@ def _slow(lag: stragglers.Lag) -> Claim:
     )
 
 
-def _slow_in_traces(lag: rank_traces.TraceLag) -> Claim:
+def _from_traces(lag: stragglers.TraceLag) -> Claim:
     slowest, step = lag.slow[0], lag.slow[0].step_seconds
     name, others = wording.ranks(slowest.origin.ranks), wording.ranks(ranks_of(lag.others))
     doing, fix = PARTS[lag.part]
@@ -140,13 +144,12 @@ def _slow_in_traces(lag: rank_traces.TraceLag) -> Claim:
     also = ranks_of(lag.slow[1:])
     return claim(
         *lag.slow,
-        title=f"{name} is slow{' to load its data' * loading}, and costs the other ranks "
-        f"{share:.0%} of each step",
+        title=_title(name, loading, share),
         explanation=[
             f"{name.capitalize()} spends {duration(slowest.part(lag.part))} a step {doing}, "
-            f"against {duration(rank_traces.mean_part(lag.others, lag.part))} on {others}.",
+            f"against {duration(stragglers.mean_part(lag.others, lag.part))} on {others}.",
             f"The others wait for it in collectives, where they spend "
-            f"{duration(rank_traces.mean_part(lag.others, 'communication'))} and it spends "
+            f"{duration(stragglers.mean_part(lag.others, 'communication'))} and it spends "
             f"{duration(slowest.part('communication'))}.",
             f"Also slow: {wording.ranks(also)}." if also else "",
             f"A fix saves at most {duration(lag.seconds)} of a {duration(step)} step.",
@@ -164,17 +167,18 @@ def _slow_in_traces(lag: rank_traces.TraceLag) -> Claim:
     )
 
 
-def _busy(still: Standstill, why: str, fix: str, *also: ProgressBarAdvanced) -> Claim:
+def _busy(timeouts: Timeouts, why: str, fix: str, *also: ProgressBarAdvanced) -> Claim:
     return claim(
-        *still.cites,
+        *timeouts.cites,
         *also,
-        title=f"{who(still.waiting)} waited{still.how_long} in {still.what} while rank 0 was busy",
+        title=f"{who(timeouts.waiting)} waited{timeouts.how_long} in {timeouts.what} while rank 0 "
+        "was busy",
         explanation=[why],
         fix=[fix, LONGER],
         confidence="likely",
-        at=still.frame,
+        at=timeouts.frame,
         located=False,
         label="waited here",
         ranks=[0],
-        quotes=still.quotes,
+        quotes=timeouts.quotes,
     )

@@ -38,7 +38,9 @@ UNUSED = (
 )
 NAMES = r"Parameters which did not receive grad for rank \d+:\s*([\w.]+(?:, *[\w.]+)*)"
 INDICES = r"Parameter indices which did not receive grad for rank \d+:((?: \d+)+)( *\.\.\.)?"
-ALREADY_SEARCHING = r"Since `?find_unused_parameters=True`? is enabled|detection is already enabled"
+ALREADY_FINDS_UNUSED = (
+    r"Since `?find_unused_parameters=True`? is enabled|detection is already enabled"
+)
 MAX_LAYERS = 4
 
 
@@ -50,25 +52,26 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     every = error_matches(evidence, UNUSED)
     for seen in every:
         if (reduction := scene_of(seen).reduction) and reduction.names:
-            yield _named(seen, reduction, every)
+            yield _from_probe(seen, reduction, every)
             return
     # Interleaving can cut a rank's message short; the longest has the names.
     if every:
-        yield _unused(evidence, max(every, key=lambda seen: len(seen.fact.text)), every)
+        yield _from_message(evidence, max(every, key=lambda seen: len(seen.fact.text)), every)
 
 
-def _named(seen: ErrorMatch, reduction: DdpReduction, every: list[ErrorMatch]) -> Claim:
+def _from_probe(seen: ErrorMatch, reduction: DdpReduction, every: list[ErrorMatch]) -> Claim:
     names, layers = reduction.names, reduction.layers
     everything = len(names) == reduction.managed
     shown = [layer.path for layer in layers] or names
     what = wording.listed((f"`{name}`" for name in shown), MAX_LAYERS)
     more = "At least " if re.search(r"\d \.\.\.", seen.fact.text) else ""
-    why, fix = _diagnosis(reduction, seen)
+    why, fix = _cause(reduction, seen)
     built = None if everything or not layers else layers[0].built
     raised_at = seen.last.own_frame if seen.last else None
+    cited = peer_errors.cited(every)
     return claim(
         *seen.cites,
-        *peer_errors.cited(every),
+        *cited,
         title=f"{'no parameter got a' if everything else f'{what} got no'} gradient, so DDP could "
         "not finish the step",
         explanation=[
@@ -86,12 +89,12 @@ def _named(seen: ErrorMatch, reduction: DdpReduction, every: list[ErrorMatch]) -
             place(reduction.wrapped, "the model is wrapped here"),
         ],
         module=layers[0].path if len(layers) == 1 and not everything else None,
-        ranks=ranks_of(peer_errors.cited(every)),
+        ranks=ranks_of(cited),
         quotes=(),
     )
 
 
-def _diagnosis(reduction: DdpReduction, seen: ErrorMatch) -> tuple[str, list[str]]:
+def _cause(reduction: DdpReduction, seen: ErrorMatch) -> tuple[str, list[str]]:
     if reduction.frozen or reduction.replaced:
         verb, done = ("Freeze", "frozen") if reduction.frozen else ("Replace", "replaced")
         return (
@@ -108,7 +111,7 @@ def _diagnosis(reduction: DdpReduction, seen: ErrorMatch) -> tuple[str, list[str
     return why, _advice(seen.text)
 
 
-def _unused(evidence: Evidence, seen: ErrorMatch, every: list[ErrorMatch]) -> Claim:
+def _from_message(evidence: Evidence, seen: ErrorMatch, every: list[ErrorMatch]) -> Claim:
     named = peer_errors.details(evidence, seen.fact, NAMES)
     numbered = peer_errors.details(evidence, seen.fact, INDICES)
     names = re.split(r", *", named[1]) if named else []
@@ -121,15 +124,16 @@ def _unused(evidence: Evidence, seen: ErrorMatch, every: list[ErrorMatch]) -> Cl
         what = more + wording.count(len(indices), "parameter")
     else:
         what = "some trainable parameters"
+    cited = peer_errors.cited(every)
     return claim(
         *seen.cites,
-        *peer_errors.cited(every),
+        *cited,
         title=f"{what} got no gradient, so DDP could not finish the step",
         explanation=[
             f"DDP waits for every trainable parameter; {wording.count(len(names), 'is', 'are')} "
             "missing."
             if names
-            else f"Counting those of `model.parameters()` that train, they are number "
+            else f"Among the trainable ones of `model.parameters()`, their indices are "
             f"{wording.listed(indices, 8)}."
             if indices
             else "DDP waits for a gradient for every trainable parameter.",
@@ -143,7 +147,7 @@ def _unused(evidence: Evidence, seen: ErrorMatch, every: list[ErrorMatch]) -> Cl
             *_advice(seen.text),
         ],
         module=layers[0] if len(layers) == 1 else None,
-        ranks=ranks_of(peer_errors.cited(every)),
+        ranks=ranks_of(cited),
         quotes=(),
     )
 
@@ -154,7 +158,7 @@ def _advice(text: str) -> list[str]:
             "`static_graph=True` promises that each step uses the same parameters, and this model "
             "does not. Replace it with `find_unused_parameters=True`."
         ]
-    if re.search(ALREADY_SEARCHING, text):
+    if re.search(ALREADY_FINDS_UNUSED, text):
         return [
             "`find_unused_parameters` is already on, so an output of `forward` does not reach the "
             "loss, or a backward was skipped. Return only what the loss uses, or detach the rest."

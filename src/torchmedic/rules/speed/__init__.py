@@ -1,1 +1,1 @@
-"""Time that is wasted."""
+"""Wasted time, found in live runs, profiler traces and profiles."""

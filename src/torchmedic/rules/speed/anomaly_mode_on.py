@@ -19,15 +19,16 @@ import math
 from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.timing.profile_rows import TORCH, Cost, Timings, duration, timings
+from torchmedic.analysis.timing.profile_rows import TORCH, Cost, Profile, profiles_of
 from torchmedic.model.evidence import Evidence
+from torchmedic.model.units import duration
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.probe.schema.waste import AnomalyMode
 from torchmedic.rules.rule import rule
 from torchmedic.rules.speed import _waste
 
 MIN_SHARE = 0.1
-MIN_SECONDS_ON, MIN_SHARE_ON = 0.2, 0.25  # less is a look at a few steps
+MIN_SECONDS_ON, MIN_SHARE_ON = 0.2, 0.25  # less is deliberate, for a few steps
 SMALL_SHARE = 0.05
 MIN_STACKS = 200  # logging and warnings take a few stacks; one for each op makes thousands
 WHOLE = r"(?:^|/)traceback\.py:format_stack$"
@@ -45,18 +46,22 @@ FIX = (
 
 @rule("anomaly-mode-on", anchors=ANNOUNCED, outcome="degraded")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from _waste.first_of(evidence, "anomaly-mode-on", _live(evidence), _read(evidence))
+    yield from _waste.best_source(
+        evidence, "anomaly-mode-on", _from_live_run(evidence), _from_text(evidence)
+    )
 
 
-def _live(evidence: Evidence) -> Iterator[Claim]:
+def _from_live_run(evidence: Evidence) -> Iterator[Claim]:
     facts = [fact for fact in evidence.of(AnomalyMode) if _was_left_on(fact)]
     # After a failure it was most likely on to find that.
     if not facts or any(raised.name != "KeyboardInterrupt" for raised in evidence.failures()):
         return
     fact = max(facts, key=_waste.share_of)
     span, share = fact.span, _waste.share_of(fact)
-    looks = max(span.looks, 1)
-    at_most = share + 2 * math.sqrt(share / looks) + 3 / looks  # what the samples cannot rule out
+    samples = max(span.looks, 1)
+    at_most = (
+        share + 2 * math.sqrt(share / samples) + 3 / samples
+    )  # what the samples cannot rule out
     flag = fact.switched is not None and "lightning" in fact.library
     proof = _waste.proof_of(evidence, "anomaly-mode-on")
     saved = 1 - proof.after / proof.before if proof and proof.proven else 0.0
@@ -81,7 +86,7 @@ def _live(evidence: Evidence) -> Iterator[Claim]:
         at=fact.switched,
         label="this leads to it" if fact.library and not flag else "switched on here",
         share=share,
-        ranks=_waste.at_fault(facts),
+        ranks=_waste.ranks_at_fault(facts),
     )
 
 
@@ -89,7 +94,9 @@ def _was_left_on(fact: AnomalyMode) -> bool:
     span = fact.span
     least = _waste.TRIAL_SECONDS if span.cut_short else MIN_SECONDS_ON
     much = _waste.share_of(fact, fact.on_seconds) >= MIN_SHARE_ON
-    long = span.steps >= _waste.FEWEST_STEPS and fact.on_seconds * _waste.unqueued(span) >= least
+    long = (
+        span.steps >= _waste.MIN_STEPS and fact.on_seconds * _waste.share_with_core(span) >= least
+    )
     return long and (much or _waste.share_of(fact) >= MIN_SHARE)
 
 
@@ -102,23 +109,25 @@ def _live_fix(fact: AnomalyMode, flag: bool) -> str:
     return f"Remove this use of anomaly detection. {later}" if fact.switched else FIX
 
 
-def _read(evidence: Evidence) -> Iterator[Claim]:
-    costs = [(table, _recording(table)) for table in timings(evidence, "functions")]
-    dear = [(table, cost) for table, cost in costs if _is_autograd(table, cost)]
-    if dear:
-        yield _measured(*max(dear, key=lambda pair: pair[1].share))
-    elif not evidence.of(AnomalyMode):  # else the probe has measured it
-        yield from itertools.islice(itertools.chain(_caught(evidence), _announced(evidence)), 1)
+def _from_text(evidence: Evidence) -> Iterator[Claim]:
+    costs = [(table, _recording(table)) for table in profiles_of(evidence, "functions")]
+    costly = [(table, cost) for table, cost in costs if _is_autograd(table, cost)]
+    if costly:
+        yield _profile_claim(*max(costly, key=lambda pair: pair[1].share))
+    elif not evidence.of(AnomalyMode):  # otherwise the probe has measured it
+        yield from itertools.islice(
+            itertools.chain(_from_interrupt(evidence), _from_warning(evidence)), 1
+        )
 
 
-def _recording(table: Timings) -> Cost:
+def _recording(table: Profile) -> Cost:
     recording, formatting = table.outermost(RECORDING), table.outermost(FORMATTING)
     seconds = recording.seconds + formatting.seconds
     parts = table.cost((*recording.rows, *formatting.rows), seconds, recording.calls)
     return table.outermost(WHOLE) or parts
 
 
-def _is_autograd(table: Timings, cost: Cost) -> bool:
+def _is_autograd(table: Profile, cost: Cost) -> bool:
     return (
         cost.share >= MIN_SHARE
         and cost.calls >= MIN_STACKS
@@ -127,8 +136,8 @@ def _is_autograd(table: Timings, cost: Cost) -> bool:
     )
 
 
-def _measured(table: Timings, cost: Cost) -> Claim:
-    checks = table.added(FILE_CHECKS)
+def _profile_claim(table: Profile, cost: Cost) -> Claim:
+    checks = table.summed(FILE_CHECKS)
     return claim(
         *cost.rows,
         title=f"{cost.share:.0%} of {table.whole} goes to recording Python stacks",
@@ -147,8 +156,8 @@ def _measured(table: Timings, cost: Cost) -> Claim:
     )
 
 
-def _caught(evidence: Evidence) -> Iterator[Claim]:
-    """Ctrl-C lands in `format_stack`, below a line that does not call it."""
+def _from_interrupt(evidence: Evidence) -> Iterator[Claim]:
+    """Report a Ctrl-C that landed in `format_stack`, below a line that does not call it."""
     for raised in evidence.of(Raised):
         names = [frame.function for frame in raised.frames]
         if raised.name != "KeyboardInterrupt" or "format_stack" not in names[1:]:
@@ -170,7 +179,7 @@ def _caught(evidence: Evidence) -> Iterator[Claim]:
             )
 
 
-def _announced(evidence: Evidence) -> Iterator[Claim]:
+def _from_warning(evidence: Evidence) -> Iterator[Claim]:
     if any(evidence.failures()):  # it was turned on to find this very failure
         return
     for line, _ in evidence.lines(r"Anomaly Detection has been enabled|turned on .*detect_anomaly"):

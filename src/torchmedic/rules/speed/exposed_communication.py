@@ -16,19 +16,19 @@ from collections.abc import Iterator
 from statistics import fmean, median_low
 
 from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.timing.profile_rows import duration
 from torchmedic.analysis.timing.rank_traces import (
-    MIN_SECONDS,
+    MIN_TRACE_SECONDS,
     Waste,
-    aligned,
-    exposed,
+    common_steps,
+    communication_seconds,
     jobs,
-    number,
 )
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.traces import ProfilerTrace
+from torchmedic.model.units import duration
 from torchmedic.rules.rule import rule
+from torchmedic.rules.speed._traces import number
 
 MIN_SHARE = 0.2  # the last bucket of gradients can never be hidden
 FIXES = (
@@ -63,37 +63,41 @@ REDUCE_LESS = (
 @rule("exposed-communication", outcome="degraded")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     every = jobs(evidence)
-    found = filter(None, (_waste(job, len(every) > 1) for job in every))
-    yield from map(_exposed, sorted(found, key=lambda waste: -waste.share))
+    found = filter(None, (_exposed_waste(job, len(every) > 1) for job in every))
+    yield from map(_claim, sorted(found, key=lambda waste: -waste.share))
 
 
-def _waste(job: list[ProfilerTrace], among_other_jobs: bool) -> Waste | None:
+def _exposed_waste(job: list[ProfilerTrace], among_other_jobs: bool) -> Waste | None:
     job = [trace for trace in job if trace.complete and not trace.gpu_unseen]
     if not job:
         return None
     # Any rank but the last to arrive also counts the time that it waits for the others.
-    least = [min(steps, key=exposed) for steps in zip(*aligned(job), strict=True)]
-    usual = median_low(exposed(step) / step.seconds if step.seconds else 0.0 for step in least)
-    seconds = fmean(map(exposed, least))
+    least = [
+        min(steps, key=communication_seconds) for steps in zip(*common_steps(job), strict=True)
+    ]
+    usual = median_low(
+        communication_seconds(step) / step.seconds if step.seconds else 0.0 for step in least
+    )
+    seconds = fmean(map(communication_seconds, least))
     trace = min(job, key=lambda trace: trace.part("communication"))
-    if usual < MIN_SHARE or seconds < MIN_SECONDS or not trace.collectives:
+    if usual < MIN_SHARE or seconds < MIN_TRACE_SECONDS or not trace.collectives:
         return None
     return Waste(trace, seconds, job, job, among_other_jobs)
 
 
-def _exposed(waste: Waste) -> Claim:
-    trace, dearest = waste.trace, waste.trace.collectives[0]
+def _claim(waste: Waste) -> Claim:
+    trace, slowest = waste.trace, waste.trace.collectives[0]
     listed = [
         f"`{row.name}` ({number(row.calls)} for {duration(row.seconds)})"
         for row in trace.collectives[:3]
     ]
     everyone = trace.world is not None and len(waste.job) >= trace.world > 1
     seen = wording.count(len(waste.job), "trace")
-    name = dearest.name.lower()
+    name = slowest.name.lower()
     return claim(
         trace,
         title=f"{waste.share:.0%} of {waste.whole} is communication that no computation hides, "
-        f"mostly `{dearest.name}`",
+        f"mostly `{slowest.name}`",
         explanation=[
             f"The collectives{' in a step' * trace.marked} are {wording.listed(listed)}.",
             f"Even the last of the {trace.world} ranks to arrive spends this long, so no slow "
@@ -116,5 +120,5 @@ def _exposed(waste: Waste) -> Claim:
         confidence="possible" if len(trace.steps) < 2 else "confirmed" if everyone else "likely",
         share=waste.share,
         ranks=[],
-        quotes=waste.quotes(dearest.name),
+        quotes=waste.quotes(slowest.name),
     )

@@ -5,22 +5,25 @@ The model is idle whenever the next batch is not ready. A profile shows the wait
 workers, as `select.poll`, `_thread.lock` or `WaitForMultipleObjects`.
 
 - With `num_workers=0`, loading and training take turns. Use workers.
-- With workers, they are too few or each sample is too dear. A profile of the main process cannot
+- With workers, they are too few or each sample is too slow. A profile of the main process cannot
   see into them, but `torchmedic run` does, and names the slow line.
 
 A faster model or GPU does not help until the wait is gone.
 
-`torchmedic run` warns from 30% of a long run, and from 60% of one that loses under a second, if
-a batch keeps it waiting for 4 ms or more. Time in which a busy machine had no core for the job is
-not counted. A profiler trace is read for the same wait.
+`torchmedic run` warns if the wait is at least 4 ms a batch and 30% of the run. A run that loses
+under a second needs about 60%. Time in which a busy machine had no core for the job is not counted.
+A profiler trace is read for the same wait.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from statistics import fmean
 from typing import NamedTuple
 
 from torchmedic.analysis.claims import Claim, claim, place
+from torchmedic.analysis.timing import stragglers
 from torchmedic.analysis.timing.profile_rows import (
     BACKWARD,
     BLOCKED,
@@ -28,20 +31,23 @@ from torchmedic.analysis.timing.profile_rows import (
     LOADER_OPERATOR,
     TORCH,
     Cost,
-    Timings,
-    duration,
+    Profile,
+    profiles_of,
     stalls,
-    timings,
 )
+from torchmedic.analysis.timing.rank_traces import MIN_TRACE_SECONDS, Waste, located, wastes
+from torchmedic.analysis.timing.stragglers import trace_lag
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import CONFIDENCES, Confidence
-from torchmedic.probe.schema.waste import DataWait, LineCost, Respawns
+from torchmedic.model.traces import ProfilerTrace
+from torchmedic.model.units import duration
+from torchmedic.probe.schema.waste import MAX_WORKERS, DataWait, LineCost, Respawns
 from torchmedic.rules.rule import rule
-from torchmedic.rules.speed import _data_waits, _waste
-from torchmedic.rules.speed._traces import input_bound_in_trace
+from torchmedic.rules.speed import _waste
+from torchmedic.rules.speed._traces import in_function
 
-MIN_SHARE = 0.25
+MIN_PROFILE_SHARE = 0.25
 MIN_SHARE_OF_A_LINE = 0.15
 MOSTLY_ASLEEP = 0.4  # of the loading time on a core
 FETCH_PHASE = r"train_dataloader_next|get_train_batch|fetch_next_train_batch|train_dataloader_idx"
@@ -54,10 +60,19 @@ DECODING = (
 )
 WITH_WORKERS = r"_MultiProcessing|dataloader\.py:_try_get_data$|posix\.fork\}|\.CreateProcess\}"
 IN_PROCESS = r"_SingleProcess|(?:^|/)fetch\.py:fetch$"
+THRESHOLD = _waste.Threshold(seconds=0.5, short_share=0.6, long_share=0.3)
+MIN_STACK_SAMPLES = 8
+# Indexing and stacking an in-memory batch takes less than this, even if that dominates a tiny step.
+MIN_BATCH_SECONDS = 0.004
+VERY_LONG_SECONDS, MIN_BATCH_SECONDS_IF_VERY_LONG = 120.0, 0.001
+MIN_TRACE_SHARE = 0.2
+ONE_STALL = 0.8  # of the whole wait
+MORE_WORKERS = "The workers do not keep up. Raise `num_workers` if cores are free."
+CHEAPER_SAMPLES = "Make a sample cheaper: decode and resize once, ahead of time, onto a local disk."
 
 
-class Wait(NamedTuple):
-    table: Timings
+class ProfiledWait(NamedTuple):
+    table: Profile
     cost: Cost
     confidence: Confidence = "confirmed"
     note: str = ""
@@ -65,17 +80,17 @@ class Wait(NamedTuple):
 
 @rule("input-bound", outcome="degraded")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    # The probe also tells a busy machine and a worker's start from a slow loader. A trace adds
-    # only whether a device was idle.
+    # On the CPU the probe knows better than a trace: it can rule out a busy machine and a worker's
+    # start. A trace only adds whether a device was idle.
     judged = [*evidence.of(DataWait), *evidence.of(Respawns)]
     on_cpu = any(not fact.span.on_device for fact in judged)
-    traced = () if on_cpu else input_bound_in_trace(evidence)
-    sources = _live(evidence), traced, _profiled(evidence)
-    yield from _waste.first_of(evidence, "input-bound", *sources)
+    traced = () if on_cpu else _from_traces(evidence)
+    sources = _from_live_run(evidence), traced, _from_profiles(evidence)
+    yield from _waste.best_source(evidence, "input-bound", *sources)
 
 
-def _live(evidence: Evidence) -> Iterator[Claim]:
-    facts = _data_waits.starved(evidence)
+def _from_live_run(evidence: Evidence) -> Iterator[Claim]:
+    facts = _long_waits(evidence)
     if not facts:
         return
     fact = facts[0]
@@ -95,23 +110,23 @@ def _live(evidence: Evidence) -> Iterator[Claim]:
             f"{duration(loader.seconds / max(loader.batches, 1))} to make a batch."
             if loader.workers
             else "The loader has no workers, so loading and training take turns.",
-            "The device may be working off its queue for part of the wait."
+            "The device may still be running queued work for part of the wait."
             if span.on_device
             else "",
         ],
-        fix=[_cheaper(fact, top), _more_workers(fact)],
+        fix=[_cheaper_loading_fix(fact, top), _more_workers_fix(fact)],
         severity="warning",
         confidence="likely" if span.on_device else "confirmed",
         at=top.frame or loader.built or fact.loop,
-        label=_part(top, sampled) if top.frame else "this loader",
+        label=_share_label(top, sampled) if top.frame else "this loader",
         related=[
             place(top.entry, "called from here"),
             place(loader.built, f"built with {workers if loader.workers else 'no workers'}")
             or place(fact.loop, "the job waits here"),
-            *(place(line.frame, _part(line, sampled)) for line in lines[1:3]),
+            *(place(line.frame, _share_label(line, sampled)) for line in lines[1:3]),
         ],
         share=_waste.share_of(fact),
-        ranks=_waste.at_fault(facts),
+        ranks=_waste.ranks_at_fault(facts),
     )
 
 
@@ -120,12 +135,12 @@ def _callee(line: LineCost) -> str:
     return f"`{function}` of {package}" if function else ""
 
 
-def _part(line: LineCost, sampled: float) -> str:
+def _share_label(line: LineCost, sampled: float) -> str:
     callee = f", mostly in {_callee(line)}" if line.name else ""
     return f"{line.seconds / sampled:.0%} of the loading time{callee}"
 
 
-def _cheaper(fact: DataWait, line: LineCost) -> str:
+def _cheaper_loading_fix(fact: DataWait, line: LineCost) -> str:
     if fact.computing() < MOSTLY_ASLEEP:
         return (
             "Loading mostly waits, as for a disk or a server. Cache the samples locally, or "
@@ -135,55 +150,59 @@ def _cheaper(fact: DataWait, line: LineCost) -> str:
         return "Make that line cheaper: do its work once, ahead of time, or on whole arrays."
     if line.name.startswith("torch:"):
         return "For tensors that are in memory, slice whole batches: `x[order[i : i + size]]`."
-    return _waste.CHEAPER_SAMPLES
+    return CHEAPER_SAMPLES
 
 
-def _more_workers(fact: DataWait) -> str:
+def _more_workers_fix(fact: DataWait) -> str:
     loader, needed = fact.loaders[0], fact.workers_needed()
     if needed <= loader.workers:
         cores = wording.count(fact.span.cores, "core")
         return f"More workers would not help: this process has {cores}."
     setting = _waste.option(f"num_workers={needed}", loader.built)
-    split = " Split the stream between them, or each deals all of it." * loader.iterable
+    split = " Split the stream between them, or each yields all of it." * loader.iterable
     return f"Or load more in parallel: try {setting}.{split}"
 
 
-def _profiled(evidence: Evidence) -> Iterator[Claim]:
-    tables = timings(evidence, "functions", "operators", "phases")
-    waits = [wait for wait in map(_wait, tables) if wait and wait.cost.share >= MIN_SHARE]
+def _from_profiles(evidence: Evidence) -> Iterator[Claim]:
+    tables = profiles_of(evidence, "functions", "operators", "phases")
+    waits = [
+        wait
+        for wait in map(_profiled_wait, tables)
+        if wait and wait.cost.share >= MIN_PROFILE_SHARE
+    ]
     if waits:
-        # An operator table leaves out the time in Python, so the longest profile is the truest.
-        yield _starved(max(waits, key=lambda wait: wait.table.seconds), waits, tables)
+        # An operator table leaves out the time in Python, so the longest profile is used.
+        yield _profile_claim(max(waits, key=lambda wait: wait.table.seconds), waits, tables)
 
 
-def _wait(table: Timings) -> Wait | None:
+def _profiled_wait(table: Profile) -> ProfiledWait | None:
     if table.profile.of == "phases":
         return _phase_wait(table)
     if table.profile.section:  # Lightning's sections are compared as phases
         return None
-    fetching = table.outermost(LOADER_NEXT) or table.added(LOADER_OPERATOR)
+    fetching = table.outermost(LOADER_NEXT) or table.summed(LOADER_OPERATOR)
     if fetching := fetching or table.outermost(LIGHTNING_OPERATOR):
-        return Wait(table, fetching)
+        return ProfiledWait(table, fetching)
     if not table.matching(TORCH):
         return None
-    blocked, decoding = table.added(BLOCKED), table.added(DECODING)
+    blocked, decoding = table.summed(BLOCKED), table.summed(DECODING)
     if decoding.seconds > blocked.seconds:
         note = "Samples are read and decoded in the training process itself."
-        return Wait(table, decoding, "likely", note)
+        return ProfiledWait(table, decoding, "likely", note)
     if not blocked:
         return None
     trains = table.matching(WITH_WORKERS) or table.matching(BACKWARD)
     note = f"`{blocked.rows[0].name}` is where a DataLoader waits for its workers."
-    return Wait(table, blocked, "likely" if trains else "possible", note)
+    return ProfiledWait(table, blocked, "likely" if trains else "possible", note)
 
 
-def _phase_wait(table: Timings) -> Wait | None:
+def _phase_wait(table: Profile) -> ProfiledWait | None:
     fetching, training = table.outermost(FETCH_PHASE), table.outermost(TRAIN_PHASE)
-    training = training or table.added(OLD_TRAIN_PHASES)
+    training = training or table.summed(OLD_TRAIN_PHASES)
     if not fetching or not (training or table.profile.seconds):
         return None
     if not training:
-        return Wait(table, fetching)
+        return ProfiledWait(table, fetching)
     # The total also holds start-up and validation; the loop is these two.
     loop = fetching.seconds + training.seconds
     share = fetching.seconds / loop if loop else 0.0
@@ -191,10 +210,12 @@ def _phase_wait(table: Timings) -> Wait | None:
         f"Fetching batches takes {duration(fetching.seconds)}; training on them takes "
         f"{duration(training.seconds)}."
     )
-    return Wait(table, Cost(fetching.rows, fetching.seconds, fetching.calls, share), note=note)
+    return ProfiledWait(
+        table, Cost(fetching.rows, fetching.seconds, fetching.calls, share), note=note
+    )
 
 
-def _starved(wait: Wait, waits: list[Wait], tables: list[Timings]) -> Claim:
+def _profile_claim(wait: ProfiledWait, waits: list[ProfiledWait], tables: list[Profile]) -> Claim:
     table, cost = wait.table, wait.cost
     phases = table.profile.of == "phases"
     whole = "the training loop" if phases and wait.note else table.whole
@@ -216,7 +237,7 @@ def _starved(wait: Wait, waits: list[Wait], tables: list[Timings]) -> Claim:
             else "",
             "The model is idle meanwhile, so a faster model or GPU would gain little.",
         ],
-        fix=_advice(wait, tables),
+        fix=_profile_advice(wait, tables),
         severity="warning",
         confidence=confidence,
         share=cost.share,
@@ -224,14 +245,124 @@ def _starved(wait: Wait, waits: list[Wait], tables: list[Timings]) -> Claim:
     )
 
 
-def _advice(wait: Wait, tables: list[Timings]) -> list[str]:
+def _profile_advice(wait: ProfiledWait, tables: list[Profile]) -> list[str]:
     run = [table for table in tables if table.profile.section] or [wait.table]
-    if any(table.matching(WITH_WORKERS) or table.added(BLOCKED).share > 0.5 for table in run):
+    if any(table.matching(WITH_WORKERS) or table.summed(BLOCKED).share > 0.5 for table in run):
         return [
-            _waste.MORE_WORKERS,
-            f"{_waste.CHEAPER_SAMPLES} One profile with `num_workers=0` shows what is dear.",
+            MORE_WORKERS,
+            f"{CHEAPER_SAMPLES} One profile with `num_workers=0` shows what is slow.",
         ]
     if any(table.matching(f"{IN_PROCESS}|{DECODING}") for table in run):
         needed = wait.cost.share / max(1 - wait.cost.share, 0.01)
-        return [_waste.first_workers(needed), _waste.CHEAPER_SAMPLES]
-    return ["Raise the loader's `num_workers` if cores are free.", _waste.CHEAPER_SAMPLES]
+        return [add_workers_fix(needed), CHEAPER_SAMPLES]
+    return ["Raise the loader's `num_workers` if cores are free.", CHEAPER_SAMPLES]
+
+
+def _long_waits(evidence: Evidence) -> list[DataWait]:
+    """Return the waits that matter, the longest first. A straggler's is left to that rule."""
+    waits = [wait for wait in evidence.of(DataWait) if wait.loaders and _matters(wait)]
+    lagging = {timing.origin.ranks for lag in stragglers.live_lags(evidence) for timing in lag.slow}
+    waits = [wait for wait in waits if wait.origin.ranks not in lagging]
+    return sorted(waits, key=lambda wait: -wait.seconds)
+
+
+def _matters(wait: DataWait) -> bool:
+    span = wait.span
+    if span.looks < MIN_STACK_SAMPLES or span.batches <= 0:
+        return False
+    if wait.loaders[0].workers:
+        rest = _waste.other_seconds(wait)
+        seconds = _wait_due_to_workers(wait, rest)
+    else:
+        seconds = wait.seconds * _waste.share_with_core(span)
+        rest = (span.seconds - wait.seconds) * _waste.share_with_core(span)
+    seconds = min(seconds, wait.seconds - wait.longest)  # one stall, or a suspended job
+    very_long = seconds >= VERY_LONG_SECONDS
+    least = MIN_BATCH_SECONDS_IF_VERY_LONG if very_long else MIN_BATCH_SECONDS
+    if seconds < least * span.batches:
+        return False
+    return THRESHOLD.is_met(span, seconds, seconds / (seconds + max(rest, 0.0)))
+
+
+def _wait_due_to_workers(wait: DataWait, rest: float) -> float:
+    """Estimate the part of the wait that the workers' own work explains, from the first one."""
+    supply = sum(
+        max(loader.seconds - loader.queued, loader.ran * loader.workers / max(wait.span.cores, 1))
+        for loader in wait.loaders
+    )
+    without_queue = wait.seconds - sum(loader.queued for loader in wait.loaders)
+    return min(wait.seconds, supply, max(without_queue, supply - rest))
+
+
+def _from_traces(evidence: Evidence) -> Iterator[Claim]:
+    for waste in wastes(evidence, _trace_cost):
+        lag = trace_lag(waste.job)
+        if not (lag and lag.part == "data" and len(lag.slow) >= len(waste.affected)):  # a straggler
+            yield _trace_claim(waste)
+
+
+def _trace_cost(trace: ProfilerTrace) -> float:
+    wait = trace.part("data")
+    # A loader that indexes tensors sample by sample is slowed far more than the model.
+    unprofiled = wait - trace.loader_overhead
+    least = max(MIN_TRACE_SHARE * (trace.step_seconds - trace.loader_overhead), MIN_TRACE_SECONDS)
+    return wait if trace.complete and unprofiled >= least else 0.0
+
+
+def _trace_claim(waste: Waste) -> Claim:
+    trace = waste.trace
+    longest = max(trace.steps, key=lambda step: step.parts["data"])
+    stall = longest.parts["data"]
+    once = len(trace.steps) > 1 and stall >= ONE_STALL * waste.seconds * len(trace.steps)
+    starting = once and longest is trace.steps[0]
+    waiter = "the GPU" if trace.on_gpu else "the training loop"
+    fetching = fmean(step.fetching for step in trace.steps)
+    hidden = fetching - waste.seconds
+    unsure = trace.gpu_unseen or len(trace.steps) == 1
+    return claim(
+        trace,
+        title=f"{waiter} waited {duration(stall)} for data once, in step {longest.number}"
+        if once
+        else f"{waiter} waits for data for {waste.share:.0%} of {waste.whole}",
+        explanation=[
+            f"Fetching batches{in_function(trace.loader_caller)} takes {duration(fetching)}"
+            f"{waste.each}"
+            + (
+                f"; the GPU still has work for only {duration(hidden)} of that."
+                if hidden > 0.05 * fetching
+                else f", and {waiter} is idle meanwhile."
+            ),
+            "The other steps hardly wait. Workers that start up look the same, so trace more "
+            "steps, from the middle of an epoch."
+            if once
+            else "",
+            "The trace does not show how much of this the GPU's work hides." * trace.gpu_unseen,
+            waste.whose,
+            waste.saving,
+        ],
+        fix=[_trace_advice(waste, fetching), CHEAPER_SAMPLES],
+        severity="note" if starting else "warning",
+        confidence="possible" if once else "likely" if unsure else "confirmed",
+        at=located(trace.loader_caller),
+        label="waits for the next batch",
+        share=waste.share,
+        ranks=waste.ranks,
+        quotes=waste.quotes(trace.loader),
+    )
+
+
+def _trace_advice(waste: Waste, fetching: float) -> str:
+    if "_MultiProcessing" in waste.trace.loader:
+        return MORE_WORKERS
+    if "_SingleProcess" not in waste.trace.loader:
+        return "Load in worker processes, or raise `num_workers` if cores are free."
+    return add_workers_fix(2 * fetching / max(waste.trace.step_seconds - waste.seconds, 1e-6))
+
+
+def add_workers_fix(needed: float) -> str:
+    """Advise a number of workers for a loader that has none."""
+    workers = min(max(math.ceil(needed), 2), MAX_WORKERS)
+    return (
+        f"The loader has no workers, so loading and training take turns. Try "
+        f"`num_workers={workers}`, if you have the cores."
+    )

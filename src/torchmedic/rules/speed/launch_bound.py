@@ -20,29 +20,31 @@ from dataclasses import replace
 from statistics import fmean
 
 from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.timing.profile_rows import duration
-from torchmedic.analysis.timing.rank_traces import Waste, number, usual_share, wastes
+from torchmedic.analysis.timing.rank_traces import Waste, wastes
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.traces import ProfilerTrace, Step
+from torchmedic.model.units import duration
 from torchmedic.rules.rule import rule
-from torchmedic.rules.speed._traces import sync_saving
+from torchmedic.rules.speed._traces import median_share, number, sync_saving
 
 MIN_SHARE = 0.3  # of the step as it would be without the profiler
 MAX_OVERHEAD = 0.75  # of the pauses; beyond it, what is left is within the estimate's error
-FEWEST_LAUNCHES = 100  # in a step; fewer take a millisecond or two
-LONGEST_KERNEL = 50e-6  # seconds, the median; a launch takes the host a fraction of this
+MIN_LAUNCHES = 100  # in a step; fewer take a millisecond or two
+MAX_KERNEL_SECONDS = 50e-6  # the median; a launch takes the host a fraction of this
 OPTIMIZER_SHARE = 0.25  # of the launches; a fused optimizer needs a handful
 
 
 @rule("launch-bound", refines=("stalled",), outcome="degraded")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from map(_starved, wastes(evidence, _cost))
+    yield from map(_claim, wastes(evidence, _cost))
 
 
 def _cost(trace: ProfilerTrace) -> float:
     launches = trace.launches
-    many_and_short = launches.count >= FEWEST_LAUNCHES and launches.median_seconds <= LONGEST_KERNEL
+    many_and_short = (
+        launches.count >= MIN_LAUNCHES and launches.median_seconds <= MAX_KERNEL_SECONDS
+    )
     if not (trace.complete and many_and_short):
         return 0.0
 
@@ -51,11 +53,11 @@ def _cost(trace: ProfilerTrace) -> float:
         return replace(step, starved=starved, seconds=max(step.seconds - trace.overhead, 0.0))
 
     starved = fmean(step.starved for step in trace.steps)
-    usual = usual_share(map(unprofiled, trace.steps), lambda step: step.starved)
+    usual = median_share(map(unprofiled, trace.steps), lambda step: step.starved)
     return starved if usual >= MIN_SHARE and trace.overhead <= MAX_OVERHEAD * starved else 0.0
 
 
-def _starved(waste: Waste) -> Claim:
+def _claim(waste: Waste) -> Claim:
     trace, launches = waste.trace, waste.trace.launches
     commonest = [f"`{row.name}` ({number(row.calls)})" for row in launches.commonest]
     return claim(

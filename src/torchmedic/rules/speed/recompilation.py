@@ -14,28 +14,32 @@ Raising the limit helps only if the inputs come in a known, small number of kind
 `TORCH_LOGS=recompiles` prints every failed guard.
 
 `torchmedic run` needs no such log. It warns once torch.compile has given up on a function, or has
-recompiled one five times for 10% of a long run. A profiler trace shows compilations too, but no
-guard.
+recompiled one five times and that takes 10% of a long run. A profiler trace shows compilations
+too, but no guard.
 """
 
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator
+from statistics import fmean
 
 from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.analysis.ranks import ranks_of
+from torchmedic.analysis.timing.rank_traces import wastes
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.profiles import Recompiled
+from torchmedic.model.traces import Compile, ProfilerTrace
+from torchmedic.model.units import duration
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.probe.schema.waste import Recompiles
 from torchmedic.rules.rule import rule
 from torchmedic.rules.speed import _waste
-from torchmedic.rules.speed._traces import recompilation_in_trace
 
 MIN_RECOMPILES = 5  # dynamic shapes, evaluation and a short last batch each take one
-BAR = _waste.Bar(seconds=0.2, short_share=0.25, long_share=0.1)
+THRESHOLD = _waste.Threshold(seconds=0.2, short_share=0.25, long_share=0.1)
 LIMIT_ERROR = (
     r"FailOn(?:Recompile|Cache)LimitHit|(?:Recompile|Cache)LimitExceeded|\bRecompileError"
     r"|(?:cache_size|recompile)_limit reached"
@@ -63,20 +67,21 @@ GUARDS = (
         "Pass that number as a tensor, or keep it out of the compiled function.",
     ),
 )
-RAISING = (
+RAISE_LIMIT = (
     "Raising `{}` helps only if the inputs come in a few known kinds: each new one costs a "
     "compilation."
 )
 UNKNOWN_GUARD = ("", "Run with `TORCH_LOGS=recompiles` to see every guard that fails.")
+MIN_TRACE_RECOMPILES = 3  # in the few steps of a trace
 
 
 @rule("recompilation", refines=("compile-failed",), outcome="degraded")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    sources = _seen(evidence), recompilation_in_trace(evidence)
-    yield from _waste.first_of(evidence, "recompilation", *sources)
+    sources = _from_run_or_log(evidence), _from_traces(evidence)
+    yield from _waste.best_source(evidence, "recompilation", *sources)
 
 
-def _seen(evidence: Evidence) -> Iterator[Claim]:
+def _from_run_or_log(evidence: Evidence) -> Iterator[Claim]:
     errors = [raised for raised, _ in evidence.errors(LIMIT_ERROR)]
     repeated = [
         fact
@@ -86,28 +91,28 @@ def _seen(evidence: Evidence) -> Iterator[Claim]:
     repeated.sort(key=lambda fact: (fact.limit is None, not (fact.function and fact.function.own)))
     timed = [fact for fact in evidence.of(Recompiles) if _matters(fact)]
     gave_up = {fact.function.function for fact in repeated if fact.function and fact.limit}
-    # The log has the last word if the job ended before the probe had written of the limit.
+    # Prefer the log if the job ended before the probe had recorded that the limit was reached.
     if timed and not errors and (not gave_up or any(fact.limit for fact in timed)):
-        yield _timed(timed, repeated)
+        yield _live_claim(timed, repeated)
     elif repeated or errors:
-        yield _recompiled(repeated, errors)
+        yield _log_claim(repeated, errors)
 
 
 def _matters(fact: Recompiles) -> bool:
-    seconds = fact.seconds * _waste.unqueued(fact.span)
-    dear = BAR.is_met(fact.span, seconds, _waste.share_of(fact))
-    return fact.limit is not None or (fact.times >= MIN_RECOMPILES and dear)
+    seconds = fact.seconds * _waste.share_with_core(fact.span)
+    costly = THRESHOLD.is_met(fact.span, seconds, _waste.share_of(fact))
+    return fact.limit is not None or (fact.times >= MIN_RECOMPILES and costly)
 
 
 def _guard(reasons: tuple[str, ...]) -> tuple[str, str, str]:
-    """The one that failed last, what it means, and the fix."""
+    """Return the guard that failed last, what it means, and the fix."""
     guard = wording.shortened(reasons[0].partition("  #")[0], 110) if reasons else ""
     meaning, fix = next((g[1:] for g in GUARDS if re.search(g[0], guard)), UNKNOWN_GUARD)
     changes = "Something that the compiled code depends on changes from call to call."
     return guard, meaning or changes, fix
 
 
-def _timed(timed: list[Recompiles], logged: list[Recompiled]) -> Claim:
+def _live_claim(timed: list[Recompiles], logged: list[Recompiled]) -> Claim:
     fact = min(timed, key=lambda fact: (fact.limit is None, not fact.function.own, -fact.seconds))
     name = f"`{fact.function.function}`" if fact.function.own else "the compiled model"
     guard, meaning, fix = _guard(fact.reasons)
@@ -125,21 +130,21 @@ def _timed(timed: list[Recompiles], logged: list[Recompiled]) -> Claim:
             meaning,
             f"Compiling it again took {_waste.of_run(fact)}."
             + " New inputs now run uncompiled." * bool(fact.limit),
-            f"{wording.count(len(alike) - 1, 'other function')} met the same fate."
+            f"{wording.count(len(alike) - 1, 'other function')} had the same problem."
             if alike[1:]
             else "",
         ],
-        fix=[fix, RAISING.format("recompile_limit")],
+        fix=[fix, RAISE_LIMIT.format("recompile_limit")],
         severity="warning",
         at=fact.function if fact.function.own else fact.called,
         label="this function" if fact.function.own else "called here",
         related=[place(fact.called, "called here")],
         share=share,
-        ranks=_waste.at_fault(timed),
+        ranks=_waste.ranks_at_fault(timed),
     )
 
 
-def _recompiled(repeated: list[Recompiled], errors: list[Raised]) -> Claim:
+def _log_claim(repeated: list[Recompiled], errors: list[Raised]) -> Claim:
     fact = repeated[0] if repeated else Recompiled(function=None)
     name = f"`{fact.function.function}`" if fact.function else "a function"
     guard, meaning, fix = _guard(fact.reasons)
@@ -158,11 +163,67 @@ def _recompiled(repeated: list[Recompiled], errors: list[Raised]) -> Claim:
             f"The guard that failed last is `{guard}`." if guard else "",
             meaning,
             "New inputs now run uncompiled." if fact.limit is not None and not errors else "",
-            f"{wording.count(len(others), 'other function')} met the same fate." if others else "",
+            f"{wording.count(len(others), 'other function')} had the same problem."
+            if others
+            else "",
         ],
-        fix=[fix, RAISING.format(fact.setting or "recompile_limit")],
+        fix=[fix, RAISE_LIMIT.format(fact.setting or "recompile_limit")],
         severity="error" if errors else "warning",
         at=fact.function if fact.function and fact.function.own else None,
         ranks=ranks_of([*errors, *repeated]),
         outcome="failed" if errors else None,
     )
+
+
+def _from_traces(evidence: Evidence) -> Iterator[Claim]:
+    for waste in wastes(evidence, _trace_cost):
+        again = _recompiles(waste.trace)
+        last = again[-1]
+        function = next((each.function for each in again if each.function), None)
+        name = f"`{function.function}`" if function else "a function"
+        steps = sorted({each.step for each in again if each.step is not None})
+        yield claim(
+            waste.trace,
+            title=f"torch.compile recompiled {name} {len(again)} times, which takes "
+            f"{waste.share:.0%} of the traced time",
+            explanation=[
+                f"A compilation takes {duration(fmean(each.seconds for each in again))}"
+                + (f"; they come in steps {wording.listed(steps)}." if steps[1:] else "."),
+                f"The last made version {last.earlier + 1} of that function, which "
+                f"torch.compile's logs call [{last.frame}/{last.earlier}]."
+                if last.earlier is not None
+                else "The trace does not say whether it is the same function each time.",
+                waste.whose,
+                waste.saving,
+            ],
+            fix=[
+                "Run with `TORCH_LOGS=recompiles` to see the guard that fails. If a size changes, "
+                "mark it with `torch._dynamo.mark_dynamic` or pad to a few sizes; pass a changing "
+                "Python number as a tensor."
+            ],
+            severity="warning",
+            confidence="likely" if last.earlier is None else "confirmed",
+            at=function,
+            label="compiled again and again",
+            share=waste.share,
+            ranks=waste.ranks,
+            quotes=waste.quotes("_compile.compile_inner"),
+        )
+
+
+def _recompiles(trace: ProfilerTrace) -> list[Compile]:
+    """Return the recompilations of the function that has most of them."""
+    # Step 0 is expected to compile, and several times if a compiled layer is used in many sizes.
+    later = [each for each in trace.compiles if each.step or not trace.marked]
+    # A first compilation is no recompilation: each graph break adds one.
+    if all(each.earlier is None for each in later):
+        return later if len({each.step for each in later}) >= MIN_TRACE_RECOMPILES else []
+    counts = Counter(each.frame for each in later if each.earlier)
+    frame = max(counts, key=counts.__getitem__, default=None)
+    again = [each for each in later if each.earlier and each.frame == frame]
+    late = len(again) > 1 and (again[-1].earlier or 0) >= MIN_RECOMPILES
+    return again if late or len(again) >= MIN_TRACE_RECOMPILES else []
+
+
+def _trace_cost(trace: ProfilerTrace) -> float:
+    return sum(each.seconds for each in _recompiles(trace)) / len(trace.steps)

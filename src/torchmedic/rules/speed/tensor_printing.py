@@ -7,8 +7,8 @@ even when the level hides it, and so does a message prepared for an error that i
 A profile shows this as `torch/_tensor_str.py`, with many calls of `item` beside it. Log a shape
 or one number instead, and pass tensors to a logger as arguments: `log.debug("%s", x)`.
 
-`torchmedic run` times each call, and names the line. It warns from 10% of a long run, and from
-30% of one that loses less than a second.
+`torchmedic run` times each call, and names the line. It warns if printing takes 10% of a long
+run, or about 30% of one that loses less than a second.
 """
 
 from __future__ import annotations
@@ -17,16 +17,17 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, claim, place
-from torchmedic.analysis.timing.profile_rows import duration, timings
+from torchmedic.analysis.timing.profile_rows import profiles_of
 from torchmedic.model.evidence import Evidence
+from torchmedic.model.units import duration
 from torchmedic.probe.schema.waste import Printing
 from torchmedic.rules.rule import rule
 from torchmedic.rules.speed import _waste
 
 MIN_SHARE = 0.05
 MIN_TENSORS = 20  # a few printed at the start or the end do not grow with the run
-BAR = _waste.Bar(seconds=0.3, short_share=0.3, long_share=0.1)
-FEWEST_LIVE_CALLS = 3
+THRESHOLD = _waste.Threshold(seconds=0.3, short_share=0.3, long_share=0.1)
+MIN_LIVE_CALLS = 3
 LOGS = r"\.(?:debug|info|log|trace|warning)\("
 PRINTING = r"(?:^|/)_tensor_str\.py:|(?:^|torch/)_?tensor\.py:__repr__$"
 PER_TENSOR = r"_tensor_str\.py:(?:_str|_str_intern|_tensor_str|__init__)$|tensor\.py:__repr__$"
@@ -34,16 +35,18 @@ PER_TENSOR = r"_tensor_str\.py:(?:_str|_str_intern|_tensor_str|__init__)$|tensor
 
 @rule("tensor-printing", refines=("host-sync",), outcome="degraded")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from _waste.first_of(evidence, "tensor-printing", _live(evidence), _profiled(evidence))
+    yield from _waste.best_source(
+        evidence, "tensor-printing", _from_live_run(evidence), _from_profiles(evidence)
+    )
 
 
-def _live(evidence: Evidence) -> Iterator[Claim]:
+def _from_live_run(evidence: Evidence) -> Iterator[Claim]:
     facts = [
         fact
         for fact in evidence.of(Printing)
         if fact.lines
-        and fact.calls >= FEWEST_LIVE_CALLS
-        and BAR.is_met(fact.span, fact.cpu_seconds, _waste.share_of(fact))
+        and fact.calls >= MIN_LIVE_CALLS
+        and THRESHOLD.is_met(fact.span, fact.cpu_seconds, _waste.share_of(fact))
     ]
     if not facts:
         return
@@ -81,12 +84,12 @@ def _live(evidence: Evidence) -> Iterator[Claim]:
             if other.seconds >= fact.seconds / 10
         ],
         share=_waste.share_of(fact),
-        ranks=_waste.at_fault(facts),
+        ranks=_waste.ranks_at_fault(facts),
     )
 
 
-def _profiled(evidence: Evidence) -> Iterator[Claim]:
-    costs = [(table, table.outermost(PRINTING)) for table in timings(evidence, "functions")]
+def _from_profiles(evidence: Evidence) -> Iterator[Claim]:
+    costs = [(table, table.outermost(PRINTING)) for table in profiles_of(evidence, "functions")]
     for table, cost in sorted(costs, key=lambda pair: -pair[1].share):
         tensors = table.outermost(PER_TENSOR).calls
         if cost.share < MIN_SHARE or (tensors or cost.calls) < MIN_TENSORS:

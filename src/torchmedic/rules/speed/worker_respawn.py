@@ -9,7 +9,7 @@ keep their copy of the dataset, so they do not see changes made to it between ep
 shuffled order differs from the second epoch on. Data that is already in memory needs no workers.
 
 `torchmedic run` times each start until the first worker is ready, and leaves out the first start
-of each loader. It warns from 15% of a long run, and from 50% of one that loses only a second.
+of each loader. It warns if they take 15% of a long run, or 50% of one that loses only a second.
 """
 
 from __future__ import annotations
@@ -23,14 +23,14 @@ from torchmedic.analysis.timing.profile_rows import (
     LOADER_OPERATOR,
     TORCH,
     Cost,
-    Timings,
-    duration,
+    Profile,
+    profiles_of,
     stalls,
-    timings,
 )
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.profiles import Hotspot
+from torchmedic.model.units import duration
 from torchmedic.probe.schema.waste import Respawns
 from torchmedic.rules.rule import rule
 from torchmedic.rules.speed import _waste
@@ -38,11 +38,11 @@ from torchmedic.rules.speed import _waste
 MIN_SHARE = 0.15
 MIN_ROUNDS = 3  # one loader for training and one for validation start twice anyway
 MORE_THAN_ONE_ROUND = 20  # starts; desktops that spawn rarely run this many workers at once
-LONGEST_START = 10.0  # seconds for one worker; a longer wait is the data's own cost
+MAX_START_SECONDS = 10.0  # for one worker; a longer wait is the data's own cost
 SAME_WORK = 0.1  # two profiles whose calls differ by less are of the same job
-BAR = _waste.Bar(seconds=1.0, short_share=0.5, long_share=MIN_SHARE)
+THRESHOLD = _waste.Threshold(seconds=1.0, short_share=0.5, long_share=MIN_SHARE)
 SLOW_START = 0.2  # seconds; forking takes less, and only many such starts add up
-QUICK_STARTS_BAR = _waste.Bar(seconds=1.5, short_share=0.6, long_share=MIN_SHARE)
+QUICK_STARTS_THRESHOLD = _waste.Threshold(seconds=1.5, short_share=0.6, long_share=MIN_SHARE)
 SPAWNS = r"_winapi\.CreateProcess\}|popen_spawn_\w+\.py:__init__$|:spawnv_passfds$"
 FORKS = r"posix\.fork\}"
 ROUNDS = r"(?:^|data/)dataloader\.py:_get_iterator$"
@@ -52,11 +52,11 @@ JOINS = r"_winapi\.WaitForSingleObject\}"
 
 @rule("worker-respawn", refines=("input-bound",), outcome="degraded")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    sources = _live(evidence), _foreseen(evidence), _profiled(evidence)
-    yield from _waste.first_of(evidence, "worker-respawn", *sources)
+    sources = _from_live_run(evidence), _predicted(evidence), _from_profiles(evidence)
+    yield from _waste.best_source(evidence, "worker-respawn", *sources)
 
 
-def _live(evidence: Evidence) -> Iterator[Claim]:
+def _from_live_run(evidence: Evidence) -> Iterator[Claim]:
     facts = [fact for fact in evidence.of(Respawns) if _matters(fact)]
     if not facts:
         return
@@ -79,7 +79,7 @@ def _live(evidence: Evidence) -> Iterator[Claim]:
             *(place(other, "this one restarts too") for other in fact.other_loaders[:2]),
         ],
         share=_waste.share_of(fact),
-        ranks=_waste.at_fault(facts),
+        ranks=_waste.ranks_at_fault(facts),
     )
 
 
@@ -90,26 +90,27 @@ def _matters(fact: Respawns) -> bool:
     slow = quiet >= SLOW_START * (fact.starts - 1)
     if span.cut_short and not slow and quiet < SLOW_START:
         return False
-    rest = span.seconds - fact.seconds
-    rest = max(rest - span.queued, min(span.ran, rest), 0.0)
-    return (BAR if slow else QUICK_STARTS_BAR).is_met(span, quiet, quiet / (quiet + rest))
+    rest = max(_waste.other_seconds(fact), 0.0)
+    return (THRESHOLD if slow else QUICK_STARTS_THRESHOLD).is_met(
+        span, quiet, quiet / (quiet + rest)
+    )
 
 
-def _foreseen(evidence: Evidence) -> Iterator[Claim]:
-    """A profile may end within the first epoch. Every later one will begin as that one did."""
+def _predicted(evidence: Evidence) -> Iterator[Claim]:
+    """Predict the cost for a profile that ended within the first epoch, from its one start."""
     for fact in evidence.of(Respawns):
         span, start = fact.span, fact.first_seconds
         once = span.cut_short and fact.starts == 1 and not fact.persistent
         if not (once and fact.epoch_batches and span.batches > 0 and start >= SLOW_START):
             continue
         epoch = fact.epoch_batches * span.seconds / span.batches
-        if (share := start / (start + epoch)) >= BAR.short_share:
+        if (share := start / (start + epoch)) >= THRESHOLD.short_share:
             yield claim(
                 fact,
                 title=f"each further epoch will spend about {share:.0%} of its time restarting "
                 f"{_workers(fact)}",
                 explanation=[
-                    f"The first start took {duration(start)}. At the pace of the profiled steps, "
+                    f"The first start took {duration(start)}. At the speed of the profiled steps, "
                     f"an epoch's {fact.epoch_batches:,} batches take {duration(epoch)}.",
                     _why_slow(fact),
                 ],
@@ -149,8 +150,8 @@ def _live_fix(fact: Respawns) -> list[str]:
     ]
 
 
-def _profiled(evidence: Evidence) -> Iterator[Claim]:
-    profiles = timings(evidence, "functions")
+def _from_profiles(evidence: Evidence) -> Iterator[Claim]:
+    profiles = profiles_of(evidence, "functions")
     for table in profiles:
         starts = table.outermost(SPAWNS) or table.outermost(FORKS)
         fetches = _fetches(evidence, table, profiles)
@@ -162,15 +163,15 @@ def _profiled(evidence: Evidence) -> Iterator[Claim]:
             else starts.calls >= MORE_THAN_ONE_ROUND
         )
         if repeated and cost.share >= MIN_SHARE and table.matching(TORCH):
-            yield _respawning(table, profiles, cost, starts, rounds, fetches)
+            yield _profile_claim(table, profiles, cost, starts, rounds, fetches)
             return
 
 
-def _restarting(table: Timings, starts: Cost) -> Cost:
-    """A forked worker is ready at once. A spawned one keeps the first batch waiting."""
-    parts = [table.outermost(ROUNDS) or starts, table.outermost(SHUTDOWN) or table.added(JOINS)]
-    waiting = table.outermost(LOADER_NEXT) or table.added(BLOCKED)
-    if table.matching(SPAWNS) and waiting.seconds <= LONGEST_START * starts.calls:
+def _restarting(table: Profile, starts: Cost) -> Cost:
+    """Add up starting and ending workers. Spawned ones also keep the first batch waiting."""
+    parts = [table.outermost(ROUNDS) or starts, table.outermost(SHUTDOWN) or table.summed(JOINS)]
+    waiting = table.outermost(LOADER_NEXT) or table.summed(BLOCKED)
+    if table.matching(SPAWNS) and waiting.seconds <= MAX_START_SECONDS * starts.calls:
         # The workers are shut down from within the last fetch.
         parts = [parts[0], waiting] if table.matching(LOADER_NEXT) else [*parts, waiting]
     seconds = sum(part.seconds for part in parts)
@@ -181,11 +182,11 @@ def _restarting(table: Timings, starts: Cost) -> Cost:
     )
 
 
-def _fetches(evidence: Evidence, table: Timings, profiles: list[Timings]) -> tuple[Hotspot, ...]:
-    """The loader's rows in the next operator tables: bottleneck prints both for one job."""
+def _fetches(evidence: Evidence, table: Profile, profiles: list[Profile]) -> tuple[Hotspot, ...]:
+    """Return the loader's rows in the operator tables that bottleneck prints after this one."""
     later = [
         other
-        for other in (*profiles, *timings(evidence, "operators"))
+        for other in (*profiles, *profiles_of(evidence, "operators"))
         if other.source == table.source and other.start > table.start
     ]
     rows: list[Hotspot] = []
@@ -196,8 +197,8 @@ def _fetches(evidence: Evidence, table: Timings, profiles: list[Timings]) -> tup
     return tuple(rows)
 
 
-def _baseline(table: Timings, profiles: list[Timings]) -> Timings | None:
-    """A faster profile of the same job that starts no workers."""
+def _baseline(table: Profile, profiles: list[Profile]) -> Profile | None:
+    """Find a faster profile of the same job that starts no workers."""
     calls = {(row.file, row.name): row.calls for row in table.rows}
     for other in profiles:
         shared = [row for row in other.rows if (row.file, row.name) in calls]
@@ -208,9 +209,9 @@ def _baseline(table: Timings, profiles: list[Timings]) -> Timings | None:
     return None
 
 
-def _respawning(
-    table: Timings,
-    profiles: list[Timings],
+def _profile_claim(
+    table: Profile,
+    profiles: list[Profile],
     cost: Cost,
     starts: Cost,
     rounds: int,

@@ -1,1 +1,1 @@
-"""Jobs that run, and train something other than what was meant."""
+"""Silent bugs: jobs that run, but do not train what was meant."""

@@ -1,8 +1,8 @@
-"""Loader workers that draw the same random numbers as each other, or as in the epoch before."""
+"""Finds loader workers that draw the same random numbers as each other, or in every epoch."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model import wording
@@ -24,8 +24,8 @@ def loader_place(loader: Loader | None) -> Place | None:
     return place(loader.built if loader else None, f"the loader is built here{workers}")
 
 
-def shared(readers: tuple[WorkerSamples, ...] | list[WorkerSamples]) -> GeneratorDraws | None:
-    """A generator from which all of them drew the same numbers."""
+def shared_generator(readers: Sequence[WorkerSamples]) -> GeneratorDraws | None:
+    """Find a generator from which all these workers drew the same numbers."""
     for ours in readers[0].draws if len(readers) > 1 else ():
         theirs = (
             any(
@@ -41,19 +41,19 @@ def shared(readers: tuple[WorkerSamples, ...] | list[WorkerSamples]) -> Generato
     return None
 
 
-def _for_samples(epoch: EpochStart, drawn: GeneratorDraws | None) -> bool:
-    """A stream's workers must shuffle alike if they are to take different parts."""
+def _affects_samples(epoch: EpochStart, drawn: GeneratorDraws | None) -> bool:
+    """Whether the draws change the samples. A stream's workers must shuffle alike to split it."""
     if drawn is None or not epoch.trained:
         return False
     return not epoch.loader.iterable or (drawn.again and (drawn.augments or drawn.is_global))
 
 
 def between_workers(epoch: EpochStart) -> Claim | None:
-    drawn = shared(epoch.readers)
-    if drawn is None or not _for_samples(epoch, drawn):
+    drawn = shared_generator(epoch.readers)
+    if drawn is None or not _affects_samples(epoch, drawn):
         return None
     title = f"{all_workers(epoch.loader)} draw the same numbers from `{drawn.name}`"
-    effect = "So batches that follow each other are augmented alike."
+    effect = "So consecutive batches get the same augmentations."
     return _seed_claim(epoch, drawn, title, effect, harmful=True)
 
 
@@ -64,18 +64,18 @@ def between_epochs(epochs: list[EpochStart]) -> Iterator[Claim]:
         if first is None or first is epoch or not (first.readers and epoch.readers):
             continue
         before, now = first.readers[0], epoch.readers[0]
-        drawn = shared([before, now])
+        drawn = shared_generator([before, now])
         # A generator that is seeded anew for each sample is meant to repeat.
         if (
             drawn
             and (drawn.continued or before.indices != now.indices)
-            and _for_samples(epoch, drawn)
+            and _affects_samples(epoch, drawn)
         ):
             same_order = now.indices is not None and before.indices == now.indices
             effect = (
-                "The order is the same too, so each sample is augmented alike every time."
+                "The order is the same too, so each sample gets the same augmentation every time."
                 if same_order
-                else "The order changes, so they fall on other samples, but no new ones are drawn."
+                else "The order changes, so the same numbers go to other samples in each epoch."
                 if now.indices is not None
                 else ""
             )

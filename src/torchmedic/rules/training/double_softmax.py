@@ -21,25 +21,26 @@ from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.training import WrongLossInput
 from torchmedic.rules.rule import rule
-from torchmedic.rules.training import _names
+from torchmedic.rules.training._locations import distinct_places
 
-LOSSES = {"nll": "NLLLoss", "ctc": "CTCLoss"}
-SQUASHING = ("Softmax", "Softmax2d", "Sigmoid")
+LOG_PROBABILITY_LOSSES = {"nll": "NLLLoss", "ctc": "CTCLoss"}
+PROBABILITY_LAYERS = ("Softmax", "Softmax2d", "Sigmoid")
 
 
 @rule("double-softmax", outcome="degraded")
 def diagnose(evidence: Evidence) -> list[Claim]:
-    return _names.distinct_places(_claims(evidence))
+    return distinct_places(_claims(evidence))
 
 
 def _claims(evidence: Evidence) -> Iterator[Claim]:
     for fact in evidence.of(WrongLossInput):
         layer = fact.layer
-        is_layer = layer is not None and layer.kind in SQUASHING
+        is_layer = layer is not None and layer.kind in PROBABILITY_LAYERS
         what = f"{fact.given} output"
         if layer and is_layer:
             what = f"the output of {layer.kind} `{layer.path}`" if layer.path else what
-        title, explanation, fix = (_logs if fact.loss in LOSSES else _twice)(fact, what)
+        describe = _missing_log if fact.loss in LOG_PROBABILITY_LOSSES else _applied_twice
+        title, explanation, fix = describe(fact, what)
         made = place(fact.made, f"the {fact.given} is applied here")
         yield claim(
             fact,
@@ -59,7 +60,7 @@ def _claims(evidence: Evidence) -> Iterator[Claim]:
         )
 
 
-def _twice(fact: WrongLossInput, what: str) -> tuple[str, list[str], list[str]]:
+def _applied_twice(fact: WrongLossInput, what: str) -> tuple[str, list[str], list[str]]:
     fix = [
         f"Remove the {fact.given} and give the loss the raw logits. Apply it only where you need "
         "probabilities."
@@ -89,8 +90,8 @@ def _twice(fact: WrongLossInput, what: str) -> tuple[str, list[str], list[str]]:
     )
 
 
-def _logs(fact: WrongLossInput, what: str) -> tuple[str, list[str], list[str]]:
-    loss = LOSSES[fact.loss]
+def _missing_log(fact: WrongLossInput, what: str) -> tuple[str, list[str], list[str]]:
+    loss = LOG_PROBABILITY_LOSSES[fact.loss]
     instead = " Or give the raw logits to `CrossEntropyLoss`." * (fact.loss == "nll")
     if fact.given == "logits":
         return (

@@ -52,7 +52,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     distinct = [epoch for epoch in epochs if not _workers_repeat(epoch)]
     inputs = evidence.of(FirstInputs)
     kinds = (
-        [*_ranks_in_step(inputs)] or [*_ranks_reshuffled(epochs, inputs)],
+        [*_ranks_in_same_order(inputs)] or [*_ranks_reshuffled(epochs, inputs)],
         map(_workers_repeat, epochs),
         [*map(_worker_seeds.between_workers, distinct), *_worker_seeds.between_epochs(distinct)],
     )
@@ -62,11 +62,11 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             at = each.finding.location
             by_line.setdefault(at and (at.file, at.line), {}).setdefault(kind, each)
     for found in by_line.values():
-        yield _as_one(list(found.values()))
+        yield _merged(list(found.values()))
 
 
-def _as_one(claims: list[Claim]) -> Claim:
-    """Of claims about one line, ranking would keep only one, and each has its own fix."""
+def _merged(claims: list[Claim]) -> Claim:
+    """Merge the claims about one line. Ranking would keep only one, and each has its own fix."""
     lead, *others = (each.finding for each in claims)
     others = [each for each in others if each.severity == lead.severity]
     return claims[0].amended(
@@ -111,9 +111,9 @@ def _workers_repeat(epoch: EpochStart) -> Claim | None:
     confidence: Confidence = "confirmed"
     if not loader.iterable or len(readers) < 2:
         return None
-    if same := _repeated_samples.in_step([reader.rows for reader in readers]):
+    if same := _repeated_samples.same_order([reader.rows for reader in readers]):
         seen = f"Their first {same:,} samples were the same, in the same order."
-    elif not epoch.may_split and (same := _repeated_samples.labels_in_step(readers)):
+    elif not epoch.may_split and (same := _repeated_samples.same_label_order(readers)):
         seen = f"Their first {same:,} labels or ids were the same, in the same order."
         confidence = "likely"
     elif epoch.exhausted and (
@@ -124,7 +124,7 @@ def _workers_repeat(epoch: EpochStart) -> Claim | None:
         confidence = "confirmed" if same == compared else "likely"
     else:
         return None
-    drawn = _worker_seeds.shared(epoch.readers)
+    drawn = _worker_seeds.shared_generator(epoch.readers)
     return _claim(
         epoch,
         loader,
@@ -147,14 +147,14 @@ def _by_group(facts: list[FirstInputs]) -> list[list[FirstInputs]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-def _ranks_in_step(facts: list[FirstInputs]) -> Iterator[Claim]:
+def _ranks_in_same_order(facts: list[FirstInputs]) -> Iterator[Claim]:
     for group in _by_group(facts):
         first, loader = group[0], group[0].loader
-        same = _repeated_samples.in_step([fact.inputs for fact in group])
+        same = _repeated_samples.same_order([fact.inputs for fact in group])
         equal = all(
             len(set(losses)) == 1 for losses in zip(*(f.losses for f in group), strict=False)
         )
-        # Other losses from the same inputs and weights: each rank does a part of its own with them.
+        # If equal inputs and weights give different losses, each rank uses its own part of them.
         if not same or not (equal or first.has_dropout):
             continue
         fix = BY_SEED if loader is None else BY_RANK if loader.iterable else SAMPLER
@@ -181,8 +181,8 @@ def _ranks_reshuffled(epochs: list[EpochStart], inputs: list[FirstInputs]) -> It
             continue
         one, other = ([row for r in each.readers for row in r.rows] for each in streams if each)
         delivered = sum(reader.samples for reader in streams[0].readers)
-        # In the same order they are either told already, or sliced up by the loop.
-        if not _repeated_samples.in_step([one, other]) and (
+        # Samples in the same order are either reported already, or split up by the loop.
+        if not _repeated_samples.same_order([one, other]) and (
             same := _repeated_samples.reshuffled(one, other, delivered)
         ):
             loader = streams[0].loader

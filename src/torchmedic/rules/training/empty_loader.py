@@ -27,9 +27,10 @@ from torchmedic.model.facts import Exit
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.probe.schema.training import EmptyLoader
 from torchmedic.rules.rule import rule
-from torchmedic.rules.training import _names
+from torchmedic.rules.training._caught_errors import errors_cost_every_step
+from torchmedic.rules.training._locations import optimizer_place
 
-# What code raises that counts on its loop having run: a mean loss, the last batch's variables.
+# Raised by code that expects its loop to have run: a mean loss, the last batch's variables.
 AFTER_EMPTY_LOOP = r"ZeroDivisionError|UnboundLocalError|StopIteration"
 
 
@@ -40,7 +41,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         # A resumed run skips what it has done, and that may be everything.
         finished = fact.resumed and (fact.loader.dataset == "Subset" or not _is_too_small(fact))
         # A stream that catches the error of each sample is empty too.
-        skipped = fact.loader.iterable and _names.errors_cost_every_step(evidence, fact)
+        skipped = fact.loader.iterable and errors_cost_every_step(evidence, fact)
         if (fact.final or ended) and not (finished or skipped):
             yield _claim(fact, [error for error in evidence.failures() if _follows(error, fact)])
 
@@ -69,14 +70,14 @@ def _claim(fact: EmptyLoader, errors: list[Raised]) -> Claim:
             cause,
             "The loop over it ends at once, so this optimizer never updated the model.",
             "Other optimizers from the same line did take steps." * fact.others_train,
-            "The code after the loop counts on it having run, and failed." * bool(errors),
+            "The code after the loop expects it to have run, and failed." * bool(errors),
         ],
         fix=[fix],
         severity="error" if errors else "note" if fact.others_train else "warning",
         outcome="failed" if errors else None,
         at=fact.loader.built or fact.loop,
         label="gives no batch",
-        related=[place(fact.loop, "it is read here"), _names.optimizer_place(fact.optimizer)],
+        related=[place(fact.loop, "it is read here"), optimizer_place(fact.optimizer)],
     )
 
 

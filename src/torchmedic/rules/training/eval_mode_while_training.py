@@ -24,13 +24,13 @@ from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.training import DropoutInEval, EvalMode
 from torchmedic.rules.rule import rule
-from torchmedic.rules.training import _names
+from torchmedic.rules.training._locations import distinct_places
 
 
 @rule("eval-mode-while-training", refines=("masked-cuda-error",))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from _names.distinct_places(map(_trained_in_eval_mode, evidence.of(EvalMode)))
-    yield from _names.distinct_places(map(_evaluated_with_dropout, evidence.of(DropoutInEval)))
+    yield from distinct_places(map(_trained_in_eval_mode, evidence.of(EvalMode)))
+    yield from distinct_places(map(_evaluated_with_dropout, evidence.of(DropoutInEval)))
 
 
 def _within(paths: tuple[str, ...]) -> str:

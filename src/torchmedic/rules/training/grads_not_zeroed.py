@@ -18,18 +18,19 @@ from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.training import StaleGradients
 from torchmedic.rules.rule import rule
-from torchmedic.rules.training import _names
+from torchmedic.rules.training import _layer_names
+from torchmedic.rules.training._locations import distinct_places, optimizer_place
 
 
 @rule("grads-not-zeroed", outcome="degraded")
 def diagnose(evidence: Evidence) -> list[Claim]:
-    return _names.distinct_places(_claims(evidence))
+    return distinct_places(_claims(evidence))
 
 
 def _claims(evidence: Evidence) -> Iterator[Claim]:
     for fact in evidence.of(StaleGradients):
         some = fact.stale < fact.trained
-        whose = f" of {_names.names(fact.layers)}" * some
+        whose = f" of {_layer_names.names(fact.layers)}" * some
         yield claim(
             fact,
             title=f"the gradients{whose} are not zeroed between the steps of {fact.optimizer.kind}",
@@ -50,7 +51,7 @@ def _claims(evidence: Evidence) -> Iterator[Claim]:
             label="adds to gradients that were already used",
             related=[
                 place(fact.stepped, "steps, and leaves the gradients in place"),
-                _names.optimizer_place(fact.optimizer),
+                optimizer_place(fact.optimizer),
             ],
-            module=_names.path_of(fact.layers),
+            module=_layer_names.path_of(fact.layers),
         )

@@ -37,7 +37,7 @@ LIBRARY = r"-packages|torch[/\\]nn[/\\]"
 @rule("loss-broadcast", anchors=("Using a target size",), outcome="degraded")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     seen = evidence.of(LossBroadcast)
-    yield from map(_seen_in_graph, seen)
+    yield from map(_from_probe, seen)
     for line, match in evidence.lines(WARNING):
         target, prediction = map(numbers_in, match.groups())
         pairs = _pairs(prediction, target)
@@ -45,7 +45,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             continue
         # Shapes that cannot broadcast raise next; [1] against [] pairs the same two numbers.
         if pairs and pairs > max(math.prod(prediction), math.prod(target)):
-            yield _crossed(line, prediction, target, pairs)
+            yield _all_pairs(line, prediction, target, pairs)
         elif pairs and math.prod(prediction) != math.prod(target):
             yield _repeated(line, prediction, target)
 
@@ -56,7 +56,7 @@ def _warned_of(fact: LossBroadcast, prediction: Sequence[int]) -> bool:
 
 
 def _caller(line: Line) -> Frame | None:
-    """A functional loss warns at the line that called it, and a module at a line of torch's."""
+    """Return the user's line in the warning. A loss module warns at a line of torch's instead."""
     found = re.search(CALLER, line.text)
     if found is None or re.search(LIBRARY, found[1]):
         return None
@@ -76,7 +76,7 @@ def _title(prediction: Sequence[int], target: Sequence[int]) -> str:
     )
 
 
-def _crossed(line: Line, prediction: Sequence[int], target: Sequence[int], pairs: int) -> Claim:
+def _all_pairs(line: Line, prediction: Sequence[int], target: Sequence[int], pairs: int) -> Claim:
     squeezable = prediction[:-1] == target and prediction[-1] == 1
     return claim(
         line,
@@ -114,8 +114,8 @@ def _repeated(line: Line, prediction: Sequence[int], target: Sequence[int]) -> C
     )
 
 
-def _seen_in_graph(fact: LossBroadcast) -> Claim:
-    """The target has no place in the graph, so its shape is not known."""
+def _from_probe(fact: LossBroadcast) -> Claim:
+    """Report a broadcast in the autograd graph, which does not hold the target's shape."""
     prediction, rows = wording.shape(fact.prediction), fact.result[0]
     column = len(fact.prediction) == len(fact.result)
     flat, tall = wording.shape(fact.result[1:]), wording.shape((rows, 1, *fact.result[2:]))

@@ -22,15 +22,16 @@ from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.training import ParamsNotInOptimizer
 from torchmedic.rules.rule import rule
-from torchmedic.rules.training import _names
+from torchmedic.rules.training import _layer_names
+from torchmedic.rules.training._locations import distinct_places, optimizer_place
 
 
 @rule("params-not-in-optimizer")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from _names.distinct_places(map(_orphaned, evidence.of(ParamsNotInOptimizer)))
+    yield from distinct_places(map(_claim, evidence.of(ParamsNotInOptimizer)))
 
 
-def _orphaned(fact: ParamsNotInOptimizer) -> Claim:
+def _claim(fact: ParamsNotInOptimizer) -> Claim:
     title, cause, fix = (_unregistered if fact.holder else _left_out)(fact)
     first = fact.layers[0] if fact.layers else fact.holder
     built = first.built if first else None
@@ -49,11 +50,11 @@ def _orphaned(fact: ParamsNotInOptimizer) -> Claim:
         at=built if blames_layer else fact.optimizer.built or fact.backward,
         label="never updated" if blames_layer else "does not hold them",
         related=[
-            _names.optimizer_place(fact.optimizer),
+            optimizer_place(fact.optimizer),
             error_context.built(first, "is built here"),
             place(fact.backward, "they get their gradients here"),
         ],
-        module=_attribute(fact) if fact.holder else _names.path_of(fact.layers),
+        module=_attribute(fact) if fact.holder else _layer_names.path_of(fact.layers),
     )
 
 
@@ -63,11 +64,11 @@ def _attribute(fact: ParamsNotInOptimizer) -> str:
 
 def _unregistered(fact: ParamsNotInOptimizer) -> tuple[str, str, str]:
     name = f"`{_attribute(fact)}`"
-    unseen = "`parameters()`, `state_dict()`, `to()` and `eval()` all miss"
+    missed_by = "`parameters()`, `state_dict()`, `to()` and `eval()` all miss"
     if fact.container == "Tensor":
         return (
             f"{name} is a copy of a parameter, so the optimizer never gets it",
-            f"`.to()` on an `nn.Parameter` returns a plain tensor, which {unseen}.",
+            f"`.to()` on an `nn.Parameter` returns a plain tensor, which {missed_by}.",
             "Wrap it last: `nn.Parameter(value.to(device))`.",
         )
     kind = "Module" if fact.layers else "Parameter"
@@ -75,14 +76,16 @@ def _unregistered(fact: ParamsNotInOptimizer) -> tuple[str, str, str]:
     return (
         f"the {'layers' if fact.layers else 'parameters'} in {name} are kept in a plain "
         f"{fact.container}, so the optimizer never gets them",
-        f"They are not registered with the model: {unseen} them.",
+        f"They are not registered with the model: {missed_by} them.",
         f"Make {name} an `{container}`.",
     )
 
 
 def _left_out(fact: ParamsNotInOptimizer) -> tuple[str, str, str]:
-    names, optimizer = _names.names(fact.layers), f"the {fact.optimizer.kind} optimizer"
-    was, it = (_names.agreeing(fact.layers, *words) for words in (("was", "were"), ("it", "them")))
+    names, optimizer = _layer_names.names(fact.layers), f"the {fact.optimizer.kind} optimizer"
+    was, it = (
+        _layer_names.agreeing(fact.layers, *words) for words in (("was", "were"), ("it", "them"))
+    )
     last = "Build the optimizer after the last change to the model"
     add = "`optimizer.add_param_group(...)`"
     return {

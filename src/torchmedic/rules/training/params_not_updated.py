@@ -30,46 +30,47 @@ from torchmedic.probe.schema.training import (
     ZeroRate,
 )
 from torchmedic.rules.rule import rule
-from torchmedic.rules.training import _names
+from torchmedic.rules.training import _layer_names
+from torchmedic.rules.training._caught_errors import errors_cost_every_step
+from torchmedic.rules.training._locations import distinct_places, optimizer_place
 
-BITS = {"bfloat16": 8, "float16": 11}
+PRECISION_BITS = {"bfloat16": 8, "float16": 11}
 
 
 @rule("params-not-updated", outcome="degraded")
 def diagnose(evidence: Evidence) -> list[Claim]:
-    return _names.distinct_places(_claims(evidence))
+    return distinct_places(_claims(evidence))
 
 
 def _claims(evidence: Evidence) -> Iterator[Claim]:
-    yield from map(_cut, evidence.of(DetachedBranch))
+    yield from map(_detached, evidence.of(DetachedBranch))
     for idle in evidence.of(IdleOptimizer):
-        if not _names.errors_cost_every_step(evidence, idle):
+        if not errors_cost_every_step(evidence, idle):
             yield _idle(idle)
     yield from map(_zero_rate, evidence.of(ZeroRate))
-    explained = set(
-        map(_optimizer_of, evidence.of(ParamsNotInOptimizer))
-    )  # as by a head that came late
+    # If the layers that train were built after the optimizer, that is the finding.
+    explained = set(map(_optimizer_of, evidence.of(ParamsNotInOptimizer)))
     frozen = (each for each in evidence.of(FrozenOptimizer) if _optimizer_of(each) not in explained)
     yield from map(_all_frozen, frozen)
-    tellers = {"emptied": _emptied, "rounded": _rounded, "frozen-head": _frozen_head}
-    yield from (tellers[fact.why](fact) for fact in evidence.of(MissedUpdates))
+    by_reason = {"emptied": _cleared_before_step, "rounded": _rounded, "frozen-head": _frozen_head}
+    yield from (by_reason[fact.why](fact) for fact in evidence.of(MissedUpdates))
 
 
 def _optimizer_of(fact: ParamsNotInOptimizer | FrozenOptimizer) -> object:
     return fact.origin.process, fact.origin.model, fact.optimizer
 
 
-def _cut(fact: DetachedBranch) -> Claim:
+def _detached(fact: DetachedBranch) -> Claim:
     name = error_context.name_of(fact.layer)
     return claim(
         fact,
         title=f"{name} is never updated: its output is cut from the graph before the loss",
         explanation=[
             f"It runs in training mode and its {fact.elements:,} weights are in the optimizer, "
-            "but no gradient reached them in any step that was looked at.",
+            "but no gradient reached them in any step that was checked.",
             "A reentrant checkpoint records nothing when none of its inputs needs a gradient."
             * fact.checkpointed,
-            f"The same line cuts off {_names.names(fact.others)} too." * bool(fact.others),
+            f"The same line cuts off {_layer_names.names(fact.others)} too." * bool(fact.others),
         ],
         fix=[
             "Pass `use_reentrant=False` to `checkpoint`."
@@ -100,16 +101,16 @@ def _idle(fact: IdleOptimizer) -> Claim:
             "" if fact.alone else "Another optimizer does step.",
         ],
         fix=[
-            "Call its `step()` after the backward pass, with the brackets. If the call is under a "
-            "condition, as with accumulation, check that this ever holds: an epoch may have fewer "
-            "batches than are accumulated."
+            "Call its `step()` after the backward pass, with the parentheses. If the call is "
+            "under a condition, as with accumulation, check that this ever holds: an epoch may "
+            "have fewer batches than are accumulated."
         ],
         severity="warning",
         confidence="confirmed" if fact.sure else "likely",
         at=fact.backward,
         label="no step uses these gradients",
         follows=(Effect.YIELDS_NAN,),
-        related=[_names.optimizer_place(fact.optimizer)],
+        related=[optimizer_place(fact.optimizer)],
     )
 
 
@@ -141,11 +142,11 @@ def _zero_rate(fact: ZeroRate) -> Claim:
         confidence="possible" if may_warm_up else "likely" if fact.cut_short else "confirmed",
         at=fact.stepped or fact.optimizer.built,
         label=f"steps with a learning rate of {rate}",
-        related=[_names.optimizer_place(fact.optimizer)],
+        related=[optimizer_place(fact.optimizer)],
     )
 
 
-def _emptied(fact: MissedUpdates) -> Claim:
+def _cleared_before_step(fact: MissedUpdates) -> Claim:
     return claim(
         fact,
         title=f"the gradients are cleared before {fact.optimizer.kind} steps, so nothing changes",
@@ -169,8 +170,8 @@ def _rounded(fact: MissedUpdates) -> Claim:
         explanation=[
             f"In each of three steps, at least {fact.share:.0%} of the sampled weights that had a "
             "gradient kept their exact value.",
-            f"{fact.dtype} cannot add less than about 1/{2 ** (BITS.get(fact.dtype, 8) + 1)} of a "
-            "weight's own size.",
+            f"{fact.dtype} cannot add less than about "
+            f"1/{2 ** (PRECISION_BITS.get(fact.dtype, 8) + 1)} of a weight's own size.",
         ],
         fix=[
             f"Keep the trainable weights in float32, and get the speed from `torch.autocast` with "
@@ -179,19 +180,19 @@ def _rounded(fact: MissedUpdates) -> Claim:
         severity="warning",
         at=fact.stepped,
         label="most of this update is lost",
-        related=[_names.optimizer_place(fact.optimizer)],
+        related=[optimizer_place(fact.optimizer)],
     )
 
 
 def _all_frozen(fact: FrozenOptimizer) -> Claim:
-    names = _names.names(fact.layers)
+    names = _layer_names.names(fact.layers)
     return claim(
         fact,
         title=f"the {fact.optimizer.kind} optimizer holds only {names}, which "
-        f"{_names.agreeing(fact.layers, 'is', 'are')} frozen, so nothing trains",
+        f"{_layer_names.agreeing(fact.layers, 'is', 'are')} frozen, so nothing trains",
         explanation=[
             "Every parameter in it has `requires_grad=False`.",
-            f"The gradients go to {_names.names(fact.others)}, which no optimizer holds."
+            f"The gradients go to {_layer_names.names(fact.others)}, which no optimizer holds."
             if fact.others
             else "",
         ],
@@ -203,14 +204,14 @@ def _all_frozen(fact: FrozenOptimizer) -> Claim:
         at=fact.optimizer.built or fact.stepped,
         label="holds only frozen parameters",
         related=[place(fact.stepped, "this step changes nothing")],
-        module=_names.path_of(fact.layers),
+        module=_layer_names.path_of(fact.layers),
     )
 
 
 def _frozen_head(fact: MissedUpdates) -> Claim:
     return claim(
         fact,
-        title=f"the output layer, {_names.names(fact.layers)}, is frozen with its random "
+        title=f"the output layer, {_layer_names.names(fact.layers)}, is frozen with its random "
         "initial weights",
         explanation=[
             "Weights were loaded into the other layers, but not into this one, and it has "
@@ -221,5 +222,5 @@ def _frozen_head(fact: MissedUpdates) -> Claim:
         confidence="likely",
         at=(fact.layers[0].built if fact.layers else None) or fact.backward,
         label="never trained",
-        module=_names.path_of(fact.layers),
+        module=_layer_names.path_of(fact.layers),
     )
