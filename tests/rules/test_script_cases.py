@@ -1,4 +1,4 @@
-"""Runs each failing script of tests/cases, and its mended twin."""
+"""Runs the scripts of tests/cases: the faulty ones, their mended twins, and the healthy ones."""
 
 import shlex
 from pathlib import Path
@@ -11,11 +11,21 @@ import known_cases
 pytestmark = pytest.mark.warm
 
 SCRIPTS = known_cases.load("script")
+FAULTY = [each for each in SCRIPTS if each.values[0]["code"] != "healthy"]
+HEALTHY = [each for each in SCRIPTS if each not in FAULTY]
 # Tiny jobs really do spend their time on these, by a margin that depends on the machine.
 TIMED = ("input-bound", "worker-respawn", "tensor-printing")
 
 
-def run(case, source):
+def having(key):
+    return [each for each in FAULTY if key in each.values[0]]
+
+
+def run(case, edits=()):
+    source = known_cases.content(case).decode()
+    for old, new in edits:
+        assert old in source
+        source = source.replace(old, new)
     Path("train.py").write_text(source)
     launcher, *arguments = shlex.split(case.get("command", "python train.py"))
     launch = jobs.torchrun() if launcher == "torchrun" else [launcher]
@@ -24,22 +34,28 @@ def run(case, source):
     return jobs.watched(*launch, *arguments, flags=flags)
 
 
-@pytest.mark.parametrize("case", SCRIPTS)
+def assert_healthy(case, edits=()):
+    run(case, edits).assert_healthy(case.get("trains", True), case.get("gaps", ()))
+
+
+@pytest.mark.parametrize("case", FAULTY)
 def test_script_is_diagnosed(case):
-    result = run(case, known_cases.content(case).decode())
+    result = run(case)
     print(result.stderr)
     known_cases.check(case, result.report)
     assert result.report["gaps"] == case.get("gaps", [])
 
 
-@pytest.mark.parametrize("case", [each for each in SCRIPTS if "mend" in each.values[0]])
+@pytest.mark.parametrize("case", having("mend"))
 def test_mended_script_is_healthy(case):
-    source = known_cases.content(case).decode()
-    for old, new in case["mend"]:
-        assert old in source
-        source = source.replace(old, new)
-    result = run(case, source)
-    # Some only load data, or run a forward pass.
-    outcome = "healthy" if result.report["steps"] or ".backward(" in source else "unknown"
-    assert (result.status, result.report["outcome"]) == (0, outcome), result.stderr
-    assert result.report["gaps"] == []
+    assert_healthy(case, case["mend"])
+
+
+@pytest.mark.parametrize("case", having("look_alike"))
+def test_look_alike_is_healthy(case):
+    assert_healthy(case, case["look_alike"])
+
+
+@pytest.mark.parametrize("case", HEALTHY)
+def test_healthy_script_is_healthy(case):
+    assert_healthy(case)

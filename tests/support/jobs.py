@@ -27,6 +27,24 @@ class Result(NamedTuple):
         assert self.report["findings"], self.stderr
         return self.report["findings"][0]
 
+    def assert_healthy(self, trains=True, gaps=()):
+        """The job succeeded, torchmedic saw all of it but the `gaps`, and found nothing wrong.
+
+        An empty list of findings proves less: a probe that has failed finds nothing either.
+        A job that runs no backward pass and takes no step has the outcome `unknown`.
+        """
+        report = self.report
+        outcome = "healthy" if trains else "unknown"
+        assert (self.status, report["outcome"]) == (0, outcome), self.stderr
+        assert alarms(report) == []
+        assert report["gaps"] == list(gaps)
+        assert any(Path("out").rglob("attached.json")), "the probe never attached"
+
+
+def alarms(report):
+    """The errors and warnings in a report.json."""
+    return [finding for finding in report["findings"] if finding["severity"] != "note"]
+
 
 def script(source, name="train.py"):
     Path(name).write_text(textwrap.dedent(source))

@@ -12,9 +12,19 @@ led_to_says = ["rank 2 went away"]  # in a consequence's title
 others = ["worker-respawn"]  # the other errors and warnings, in order; default: none
 first = false                # the finding need not come first
 rank = 1                     # "none" for null; likewise any other field of the finding
-mend = [["old", "new"]]      # turns a script into its healthy twin
-command = "torchrun train.py"  # a script is saved as train.py; torchrun gets two ranks
+gaps = ["..."]               # of a script or a healthy log; default: none
+
+Only for a script:
+
+command = "torchrun train.py"  # it is saved as train.py; torchrun gets two ranks
 flags = ["--fail-on", "warning"]  # for `torchmedic run`
+mend = [["old", "new"]]      # follows the printed advice, and so makes its healthy twin
+no_mend = "..."              # why a faulty script has no `mend`
+look_alike = [["old", "new"]]  # another edit that makes it healthy
+trains = false               # even when healthy, it runs no backward pass and takes no step
+
+Seed a script if its diagnosis depends on chance. Leave the others unseeded, so that a replay must
+take its batch from the capsule.
 """
 
 from pathlib import Path
@@ -22,19 +32,26 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from jobs import alarms
+
 CASES = Path(__file__).parents[1] / "cases"
 FIELDS = ("rank", "ranks", "host", "step", "module", "samples", "confidence", "severity")
 KEYS = {"file", "name", "text", "code", "says", "never", "at", "related", "led_to", "others"}
-KEYS |= {"first", "outcome", "mend", "command", "flags", "gaps", "led_to_says", *FIELDS}
+KEYS |= {"first", "outcome", "gaps", "led_to_says", *FIELDS}
+SCRIPT_KEYS = {"command", "flags", "mend", "no_mend", "look_alike", "trains"}
 
 
 def load(kind):
     cases = []
     for index in sorted(CASES.glob("*/*.toml")):
         for entry in msgspec.toml.decode(index.read_bytes()).get(kind, []):
-            assert not set(entry) - KEYS, f"{index}: unknown keys {set(entry) - KEYS}"
+            unknown = set(entry) - KEYS - (SCRIPT_KEYS if kind == "script" else set())
+            assert not unknown, f"{index}: unknown keys {unknown}"
             case = {"code": index.parent.name, "folder": index.parent, **entry}
             name = entry.get("name") or entry["file"]
+            if kind == "script" and case["code"] != "healthy":
+                has_one = bool(case.get("mend")) != bool(case.get("no_mend"))
+                assert has_one, f"{index}: {name} needs either `mend` or `no_mend`"
             cases.append(pytest.param(case, id=f"{index.parent.name}/{name}"))
     return cases
 
@@ -45,16 +62,17 @@ def content(case):
 
 def check(case, report):
     """`report` is report.json as plain data."""
-    alarms = [finding for finding in report["findings"] if finding["severity"] != "note"]
-    codes = [finding["code"] for finding in alarms]
+    codes = [finding["code"] for finding in alarms(report)]
     if case["code"] == "healthy":
         assert codes == []
+        assert report["outcome"] in ("healthy", "unknown")
+        assert report["gaps"] == case.get("gaps", [])
         return
     assert case["code"] in codes
     position = codes.index(case["code"])
     assert position == 0 or not case.get("first", True)
     assert codes[:position] + codes[position + 1 :] == case.get("others", [])
-    finding = alarms[position]
+    finding = alarms(report)[position]
     prose = " ".join(finding[part] for part in ("title", "explanation", "fix"))
     for words in case.get("says", []):
         assert words in prose

@@ -12,6 +12,7 @@ class Tagger(nn.Module):
         return self.pos_embedding(tags)
 
 
+torch.manual_seed(0)
 tags = torch.randint(0, 17, (40, 6))
 tags[12, 3] = 17
 model = Tagger()

@@ -1,5 +1,11 @@
+import os
+
 import torch
 from torch.utils.data import DataLoader, Dataset
+
+os.makedirs("data/clips")
+for n in range(40):
+    torch.save(torch.zeros(3), f"data/clips/{n}.pt")
 
 
 class Clips(Dataset):

@@ -26,6 +26,6 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for step in range(8):
     optimizer.zero_grad()
     skips = fault == "branch" and step == 4 and dist.get_rank() == 1
-    model(torch.randn(4, 8), routed=not skips).sum().backward()
+    model(torch.randn(4, 8), routed=not skips).square().mean().backward()
     optimizer.step()
 dist.destroy_process_group()
