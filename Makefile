@@ -16,10 +16,14 @@ test: $(READY)
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest -n auto --dist loadgroup -m "not gpu" $(PYTEST_FLAGS)
 
-# Where the order of imports could matter: the same tests, with no job forked from a server.
+# A job that is forked from the warm server is no child of its launcher, joins a sandbox late and
+# only in part, and has run torch's own import already. Here such tests run without the server.
+COLD_TESTS := tests/rules/test_script_cases.py tests/supervisor/test_launchers.py \
+	tests/experiments/test_prove.py tests/probe/modes/test_check.py \
+	$(addprefix tests/probe/core/test_,probe_is_harmless.py probe_is_invisible.py ranks_are_unharmed.py)
 test-cold: $(READY)
-	$(BIN)/python -m pytest -n auto --cold tests/rules/test_script_cases.py \
-		tests/probe/core/test_probe_is_harmless.py tests/probe/core/test_ranks_are_unharmed.py
+	$(BIN)/python -m pytest -n auto --dist loadgroup --cold -m "warm and not cold" \
+		-k "not test_mended_script and not test_look_alike" $(COLD_TESTS)
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -m gpu $(PYTEST_FLAGS)

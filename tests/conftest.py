@@ -10,11 +10,11 @@ from hypothesis import settings
 
 import warm
 
+pytest.register_assert_rewrite("jobs", "known_cases")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # A shell starts a background command with SIGINT ignored, and the jobs would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-os.environ["PYTHONPATH"] = str(Path(__file__).parent / "support" / "quick_start")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -42,9 +42,9 @@ def _environment(monkeypatch, tmp_path, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def _warm_servers():
-    with warm.servers() as folder:
-        yield folder
+def _warm_server():
+    with warm.server() as variables:
+        yield variables
 
 
 @pytest.fixture(autouse=True)
@@ -52,8 +52,8 @@ def _warm_start(request, monkeypatch):
     marked = request.node.get_closest_marker
     wanted = marked("warm") and not (marked("cold") or request.config.getoption("--cold"))
     if wanted and warm.is_possible():
-        for name in ("WARM_SERVERS", "TORCHMEDIC_SANDBOX_SHARE"):
-            monkeypatch.setenv(name, request.getfixturevalue("_warm_servers"))
+        for name, value in request.getfixturevalue("_warm_server").items():
+            monkeypatch.setenv(name, value)
 
 
 def pytest_addoption(parser):

@@ -1,4 +1,4 @@
-"""Starts the servers from which the jobs of a test marked `warm` are forked."""
+"""Starts the server from which the jobs of a test marked `warm` are forked."""
 
 import contextlib
 import os
@@ -6,8 +6,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
-from quick_start.warm_client import LIBRARIES
+STARTUP = str(Path(__file__).with_name("warm_start"))
 
 
 def is_possible():
@@ -22,22 +23,26 @@ def is_possible():
 
 
 @contextlib.contextmanager
-def servers():
-    """Yields the folder of their sockets. Each imports its library when it is first asked."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
-        for library in LIBRARIES:
-            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-                listener.bind(os.path.join(folder, library))
-                listener.listen()
-                told = {"WARM_SERVE": library, "WARM_LISTENER": str(listener.fileno())}
-                server = subprocess.Popen(
-                    [sys.executable, "-c", ""],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    pass_fds=[listener.fileno()],
-                    cwd=folder,
-                    env={**os.environ, **told, "OMP_NUM_THREADS": "1"},
-                )
-                running.enter_context(server)
-        yield folder
+def server():
+    """Yields the environment variables with which a job is handed to it."""
+    with tempfile.TemporaryDirectory() as folder:
+        address = os.path.join(folder, "socket")
+        with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+            listener.bind(address)
+            listener.listen()
+            variables = {"PYTHONPATH": STARTUP, "WARM_LISTENER": str(listener.fileno())}
+            process = subprocess.Popen(
+                [sys.executable, "-c", ""],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[listener.fileno()],
+                cwd=folder,
+                env={**os.environ, **variables, "OMP_NUM_THREADS": "1"},
+            )
+        with process:
+            yield {
+                "PYTHONPATH": STARTUP,
+                "WARM_SERVER": address,
+                "TORCHMEDIC_SANDBOX_SHARE": folder,
+            }

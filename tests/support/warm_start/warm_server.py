@@ -2,37 +2,38 @@
 
 It serves from inside `sitecustomize`. A fork gives the interpreter the client's command line and
 returns, so Python itself runs the script, with no frame of this file under it.
+
+A fork starts with torch out of `sys.modules`, and runs the job's own `sitecustomize`. So the probe
+attaches through its real import hook, at the script's `import torch`, and before dynamo,
+transformers or Lightning are imported.
 """
 
 import _testinternalcapi
-import builtins
 import contextlib
 import ctypes
 import gc
-import importlib
+import importlib.machinery
+import importlib.util
 import io
 import json
 import marshal
 import os
-import runpy
 import select
 import signal
 import socket
 import sys
 
-from warm_client import LIBRARIES
-
-PARTS = {
-    "torch": ["torch._dynamo"],  # every optimizer imports it
-    "transformers": ["torch._dynamo", "transformers.trainer"],
-    "lightning": ["torch._dynamo", "lightning"],
-}
+# Every optimizer imports dynamo, and dynamo imports sympy, which knows nothing of torch.
+PRELOADED = ("torch", "sympy")
 
 
-def serve(library):
+def serve(descriptor):
     """Returns only in a fork. The server ends when its standard input does."""
-    listener = socket.socket(fileno=int(os.environ["WARM_LISTENER"]))
-    running = {}  # by a descriptor that tells of its end: each fork and its client
+    listener = socket.socket(fileno=descriptor)
+    for name in PRELOADED:
+        importlib.import_module(name)
+    gc.freeze()  # a fork's collections would otherwise copy the pages of all these objects
+    running = {}  # each fork's pid and client, by its pidfd
     while True:
         clients = {client: pid for pid, client in running.values() if client.fileno() >= 0}
         ready = select.select([0, listener, *running, *clients], [], [])[0][0]
@@ -41,21 +42,18 @@ def serve(library):
                 _kill(pid)
             os._exit(0)
         elif ready in running:
-            _tell_the_end(*running.pop(ready))
+            _send_status(*running.pop(ready))
             os.close(ready)
         elif ready in clients:  # it has been killed
             _kill(clients[ready])
             ready.close()
         else:
-            for name in PARTS[library]:
-                importlib.import_module(name)
-            gc.freeze()
             client = listener.accept()[0]
             request, streams, *_ = socket.recv_fds(client, 1 << 20, 3)
             if request and not (pid := os.fork()):
                 for each in (listener, client, *clients):
                     each.close()
-                return _become(marshal.loads(request), streams, [*streams, *running])
+                return _take_over(marshal.loads(request), streams, [*streams, *running])
             if request:
                 running[os.pidfd_open(pid)] = pid, client
                 with contextlib.suppress(OSError):
@@ -70,13 +68,14 @@ def _kill(pid):
             kill(pid, signal.SIGKILL)
 
 
-def _tell_the_end(pid, client):
+def _send_status(pid, client):
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     with client, contextlib.suppress(OSError):
         client.send(b"%d" % status)
 
 
-def _become(request, streams, to_close):
+def _take_over(request, streams, to_close):
+    """Gives this fork the client's streams, namespaces, environment and command line."""
     os.setsid()
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
@@ -89,20 +88,20 @@ def _become(request, streams, to_close):
     command = {name: request[name] for name in ("argv", "orig_argv")}
     script = {"run_command": None, "run_filename": os.path.abspath(request["argv"][0])}
     _testinternalcapi.set_config({**_testinternalcapi.get_config(), **command, **script})
-    sys.path[:] = request["path"]
     if request["unbuffered"]:
         raw = io.FileIO(1, "w", closefd=False)
         sys.stdout = sys.__stdout__ = io.TextIOWrapper(raw, "utf-8", write_through=True)
-    sys.modules["torch"].seed()
+    sys.modules["torch"].default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
-    if request["boot"]:
-        boot = runpy.run_path(request["boot"])
-        if plan := os.environ.get("TORCHMEDIC_SANDBOX_PLAN"):
-            unguarded = {**json.loads(plan), "guarded": False}  # no fork can join a seccomp filter
-            os.environ["TORCHMEDIC_SANDBOX_PLAN"] = json.dumps(unguarded)
-            boot["_redirect_writes"]()
-        _attach_at_first_import(boot["load"])
+    if plan := os.environ.get("TORCHMEDIC_SANDBOX_PLAN"):
+        unguarded = {**json.loads(plan), "guarded": False}  # no fork can join a seccomp filter
+        os.environ["TORCHMEDIC_SANDBOX_PLAN"] = json.dumps(unguarded)
+    sys.meta_path.insert(0, PreloadedTorch())
+    # The probe's `sitecustomize` has taken its folder off the client's path.
+    sys.path[:] = dict.fromkeys([*os.environ["PYTHONPATH"].split(os.pathsep), *request["path"]])
+    del sys.modules["sitecustomize"]
+    importlib.import_module("sitecustomize")
 
 
 def _join_namespaces(pid):
@@ -118,13 +117,22 @@ def _join_namespaces(pid):
         os.close(descriptor)
 
 
-def _attach_at_first_import(load):
-    original = builtins.__import__
+class PreloadedTorch(importlib.machinery.SourceFileLoader):
+    """Takes torch's modules out of `sys.modules`, and puts them back at `import torch`."""
 
-    def importing(name, *arguments, **keywords):
-        if name.partition(".")[0] in (*LIBRARIES, "accelerate"):
-            builtins.__import__ = original
-            load("_torchmedic_probe").attach()
-        return original(name, *arguments, **keywords)
+    def __init__(self):
+        names = [name for name in sys.modules if name.partition(".")[0] == "torch"]
+        self._modules = {name: sys.modules.pop(name) for name in names}
+        super().__init__("torch", self._modules["torch"].__file__)
 
-    builtins.__import__ = importing
+    def find_spec(self, name, path=None, target=None):
+        if name != "torch":
+            return None
+        return importlib.util.spec_from_file_location(name, self.path, loader=self)
+
+    def create_module(self, spec):
+        return self._modules["torch"]
+
+    def exec_module(self, module):
+        sys.meta_path.remove(self)
+        sys.modules.update(self._modules)
