@@ -118,7 +118,7 @@ def judged(*facts, rules=None):
     return judge(Evidence(facts, name="job.log"), Settings(), rules)
 
 
-def test_the_last_run_of_a_log_leads_and_a_repeated_fault_is_told_once():
+def test_the_last_run_of_a_log_leads_and_a_repeated_fault_is_reported_once():
     labels = [raised(BAD_LABEL, 9, attempt=n) for n in range(2)]
     diagnosis = judged(*labels, raised("KeyError: 'lr'", 3, attempt=2))
     assert [(each.code, each.source) for each in diagnosis.findings] == [
@@ -128,7 +128,7 @@ def test_the_last_run_of_a_log_leads_and_a_repeated_fault_is_told_once():
     assert diagnosis.findings[1].explanation.endswith("The same happened in run 1 of 3.")
 
 
-def test_one_code_at_two_lines_is_two_findings_unless_ranks_met_it_apart():
+def test_one_code_at_two_lines_is_two_findings_unless_on_different_ranks():
     def lines(*facts):
         return [(each.location.line, each.ranks) for each in judged(*facts).findings]
 

@@ -46,10 +46,10 @@ def growth(**fields):
 
 
 def on_gpu(*variables):
-    census = MemoryBreakdown(
+    breakdown = MemoryBreakdown(
         at_failure=True, parameters=GIB, optimizer=2 * GIB, variables=variables
     )
-    return MemoryUse(device="cuda:0", used=15 * GIB, census=census)
+    return MemoryUse(device="cuda:0", used=15 * GIB, census=breakdown)
 
 
 def in_cgroup(free, **fields):
@@ -69,8 +69,8 @@ def test_a_leak_on_the_gpu_is_the_cause_of_its_error():
 
 @pytest.mark.parametrize("other", [{"device": "cpu"}, {"device": "cuda:0", "bytes": 300 * MIB}])
 def test_a_leak_that_is_elsewhere_or_small_is_not_the_cause(other):
-    told = [(each.code, each.severity) for each in findings(FULL, growth(**other), on_gpu())]
-    assert told == [("gpu-out-of-memory", "error"), ("memory-leak", "warning")]
+    found = [(each.code, each.severity) for each in findings(FULL, growth(**other), on_gpu())]
+    assert found == [("gpu-out-of-memory", "error"), ("memory-leak", "warning")]
 
 
 def test_a_buffer_whose_bound_is_too_high_is_named_but_is_no_leak():
@@ -91,22 +91,22 @@ def test_outputs_kept_by_an_evaluation_get_the_advice_that_cures_it():
     assert "torch.no_grad()" in finding.fix.splitlines()[0]
 
 
-def test_a_kill_tells_the_last_reading_and_the_workers():
+def test_a_kill_reports_the_last_measurement_and_the_workers():
     (finding,) = findings(KILLED, in_cgroup(200 * MIB, used=GIB, workers=(3 * GIB,) * 4))
     assert "only 200.00 MiB of the job's memory limit of 16.00 GiB" in finding.explanation
     assert "4 loader workers held up to 3.00 GiB each" in finding.explanation
     assert finding.fix.startswith("The loader workers hold most")
 
 
-def test_a_kill_with_memory_to_spare_is_not_put_down_to_memory():
+def test_a_kill_with_memory_to_spare_is_not_blamed_on_memory():
     (tight,), (roomy,) = (findings(KILLED, in_cgroup(free, used=GIB)) for free in (MIB, 9 * GIB))
     assert (tight.confidence, roomy.confidence) == ("likely", "possible")
     assert "had memory to spare" in roomy.title
 
 
 def test_a_kill_that_was_asked_for_is_not_blamed_on_a_leak():
-    told = findings(replace(KILLED, requested=True), growth(), in_cgroup(GIB))
-    assert [each.severity for each in told if each.code == "memory-leak"] == ["warning"]
+    found = findings(replace(KILLED, requested=True), growth(), in_cgroup(GIB))
+    assert [each.severity for each in found if each.code == "memory-leak"] == ["warning"]
 
 
 def test_ranks_that_share_a_limit_use_it_up_together():
@@ -172,7 +172,7 @@ def test_a_limit_on_a_parent_cgroup_is_found(tmp_path, membership, folder, files
         ),
     ],
 )
-def test_a_killed_rank_or_worker_gets_the_last_reading_too(death, code):
+def test_a_killed_rank_or_worker_gets_the_last_measurement_too(death, code):
     (finding,) = findings(death, in_cgroup(200 * MIB, used=GIB, workers=(3 * GIB,) * 4))
     assert finding.code == code
     assert "4 loader workers held up to 3.00 GiB each" in finding.explanation

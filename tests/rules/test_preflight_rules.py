@@ -29,14 +29,14 @@ def findings(*facts):
 
 def bad_labels(*samples, **details):
     seen = FieldStats(samples=100, low=0, high=9, distinct=4, bad_samples=len(samples))
-    breach = OutOfRange(kind="label", operand=Value(name="y"), limit=3, values=(9,), seen=seen)
-    scene = ErrorContext(breach=breach, batch=Batch(loader=LOADER, number=0), guilty=samples)
-    return BadSampleGroup(kind="label", scene=scene, samples=len(samples), **details)
+    violation = OutOfRange(kind="label", operand=Value(name="y"), limit=3, values=(9,), seen=seen)
+    context = ErrorContext(breach=violation, batch=Batch(loader=LOADER, number=0), guilty=samples)
+    return BadSampleGroup(kind="label", scene=context, samples=len(samples), **details)
 
 
-def scanned(rank, *flaws, **details):
+def scanned(rank, *groups, **details):
     usual = {"loader": LOADER, "read": 100, "total": 100, "ending": "whole", "tested": ("label",)}
-    return ScannedLoader(origin=Origin(ranks=(rank,)), flaws=flaws, **usual | details)
+    return ScannedLoader(origin=Origin(ranks=(rank,)), flaws=groups, **usual | details)
 
 
 def test_ranks_with_the_same_data_count_a_bad_sample_once():
@@ -57,7 +57,7 @@ def test_a_limit_from_another_loader_is_never_an_error():
 
 
 @pytest.mark.parametrize(
-    ("facts", "said"),
+    ("facts", "words"),
     [
         ([ScannedLoader(ending="whole")], "no data: the job made no DataLoader"),
         ([scanned(0, parts=2), scanned(1, parts=2)], "all 200 samples on 2 ranks. Tested"),
@@ -67,8 +67,8 @@ def test_a_limit_from_another_loader_is_never_an_error():
         ([scanned(0, tested=())], "No limit of the model could be traced"),
     ],
 )
-def test_coverage(facts, said):
-    assert said in coverage(scan_of(facts))
+def test_coverage(facts, words):
+    assert words in coverage(scan_of(facts))
 
 
 def inputs(rank, digests=(1, 2, 3, 4, 5, 6), group=(0, 1), **details):
@@ -80,7 +80,7 @@ def test_ranks_are_compared_only_within_their_group():
     assert not findings(inputs(0, group=(0, 2)), inputs(1, group=(1, 3)))
 
 
-def test_the_same_inputs_may_be_rightly_so():
+def test_equal_inputs_are_not_always_a_fault():
     assert not findings(inputs(0, (7,) * 6), inputs(1, (7,) * 6))  # one whole graph in each step
     assert not findings(inputs(0, losses=(1.0,)), inputs(1, losses=(2.0,)))  # each does a part
     assert findings(inputs(0, losses=(1.0,), has_dropout=True), inputs(1, losses=(2.0,)))

@@ -1,4 +1,4 @@
-"""The judgements on pace and drift that two ranks on one machine cannot provoke."""
+"""Stragglers and weight drift, on facts that two ranks on one machine cannot produce."""
 
 import pytest
 
@@ -19,17 +19,17 @@ def findings(facts):
     return judge(Evidence(facts), Settings()).findings
 
 
-def pace(rank, working=0.1, loading=0.0, queued=0.0, on_device=False, slow_stretches=9, looks=200):
-    """Of steps that take a second."""
+def timing(rank, working=0.1, loading=0.0, queued=0.0, on_device=False, slow_windows=9, samples=200):
+    """Build the timing of a rank whose steps take one second."""
     waiting = 1 - working - loading
     usual = TimingWindow(steps=1, seconds=1, working=0.1, loading=0, waiting=0.9)
     own = TimingWindow(
         steps=1, seconds=1, working=working, loading=loading, waiting=waiting, queued=queued
     )
-    stretches = (own,) * slow_stretches + (usual,) * (9 - slow_stretches)
+    windows = (own,) * slow_windows + (usual,) * (9 - slow_windows)
     origin = Origin(ranks=(rank,))
     return RankTiming(
-        world=1000, looks=looks, on_device=on_device, stretches=stretches, origin=origin
+        world=1000, looks=samples, on_device=on_device, stretches=windows, origin=origin
     )
 
 
@@ -47,13 +47,13 @@ def copy(rank, sums, launch="first"):
 
 
 def test_one_slow_rank_among_a_thousand_is_named():
-    (finding,) = findings(pace(rank, working=0.8 if rank == 617 else 0.1) for rank in range(1000))
+    (finding,) = findings(timing(rank, working=0.8 if rank == 617 else 0.1) for rank in range(1000))
     assert (finding.code, finding.rank) == ("straggler", 617)
     assert "70% of each step" in finding.title
 
 
 def test_most_ranks_may_be_slow():
-    (finding,) = findings([pace(0), pace(1, loading=0.7), pace(2, loading=0.8)])
+    (finding,) = findings([timing(0), timing(1, loading=0.7), timing(2, loading=0.8)])
     assert finding.ranks == (1, 2)
     assert finding.title.startswith("rank 2 ")
 
@@ -61,20 +61,20 @@ def test_most_ranks_may_be_slow():
 @pytest.mark.parametrize(
     "other",
     [
-        pace(1, working=0.8, queued=0.6),
-        pace(1, working=0.8, slow_stretches=3),
-        pace(1, working=0.8, on_device=True),
-        pace(1, working=0.5, looks=20),
+        timing(1, working=0.8, queued=0.6),
+        timing(1, working=0.8, slow_windows=3),
+        timing(1, working=0.8, on_device=True),
+        timing(1, working=0.5, samples=20),
     ],
-    ids=["a busy machine", "a slow spell", "a host that may wait for its device", "few looks"],
+    ids=["a busy machine", "briefly slow", "a host that may wait for its device", "few samples"],
 )
-def test_nobody_is_accused_of(other):
-    assert findings([pace(0), other]) == ()
+def test_no_straggler_is_reported_for(other):
+    assert findings([timing(0), other]) == ()
 
 
 def test_with_devices_slow_loading_still_counts():
-    waits_in_item = pace(0, working=0.95, on_device=True)
-    (finding,) = findings([waits_in_item, pace(1, loading=0.7, on_device=True)])
+    waits_in_item = timing(0, working=0.95, on_device=True)
+    (finding,) = findings([waits_in_item, timing(1, loading=0.7, on_device=True)])
     assert finding.rank == 1
 
 

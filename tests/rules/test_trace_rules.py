@@ -113,7 +113,7 @@ def evaluating():
 
 HEALTHY = {
     "workers that start before an evaluation": evaluating,
-    "well fed": lambda: loading(load=300, loader=WORKERS),
+    "a fast loader": lambda: loading(load=300, loader=WORKERS),
     "loading behind the GPU": loading_behind_the_gpu,
     "loading in the background": loading_in_the_background,
     "a step too quick to matter": lambda: loading(load=400, work=600),
@@ -147,7 +147,7 @@ def test_input_bound(loader, advice):
     assert (finding.severity, finding.confidence) == ("warning", "confirmed")
 
 
-def test_one_stall_is_not_called_a_habit():
+def test_a_single_stall_is_reported_as_one():
     assert only(explain(stalling(0)), "input-bound", "once, in step 0").severity == "note"
     assert only(explain(stalling(3)), "input-bound", "once, in step 3").confidence == "possible"
 
@@ -317,7 +317,7 @@ def train(batch):
     optimizer.step()
 
 trace("slow.json.gz", DataLoader(Slow()), train, with_stack=True)
-trace("fed.json", [torch.ones(1024, 64)] * 5, train, profile_memory=True, with_stack=True)
+trace("fast.json", [torch.ones(1024, 64)] * 5, train, profile_memory=True, with_stack=True)
 compiled = torch.compile(scale, backend="eager", dynamic=False)
 trace("compiled.json", ["a" * n for n in range(5)], lambda word: compiled(torch.ones(2), word))
 """
@@ -333,12 +333,12 @@ def test_the_real_profiler():
     assert (slow.time.steps, slow.time.device, slow.gaps) == (3, "cpu", ())
     assert slow.time.shares["data"] * slow.time.step_seconds >= 0.15
 
-    fed = api.explain("fed.json")
-    assert fed.findings == ()
-    assert set(fed.time.shares) == {"data", "forward", "backward", "optimizer", "other"}
-    assert {"Sequential_0", "Sequential_0.Linear_0"} <= {each.name for each in fed.time.modules}
-    assert fed.time.lines[0].stack[-1].function == "train"
-    assert fed.memory.peak_bytes == fed.memory.allocator_peak_bytes
-    assert fed.memory.at_peak["activations"] >= 1024 * 512 * 4
+    fast = api.explain("fast.json")
+    assert fast.findings == ()
+    assert set(fast.time.shares) == {"data", "forward", "backward", "optimizer", "other"}
+    assert {"Sequential_0", "Sequential_0.Linear_0"} <= {each.name for each in fast.time.modules}
+    assert fast.time.lines[0].stack[-1].function == "train"
+    assert fast.memory.peak_bytes == fast.memory.allocator_peak_bytes
+    assert fast.memory.at_peak["activations"] >= 1024 * 512 * 4
 
     only(api.explain("compiled.json"), "recompilation", "3 times", "[0/3]")

@@ -7,7 +7,7 @@ import pytest
 from torchmedic.diagnosis.judge import judge
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Line
-from torchmedic.model.findings import Proof
+from torchmedic.model.findings import Proof, Proved
 from torchmedic.model.settings import Settings
 from torchmedic.probe.schema import waste
 from torchmedic.probe.schema.base import Frame, Origin
@@ -22,7 +22,7 @@ def span(seconds, steps=100, **more):
     return waste.TrainingSpan(seconds=seconds, steps=steps, **given)
 
 
-def found(*facts):
+def findings_of(*facts):
     return judge(Evidence(facts), Settings()).findings
 
 
@@ -91,22 +91,22 @@ CASES = {
 
 @pytest.mark.parametrize(("fact", "code"), CASES.values(), ids=CASES)
 def test_only_waste_that_matters_is_a_warning(fact, code):
-    findings = found(fact)
+    findings = findings_of(fact)
     assert [finding.code for finding in findings] == [code] * bool(code)
     assert all(each.severity == "warning" and 0 < each.share <= 1 for each in findings)
 
 
 def test_a_rank_is_named_unless_all_wait():
     both = [waiting(15, span(20, world=2), rank) for rank in (0, 1)]
-    assert (found(*both)[0].ranks, found(both[1])[0].ranks) == ((), (1,))
+    assert (findings_of(*both)[0].ranks, findings_of(both[1])[0].ranks) == ((), (1,))
 
 
 def test_advice_fits_the_loader():
-    assert "`dataloader_num_workers=3` in" in found(waiting(15, span(20)))[0].fix
-    assert "Split the stream" in found(waiting(15, span(20), iterable=True))[0].fix
-    assert "mostly waits" in found(waiting(15, span(20, ran=5)))[0].fix
+    assert "`dataloader_num_workers=3` in" in findings_of(waiting(15, span(20)))[0].fix
+    assert "Split the stream" in findings_of(waiting(15, span(20), iterable=True))[0].fix
+    assert "mostly waits" in findings_of(waiting(15, span(20, ran=5)))[0].fix
     full = waiting(15, span(20, ran=5, cores=2), ran=20, **SLOW_WORKERS)
-    assert "More workers would not help" in found(full)[0].fix
+    assert "More workers would not help" in findings_of(full)[0].fix
 
 
 ANOMALY = waste.AnomalyMode(span=span(100, looks=900), seconds=30, on_seconds=100, switched=LINE)
@@ -115,31 +115,31 @@ ANOMALY = waste.AnomalyMode(span=span(100, looks=900), seconds=30, on_seconds=10
 def test_anomaly_mode_that_costs_little_is_a_note_except_on_a_device():
     cheap = replace(ANOMALY, seconds=0.5)
     on_device = replace(cheap, span=replace(cheap.span, on_device=True))
-    severities = [found(fact)[0].severity for fact in (ANOMALY, cheap, on_device)]
+    severities = [findings_of(fact)[0].severity for fact in (ANOMALY, cheap, on_device)]
     assert severities == ["warning", "note", "warning"]
 
 
 def test_the_cost_of_anomaly_mode_is_a_lower_bound_until_it_is_proven():
     proof = Proof(before=0.4, after=0.1, spread=0.01, unit="s", same_weights=True, proven=True)
     for proven, words in ((False, "at least 30% of the run"), (True, "takes 75% of each step")):
-        proved = waste.Proved(code="anomaly-mode-on", proof=replace(proof, proven=proven))
-        assert words in found(ANOMALY, proved)[0].title
+        proved = Proved(code="anomaly-mode-on", proof=replace(proof, proven=proven))
+        assert words in findings_of(ANOMALY, proved)[0].title
 
 
 def test_anomaly_mode_is_not_blamed_for_the_failure_that_it_was_to_find():
     failure = Raised(type="RuntimeError", message="Function 'LogBackward0' returned nan values")
-    assert "anomaly-mode-on" not in [finding.code for finding in found(ANOMALY, failure)]
+    assert "anomaly-mode-on" not in [finding.code for finding in findings_of(ANOMALY, failure)]
 
 
 def test_a_brief_use_overrules_the_warning_that_torch_prints():
     printed = Line(text="UserWarning: Anomaly Detection has been enabled.")
-    assert found(printed) != ()
-    assert found(printed, replace(ANOMALY, seconds=0.01, on_seconds=0.03)) == ()
+    assert findings_of(printed) != ()
+    assert findings_of(printed, replace(ANOMALY, seconds=0.01, on_seconds=0.03)) == ()
 
 
 def test_a_saved_proof_is_attached_to_its_finding():
     proof = Proof(before=2, after=1, spread=0.1, unit="seconds per step", same_weights=True)
-    findings = found(ANOMALY, reads(200), waste.Proved(code="anomaly-mode-on", proof=proof))
+    findings = findings_of(ANOMALY, reads(200), Proved(code="anomaly-mode-on", proof=proof))
     assert {each.code: each.proof for each in findings} == {
         "anomaly-mode-on": proof,
         "host-sync": None,

@@ -45,6 +45,7 @@ class Fault(Struct, eq=False):
 
 
 def rank(evidence: Evidence, claims: Iterable[tuple[Rule, Claim]]) -> list[Fault]:
+    """Return the root causes in order, each with the faults that follow from it."""
     positions = _positions(evidence)
     faults = [_fault(rule, claim, positions) for rule, claim in claims]
     faults = _merged(sorted(_without_superseded(faults), key=_order))

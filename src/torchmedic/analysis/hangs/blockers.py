@@ -49,7 +49,7 @@ IN_WORKER = (
     "Look at what this line waits for. A lock, a pool or a connection from before the fork does "
     'not work in a worker: make it there, or pass `multiprocessing_context="spawn"`.'
 )
-IN_PLACE = (
+IN_MAIN_THREAD = (
     "Look at what this line waits for: a lock, a queue, a disk or a server. Give it a timeout."
 )
 IN_NATIVE = "`py-spy dump --native --pid PID` shows where it is in the native code."
@@ -57,7 +57,7 @@ FROM_DUMPS = (
     "Read the last lines of {}, and check for a GPU fault (`dmesg | grep Xid`). Under "
     "`torchmedic run` the report shows the line that it is on."
 )
-ON_THE_LINK = "Test the link with a bare all_reduce, under `NCCL_DEBUG=INFO` if it is NCCL's."
+TEST_THE_LINK = "Test the link with a bare all_reduce, under `NCCL_DEBUG=INFO` if it is NCCL's."
 IF_INTENDED = (
     "If this work can outlast the timeout, share it among the ranks, or raise `timeout=` in "
     "`init_process_group`."
@@ -171,10 +171,16 @@ class Blocker(Struct, frozen=True):
         if self.activity == "unknown":
             if self.is_innocent:
                 return [IF_INTENDED]
-            return [FROM_DUMPS.format(who(self.ranks)) if self.ranks else ON_THE_LINK]
+            return [FROM_DUMPS.format(who(self.ranks)) if self.ranks else TEST_THE_LINK]
         if self.is_innocent:
             return [IF_INTENDED if self.waiting else "Nothing, if it is meant to take this long."]
-        return [IN_NATIVE if self.activity == "frozen" else IN_WORKER if self.workers else IN_PLACE]
+        return [
+            IN_NATIVE
+            if self.activity == "frozen"
+            else IN_WORKER
+            if self.workers
+            else IN_MAIN_THREAD
+        ]
 
     @property
     def _subject(self) -> str:
@@ -260,6 +266,7 @@ class Blocker(Struct, frozen=True):
 
 @functools.lru_cache(maxsize=1)
 def holdup(evidence: Evidence) -> Blocker | None:
+    """Find what blocks the job, or return None if nothing has waited for long."""
     graph = build_wait_graph(evidence)
     present = [each for each in graph.positions if each.activity not in GONE]
     if not any(each.pending or each.overdue for each in present):

@@ -58,6 +58,7 @@ class Deadlock(Struct, frozen=True):
 
 @functools.lru_cache(maxsize=1)
 def deadlock(evidence: Evidence) -> Deadlock | None:
+    """Return the deadlock that the ranks' positions prove, if there is one."""
     graph = build_wait_graph(evidence)
     if ended_well(evidence) or any(position.recovered for position in graph.by_rank.values()):
         return None
@@ -163,6 +164,7 @@ def _never_released(needs: dict[int, list[tuple[CollectiveCall, PendingCollectiv
 
 
 def _with_cause(graph: WaitGraph, sides: list[Waiters], same_collective: bool) -> Deadlock:
+    """Decide which of the waiting groups deviated, and how."""
     many = sides[-1]
     differ = (
         s for s in sides if s.call and many.call and signature(s.call) != signature(many.call)
@@ -248,6 +250,7 @@ def _only_around(side: Waiters, other: Waiters) -> list[SourceBlock]:
 
 
 def _branch(odd: Waiters, usual: Waiters) -> SourceBlock | None:
+    """Find the condition that let only `odd` reach its call."""
     branches = [
         block
         for block in _only_around(odd, usual)

@@ -169,6 +169,7 @@ class Timeouts:
 
 @functools.lru_cache(maxsize=1)  # four rules ask, and a job may have thousands of ranks
 def standstill(evidence: Evidence) -> Timeouts | None:
+    """Return the job's timeout reports, unless there are none or the job ended well."""
     timeouts = Timeouts(evidence)
     return timeouts if timeouts.reports and not ended_well(evidence) else None
 

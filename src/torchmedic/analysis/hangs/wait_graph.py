@@ -202,6 +202,7 @@ class WaitGraph:
 
 @functools.lru_cache(maxsize=1)  # several rules ask
 def build_wait_graph(evidence: Evidence) -> WaitGraph:
+    """Build the graph from the ranks that were neither aborted nor terminated."""
     known = (
         each for each in evidence.of(Position) if each.activity not in ("aborted", "terminated")
     )

@@ -40,7 +40,7 @@ class Waste(Struct, frozen=True):
         return "each step" if self.trace.marked else "the trace"
 
     @property
-    def each(self) -> str:
+    def per_step(self) -> str:
         return " a step" if self.trace.marked else ""
 
     @property
@@ -107,5 +107,5 @@ def communication_seconds(step: Step) -> float:
     return step.parts.get("communication", 0.0)
 
 
-def located(caller: Caller | None) -> Frame | None:
+def caller_frame(caller: Caller | None) -> Frame | None:
     return caller.frame if caller and caller.line_is != "unrelated" else None

@@ -18,7 +18,7 @@ from torchmedic.model.traces import ProfilerTrace
 from torchmedic.probe.schema.replicas import LineTime, RankTiming, TimingWindow
 
 MIN_WINDOWS = 2
-# Less than any of these is not worth a warning.
+# A lag below any of these is not worth a warning.
 MIN_SHARE, MIN_STEP_SECONDS, MIN_SECONDS = 0.3, 0.010, 0.75
 NOISE = 3.0  # divided by sqrt(stack samples): four standard errors of a difference of two shares
 MIN_TRACE_LAG = 0.15  # of a step; lower than for a sampled run, because a trace misses nothing

@@ -1,4 +1,4 @@
-"""Tells from an exception where in a DataLoader it arose."""
+"""Finds out from an exception whether a DataLoader was loading a sample or collating a batch."""
 
 from __future__ import annotations
 

@@ -187,9 +187,9 @@ def correct_samples_fix(context: ErrorContext, violation: OutOfRange, what: str)
     return f"Correct the {what} in {sample_names(context, ids)}, or drop {them}."
 
 
-def number(value: float | str | None) -> str:
+def number_text(value: float | str | None) -> str:
     return f"{value:g}" if isinstance(value, float) and abs(value) < 1e6 else str(value)
 
 
 def bad_values(violation: OutOfRange) -> str:
-    return wording.listed(map(number, violation.values), 3)
+    return wording.listed(map(number_text, violation.values), 3)

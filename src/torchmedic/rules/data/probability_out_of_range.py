@@ -143,4 +143,6 @@ def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) ->
 
 
 def _span(violation: OutOfRange) -> str:
-    return f"{_out_of_range.number(violation.low)} to {_out_of_range.number(violation.high)}"
+    return (
+        f"{_out_of_range.number_text(violation.low)} to {_out_of_range.number_text(violation.high)}"
+    )

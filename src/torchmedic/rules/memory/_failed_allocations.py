@@ -10,7 +10,7 @@ from torchmedic.model.snapshots import FailedAllocation
 from torchmedic.model.usage import Held
 from torchmedic.rules.memory._gpu_message import FRAGMENTED_SHARE
 
-EXPANDABLE = (
+USE_EXPANDABLE_SEGMENTS = (
     "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` before the job starts: it changes no "
     "result."
 )
@@ -25,6 +25,7 @@ def is_fragmented(failed: FailedAllocation) -> bool:
 def failure_claim(
     failed: FailedAllocation, title: str, explanation: list[str], fix: list[str]
 ) -> Claim:
+    """Build the claim for a failed allocation, with the lines that held most memory."""
     severity: Severity = "note" if failed.steps_after else "error"
     after = f"The job caught this, and went on for {wording.count(failed.steps_after, 'step')}."
     return claim(

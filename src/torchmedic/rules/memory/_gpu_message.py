@@ -56,6 +56,7 @@ class Figures(NamedTuple):
 
     @property
     def verdict(self) -> Literal["taken", "fragmented", "full"]:
+        """Whether others hold the memory, it is fragmented, or the job's tensors fill it."""
         total, request = self.total.bytes, self.request.bytes
         foreign = self.outside.bytes - CONTEXT_BYTES
         crowded = self.held_by_others.bytes >= NAMED_SHARE * total

@@ -134,6 +134,7 @@ def out_of_memory(evidence: Evidence) -> OutOfMemory | None:
 
 
 def caused(oom: OutOfMemory | None, growth: GrowingVariable, usage: MemoryUse | None) -> bool:
+    """Whether this growth is large enough, and on the right device, to have caused it."""
     if oom is None or growth.released or oom.on_host != (growth.device == HOST):
         return False
     if oom.ranks and growth.origin.ranks and growth.origin.rank not in oom.ranks:

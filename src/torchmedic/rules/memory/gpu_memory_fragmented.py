@@ -23,7 +23,11 @@ from torchmedic.analysis.message_text import continuing
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.snapshots import FailedAllocation, Pool
 from torchmedic.rules.memory import _gpu_message
-from torchmedic.rules.memory._failed_allocations import EXPANDABLE, failure_claim, is_fragmented
+from torchmedic.rules.memory._failed_allocations import (
+    USE_EXPANDABLE_SEGMENTS,
+    failure_claim,
+    is_fragmented,
+)
 from torchmedic.rules.rule import rule
 
 WASTED_SHARE, WASTED_BYTES = 0.3, GIB  # of the pool; healthy ones lose a tenth or two
@@ -82,7 +86,7 @@ def _fragmented_in_snapshot(failed: FailedAllocation) -> Claim:
             why,
         ],
         [
-            "" if failed.expandable else EXPANDABLE,
+            "" if failed.expandable else USE_EXPANDABLE_SEGMENTS,
             f"{FEW_SIZES} If it still fails, lower the batch size.",
         ],
     )
@@ -104,7 +108,7 @@ def _wasteful_pool(pool: Pool) -> Claim | None:
                 "Tensor sizes that change from step to step are the usual cause. It does no harm "
                 "until the card is full.",
             ],
-            fix=[EXPANDABLE, FEW_SIZES],
+            fix=[USE_EXPANDABLE_SEGMENTS, FEW_SIZES],
             severity="warning",
             confidence="likely",
             at=pool.frame,
@@ -117,7 +121,7 @@ def _wasteful_pool(pool: Pool) -> Claim | None:
         title=f"{size_of(spare)} of the {size_of(pool.reserved)} reserved on {pool.device} lies in "
         "gaps between live tensors",
         explanation=["A snapshot without a history cannot show whether the next step fills them."],
-        fix=[f"If the job runs out of memory: {continuing(EXPANDABLE)}"],
+        fix=[f"If the job runs out of memory: {continuing(USE_EXPANDABLE_SEGMENTS)}"],
         severity="note",
         confidence="possible",
     )

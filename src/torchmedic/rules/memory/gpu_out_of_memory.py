@@ -36,7 +36,11 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.snapshots import FailedAllocation
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.rules.memory import _gpu_message
-from torchmedic.rules.memory._failed_allocations import EXPANDABLE, failure_claim, is_fragmented
+from torchmedic.rules.memory._failed_allocations import (
+    USE_EXPANDABLE_SEGMENTS,
+    failure_claim,
+    is_fragmented,
+)
 from torchmedic.rules.memory._gpu_message import Figures, Shortage
 from torchmedic.rules.rule import rule
 
@@ -352,7 +356,7 @@ def _too_big_in_snapshot(failed: FailedAllocation, stage: str, fix: Sequence[str
             else f"The request was too big: only {size_of(unused)} is reserved but unused"
             f"{_and_free(failed)}. Allocator settings will not help.",
         ],
-        [EXPANDABLE if may_fit else "", *fix],
+        [USE_EXPANDABLE_SEGMENTS if may_fit else "", *fix],
     )
 
 

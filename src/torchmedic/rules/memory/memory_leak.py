@@ -50,6 +50,8 @@ class Leak(NamedTuple):
 
 
 class LeakKind(NamedTuple):
+    """How to describe and fix one kind of leak."""
+
     keeps: str  # follows the variable's name
     why: str
     fix: tuple[str, ...]

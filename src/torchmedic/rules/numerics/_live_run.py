@@ -16,7 +16,7 @@ from torchmedic.probe.schema.numerics import NanOrigin, NonFinite, ReplayTrace
 from torchmedic.rules.numerics import _outcomes
 from torchmedic.rules.numerics._operations import explain_operation, number_text
 
-NO_MASK = "Do not hide it with `nan_to_num`: the step would still be wrong."
+NO_NAN_TO_NUM = "Do not hide it with `nan_to_num`: the step would still be wrong."
 MASKED = (
     "The loss stays finite, since the value is masked out later, as by `torch.where`. Its"
     " gradient is not: the masked input must be made safe before this operation."
@@ -28,7 +28,9 @@ MAX_NOTES = 3
 PHASES = ("dataset", "forward", "backward", "optimizer", "batch", "weights", "outside")
 
 
-class Explanation(NamedTuple):
+class NanCause(NamedTuple):
+    """The parts of a claim that say where a non-finite value came from."""
+
     title: str
     explanation: list[str]
     fix: list[str]
@@ -112,7 +114,7 @@ def _claim(
     alert = next(same_rank, alerts[0] if alerts else None)
     if alert and source and not _says_more(source, alert):
         trace = source = None
-    explained = _traced(source, alert) if source else _untraced(alerts[0], bool(traces))
+    cause = _traced(source, alert) if source else _untraced(alerts[0], bool(traces))
     if trace and source:
         ranks = [r for t, b in sources if b.phase == source.phase for r in t.origin.ranks]
     else:
@@ -124,23 +126,23 @@ def _claim(
     return claim(
         *[*alerts, *(each for each, _ in sources)],
         *also,
-        title=_outcomes.title(alert, explained.title) if alert else explained.title,
+        title=_outcomes.title(alert, cause.title) if alert else cause.title,
         explanation=[
-            *explained.explanation,
+            *cause.explanation,
             *(_outcomes.consequences(alert) if alert else ()),
             f"Within {SPREAD_STEPS} steps, it was also in the weights of"
             f" {wording.count(others, 'other optimizer')}." * (others > 0),
             f"{wording.count(more, 'later model')} turned non-finite too." * (more > 0),
         ],
-        fix=explained.fix,
+        fix=cause.fix,
         severity=_outcomes.severity(alert) if alert else "error",
         confidence="likely" if alert and alert.estimated and not source else "confirmed",
-        at=explained.at,
+        at=cause.at,
         located=False,
-        label=explained.label,
-        related=explained.related,
+        label=cause.label,
+        related=cause.related,
         module=source.operation.module if source and source.phase != "batch" else None,
-        samples=explained.samples,
+        samples=cause.samples,
         step=step,
         ranks=ranks,
         quotes=(),
@@ -173,14 +175,14 @@ def _data_place(batch: Batch | None) -> Place | None:
     return error_context.data_place(ErrorContext(batch=batch))
 
 
-def _untraced(alert: NonFinite, replayed: bool) -> Explanation:
+def _untraced(alert: NonFinite, replayed: bool) -> NanCause:
     to_trace = "" if replayed else TO_TRACE
     if bad := alert.bad_input:
         everywhere = len(bad.rows) == bad.of_rows > 2
         samples = () if everywhere or bad.changed else bad.samples
         who = _names(alert.batch, samples) if samples else "a batch"
         field = f" in field `{bad.field}`" if bad.field else ""
-        return Explanation(
+        return NanCause(
             f"{who} holds {_value_name(bad.value)}{field}, which corrupts the step",
             [
                 "The loop changed this tensor in place, and may have made it."
@@ -212,13 +214,13 @@ def _untraced(alert: NonFinite, replayed: bool) -> Explanation:
         if alert.batch and alert.batch.samples
         else ""
     )
-    return Explanation(
-        title, [backward or before, held], [to_trace, NO_MASK], alert.frame, "noticed here"
+    return NanCause(
+        title, [backward or before, held], [to_trace, NO_NAN_TO_NUM], alert.frame, "noticed here"
     )
 
 
-def _all_ignored(alert: NonFinite, at: Frame | None) -> Explanation:
-    return Explanation(
+def _all_ignored(alert: NonFinite, at: Frame | None) -> NanCause:
+    return NanCause(
         "the loss is NaN because every label of the batch is ignored",
         [f"All of `{alert.all_ignored}` is -100, so the mean over the labels is 0 / 0."],
         [
@@ -230,7 +232,7 @@ def _all_ignored(alert: NonFinite, at: Frame | None) -> Explanation:
     )
 
 
-def _diverged(alert: NonFinite, at: Frame | None, overflow: str) -> Explanation:
+def _diverged(alert: NonFinite, at: Frame | None, overflow: str) -> NanCause:
     (step, low, _), (_, high, _) = alert.climb[0], alert.climb[-1]
     known = [rate for _, _, rate in alert.climb if rate]
     first_rate, last_rate = (known[0], known[-1]) if known else (None, None)
@@ -246,7 +248,7 @@ def _diverged(alert: NonFinite, at: Frame | None, overflow: str) -> Explanation:
     else:
         rates = f"The learning rate was {number_text(last_rate)}." if last_rate else ""
         lower = "Lower the learning rate, or warm it up."
-    return Explanation(
+    return NanCause(
         f"training diverged: the loss climbed from {number_text(low)} at step {step} to "
         f"{number_text(high)}",
         [rates, overflow],
@@ -256,7 +258,7 @@ def _diverged(alert: NonFinite, at: Frame | None, overflow: str) -> Explanation:
     )
 
 
-def _traced(source: NanOrigin, alert: NonFinite | None) -> Explanation:
+def _traced(source: NanOrigin, alert: NonFinite | None) -> NanCause:
     operation, value = source.operation, _value_name(source.value)
     name = f"`{non_finite_operations.name_of(operation.name)}`"
     if source.phase in ("batch", "weights", "outside"):
@@ -276,7 +278,7 @@ def _traced(source: NanOrigin, alert: NonFinite | None) -> Explanation:
     gave = f"its gradient is {value}" if source.phase == "backward" else f"gave {value}"
     title = f"{name}{where} {fault.cause}{',' * (source.phase == 'backward')} and {gave}"
     library = operation.library
-    return Explanation(
+    return NanCause(
         title if fault.cause else f"{name}{where}{':' * (source.phase == 'backward')} {gave}",
         [
             f"Its result is finite; {source.node} made the {value}." if source.node else "",
@@ -313,12 +315,12 @@ def _sample_sentence(source: NanOrigin) -> str:
     return ""
 
 
-def _from_outside(source: NanOrigin, name: str, value: str) -> Explanation:
+def _from_outside(source: NanOrigin, name: str, value: str) -> NanCause:
     at, label = source.operation.frame, f"{name} is the first to read it"
     if source.phase == "batch":
         who = _names(source.batch, source.guilty) if source.guilty else "the batch"
         field = f" in field `{source.holder}`" if source.holder else ""
-        return Explanation(
+        return NanCause(
             f"{who} holds {value}{field}, which corrupts the step",
             ["No torch operation in the loader made it: it is stored, or comes from other code."],
             ["Clean or drop such samples. Look for missing values, and for a division in NumPy."],
@@ -328,14 +330,14 @@ def _from_outside(source: NanOrigin, name: str, value: str) -> Explanation:
             source.guilty,
         )
     if source.phase == "weights":
-        return Explanation(
+        return NanCause(
             f"`{source.holder}` held {value} before the step began",
             ["It comes from a checkpoint, from initialisation, or from an earlier step."],
             ["Check the loaded weights with `torch.isfinite`, and initialise any `torch.empty`."],
             at,
             label,
         )
-    return Explanation(
+    return NanCause(
         f"a tensor from outside the step holds {value}",
         [
             "It is neither in the batch nor a weight: it was made earlier, by NumPy"

@@ -11,7 +11,7 @@ MIN_SKIPPED = 4
 NEARLY_ALL, MANY, SOME = 0.75, 0.2, 0.05  # shares of the batches that were skipped
 # A last streak of this share of the batches, or of this length, is more than a few bad ones.
 LAST_SHARE, LONG_STREAK = 0.1, 100
-MIN_MANY = 32  # a loss scale that starts at 2**32 settles after fewer skipped steps
+MIN_SKIPPED_TO_WARN = 32  # a loss scale that starts at 2**32 settles after fewer skipped steps
 MIN_SCALE = 2.0**-10
 MIN_LOST_STEPS, LOST_SHARE = 32, 0.5  # of the steps up to the rollback
 LAST_TRIAL = " An earlier one stayed finite. In a sweep that is harmless, unless this one is kept."
@@ -30,7 +30,7 @@ def severity(alert: NonFinite) -> Severity:
     if alert.what == "skipped":
         if alert.stopped or _ends_skipping(alert) or _share(alert) >= NEARLY_ALL:
             return "error"
-        many = alert.skipped >= MIN_MANY and _share(alert) >= MANY
+        many = alert.skipped >= MIN_SKIPPED_TO_WARN and _share(alert) >= MANY
         return "warning" if many or _has_collapsed(alert) or _left_its_loop(alert) else "note"
     if alert.recovered:
         steps = (alert.origin.step or 0) + alert.lost_steps

@@ -76,8 +76,10 @@ LOCATE = (
     "the value, its line and its sample."
 )
 PRECISION = "If you train in fp16, try bf16 or fp32: fp16 overflows above 65504."
-NO_MASK = "Do not hide it with `nan_to_num`, and resume only from a checkpoint made before it."
-SLOWER = "Lower the learning rate or lengthen the warm-up, and clip the gradients."
+NO_NAN_TO_NUM = (
+    "Do not hide it with `nan_to_num`, and resume only from a checkpoint made before it."
+)
+LOWER_RATE = "Lower the learning rate or lengthen the warm-up, and clip the gradients."
 DOMAINS = (
     (r"Sqrt|Pow|Norm|Std|Cdist", "Its derivative is infinite at 0: add a small epsilon before it."),
     (r"^Log(?!Softmax)|Xlogy", "Its input reaches 0: use a log-space form such as `log_softmax`."),
@@ -203,7 +205,7 @@ def _history(series: Series) -> tuple[str, str]:
     low, high = abs(float(first.value)), abs(float(last.value))
     if low and high >= GROWTH * low:
         grown = f"It had grown from {first.value} to {last.value}"
-        return f"{grown}, so training probably diverged.", SLOWER
+        return f"{grown}, so training probably diverged.", LOWER_RATE
     before = f"It was {last.value}{_when(last)}"
     if high > FP16_MAX:
         return f"{before}, which is huge.", "Scale this term or its inputs down to about 1."
@@ -248,7 +250,7 @@ def _from_series(evidence: Evidence, broken: list[Series]) -> Claim:
             if evaluation
             else advice or LOCATE,
             PRECISION,
-            "" if evaluation else NO_MASK,
+            "" if evaluation else NO_NAN_TO_NUM,
         ],
         severity="warning" if minor else "error",
         confidence="possible" if unsure else "confirmed",
@@ -312,7 +314,7 @@ def _from_errors(evidence: Evidence, every: list[ErrorMatch], broken: list[Serie
         *broken,
         title=title,
         explanation=[why, f"{_headline(broken[0])}. {history}" if broken else ""],
-        fix=[advice or fix, PRECISION, NO_MASK],
+        fix=[advice or fix, PRECISION, NO_NAN_TO_NUM],
         at=late_error.own_frame if late_error else forward,
         label="its forward call" if forward else "",
         step=broken[0].onset.step if broken else None,

@@ -53,7 +53,7 @@ NCCL_LOST = (
     r"|Call to (?:recv from|send to) \S+ failed : (?:Broken pipe|Connection reset)"
     r"|Horovod has been shut down"
 )
-BARE = r"RuntimeError: .{0,200}?Connection (?:closed|reset) by peer"
+UNSPECIFIC_LOST = r"RuntimeError: .{0,200}?Connection (?:closed|reset) by peer"
 PEER_ADDRESS = r"(?:by (?:remote )?peer|error) (\[[\w.:%]{2,60}\]:\d{1,5}|[\w.-]{1,80}<\d{1,5}>)"
 # torch prints this from a process that reaches the end of its script.
 RAN_TO_THE_END = r"destroy_process_group\(\) was not called|process group has NOT been destroyed"
@@ -72,7 +72,7 @@ FEWER_BATCHES = (
     "Give each rank the same number of batches (`DistributedSampler` does), and skip none on one "
     "rank alone; or wrap the loop in `with model.join():`."
 )
-DEATHS = ("SIGKILL", "SIGSEGV", "SIGBUS", "SIGABRT")
+FATAL_SIGNALS = ("SIGKILL", "SIGSEGV", "SIGBUS", "SIGABRT")
 
 
 @rule(
@@ -97,7 +97,9 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     of_timeout = {id(fact) for fact in timeouts.cites} if timeouts else set()
     lost = [
         seen
-        for seen in error_matches(evidence, ID_LOST, GLOO_LOST, STORE_LOST, NCCL_LOST, BARE)
+        for seen in error_matches(
+            evidence, ID_LOST, GLOO_LOST, STORE_LOST, NCCL_LOST, UNSPECIFIC_LOST
+        )
         if _is_a_lost_peer(evidence, seen) and of_timeout.isdisjoint(map(id, seen.cites))
     ]
     if left:
@@ -113,7 +115,9 @@ def _has_its_own_error(evidence: Evidence, proven: Deadlock) -> bool:
 
 def _failed(evidence: Evidence) -> set[int]:
     """Return the ranks that raised an error of their own, crashed or were killed."""
-    return ranks_of([*rank_locations.own_errors(evidence), *signals.deaths_by(evidence, *DEATHS)])
+    return ranks_of(
+        [*rank_locations.own_errors(evidence), *signals.deaths_by(evidence, *FATAL_SIGNALS)]
+    )
 
 
 def _deadlocked(evidence: Evidence, proven: Deadlock) -> Claim:
@@ -163,7 +167,9 @@ def _deadlocked(evidence: Evidence, proven: Deadlock) -> Claim:
 
 def _is_a_lost_peer(evidence: Evidence, seen: ErrorMatch) -> bool:
     pattern = seen.match.re.pattern
-    if pattern == BARE and not (seen.passes("torch/distributed/") or "[" in seen.match[0]):
+    if pattern == UNSPECIFIC_LOST and not (
+        seen.passes("torch/distributed/") or "[" in seen.match[0]
+    ):
         return False
     # A healthy job's ranks lose each other too as they shut down, and log that.
     logged = isinstance(seen.fact, Line) and re.search(r"\[c10d\]|NCCL (?:WARN|INFO)", seen.text)

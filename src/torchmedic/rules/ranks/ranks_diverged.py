@@ -32,7 +32,7 @@ from torchmedic.rules.rule import rule
 MAX_NAMES = 3
 
 
-class _Cause(NamedTuple):
+class DriftCause(NamedTuple):
     why: str
     fix: str
     at: Frame | None
@@ -73,13 +73,13 @@ def _diverged(copies: list[Replica], drift: _replica_drift.Drift) -> Claim:
     )
 
 
-def _cause(copies: list[Replica], drift: _replica_drift.Drift) -> _Cause:
+def _cause(copies: list[Replica], drift: _replica_drift.Drift) -> DriftCause:
     copy = copies[0]
     kinds = {parameter.kind for parameter in drift.parameters}
     late = [parameter.name for parameter in drift.parameters if parameter.kind == "late"]
     if drift.rates:
         rates = (f"{rate:g} on {wording.ranks(ranks)}" for rate, ranks in drift.rates.items())
-        return _Cause(
+        return DriftCause(
             f"The learning rate was {wording.listed(rates, MAX_NAMES)}.",
             "Step the scheduler on every rank. If it follows a metric, `all_reduce` that first.",
             copy.optimizer,
@@ -87,7 +87,7 @@ def _cause(copies: list[Replica], drift: _replica_drift.Drift) -> _Cause:
         )
     if late and "managed" not in kinds:
         layers = {name.rpartition(".")[0] for name in late}
-        return _Cause(
+        return DriftCause(
             f"DDP does not average {wording.listed((f'`{name}`' for name in late), MAX_NAMES)}: "
             "it knows only the parameters that were trainable when it wrapped the model.",
             "Add, replace and unfreeze layers before wrapping the model, or wrap it again after.",
@@ -97,7 +97,7 @@ def _cause(copies: list[Replica], drift: _replica_drift.Drift) -> _Cause:
         )
     if kinds == {"outside"}:
         shapes = wording.listed((parameter.name for parameter in drift.parameters), MAX_NAMES)
-        return _Cause(
+        return DriftCause(
             "The optimizer also trains parameters outside the wrapped model, whose gradients DDP "
             f"does not average. Only these differ; by shape: {shapes}.",
             "Make them part of the wrapped model. If each rank is meant to have its own, as with "
@@ -107,7 +107,7 @@ def _cause(copies: list[Replica], drift: _replica_drift.Drift) -> _Cause:
             certain=False,
         )
     if any(each.ended_unsynced or each.unsynced for each in copies):
-        return _Cause(
+        return DriftCause(
             "An update followed a forward pass after which DDP averages nothing, as under "
             "`no_sync`. That is the likely cause.",
             "Run the last forward and backward pass before each `optimizer.step()` outside "
@@ -116,7 +116,7 @@ def _cause(copies: list[Replica], drift: _replica_drift.Drift) -> _Cause:
             copy.forward or copy.optimizer,
             "" if copy.forward else "it makes different updates on different ranks",
         )
-    return _Cause(
+    return DriftCause(
         "The job called the wrapper, so either DDP's hooks were lost, or something changed the "
         "weights or the update on some ranks only. Which it was is not known.",
         "Look for code that depends on the rank or on its own batch: loading a checkpoint, "

@@ -30,7 +30,7 @@ from torchmedic.model.units import duration, rough_duration
 from torchmedic.rules.rule import rule
 
 # Context managers that hold the other ranks back while the first one works.
-FIRST_GOES_ALONE = (
+RANK_ZERO_FIRST = (
     "main_process_first",
     "local_main_process_first",
     "_goes_first",
@@ -38,17 +38,17 @@ FIRST_GOES_ALONE = (
     "torch_distributed_zero_first",
     "zero_first",
 )
-EVEN_OUT = (
+EVEN_DATA = (
     "Find what is different about its data: slower storage, or larger samples. Even out the "
     "shares, or hide the wait with more `num_workers`."
 )
-SHARE_OUT = (
+SHARE_WORK = (
     "If only this rank does that work, do it less often or share it. If all do, compare their "
     "inputs' sizes and their machines."
 )
 # A trace's parts of a step: what to call each, and what to do if a rank has too much of it.
 PARTS = {
-    "data": ("waiting for data", EVEN_OUT),
+    "data": ("waiting for data", EVEN_DATA),
     "compute": (
         "computing on its GPU",
         "Give the ranks batches of equal cost, such as equal numbers of tokens. If they have "
@@ -60,12 +60,14 @@ PARTS = {
         "Its host is behind. Look for work that only this rank does, such as logging, and for "
         "other processes on its cores.",
     ),
-    "forward": ("in the forward pass", SHARE_OUT),
-    "backward": ("in the backward pass", SHARE_OUT),
-    "optimizer": ("in the optimizer", SHARE_OUT),
-    "other": ("outside PyTorch's operators", SHARE_OUT),
+    "forward": ("in the forward pass", SHARE_WORK),
+    "backward": ("in the backward pass", SHARE_WORK),
+    "optimizer": ("in the optimizer", SHARE_WORK),
+    "other": ("outside PyTorch's operators", SHARE_WORK),
 }
-LONGER = "If the work must stay on one rank, raise `timeout=` in `init_process_group` to cover it."
+LONGER_TIMEOUT = (
+    "If the work must stay on one rank, raise `timeout=` in `init_process_group` to cover it."
+)
 
 
 @rule(
@@ -92,7 +94,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             "Give all ranks the same number of batches, and split evaluation between them.",
             moving[0],
         )
-    elif any(seen.calls(*FIRST_GOES_ALONE) for seen in timeouts.errors):
+    elif any(seen.calls(*RANK_ZERO_FIRST) for seen in timeouts.errors):
         yield _busy(
             timeouts,
             "The ranks wait here while rank 0 runs the block alone, and it did not finish in time.",
@@ -120,7 +122,7 @@ def _from_live_run(lag: stragglers.LiveLag) -> Claim:
             f"Also slow: {wording.ranks(ranks_of(lag.slow[1:]))}." if lag.slow[1:] else "",
         ],
         fix=[
-            EVEN_OUT
+            EVEN_DATA
             if loading
             else "If only this rank runs that line, run it less often or share the work. If all "
             "do, compare their inputs' sizes and their machines."
@@ -158,7 +160,7 @@ def _from_traces(lag: stragglers.TraceLag) -> Claim:
         severity="warning",
         # The ranks' profilers do not start at the same moment, which one step cannot rule out.
         confidence="confirmed" if len(slowest.steps) > 1 else "possible",
-        at=rank_traces.located(slowest.loader_caller) if loading else None,
+        at=rank_traces.caller_frame(slowest.loader_caller) if loading else None,
         label="waits for the next batch",
         share=share,
         ranks=ranks_of(lag.slow),
@@ -174,7 +176,7 @@ def _busy(timeouts: Timeouts, why: str, fix: str, *also: ProgressBarAdvanced) ->
         title=f"{who(timeouts.waiting)} waited{timeouts.how_long} in {timeouts.what} while rank 0 "
         "was busy",
         explanation=[why],
-        fix=[fix, LONGER],
+        fix=[fix, LONGER_TIMEOUT],
         confidence="likely",
         at=timeouts.frame,
         located=False,

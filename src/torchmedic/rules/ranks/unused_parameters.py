@@ -18,7 +18,7 @@ so does `TORCH_DISTRIBUTED_DEBUG=INFO`.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.analysis.error_context import scene_of
@@ -62,8 +62,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 def _from_probe(seen: ErrorMatch, reduction: DdpReduction, every: list[ErrorMatch]) -> Claim:
     names, layers = reduction.names, reduction.layers
     everything = len(names) == reduction.managed
-    shown = [layer.path for layer in layers] or names
-    what = wording.listed((f"`{name}`" for name in shown), MAX_LAYERS)
+    what = _listed([layer.path for layer in layers] or names)
     more = "At least " if re.search(r"\d \.\.\.", seen.fact.text) else ""
     why, fix = _cause(reduction, seen)
     built = None if everything or not layers else layers[0].built
@@ -78,7 +77,7 @@ def _from_probe(seen: ErrorMatch, reduction: DdpReduction, every: list[ErrorMatc
             ""
             if everything
             else f"{more}{len(names)} of the {reduction.managed} parameters that DDP waits for got "
-            f"none: {wording.listed((f'`{name}`' for name in names), MAX_LAYERS)}.",
+            f"none: {_listed(names)}.",
             why,
         ],
         fix=fix,
@@ -118,7 +117,7 @@ def _from_message(evidence: Evidence, seen: ErrorMatch, every: list[ErrorMatch])
     indices = numbered[1].split() if numbered else []
     layers = sorted({name.rpartition(".")[0] or name for name in names})
     if layers:
-        what = wording.listed((f"`{layer}`" for layer in layers), MAX_LAYERS)
+        what = _listed(layers)
     elif indices:
         more = "at least " if numbered and numbered[2] else ""
         what = more + wording.count(len(indices), "parameter")
@@ -169,3 +168,7 @@ def _advice(text: str) -> list[str]:
         "Use `find_unused_parameters=True` only for layers that some batches skip: it slows each "
         "step, and hides a layer that never trains.",
     ]
+
+
+def _listed(names: Iterable[str]) -> str:
+    return wording.listed((f"`{name}`" for name in names), MAX_LAYERS)

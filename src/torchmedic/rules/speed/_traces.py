@@ -28,6 +28,6 @@ def in_function(caller: Caller | None) -> str:
     return f" in {caller.frame.file}" if function == "<module>" else f" in `{function}`"
 
 
-def number(value: float) -> str:
+def count_text(value: float) -> str:
     """Format a count per step, which need not be whole."""
     return f"{value:,.0f}" if value >= 10 else f"{value:.1f}".removesuffix(".0")

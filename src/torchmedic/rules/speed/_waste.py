@@ -55,11 +55,11 @@ def other_seconds(fact: Waste) -> float:
     return max(rest - span.queued, min(span.ran, rest))
 
 
-def whole(span: TrainingSpan) -> str:
+def run_name(span: TrainingSpan) -> str:
     return "the profiled steps" if span.cut_short else "the run"
 
 
-def of_run(fact: Waste) -> str:
+def seconds_of_run(fact: Waste) -> str:
     return f"{duration(min(fact.seconds, fact.span.seconds))} of {duration(fact.span.seconds)}"
 
 

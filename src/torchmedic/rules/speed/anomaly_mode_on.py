@@ -69,13 +69,13 @@ def _from_live_run(evidence: Evidence) -> Iterator[Claim]:
         *facts,
         title=f"anomaly detection is on, and takes {saved:.0%} of each step"
         if saved
-        else f"anomaly detection is on, and takes at least {share:.0%} of {_waste.whole(span)}"
+        else f"anomaly detection is on, and takes at least {share:.0%} of {_waste.run_name(span)}"
         if share >= SMALL_SHARE
         else f"anomaly detection is on for {_waste.share_of(fact, fact.on_seconds):.0%} of "
-        f"{_waste.whole(span)}",
+        f"{_waste.run_name(span)}",
         explanation=[
             "Autograd records a Python stack for each op"
-            + (f", which alone takes {_waste.of_run(fact)}." if share > 0 else "."),
+            + (f", which alone takes {_waste.seconds_of_run(fact)}." if share > 0 else "."),
             "It also checks each gradient for NaN"
             + (", and waits for the device each time." if span.on_device else ".")
             + ("" if saved else " `torchmedic profile --prove` measures the whole cost."),

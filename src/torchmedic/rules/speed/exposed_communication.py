@@ -28,7 +28,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.traces import ProfilerTrace
 from torchmedic.model.units import duration
 from torchmedic.rules.rule import rule
-from torchmedic.rules.speed._traces import number
+from torchmedic.rules.speed._traces import count_text
 
 MIN_SHARE = 0.2  # the last bucket of gradients can never be hidden
 FIXES = (
@@ -88,7 +88,7 @@ def _exposed_waste(job: list[ProfilerTrace], among_other_jobs: bool) -> Waste | 
 def _claim(waste: Waste) -> Claim:
     trace, slowest = waste.trace, waste.trace.collectives[0]
     listed = [
-        f"`{row.name}` ({number(row.calls)} for {duration(row.seconds)})"
+        f"`{row.name}` ({count_text(row.calls)} for {duration(row.seconds)})"
         for row in trace.collectives[:3]
     ]
     everyone = trace.world is not None and len(waste.job) >= trace.world > 1

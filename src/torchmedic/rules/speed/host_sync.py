@@ -22,7 +22,7 @@ from statistics import fmean
 
 from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.analysis.timing.profile_rows import BACKWARD, Cost, Profile, profiles_of
-from torchmedic.analysis.timing.rank_traces import MIN_TRACE_SECONDS, Waste, located, wastes
+from torchmedic.analysis.timing.rank_traces import MIN_TRACE_SECONDS, Waste, caller_frame, wastes
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.traces import ProfilerTrace, Wait
@@ -30,11 +30,11 @@ from torchmedic.model.units import duration
 from torchmedic.probe.schema.waste import HostReads
 from torchmedic.rules.rule import rule
 from torchmedic.rules.speed import _waste
-from torchmedic.rules.speed._traces import in_function, median_share, number, sync_saving
+from torchmedic.rules.speed._traces import count_text, in_function, median_share, sync_saving
 
-MIN_CALLS = 20  # the first copy pays for starting CUDA, and the profiler itself waits once
+MIN_PROFILE_CALLS = 20  # the first copy pays for starting CUDA, and the profiler itself waits once
 MIN_SHARE_OF_MANY = 0.15
-MIN_SHARE_OF_FEW = 0.4  # higher, since a few long waits are mostly the model's own work
+MIN_PROFILE_SHARE_OF_FEW = 0.4  # a few long waits are mostly the model's own work
 MANY_PER_STEP = 10  # copying a batch and reading the loss take a few
 SHORT_WAIT = 0.001  # seconds; a wait for a whole forward or backward pass is longer
 THRESHOLD = _waste.Threshold(seconds=0.3, short_share=0.3, long_share=MIN_SHARE_OF_MANY)
@@ -128,8 +128,9 @@ def _from_profiles(evidence: Evidence) -> Iterator[Claim]:
         (table, cost, pattern)
         for table in profiles_of(evidence, "functions", "operators")
         for pattern in (READS, COPIES)
-        if (cost := table.outermost(pattern)).calls >= MIN_CALLS
-        and cost.share >= (MIN_SHARE_OF_MANY if _are_many(table, cost) else MIN_SHARE_OF_FEW)
+        if (cost := table.outermost(pattern)).calls >= MIN_PROFILE_CALLS
+        and cost.share
+        >= (MIN_SHARE_OF_MANY if _are_many(table, cost) else MIN_PROFILE_SHARE_OF_FEW)
     ]
     if costly:
         table, cost, pattern = max(costly, key=lambda found: (found[2] == READS, found[1].share))
@@ -195,10 +196,10 @@ def _trace_claim(waste: Waste) -> Claim:
     written = WRITTEN_AS.get(main.name, "")
     return claim(
         trace,
-        title=f"`{main.name}` waits for the GPU {_times(main)}{waste.each}, which costs up to "
+        title=f"`{main.name}` waits for the GPU {_times(main)}{waste.per_step}, which costs up to "
         f"{waste.share:.0%} of the time",
         explanation=[
-            f"The host is blocked for {duration(blocked)}{waste.each}, and cannot queue work "
+            f"The host is blocked for {duration(blocked)}{waste.per_step}, and cannot queue work "
             f"ahead. The GPU is idle for {duration(trace.part('idle'))}"
             + (f" and copies for {duration(trace.part('copies'))}" * (main.kind == "upload"))
             + ".",
@@ -219,9 +220,9 @@ def _trace_claim(waste: Waste) -> Claim:
         ],
         severity="warning",
         confidence="likely",
-        at=located(main.caller),
+        at=caller_frame(main.caller),
         label="waits here" if main.caller and main.caller.line_is == "call" else "waits within",
-        related=[place(located(wait.caller), f"`{wait.name}` waits too") for wait in others],
+        related=[place(caller_frame(wait.caller), f"`{wait.name}` waits too") for wait in others],
         share=waste.share,
         ranks=waste.ranks,
         quotes=waste.quotes(main.name),
@@ -229,4 +230,4 @@ def _trace_claim(waste: Waste) -> Claim:
 
 
 def _times(wait: Wait) -> str:
-    return "once" if number(wait.calls) == "1" else f"{number(wait.calls)} times"
+    return "once" if count_text(wait.calls) == "1" else f"{count_text(wait.calls)} times"

@@ -23,7 +23,6 @@ from statistics import fmean
 from typing import NamedTuple
 
 from torchmedic.analysis.claims import Claim, claim, place
-from torchmedic.analysis.timing import stragglers
 from torchmedic.analysis.timing.profile_rows import (
     BACKWARD,
     BLOCKED,
@@ -35,8 +34,8 @@ from torchmedic.analysis.timing.profile_rows import (
     profiles_of,
     stalls,
 )
-from torchmedic.analysis.timing.rank_traces import MIN_TRACE_SECONDS, Waste, located, wastes
-from torchmedic.analysis.timing.stragglers import trace_lag
+from torchmedic.analysis.timing.rank_traces import MIN_TRACE_SECONDS, Waste, caller_frame, wastes
+from torchmedic.analysis.timing.stragglers import live_lags, trace_lag
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import CONFIDENCES, Confidence
@@ -49,7 +48,7 @@ from torchmedic.rules.speed._traces import in_function
 
 MIN_PROFILE_SHARE = 0.25
 MIN_SHARE_OF_A_LINE = 0.15
-MOSTLY_ASLEEP = 0.4  # of the loading time on a core
+MIN_CPU_SHARE = 0.4  # of the loading time; with less, loading mostly waits for I/O
 FETCH_PHASE = r"train_dataloader_next|get_train_batch|fetch_next_train_batch|train_dataloader_idx"
 TRAIN_PHASE = r"run_training_batch|optimizer_step_and_closure|training_step_and_backward"
 OLD_TRAIN_PHASES = r"^:model_(?:forward|backward)$"
@@ -66,7 +65,7 @@ MIN_STACK_SAMPLES = 8
 MIN_BATCH_SECONDS = 0.004
 VERY_LONG_SECONDS, MIN_BATCH_SECONDS_IF_VERY_LONG = 120.0, 0.001
 MIN_TRACE_SHARE = 0.2
-ONE_STALL = 0.8  # of the whole wait
+ONE_STALL = 0.8  # if one step has this share of the whole wait, it was a single stall
 MORE_WORKERS = "The workers do not keep up. Raise `num_workers` if cores are free."
 CHEAPER_SAMPLES = "Make a sample cheaper: decode and resize once, ahead of time, onto a local disk."
 
@@ -102,10 +101,11 @@ def _from_live_run(evidence: Evidence) -> Iterator[Claim]:
     workers = wording.count(loader.workers, "worker")
     yield claim(
         *facts,
-        title=f"{_waste.share_of(fact):.0%} of {_waste.whole(span)} is spent waiting for data"
+        title=f"{_waste.share_of(fact):.0%} of {_waste.run_name(span)} is spent waiting for data"
         + (f", most of it for {where}" if where and 2 * top.seconds > sampled else ""),
         explanation=[
-            f"The wait is {_waste.of_run(fact)}: {duration(fact.seconds / span.batches)} a batch.",
+            f"The wait is {_waste.seconds_of_run(fact)}: {duration(fact.seconds / span.batches)} "
+            "a batch.",
             f"The loader has {workers}, and a worker takes "
             f"{duration(loader.seconds / max(loader.batches, 1))} to make a batch."
             if loader.workers
@@ -130,6 +130,42 @@ def _from_live_run(evidence: Evidence) -> Iterator[Claim]:
     )
 
 
+def _long_waits(evidence: Evidence) -> list[DataWait]:
+    """Return the waits that matter, the longest first. A straggler's is left to that rule."""
+    waits = [wait for wait in evidence.of(DataWait) if wait.loaders and _matters(wait)]
+    lagging = {timing.origin.ranks for lag in live_lags(evidence) for timing in lag.slow}
+    waits = [wait for wait in waits if wait.origin.ranks not in lagging]
+    return sorted(waits, key=lambda wait: -wait.seconds)
+
+
+def _matters(wait: DataWait) -> bool:
+    span = wait.span
+    if span.looks < MIN_STACK_SAMPLES or span.batches <= 0:
+        return False
+    if wait.loaders[0].workers:
+        rest = _waste.other_seconds(wait)
+        seconds = _wait_due_to_workers(wait, rest)
+    else:
+        seconds = wait.seconds * _waste.share_with_core(span)
+        rest = (span.seconds - wait.seconds) * _waste.share_with_core(span)
+    seconds = min(seconds, wait.seconds - wait.longest)  # one stall, or a suspended job
+    very_long = seconds >= VERY_LONG_SECONDS
+    least = MIN_BATCH_SECONDS_IF_VERY_LONG if very_long else MIN_BATCH_SECONDS
+    if seconds < least * span.batches:
+        return False
+    return THRESHOLD.is_met(span, seconds, seconds / (seconds + max(rest, 0.0)))
+
+
+def _wait_due_to_workers(wait: DataWait, rest: float) -> float:
+    """Estimate the part of the wait that the workers' own work explains, from the first one."""
+    supply = sum(
+        max(loader.seconds - loader.queued, loader.ran * loader.workers / max(wait.span.cores, 1))
+        for loader in wait.loaders
+    )
+    without_queue = wait.seconds - sum(loader.queued for loader in wait.loaders)
+    return min(wait.seconds, supply, max(without_queue, supply - rest))
+
+
 def _callee(line: LineCost) -> str:
     package, _, function = line.name.partition(":")
     return f"`{function}` of {package}" if function else ""
@@ -141,7 +177,7 @@ def _share_label(line: LineCost, sampled: float) -> str:
 
 
 def _cheaper_loading_fix(fact: DataWait, line: LineCost) -> str:
-    if fact.computing() < MOSTLY_ASLEEP:
+    if fact.computing() < MIN_CPU_SHARE:
         return (
             "Loading mostly waits, as for a disk or a server. Cache the samples locally, or "
             "fetch many at once."
@@ -161,6 +197,71 @@ def _more_workers_fix(fact: DataWait) -> str:
     setting = _waste.option(f"num_workers={needed}", loader.built)
     split = " Split the stream between them, or each yields all of it." * loader.iterable
     return f"Or load more in parallel: try {setting}.{split}"
+
+
+def _from_traces(evidence: Evidence) -> Iterator[Claim]:
+    for waste in wastes(evidence, _trace_cost):
+        lag = trace_lag(waste.job)
+        if not (lag and lag.part == "data" and len(lag.slow) >= len(waste.affected)):  # a straggler
+            yield _trace_claim(waste)
+
+
+def _trace_cost(trace: ProfilerTrace) -> float:
+    wait = trace.part("data")
+    # A loader that indexes tensors sample by sample is slowed far more than the model.
+    unprofiled = wait - trace.loader_overhead
+    least = max(MIN_TRACE_SHARE * (trace.step_seconds - trace.loader_overhead), MIN_TRACE_SECONDS)
+    return wait if trace.complete and unprofiled >= least else 0.0
+
+
+def _trace_claim(waste: Waste) -> Claim:
+    trace = waste.trace
+    longest = max(trace.steps, key=lambda step: step.parts["data"])
+    stall = longest.parts["data"]
+    once = len(trace.steps) > 1 and stall >= ONE_STALL * waste.seconds * len(trace.steps)
+    starting = once and longest is trace.steps[0]
+    waiter = "the GPU" if trace.on_gpu else "the training loop"
+    fetching = fmean(step.fetching for step in trace.steps)
+    hidden = fetching - waste.seconds
+    unsure = trace.gpu_unseen or len(trace.steps) == 1
+    return claim(
+        trace,
+        title=f"{waiter} waited {duration(stall)} for data once, in step {longest.number}"
+        if once
+        else f"{waiter} waits for data for {waste.share:.0%} of {waste.whole}",
+        explanation=[
+            f"Fetching batches{in_function(trace.loader_caller)} takes {duration(fetching)}"
+            f"{waste.per_step}"
+            + (
+                f"; the GPU still has work for only {duration(hidden)} of that."
+                if hidden > 0.05 * fetching
+                else f", and {waiter} is idle meanwhile."
+            ),
+            "The other steps hardly wait. Workers that start up look the same, so trace more "
+            "steps, from the middle of an epoch."
+            if once
+            else "",
+            "The trace does not show how much of this the GPU's work hides." * trace.gpu_unseen,
+            waste.whose,
+            waste.saving,
+        ],
+        fix=[_trace_advice(waste, fetching), CHEAPER_SAMPLES],
+        severity="note" if starting else "warning",
+        confidence="possible" if once else "likely" if unsure else "confirmed",
+        at=caller_frame(trace.loader_caller),
+        label="waits for the next batch",
+        share=waste.share,
+        ranks=waste.ranks,
+        quotes=waste.quotes(trace.loader),
+    )
+
+
+def _trace_advice(waste: Waste, fetching: float) -> str:
+    if "_MultiProcessing" in waste.trace.loader:
+        return MORE_WORKERS
+    if "_SingleProcess" not in waste.trace.loader:
+        return "Load in worker processes, or raise `num_workers` if cores are free."
+    return _add_workers_fix(2 * fetching / max(waste.trace.step_seconds - waste.seconds, 1e-6))
 
 
 def _from_profiles(evidence: Evidence) -> Iterator[Claim]:
@@ -254,112 +355,11 @@ def _profile_advice(wait: ProfiledWait, tables: list[Profile]) -> list[str]:
         ]
     if any(table.matching(f"{IN_PROCESS}|{DECODING}") for table in run):
         needed = wait.cost.share / max(1 - wait.cost.share, 0.01)
-        return [add_workers_fix(needed), CHEAPER_SAMPLES]
+        return [_add_workers_fix(needed), CHEAPER_SAMPLES]
     return ["Raise the loader's `num_workers` if cores are free.", CHEAPER_SAMPLES]
 
 
-def _long_waits(evidence: Evidence) -> list[DataWait]:
-    """Return the waits that matter, the longest first. A straggler's is left to that rule."""
-    waits = [wait for wait in evidence.of(DataWait) if wait.loaders and _matters(wait)]
-    lagging = {timing.origin.ranks for lag in stragglers.live_lags(evidence) for timing in lag.slow}
-    waits = [wait for wait in waits if wait.origin.ranks not in lagging]
-    return sorted(waits, key=lambda wait: -wait.seconds)
-
-
-def _matters(wait: DataWait) -> bool:
-    span = wait.span
-    if span.looks < MIN_STACK_SAMPLES or span.batches <= 0:
-        return False
-    if wait.loaders[0].workers:
-        rest = _waste.other_seconds(wait)
-        seconds = _wait_due_to_workers(wait, rest)
-    else:
-        seconds = wait.seconds * _waste.share_with_core(span)
-        rest = (span.seconds - wait.seconds) * _waste.share_with_core(span)
-    seconds = min(seconds, wait.seconds - wait.longest)  # one stall, or a suspended job
-    very_long = seconds >= VERY_LONG_SECONDS
-    least = MIN_BATCH_SECONDS_IF_VERY_LONG if very_long else MIN_BATCH_SECONDS
-    if seconds < least * span.batches:
-        return False
-    return THRESHOLD.is_met(span, seconds, seconds / (seconds + max(rest, 0.0)))
-
-
-def _wait_due_to_workers(wait: DataWait, rest: float) -> float:
-    """Estimate the part of the wait that the workers' own work explains, from the first one."""
-    supply = sum(
-        max(loader.seconds - loader.queued, loader.ran * loader.workers / max(wait.span.cores, 1))
-        for loader in wait.loaders
-    )
-    without_queue = wait.seconds - sum(loader.queued for loader in wait.loaders)
-    return min(wait.seconds, supply, max(without_queue, supply - rest))
-
-
-def _from_traces(evidence: Evidence) -> Iterator[Claim]:
-    for waste in wastes(evidence, _trace_cost):
-        lag = trace_lag(waste.job)
-        if not (lag and lag.part == "data" and len(lag.slow) >= len(waste.affected)):  # a straggler
-            yield _trace_claim(waste)
-
-
-def _trace_cost(trace: ProfilerTrace) -> float:
-    wait = trace.part("data")
-    # A loader that indexes tensors sample by sample is slowed far more than the model.
-    unprofiled = wait - trace.loader_overhead
-    least = max(MIN_TRACE_SHARE * (trace.step_seconds - trace.loader_overhead), MIN_TRACE_SECONDS)
-    return wait if trace.complete and unprofiled >= least else 0.0
-
-
-def _trace_claim(waste: Waste) -> Claim:
-    trace = waste.trace
-    longest = max(trace.steps, key=lambda step: step.parts["data"])
-    stall = longest.parts["data"]
-    once = len(trace.steps) > 1 and stall >= ONE_STALL * waste.seconds * len(trace.steps)
-    starting = once and longest is trace.steps[0]
-    waiter = "the GPU" if trace.on_gpu else "the training loop"
-    fetching = fmean(step.fetching for step in trace.steps)
-    hidden = fetching - waste.seconds
-    unsure = trace.gpu_unseen or len(trace.steps) == 1
-    return claim(
-        trace,
-        title=f"{waiter} waited {duration(stall)} for data once, in step {longest.number}"
-        if once
-        else f"{waiter} waits for data for {waste.share:.0%} of {waste.whole}",
-        explanation=[
-            f"Fetching batches{in_function(trace.loader_caller)} takes {duration(fetching)}"
-            f"{waste.each}"
-            + (
-                f"; the GPU still has work for only {duration(hidden)} of that."
-                if hidden > 0.05 * fetching
-                else f", and {waiter} is idle meanwhile."
-            ),
-            "The other steps hardly wait. Workers that start up look the same, so trace more "
-            "steps, from the middle of an epoch."
-            if once
-            else "",
-            "The trace does not show how much of this the GPU's work hides." * trace.gpu_unseen,
-            waste.whose,
-            waste.saving,
-        ],
-        fix=[_trace_advice(waste, fetching), CHEAPER_SAMPLES],
-        severity="note" if starting else "warning",
-        confidence="possible" if once else "likely" if unsure else "confirmed",
-        at=located(trace.loader_caller),
-        label="waits for the next batch",
-        share=waste.share,
-        ranks=waste.ranks,
-        quotes=waste.quotes(trace.loader),
-    )
-
-
-def _trace_advice(waste: Waste, fetching: float) -> str:
-    if "_MultiProcessing" in waste.trace.loader:
-        return MORE_WORKERS
-    if "_SingleProcess" not in waste.trace.loader:
-        return "Load in worker processes, or raise `num_workers` if cores are free."
-    return add_workers_fix(2 * fetching / max(waste.trace.step_seconds - waste.seconds, 1e-6))
-
-
-def add_workers_fix(needed: float) -> str:
+def _add_workers_fix(needed: float) -> str:
     """Advise a number of workers for a loader that has none."""
     workers = min(max(math.ceil(needed), 2), MAX_WORKERS)
     return (

@@ -26,7 +26,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.traces import ProfilerTrace, Step
 from torchmedic.model.units import duration
 from torchmedic.rules.rule import rule
-from torchmedic.rules.speed._traces import median_share, number, sync_saving
+from torchmedic.rules.speed._traces import count_text, median_share, sync_saving
 
 MIN_SHARE = 0.3  # of the step as it would be without the profiler
 MAX_OVERHEAD = 0.75  # of the pauses; beyond it, what is left is within the estimate's error
@@ -59,15 +59,15 @@ def _cost(trace: ProfilerTrace) -> float:
 
 def _claim(waste: Waste) -> Claim:
     trace, launches = waste.trace, waste.trace.launches
-    commonest = [f"`{row.name}` ({number(row.calls)})" for row in launches.commonest]
+    commonest = [f"`{row.name}` ({count_text(row.calls)})" for row in launches.commonest]
     return claim(
         trace,
-        title=f"the GPU waits between {number(launches.count)} short kernels for "
+        title=f"the GPU waits between {count_text(launches.count)} short kernels for "
         f"{waste.share:.0%} of {waste.whole}",
         explanation=[
             f"Half of them take {duration(launches.median_seconds)} or less, and the host cannot "
             f"launch them that fast. The GPU computes for {duration(trace.part('compute'))}"
-            f"{waste.each}.",
+            f"{waste.per_step}.",
             f"The commonest come from {wording.listed(commonest)}.",
             waste.whose,
             f"{waste.saving} Profiling slows the host, so expect less.",

@@ -71,7 +71,10 @@ RAISE_LIMIT = (
     "Raising `{}` helps only if the inputs come in a few known kinds: each new one costs a "
     "compilation."
 )
-UNKNOWN_GUARD = ("", "Run with `TORCH_LOGS=recompiles` to see every guard that fails.")
+UNKNOWN_GUARD = (
+    "Something that the compiled code depends on changes from call to call.",
+    "Run with `TORCH_LOGS=recompiles` to see every guard that fails.",
+)
 MIN_TRACE_RECOMPILES = 3  # in the few steps of a trace
 
 
@@ -104,18 +107,17 @@ def _matters(fact: Recompiles) -> bool:
     return fact.limit is not None or (fact.times >= MIN_RECOMPILES and costly)
 
 
-def _guard(reasons: tuple[str, ...]) -> tuple[str, str, str]:
-    """Return the guard that failed last, what it means, and the fix."""
+def _guard(reasons: tuple[str, ...]) -> tuple[list[str], str]:
+    """Explain the guard that failed last, and return the fix for it."""
     guard = wording.shortened(reasons[0].partition("  #")[0], 110) if reasons else ""
     meaning, fix = next((g[1:] for g in GUARDS if re.search(g[0], guard)), UNKNOWN_GUARD)
-    changes = "Something that the compiled code depends on changes from call to call."
-    return guard, meaning or changes, fix
+    return [f"The guard that failed last is `{guard}`." if guard else "", meaning], fix
 
 
 def _live_claim(timed: list[Recompiles], logged: list[Recompiled]) -> Claim:
     fact = min(timed, key=lambda fact: (fact.limit is None, not fact.function.own, -fact.seconds))
     name = f"`{fact.function.function}`" if fact.function.own else "the compiled model"
-    guard, meaning, fix = _guard(fact.reasons)
+    explanation, fix = _guard(fact.reasons)
     alike = [other for other in timed if other.span == fact.span]  # of the same process
     share = _waste.share_of(fact, sum(other.seconds for other in alike))
     return claim(
@@ -124,11 +126,10 @@ def _live_claim(timed: list[Recompiles], logged: list[Recompiled]) -> Claim:
         title=f"torch.compile gave up on {name} after compiling it {fact.limit} times"
         if fact.limit
         else f"torch.compile recompiled {name} {fact.times} times, in {share:.0%} of "
-        f"{_waste.whole(fact.span)}",
+        f"{_waste.run_name(fact.span)}",
         explanation=[
-            f"The guard that failed last is `{guard}`." if guard else "",
-            meaning,
-            f"Compiling it again took {_waste.of_run(fact)}."
+            *explanation,
+            f"Compiling it again took {_waste.seconds_of_run(fact)}."
             + " New inputs now run uncompiled." * bool(fact.limit),
             f"{wording.count(len(alike) - 1, 'other function')} had the same problem."
             if alike[1:]
@@ -147,7 +148,7 @@ def _live_claim(timed: list[Recompiles], logged: list[Recompiled]) -> Claim:
 def _log_claim(repeated: list[Recompiled], errors: list[Raised]) -> Claim:
     fact = repeated[0] if repeated else Recompiled(function=None)
     name = f"`{fact.function.function}`" if fact.function else "a function"
-    guard, meaning, fix = _guard(fact.reasons)
+    explanation, fix = _guard(fact.reasons)
     others = {other.function for other in repeated} - {fact.function}
     if errors:
         title = f"torch.compile recompiled {name} too often, and raised an error"
@@ -160,8 +161,7 @@ def _log_claim(repeated: list[Recompiled], errors: list[Raised]) -> Claim:
         *repeated,
         title=title,
         explanation=[
-            f"The guard that failed last is `{guard}`." if guard else "",
-            meaning,
+            *explanation,
             "New inputs now run uncompiled." if fact.limit is not None and not errors else "",
             f"{wording.count(len(others), 'other function')} had the same problem."
             if others

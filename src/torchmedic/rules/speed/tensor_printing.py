@@ -55,10 +55,10 @@ def _from_live_run(evidence: Evidence) -> Iterator[Claim]:
     logs = line.frame and re.search(LOGS, line.frame.code)
     yield claim(
         *facts,
-        title=f"{_waste.share_of(fact):.0%} of {_waste.whole(span)} goes to formatting tensors "
+        title=f"{_waste.share_of(fact):.0%} of {_waste.run_name(span)} goes to formatting tensors "
         "as text",
         explanation=[
-            f"{fact.calls:,} tensors in {span.steps:,} steps take {_waste.of_run(fact)}.",
+            f"{fact.calls:,} tensors in {span.steps:,} steps take {_waste.seconds_of_run(fact)}.",
             "An f-string is built before the logger looks at its level, so this is paid even "
             "if nothing is shown."
             if logs and line.frame and re.search(r"\bf[\"']", line.frame.code)

@@ -36,8 +36,8 @@ from torchmedic.rules.rule import rule
 from torchmedic.rules.speed import _waste
 
 MIN_SHARE = 0.15
-MIN_ROUNDS = 3  # one loader for training and one for validation start twice anyway
-MORE_THAN_ONE_ROUND = 20  # starts; desktops that spawn rarely run this many workers at once
+MIN_EPOCHS = 3  # one loader for training and one for validation start twice anyway
+MIN_PROCESS_STARTS = 20  # if epochs are not known; few desktops start this many workers at once
 MAX_START_SECONDS = 10.0  # for one worker; a longer wait is the data's own cost
 SAME_WORK = 0.1  # two profiles whose calls differ by less are of the same job
 THRESHOLD = _waste.Threshold(seconds=1.0, short_share=0.5, long_share=MIN_SHARE)
@@ -45,7 +45,7 @@ SLOW_START = 0.2  # seconds; forking takes less, and only many such starts add u
 QUICK_STARTS_THRESHOLD = _waste.Threshold(seconds=1.5, short_share=0.6, long_share=MIN_SHARE)
 SPAWNS = r"_winapi\.CreateProcess\}|popen_spawn_\w+\.py:__init__$|:spawnv_passfds$"
 FORKS = r"posix\.fork\}"
-ROUNDS = r"(?:^|data/)dataloader\.py:_get_iterator$"
+NEW_ITERATORS = r"(?:^|data/)dataloader\.py:_get_iterator$"
 SHUTDOWN = r"(?:^|data/)dataloader\.py:_shutdown_workers$"
 JOINS = r"_winapi\.WaitForSingleObject\}"
 
@@ -63,11 +63,11 @@ def _from_live_run(evidence: Evidence) -> Iterator[Claim]:
     fact = max(facts, key=_waste.share_of)
     yield claim(
         *facts,
-        title=f"{_waste.share_of(fact):.0%} of {_waste.whole(fact.span)} goes to restarting "
+        title=f"{_waste.share_of(fact):.0%} of {_waste.run_name(fact.span)} goes to restarting "
         f"{_workers(fact)} for each epoch",
         explanation=[
             f"This loader's workers were started {fact.starts:,} times. Ending workers and "
-            f"waiting for new ones takes {_waste.of_run(fact)}.",
+            f"waiting for new ones takes {_waste.seconds_of_run(fact)}.",
             _why_slow(fact),
         ],
         fix=_live_fix(fact),
@@ -155,21 +155,24 @@ def _from_profiles(evidence: Evidence) -> Iterator[Claim]:
     for table in profiles:
         starts = table.outermost(SPAWNS) or table.outermost(FORKS)
         fetches = _fetches(evidence, table, profiles)
-        rounds = table.outermost(ROUNDS).calls or len(stalls(fetches))
+        epochs = table.outermost(NEW_ITERATORS).calls or len(stalls(fetches))
         cost = _restarting(table, starts)
         repeated = (
-            MIN_ROUNDS <= rounds <= (starts.calls or rounds)
-            if rounds
-            else starts.calls >= MORE_THAN_ONE_ROUND
+            MIN_EPOCHS <= epochs <= (starts.calls or epochs)
+            if epochs
+            else starts.calls >= MIN_PROCESS_STARTS
         )
         if repeated and cost.share >= MIN_SHARE and table.matching(TORCH):
-            yield _profile_claim(table, profiles, cost, starts, rounds, fetches)
+            yield _profile_claim(table, profiles, cost, starts, epochs, fetches)
             return
 
 
 def _restarting(table: Profile, starts: Cost) -> Cost:
     """Add up starting and ending workers. Spawned ones also keep the first batch waiting."""
-    parts = [table.outermost(ROUNDS) or starts, table.outermost(SHUTDOWN) or table.summed(JOINS)]
+    parts = [
+        table.outermost(NEW_ITERATORS) or starts,
+        table.outermost(SHUTDOWN) or table.summed(JOINS),
+    ]
     waiting = table.outermost(LOADER_NEXT) or table.summed(BLOCKED)
     if table.matching(SPAWNS) and waiting.seconds <= MAX_START_SECONDS * starts.calls:
         # The workers are shut down from within the last fetch.
@@ -214,13 +217,13 @@ def _profile_claim(
     profiles: list[Profile],
     cost: Cost,
     starts: Cost,
-    rounds: int,
+    epochs: int,
     fetches: tuple[Hotspot, ...],
 ) -> Claim:
     baseline = _baseline(table, profiles)
-    workers = starts.calls // rounds if rounds else 0
+    workers = starts.calls // epochs if epochs else 0
     who = f"{workers} loader workers" if workers > 1 else "the loader's workers"
-    times = f"{rounds:,} times" if rounds else "for each epoch"
+    times = f"{epochs:,} times" if epochs else "for each epoch"
     return claim(
         *cost.rows,
         *fetches,
@@ -240,7 +243,7 @@ def _profile_claim(
             + (", or keep `num_workers=0`." if baseline else ".")
         ],
         severity="warning",
-        confidence="likely" if rounds or baseline else "possible",
+        confidence="likely" if epochs or baseline else "possible",
         share=cost.share,
         quotes=(starts or cost).quotes,
     )

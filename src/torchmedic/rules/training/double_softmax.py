@@ -14,7 +14,6 @@ before cross-entropy is harmless, as applying it twice changes nothing.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, claim, place
@@ -29,35 +28,34 @@ PROBABILITY_LAYERS = ("Softmax", "Softmax2d", "Sigmoid")
 
 @rule("double-softmax", outcome="degraded")
 def diagnose(evidence: Evidence) -> list[Claim]:
-    return distinct_places(_claims(evidence))
+    return distinct_places(map(_claim, evidence.of(WrongLossInput)))
 
 
-def _claims(evidence: Evidence) -> Iterator[Claim]:
-    for fact in evidence.of(WrongLossInput):
-        layer = fact.layer
-        is_layer = layer is not None and layer.kind in PROBABILITY_LAYERS
-        what = f"{fact.given} output"
-        if layer and is_layer:
-            what = f"the output of {layer.kind} `{layer.path}`" if layer.path else what
-        describe = _missing_log if fact.loss in LOG_PROBABILITY_LOSSES else _applied_twice
-        title, explanation, fix = describe(fact, what)
-        made = place(fact.made, f"the {fact.given} is applied here")
-        yield claim(
-            fact,
-            title=title,
-            explanation=explanation,
-            fix=fix,
-            severity="warning",
-            at=fact.taken or fact.backward,
-            label=f"gets {'raw logits' if fact.given == 'logits' else 'probabilities'}"
-            if fact.taken
-            else "on the loss that is differentiated here",
-            related=[
-                error_context.built(layer, "is built here") if is_layer else None,
-                made if fact.given != "logits" and not is_layer else None,
-            ],
-            module=layer.path if layer else None,
-        )
+def _claim(fact: WrongLossInput) -> Claim:
+    layer = fact.layer
+    is_layer = layer is not None and layer.kind in PROBABILITY_LAYERS
+    what = f"{fact.given} output"
+    if layer and is_layer:
+        what = f"the output of {layer.kind} `{layer.path}`" if layer.path else what
+    describe = _missing_log if fact.loss in LOG_PROBABILITY_LOSSES else _applied_twice
+    title, explanation, fix = describe(fact, what)
+    made = place(fact.made, f"the {fact.given} is applied here")
+    return claim(
+        fact,
+        title=title,
+        explanation=explanation,
+        fix=fix,
+        severity="warning",
+        at=fact.taken or fact.backward,
+        label=f"gets {'raw logits' if fact.given == 'logits' else 'probabilities'}"
+        if fact.taken
+        else "on the loss that is differentiated here",
+        related=[
+            error_context.built(layer, "is built here") if is_layer else None,
+            made if fact.given != "logits" and not is_layer else None,
+        ],
+        module=layer.path if layer else None,
+    )
 
 
 def _applied_twice(fact: WrongLossInput, what: str) -> tuple[str, list[str], list[str]]:

@@ -12,8 +12,6 @@ only gradients that outlast a step, twice in a row.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.training import StaleGradients
@@ -24,34 +22,33 @@ from torchmedic.rules.training._locations import distinct_places, optimizer_plac
 
 @rule("grads-not-zeroed", outcome="degraded")
 def diagnose(evidence: Evidence) -> list[Claim]:
-    return distinct_places(_claims(evidence))
+    return distinct_places(map(_claim, evidence.of(StaleGradients)))
 
 
-def _claims(evidence: Evidence) -> Iterator[Claim]:
-    for fact in evidence.of(StaleGradients):
-        some = fact.stale < fact.trained
-        whose = f" of {_layer_names.names(fact.layers)}" * some
-        yield claim(
-            fact,
-            title=f"the gradients{whose} are not zeroed between the steps of {fact.optimizer.kind}",
-            explanation=[
-                f"{fact.stale:,} of its {fact.trained:,} gradients still held the last step's "
-                "values when the next backward pass added to them, in two steps in a row.",
-                "Each update follows the sum of the earlier gradients, not this batch's.",
-            ],
-            fix=[
-                "Call `zero_grad()` on this optimizer once for each step, before the backward "
-                "pass or right after `step()`.",
-                "What clears the others, such as `model.zero_grad()`, does not cover these."
-                if some
-                else "To accumulate, call both `step()` and `zero_grad()` only every n-th batch.",
-            ],
-            severity="warning",
-            at=fact.backward,
-            label="adds to gradients that were already used",
-            related=[
-                place(fact.stepped, "steps, and leaves the gradients in place"),
-                optimizer_place(fact.optimizer),
-            ],
-            module=_layer_names.path_of(fact.layers),
-        )
+def _claim(fact: StaleGradients) -> Claim:
+    some = fact.stale < fact.trained
+    whose = f" of {_layer_names.names(fact.layers)}" * some
+    return claim(
+        fact,
+        title=f"the gradients{whose} are not zeroed between the steps of {fact.optimizer.kind}",
+        explanation=[
+            f"{fact.stale:,} of its {fact.trained:,} gradients still held the last step's "
+            "values when the next backward pass added to them, in two steps in a row.",
+            "Each update follows the sum of the earlier gradients, not this batch's.",
+        ],
+        fix=[
+            "Call `zero_grad()` on this optimizer once for each step, before the backward "
+            "pass or right after `step()`.",
+            "What clears the others, such as `model.zero_grad()`, does not cover these."
+            if some
+            else "To accumulate, call both `step()` and `zero_grad()` only every n-th batch.",
+        ],
+        severity="warning",
+        at=fact.backward,
+        label="adds to gradients that were already used",
+        related=[
+            place(fact.stepped, "steps, and leaves the gradients in place"),
+            optimizer_place(fact.optimizer),
+        ],
+        module=_layer_names.path_of(fact.layers),
+    )
