@@ -19,7 +19,7 @@ def findings(facts):
     return judge(Evidence(facts), Settings()).findings
 
 
-def timing(rank, working=0.1, loading=0.0, queued=0.0, on_device=False, slow_windows=9, samples=200):
+def timing(rank, working=0.1, loading=0.0, queued=0.0, on_device=False, slow_windows=9, stacks=200):
     """Build the timing of a rank whose steps take one second."""
     waiting = 1 - working - loading
     usual = TimingWindow(steps=1, seconds=1, working=0.1, loading=0, waiting=0.9)
@@ -29,7 +29,7 @@ def timing(rank, working=0.1, loading=0.0, queued=0.0, on_device=False, slow_win
     windows = (own,) * slow_windows + (usual,) * (9 - slow_windows)
     origin = Origin(ranks=(rank,))
     return RankTiming(
-        world=1000, looks=samples, on_device=on_device, stretches=windows, origin=origin
+        world=1000, looks=stacks, on_device=on_device, stretches=windows, origin=origin
     )
 
 
@@ -64,9 +64,14 @@ def test_most_ranks_may_be_slow():
         timing(1, working=0.8, queued=0.6),
         timing(1, working=0.8, slow_windows=3),
         timing(1, working=0.8, on_device=True),
-        timing(1, working=0.5, samples=20),
+        timing(1, working=0.5, stacks=20),
     ],
-    ids=["a busy machine", "briefly slow", "a host that may wait for its device", "few samples"],
+    ids=[
+        "a busy machine",
+        "briefly slow",
+        "a host that may wait for its device",
+        "few stack samples",
+    ],
 )
 def test_no_straggler_is_reported_for(other):
     assert findings([timing(0), other]) == ()

@@ -50,7 +50,7 @@ class Cost(Struct, frozen=True):
         ]
 
 
-class Profile(Struct, frozen=True):
+class ProfileRows(Struct, frozen=True):
     """The rows of one profiler table."""
 
     profile: ProfileTable
@@ -110,13 +110,13 @@ class Profile(Struct, frozen=True):
         return f"{duration(cost.seconds)} of {duration(self.seconds)}"
 
 
-def profiles_of(evidence: Evidence, *kinds: str) -> list[Profile]:
+def profiles_of(evidence: Evidence, *kinds: str) -> list[ProfileRows]:
     tables: dict[tuple[str, ProfileTable], list[Hotspot]] = {}
     for row in evidence.of(Hotspot):
         if row.profile.of in kinds:
             tables.setdefault((row.origin.source, row.profile), []).append(row)
     found = (
-        Profile(profile, tuple(sorted(rows, key=lambda row: -row.seconds)))
+        ProfileRows(profile, tuple(sorted(rows, key=lambda row: -row.seconds)))
         for (_, profile), rows in tables.items()
     )
     return [table for table in found if table.seconds >= MIN_PROFILE_SECONDS]

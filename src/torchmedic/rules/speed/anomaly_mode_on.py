@@ -19,7 +19,7 @@ import math
 from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.timing.profile_rows import TORCH, Cost, Profile, profiles_of
+from torchmedic.analysis.timing.profile_rows import TORCH, Cost, ProfileRows, profiles_of
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.units import duration
 from torchmedic.probe.schema.errors import Raised
@@ -120,14 +120,14 @@ def _from_text(evidence: Evidence) -> Iterator[Claim]:
         )
 
 
-def _recording(table: Profile) -> Cost:
+def _recording(table: ProfileRows) -> Cost:
     recording, formatting = table.outermost(RECORDING), table.outermost(FORMATTING)
     seconds = recording.seconds + formatting.seconds
     parts = table.cost((*recording.rows, *formatting.rows), seconds, recording.calls)
     return table.outermost(WHOLE) or parts
 
 
-def _is_autograd(table: Profile, cost: Cost) -> bool:
+def _is_autograd(table: ProfileRows, cost: Cost) -> bool:
     return (
         cost.share >= MIN_SHARE
         and cost.calls >= MIN_STACKS
@@ -136,7 +136,7 @@ def _is_autograd(table: Profile, cost: Cost) -> bool:
     )
 
 
-def _profile_claim(table: Profile, cost: Cost) -> Claim:
+def _profile_claim(table: ProfileRows, cost: Cost) -> Claim:
     checks = table.summed(FILE_CHECKS)
     return claim(
         *cost.rows,

@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from torchmedic.analysis.claims import Claim, claim, place
-from torchmedic.analysis.timing.profile_rows import BACKWARD, Cost, Profile, profiles_of
+from torchmedic.analysis.timing.profile_rows import BACKWARD, Cost, ProfileRows, profiles_of
 from torchmedic.analysis.timing.rank_traces import MIN_TRACE_SECONDS, Waste, caller_frame, wastes
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
@@ -137,17 +137,17 @@ def _from_profiles(evidence: Evidence) -> Iterator[Claim]:
         yield _profile_claim(table, cost, copies=pattern == COPIES)
 
 
-def _per_step(table: Profile, cost: Cost) -> float | None:
+def _per_step(table: ProfileRows, cost: Cost) -> float | None:
     steps = table.outermost(rf"{BACKWARD}|^:ProfilerStep|^:Optimizer\.step").calls
     return cost.calls / steps if steps else None
 
 
-def _are_many(table: Profile, cost: Cost) -> bool:
+def _are_many(table: ProfileRows, cost: Cost) -> bool:
     per_step = _per_step(table, cost)
     return per_step >= MANY_PER_STEP if per_step else cost.seconds / cost.calls < SHORT_WAIT
 
 
-def _profile_claim(table: Profile, cost: Cost, copies: bool) -> Claim:
+def _profile_claim(table: ProfileRows, cost: Cost, copies: bool) -> Claim:
     printed = cost.rows[0].name
     method = re.search(r"'(\w+)' of|method (?:\w+\.)*(\w+)", printed)
     name = f".{method[1]}()" if method and method[1] else method[2] if method else printed

@@ -30,7 +30,7 @@ from torchmedic.analysis.timing.profile_rows import (
     LOADER_OPERATOR,
     TORCH,
     Cost,
-    Profile,
+    ProfileRows,
     profiles_of,
     stalls,
 )
@@ -71,7 +71,7 @@ CHEAPER_SAMPLES = "Make a sample cheaper: decode and resize once, ahead of time,
 
 
 class ProfiledWait(NamedTuple):
-    table: Profile
+    table: ProfileRows
     cost: Cost
     confidence: Confidence = "confirmed"
     note: str = ""
@@ -276,7 +276,7 @@ def _from_profiles(evidence: Evidence) -> Iterator[Claim]:
         yield _profile_claim(max(waits, key=lambda wait: wait.table.seconds), waits, tables)
 
 
-def _profiled_wait(table: Profile) -> ProfiledWait | None:
+def _profiled_wait(table: ProfileRows) -> ProfiledWait | None:
     if table.profile.of == "phases":
         return _phase_wait(table)
     if table.profile.section:  # Lightning's sections are compared as phases
@@ -297,7 +297,7 @@ def _profiled_wait(table: Profile) -> ProfiledWait | None:
     return ProfiledWait(table, blocked, "likely" if trains else "possible", note)
 
 
-def _phase_wait(table: Profile) -> ProfiledWait | None:
+def _phase_wait(table: ProfileRows) -> ProfiledWait | None:
     fetching, training = table.outermost(FETCH_PHASE), table.outermost(TRAIN_PHASE)
     training = training or table.summed(OLD_TRAIN_PHASES)
     if not fetching or not (training or table.profile.seconds):
@@ -316,7 +316,9 @@ def _phase_wait(table: Profile) -> ProfiledWait | None:
     )
 
 
-def _profile_claim(wait: ProfiledWait, waits: list[ProfiledWait], tables: list[Profile]) -> Claim:
+def _profile_claim(
+    wait: ProfiledWait, waits: list[ProfiledWait], tables: list[ProfileRows]
+) -> Claim:
     table, cost = wait.table, wait.cost
     phases = table.profile.of == "phases"
     whole = "the training loop" if phases and wait.note else table.whole
@@ -346,7 +348,7 @@ def _profile_claim(wait: ProfiledWait, waits: list[ProfiledWait], tables: list[P
     )
 
 
-def _profile_advice(wait: ProfiledWait, tables: list[Profile]) -> list[str]:
+def _profile_advice(wait: ProfiledWait, tables: list[ProfileRows]) -> list[str]:
     run = [table for table in tables if table.profile.section] or [wait.table]
     if any(table.matching(WITH_WORKERS) or table.summed(BLOCKED).share > 0.5 for table in run):
         return [

@@ -23,7 +23,7 @@ from torchmedic.analysis.timing.profile_rows import (
     LOADER_OPERATOR,
     TORCH,
     Cost,
-    Profile,
+    ProfileRows,
     profiles_of,
     stalls,
 )
@@ -167,7 +167,7 @@ def _from_profiles(evidence: Evidence) -> Iterator[Claim]:
             return
 
 
-def _restarting(table: Profile, starts: Cost) -> Cost:
+def _restarting(table: ProfileRows, starts: Cost) -> Cost:
     """Add up starting and ending workers. Spawned ones also keep the first batch waiting."""
     parts = [
         table.outermost(NEW_ITERATORS) or starts,
@@ -185,7 +185,9 @@ def _restarting(table: Profile, starts: Cost) -> Cost:
     )
 
 
-def _fetches(evidence: Evidence, table: Profile, profiles: list[Profile]) -> tuple[Hotspot, ...]:
+def _fetches(
+    evidence: Evidence, table: ProfileRows, profiles: list[ProfileRows]
+) -> tuple[Hotspot, ...]:
     """Return the loader's rows in the operator tables that bottleneck prints after this one."""
     later = [
         other
@@ -200,7 +202,7 @@ def _fetches(evidence: Evidence, table: Profile, profiles: list[Profile]) -> tup
     return tuple(rows)
 
 
-def _baseline(table: Profile, profiles: list[Profile]) -> Profile | None:
+def _baseline(table: ProfileRows, profiles: list[ProfileRows]) -> ProfileRows | None:
     """Find a faster profile of the same job that starts no workers."""
     calls = {(row.file, row.name): row.calls for row in table.rows}
     for other in profiles:
@@ -213,8 +215,8 @@ def _baseline(table: Profile, profiles: list[Profile]) -> Profile | None:
 
 
 def _profile_claim(
-    table: Profile,
-    profiles: list[Profile],
+    table: ProfileRows,
+    profiles: list[ProfileRows],
     cost: Cost,
     starts: Cost,
     epochs: int,
