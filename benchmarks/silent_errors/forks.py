@@ -19,7 +19,7 @@ if __name__ == "__main__":
         torch.manual_seed(0)
         effect = getattr(alone, job)(faulty)
         # Tearing torch down would take longer than the job.
-        for module in [m for key, m in sys.modules.items() if key.endswith("probe.watcher")]:
-            module.wind_up()
+        for module in [m for key, m in sys.modules.items() if key.endswith("probe.core.session")]:
+            module.current_session().finish()
         print(json.dumps([job, faulty, effect, os.getpid()]), flush=True)
         os._exit(0)

@@ -158,8 +158,8 @@ def after_torch():
         model, optimizer = make()
         loader = data()
         train(model, optimizer, loader)
-        (name,) = (name for name in sys.modules if re.fullmatch(r"_torchmedic\w+\.ring", name))
-        ring = sys.modules[name].ring
+        (name,) = (name for name in sys.modules if re.fullmatch(r"_torchmedic.*nt_batches", name))
+        ring = sys.modules[name].RecentBatches.current()
     references = [weakref.ref(each) for each in (model, optimizer, loader.dataset, ring)]
     del model, optimizer, loader, ring
     gc.collect()

@@ -14,6 +14,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
 from torchmedic.model.profiled import Allocations
 from torchmedic.model.usage import Memory, MemoryTimeline
+from torchmedic.probe.schema.record import to_json
 from torchmedic.reports.redaction import redacted
 from torchmedic.sources.allocations import replay_recorded
 
@@ -49,7 +50,7 @@ def _timeline(prof: object, device: object) -> MemoryTimeline:
         recorded = foreign.allocations(prof, device)
     except foreign.Unusable as error:
         raise TorchmedicError(f"no memory timeline: {error}") from None
-    return replay_recorded(msgspec.convert(recorded, Allocations))
+    return replay_recorded(msgspec.json.decode(to_json(recorded), type=Allocations))
 
 
 def _encoded(timeline: MemoryTimeline, name: str) -> bytes:

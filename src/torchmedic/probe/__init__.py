@@ -6,8 +6,8 @@ path, under another name. That is why its imports are relative.
 
 from __future__ import annotations
 
+import importlib
 import os
-import sys
 from collections.abc import Mapping
 
 FOLDER = "TORCHMEDIC_PROBE_FOLDER"
@@ -32,12 +32,13 @@ TERMINATED = "terminated"  # a rank's number, and its stack if SIGTERM ended it
 QUESTION = "question"  # a file that grows when every process is to say where it stands
 STACKS = "stacks"  # where a process that cannot answer has faulthandler write
 
-# The files in watchers/.
-WATCHERS: tuple[str, ...]
-WATCHERS = ("steps", "layers", "batches", "samples", "errors", "crashes", "numerics")
-WATCHERS += ("swallowed", "exits")
-WATCHERS += ("replicas", "shuffling", "pace", "hangs")
-WATCHERS += ("waste", "memory", "curves", "training", "duplicates")
+# Each part that can be switched off, and its module. Any file or package in watchers/ is one.
+_CORE = {"steps": "steps", "layers": "modules", "batches": "loaders", "samples": "sample_cursor"}
+_CORE["crashes"] = "crash_stacks"
+_FOUND = (name.removesuffix(".py") for name in os.listdir(os.path.join(__path__[0], "watchers")))
+WATCHERS = {name: f".core.{module}" for name, module in _CORE.items()}
+WATCHERS |= {name: f".watchers.{name}" for name in sorted(filter(str.isidentifier, _FOUND))}
+WATCHERS = {name: module for name, module in WATCHERS.items() if not name.startswith("_")}
 PARTS = (*WATCHERS, "reload")  # "reload": loading samples again after a failure
 
 
@@ -56,30 +57,5 @@ def disabled(environment: Mapping[str, str]) -> set[str]:
 
 
 def attach() -> None:
-    """Called once `import torch` has finished."""
-    import importlib
-
-    from .core import attempts, journal
-    from .core.watcher import Watcher
-
-    journal.announce()
-    Watcher("attempts").guard(attempts.mark_start)()
-    if sys.version_info >= (3, 12):
-        from .core import threads
-
-        Watcher("threads").keep(threads.hide_from_fork_warning())
-    was_default = sys.excepthook is sys.__excepthook__
-    off = disabled(os.environ)
-    modules = {name: f".watchers.{name}" for name in WATCHERS if name not in off}
-    if os.environ.get(REPLAY):
-        modules["replay"] = ".replay.session"
-    if os.environ.get(TRIAL):
-        modules["trial"] = ".trials"
-    for name, module in modules.items():
-        watcher = Watcher(name, essential=name in ("replay", "trial"))
-        try:
-            importlib.import_module(module, __name__).install(watcher)
-        except Exception as error:
-            watcher.fail(error, installing=True)
-    if was_default:  # consoles and libraries compare the two, to see whether a hook is installed
-        sys.__excepthook__ = sys.excepthook
+    """Start recording, with the settings in the environment. Call it after `import torch`."""
+    importlib.import_module(".startup", __name__).start_session(os.environ)

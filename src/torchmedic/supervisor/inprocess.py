@@ -57,7 +57,7 @@ class OwnProbe:
         self._attached.enter_context(forks.held_for(self.name))
         with _exported(self._variables):
             boot.load(self.name)
-            hosted = importlib.import_module(f"{self.name}.hosted")
+            hosted = importlib.import_module(f"{self.name}.modes.watch")
             self._hosted = hosted.Hosted(self._variables, self._heirlooms)
         self._hosted.report_to(look, self._warned)
         self._files_at_rest = self._files()

@@ -18,46 +18,47 @@ DIES_OF_A_FULL_DISK = """
     {}
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), "model.pt")
 """
-JOURNAL = """
+WRITER = """
     import json, os, resource, sys, torch
-    journal = sys.modules["_torchmedic_probe.journal"]
+    module = sys.modules["_torchmedic_probe.core.writer"]
+    writer = sys.modules["_torchmedic_probe.core.session"].current_session().writer
     told = {}
 
     def recorded(ranks):
         '''What a new process of a job with so many ranks can save.'''
         if not (pid := os.fork()):
             os.environ["WORLD_SIZE"] = str(ranks)
-            journal.Slate("progress")
-            journal.save("error", 1)
+            writer.open_in_place("progress")
+            writer.save("error", 1)
             os._exit(0)
         os.waitpid(pid, 0)
-        return [kind for kind in ("progress", "error") if os.path.exists(journal.path(kind, pid))]
+        return [kind for kind in ("progress", "error") if os.path.exists(writer.path(kind, pid))]
 
     def crowd():
-        for number in range(start := len(os.listdir(journal.folder)), start + journal.MAX_FILES):
-            os.link(__file__, os.path.join(journal.folder, f"other-{number}.trail"))
+        for number in range(start := len(os.listdir(writer.folder)), start + module.MAX_FILES):
+            os.link(__file__, os.path.join(writer.folder, f"other-{number}.trail"))
 
-    slate = journal.Slate("slate")
+    slate = writer.open_in_place("slate")
     for limit, text in ((0, b"refused"), (resource.RLIM_INFINITY, b"taken")):
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
         slate.write(text)
-    told["slate"] = journal.read("slate", os.getpid()).decode()
+    told["slate"] = writer.read("slate", os.getpid()).decode()
 
     replace = os.replace
     def overtaken(draft, target):
         os.replace = replace
-        journal.save("second", 2)
+        writer.save("second", 2)
         replace(draft, target)
     os.replace = overtaken
-    journal.save("first", 1)
-    told["saved"] = [journal.read(kind, os.getpid()).decode() for kind in ("first", "second")]
+    writer.save("first", 1)
+    told["saved"] = [writer.read(kind, os.getpid()).decode() for kind in ("first", "second")]
 
     crowd()
     told["crowded"] = recorded(1)
     crowd()
     told["overcrowded"], told["a rank"] = recorded(1), recorded(1000)
     told["one of few ranks"] = any(recorded(2) != ["progress", "error"] for _ in range(60))
-    told["an old process"] = journal.Slate("late").descriptor >= 0
+    told["an old process"] = writer.open_in_place("late").descriptor >= 0
     print(json.dumps(told))
 """
 
@@ -90,7 +91,7 @@ def test_an_error_that_could_not_be_logged_is_diagnosed(spoil, gap, moves):
 
 
 def test_the_journal_in_a_crowded_folder_and_on_a_disk_that_fails():
-    result = jobs.watched("python", jobs.script(JOURNAL))
+    result = jobs.watched("python", jobs.script(WRITER))
     assert json.loads(result.stdout) == {
         "slate": "taken",
         "saved": ["1", "2"],

@@ -89,8 +89,8 @@ FORK_UNDER_LOCKS = """
     import _thread, gc, signal
     expected = train()
     import _torchmedic_probe.postmortem.report as report
-    from _torchmedic_probe.standstill.sentry import sentry
-    from _torchmedic_probe.waste.crews import Crews
+    from _torchmedic_probe.watchers.hangs.sentry import sentry
+    from _torchmedic_probe.watchers.waste.crews import Crews
 
     locks = [sentry._at_work, report._busy]
     locks += [each._lock for each in gc.get_objects() if type(each) is Crews]

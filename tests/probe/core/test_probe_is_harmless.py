@@ -165,7 +165,7 @@ def test_odd_tensors_batches_and_tracers_are_left_alone():
 
 def test_a_broken_watcher_becomes_a_gap():
     main = """
-    sys.modules["_torchmedic_probe.ring"].Ring.add = None
+    sys.modules["_torchmedic_probe.core.recent_batches"].RecentBatches.add = None
     train()
     """
     result = jobs.watched("python", jobs.script(TRAIN + main))
@@ -179,7 +179,8 @@ def test_an_error_from_a_signal_handler_is_not_swallowed():
     import signal
     def alarm(*_): raise TimeoutError("the job's own")
     signal.signal(signal.SIGALRM, alarm)
-    sys.modules["_torchmedic_probe.ring"].Ring.add = lambda *_: signal.raise_signal(signal.SIGALRM)
+    kind = sys.modules["_torchmedic_probe.core.recent_batches"].RecentBatches
+    kind.add = lambda *_: signal.raise_signal(signal.SIGALRM)
     train()
     """
     result = jobs.watched("python", jobs.script(TRAIN + main))

@@ -247,7 +247,7 @@ def test_counting_reads_leaves_subclasses_and_warnings_alone():
 
 FORKS = """
     import os, sys, threading, time, warnings
-    from torchmedic.probe import threads
+    from torchmedic.probe.core import threads
 
     def fork():
         if sys.version_info < (3, 12):  # as later versions do

@@ -16,13 +16,13 @@ from torchmedic.probe.watchers.waste import compiles
 
 
 @pytest.fixture
-def checks(monkeypatch):
+def checks():
     """A watcher that leaves nothing behind, and a thread that nothing else traces."""
-    monkeypatch.setattr(watcher, "_watchers", [])
-    monkeypatch.setattr(watcher, "_undoings", [])
     other = sys.gettrace()
     sys.settrace(None)
-    yield watcher.Watcher("training")
+    made = watcher.Watcher("training")
+    yield made
+    made.session.close()
     sys.settrace(other)
 
 
@@ -44,7 +44,7 @@ def test_a_function_keeps_its_variables_when_following_ends_on_its_line(checks):
 
 def test_following_ends_once_the_checks_have_failed(checks):
     assert Tracer(checks).start(lambda *_: False)
-    checks.switch_off()
+    checks.enabled = False
     (lambda: None)()
     assert sys.gettrace() is None
 

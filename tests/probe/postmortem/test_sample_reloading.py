@@ -35,7 +35,7 @@ def watch(source):
 def test_the_child_can_read_and_change_nothing():
     result = watch("""
         import fcntl, json, mmap, signal, socket, sqlite3, subprocess, threading, numpy
-        from _torchmedic_probe.postmortem.child import in_child
+        from _torchmedic_probe.postmortem.guarded_child import in_child
 
         open("file", "w").write("abc")
         os.mkfifo("fifo")

@@ -118,7 +118,7 @@ for count in (40, 240):
 def test_nothing_is_read_during_a_graph_capture():
     """A stand-in says that a capture is under way. A read of values would spoil a real one."""
     result = watch("""
-gauge = next(module for name, module in sys.modules.items() if name.endswith("probe.gauge"))
+gauge = next(module for name, module in sys.modules.items() if name.endswith("core.device_values"))
 model = nn.Linear(2, 2)
 optimizer = torch.optim.SGD(model.parameters(), 0.0)
 compared, equal = [], torch.equal

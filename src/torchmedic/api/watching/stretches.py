@@ -25,6 +25,7 @@ from torchmedic.probe.boot import sitecustomize as boot
 from torchmedic.probe.schema.base import Fact, Origin
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.probe.schema.numerics import NonFinite
+from torchmedic.probe.schema.record import to_json
 from torchmedic.sources.exception import read_exception
 from torchmedic.sources.run_folder import NEVER_ATTACHED, read_record
 from torchmedic.sources.run_folder.fact_files import read_fact_files
@@ -157,12 +158,16 @@ class Borrowed(Stretch):
     def _part(self, module: str, name: str) -> Any:
         return getattr(sys.modules.get(f"{self._name}.{module}"), name, None)
 
+    def _launchers_progress(self) -> Any:
+        current = self._part("core.session", "current_session")
+        return current and current().progress
+
     def _progress(self) -> tuple[int, int]:
-        progress = self._part("progress", "progress")
+        progress = self._launchers_progress()
         return (progress.steps, progress.events) if progress else (0, 0)
 
     def _passes(self) -> int:
-        progress = self._part("progress", "progress")
+        progress = self._launchers_progress()
         return int(progress.passes) if progress else 0
 
     def _findings(self) -> set[Kind]:
@@ -195,7 +200,9 @@ class Borrowed(Stretch):
         if error and self._name in sys.modules:
             described = importlib.import_module(f"{self._name}.postmortem.report").describe(error)
             origin = Origin(step=steps if events else None, live=True)
-            facts.append(replace(msgspec.convert(described, Raised), origin=origin))
+            facts.append(
+                replace(msgspec.json.decode(to_json(described), type=Raised), origin=origin)
+            )
         passes = self._passes() - self._passes_before
         if steps > self._steps or passes:
             facts.append(Trained(steps=steps - self._steps, passes=passes))

@@ -10,34 +10,36 @@ import glob
 import os
 import sys
 
-from . import journal
+from .writer import Writer, expected_ranks
 
 
-def mark_start() -> None:
-    journal.add_process()
+def mark_start(writer: Writer) -> None:
+    writer.list_process()
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
     if restarts.isdecimal() and int(restarts):
-        journal.add_process({"restarts": int(restarts), "output": _output_recorded()})
-    elif os.name == "posix" and journal.expected_ranks() == 1 and _is_alone():
+        writer.list_process({"restarts": int(restarts), "output": _output_recorded(writer)})
+    elif os.name == "posix" and expected_ranks() == 1 and _is_alone(writer):
         script = os.path.basename((getattr(sys, "argv", None) or [""])[0])
-        journal.add_process({"script": script, "output": _output_recorded()})
+        writer.list_process({"script": script, "output": _output_recorded(writer)})
 
 
-def _is_alone() -> bool:
-    return not any(map(_may_be_alive, reversed(journal.earlier_processes())))
+def _is_alone(writer: Writer) -> bool:
+    return not any(
+        _may_be_alive(each, writer.host) for each in reversed(writer.earlier_processes())
+    )
 
 
-def _may_be_alive(process: str) -> bool:
+def _may_be_alive(process: str, this_host: str) -> bool:
     host, _, pid = process.rpartition("-")
     try:
-        if host == journal.host:
+        if host == this_host:
             os.kill(int(pid), 0)
     except (OSError, ValueError) as error:
         return not isinstance(error, ProcessLookupError)
     return True
 
 
-def _output_recorded() -> dict[str, int]:
+def _output_recorded(writer: Writer) -> dict[str, int]:
     """The size of each of the supervisor's logs."""
-    logs = glob.glob(os.path.join(glob.escape(os.path.dirname(journal.folder)), "*.log"))
+    logs = glob.glob(os.path.join(glob.escape(os.path.dirname(writer.folder)), "*.log"))
     return {os.path.basename(log): os.path.getsize(log) for log in logs}

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from . import rng
-from .allowance import Allowance
 from .loader_state import LoaderState
-from .progress import progress
-from .recent_batches import LIGHT_BYTES, MAX_BATCHES, BatchRecord, flat_bytes, ring
+from .recent_batches import LIGHT_BYTES, MAX_BATCHES, BatchRecord, RecentBatches, flat_bytes
+from .session import SessionState, current_session
 
 LIGHT_RUN = 32  # small batches that are not taken apart, after one that was flat
 MAX_PASSES = 256  # of one optimizer step
@@ -27,66 +26,59 @@ _torch_state = torch.default_generator.get_state
 class Epoch:
     """One epoch of one loader. The k-th backward pass uses its k-th batch."""
 
-    __slots__ = ("_lag", "_trusted", "count", "current", "feed", "fetcher", "ordinal", "waiting")
-
-    def __init__(self, feed: LoaderState, ordinal: int) -> None:
-        self.feed = feed
+    def __init__(self, loader: LoaderState, ordinal: int) -> None:
+        self.loader = loader
         self.ordinal = ordinal  # among the epochs that this process began, of any loader
         self.count: dict[int | None, int] = {}  # batches so far, by worker
-        self.waiting: deque[BatchRecord] = deque(maxlen=MAX_BATCHES)
+        self.waiting: deque[BatchRecord] = deque(maxlen=MAX_BATCHES)  # for their backward pass
         self.current: BatchRecord | None = None
         self.fetcher: Callable[[], object] | None = None  # without workers, a weak reference
-        self._lag = 0
-        self._trusted = 0
+        self._lag = 0  # batches that the loop has fetched when it trains on the first of them
+        self._light_left = 0
+        self._passes, self._recent = BackwardPasses.current(), RecentBatches.current()
 
-    def deliver(self, indices: Any, data: Any, keys: list[str] | None = None) -> None:
-        passes.stop_coasting()
-        if passes.fresh and passes.on_unused:
-            passes.on_unused(passes.fresh[-1])
-        self.admit(indices, data, keys)
-        passes.mark()
-
-    def admit(self, indices: Any, data: Any, keys: list[str] | None = None) -> None:
-        feed = self.feed
-        number = self.count.get(feed.worker, 0)
-        self.count[feed.worker] = number + 1
-        if self._trusted and type(data) in _FLAT and flat_bytes(data) <= LIGHT_BYTES:
-            self._trusted -= 1
-            delivery = BatchRecord(feed, indices, number, data.copy())
-            ring.deliveries.append(delivery)
+    def record(self, indices: Any, data: Any, keys: list[str] | None = None) -> None:
+        loader = self.loader
+        number = self.count.get(loader.worker, 0)
+        self.count[loader.worker] = number + 1
+        if self._light_left and type(data) in _FLAT and flat_bytes(data) <= LIGHT_BYTES:
+            self._light_left -= 1
+            batch = BatchRecord(loader, indices, number, data.copy())
+            self._recent.batches.append(batch)
         else:
-            delivery = BatchRecord(feed, indices, number)
-            size, held = delivery.take_apart(data)
-            ring.add(delivery, size, held)
-            self._trusted = LIGHT_RUN * (feed.keeps_order and delivery.is_light(data, size))
-        if keys and not delivery.keys:
-            delivery.keys = keys
-        self.waiting.append(delivery)
-        if self not in passes.fresh:
-            passes.fresh.append(self)
+            batch = BatchRecord(loader, indices, number)
+            size, held = batch.take_apart(data)
+            self._recent.add(batch, size, held)
+            self._light_left = LIGHT_RUN * (loader.keeps_order and batch.is_light(data, size))
+        if keys and not batch.keys:
+            batch.keys = keys
+        self.waiting.append(batch)
+        if self not in self._passes.fresh:
+            self._passes.fresh.append(self)
 
     def replace_latest(
         self, indices: Any, data: Any, keys: list[str] | None, worker: int | None, number: int
     ) -> None:
         """A replay hands the job another batch than the one that the loader made."""
-        ring.deliveries.remove(self.waiting.pop())
-        delivery = BatchRecord(self.feed, indices, number)
-        ring.add(delivery, *delivery.take_apart(data))
-        delivery.keys, delivery.worker = keys, worker
-        self.waiting.append(delivery)
+        self._recent.batches.remove(self.waiting.pop())
+        batch = BatchRecord(self.loader, indices, number)
+        self._recent.add(batch, *batch.take_apart(data))
+        batch.keys, batch.worker = keys, worker
+        self.waiting.append(batch)
 
     @property
     def reads_ahead(self) -> bool:
         return self._lag != 1
 
     def take(self) -> BatchRecord | None:
+        """The batch of the backward pass that has just run."""
         waiting = self.waiting
         if not self._lag:
             # The first pass shows how far ahead this loop reads. Without a framework, many
             # batches before the first pass were skipped, not read ahead.
             framework = any(name in sys.modules for name in _READ_FAR_AHEAD)
             self._lag = len(waiting) if framework or len(waiting) == 2 else 1
-            passes.openings.setdefault(signature(self.feed), self.ordinal)
+            self._passes.first_epochs.setdefault(self.loader.signature, self.ordinal)
         while len(waiting) > self._lag:
             waiting.popleft()
         if waiting:
@@ -100,42 +92,42 @@ class BackwardPass(NamedTuple):
     rng: Any
 
 
-class BackwardPasses:
+class BackwardPasses(SessionState):
     def __init__(self) -> None:
+        session = current_session()
         self.recent: deque[BackwardPass] = deque(maxlen=MAX_PASSES)
-        self.fresh: deque[Epoch] = deque(maxlen=4)  # those that delivered since the last pass
-        self.lanes: list[Epoch] = []  # those that the last pass drew from
-        self.openings: dict[str, int] = {}  # each kind of loader's first epoch that was trained on
+        self.fresh: deque[Epoch] = deque(maxlen=4)  # those with a new batch since the last pass
+        self.epochs: list[Epoch] = []  # those that the last pass drew from
+        self.first_epochs: dict[str, int] = {}  # that were trained on, by the loader's signature
         self.rng: Any = None
-        # A guarded hook for a lane whose last batch has had no backward pass when the next comes.
-        self.on_unused: Callable[[Epoch], object] | None = None
-        # While coasting, this fetcher's batches are only counted, and the latest one is held.
-        self.coasting: object = None
+        # On the fast path, this fetcher's batches are only counted, and the latest one is held.
+        self.fast_path: object = None
         self.latest: tuple[Any, Any] | None = None
-        self.skipped = 0
-        self._marks_after_backward = False
-        self._all_generators = Allowance(free_seconds=0.02, share=0.001)
+        self.unrecorded = 0
+        self._has_no_loader = False
+        self._progress = session.progress
+        self._all_generators = session.scheduler.budget("rng", free_seconds=0.02, share=0.001)
 
-    def start_coasting(self) -> bool:
+    def enter_fast_path(self) -> bool:
         """Only where each pass takes one loader's newest batch, which can be paired later."""
-        lane = self.lanes[0] if len(self.lanes) == 1 else None
-        if lane and lane.fetcher and not (self._marks_after_backward or lane.reads_ahead):
-            self.coasting, self.rng = lane.fetcher(), None
-        return self.coasting is not None
+        epoch = self.epochs[0] if len(self.epochs) == 1 else None
+        if epoch and epoch.fetcher and not (self._has_no_loader or epoch.reads_ahead):
+            self.fast_path, self.rng = epoch.fetcher(), None
+        return self.fast_path is not None
 
-    def stop_coasting(self, mid_pass: bool = False) -> None:
+    def leave_fast_path(self, mid_pass: bool = False) -> None:
         """`mid_pass`: the latest batch is still in use."""
-        if self.coasting is None:
+        if self.fast_path is None:
             return
-        lane, latest, skipped = self.lanes[0], self.latest, self.skipped
-        self.coasting, self.latest, self.skipped = None, None, 0
-        admitted = mid_pass and latest is not None
-        lane.count[None] = lane.count.get(None, 0) + skipped - admitted
-        if mid_pass and latest is not None:
-            lane.admit(*latest)
+        epoch, latest, unrecorded = self.epochs[0], self.latest, self.unrecorded
+        self.fast_path, self.latest, self.unrecorded = None, None, 0
+        in_use = latest if mid_pass else None
+        epoch.count[None] = epoch.count.get(None, 0) + unrecorded - (in_use is not None)
+        if in_use is not None:
+            epoch.record(*in_use)
 
-    def mark(self) -> None:
-        """The next forward pass starts from the latest mark."""
+    def save_rng(self) -> None:
+        """The next forward pass starts from this random state."""
         now = perf_counter()
         if now >= self._all_generators.due_at:
             self.rng = rng.snapshot()
@@ -147,27 +139,19 @@ class BackwardPasses:
 
     def finish(self, step: int) -> BackwardPass:
         if not step:
-            progress.backward_before_first_step()
+            self._progress.count_pass_before_first_step()
         fresh = self.fresh
         if len(fresh) == 1:
-            self.lanes = [fresh.pop()]
+            self.epochs = [fresh.pop()]
         elif fresh:  # loaders in a `zip`, or an evaluation in between, which has ended
-            self.lanes = [lane for lane in fresh if not lane.feed.ended or lane is fresh[-1]]
+            self.epochs = [each for each in fresh if not each.loader.ended or each is fresh[-1]]
             fresh.clear()
         else:
-            self._marks_after_backward = True
-        made = BackwardPass(step, [lane.take() for lane in self.lanes], self.rng)
+            self._has_no_loader = True
+        made = BackwardPass(step, [epoch.take() for epoch in self.epochs], self.rng)
         self.recent.append(made)
         while self.recent[0].step < step - KEPT_STEPS:
             self.recent.popleft()
-        if self._marks_after_backward:
-            self.mark()
+        if self._has_no_loader:
+            self.save_rng()
         return made
-
-
-def signature(feed: LoaderState) -> str:
-    """What tells one loader from another in a relaunch, where lines may have moved."""
-    return f"{feed.kind} by {feed.batch_size}"
-
-
-passes = BackwardPasses()

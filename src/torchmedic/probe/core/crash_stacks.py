@@ -9,7 +9,7 @@ import sys
 
 from torch.utils.data._utils import signal_handling
 
-from . import journal
+from .session import current_session
 from .watcher import Watcher
 
 CRASH = "crash"
@@ -35,7 +35,7 @@ def install(watcher: Watcher) -> None:
 def _arm(*_: object) -> None:
     """In a worker this goes on top of torch's handlers, which faulthandler calls in turn."""
     global _descriptor
-    if _ours and (_descriptor := journal.Slate(CRASH).descriptor) >= 0:
+    if _ours and (_descriptor := current_session().writer.open_in_place(CRASH).descriptor) >= 0:
         _enable(_descriptor, all_threads=False)
 
 
@@ -63,8 +63,8 @@ def _step_aside(*_: object) -> None:
 
 
 def _tidy() -> None:
-    if not journal.read(CRASH, os.getpid(), size=1):
-        journal.remove(CRASH)
+    if not current_session().writer.read(CRASH, os.getpid(), size=1):
+        current_session().writer.remove(CRASH)
 
 
 def _has_native_handler() -> bool:

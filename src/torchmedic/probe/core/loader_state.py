@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import opcode
-import sys
 import weakref
 from typing import Any
 
 from torch.utils.data import IterableDataset, default_collate
 
 from .own_code import Site
+from .probe_frames import calling_frame
 
 # The instructions that a frame stands on when an exception, not `break`, ends its loop.
 _RAISING = ("CALL", "PRECALL", "BINARY", "INPLACE", "RAISE", "RERAISE", "STORE_SUBSCR")
@@ -28,13 +28,18 @@ class LoaderState:
         self.copies = bool(self.workers or not self.keeps_order)
         self.pids: list[int] = []
         self.worker: int | None = None  # the one that made the latest batch
-        self.ordered: dict[int | None, Any] = {}  # indices sent for, by task number
+        self.ordered: dict[int | None, Any] = {}  # indices by task number; None: the latest batch's
         self.kind = type(loader.dataset).__name__
         self.ended = False
         self.iterator: weakref.ref[Any] | None = None
         self.sampling: Any = None  # without workers, the iterator over its indices
         self._loader = weakref.ref(loader)
         self._held: tuple[Any, Any] | None = (loader.dataset, loader.collate_fn)
+
+    @property
+    def signature(self) -> str:
+        """What tells one loader from another in a relaunch, where lines may have moved."""
+        return f"{self.kind} by {self.batch_size}"
 
     def source(self) -> tuple[Any, Any] | None:
         """The dataset and its collate function, if they still exist."""
@@ -57,9 +62,7 @@ class LoaderState:
         self.iterator = None
         if getattr(self.sampling, "gi_frame", True) is None:  # it ran to its end
             return self.release()
-        try:
-            frame = sys._getframe(4)  # above the guards and the callback
-        except ValueError:  # the interpreter is shutting down
+        if (frame := calling_frame()) is None:  # the interpreter is shutting down
             return self.release()
         code, at = frame.f_code.co_code, frame.f_lasti
         while at > 0 and opcode.opname[code[at]] == "CACHE":

@@ -6,12 +6,14 @@ from bisect import bisect_right
 from collections import deque
 from typing import Any
 
+from .session import SessionState
+
 LENGTH = 256
 
 Reading = tuple[int, Any]  # the step, and the value
 
 
-class History:
+class LossHistory(SessionState):
     """A loss belongs to the model whose optimizer takes the next step."""
 
     def __init__(self) -> None:
@@ -37,6 +39,3 @@ class History:
         rates = {step: float(rate) for step, rate in self.rates if isinstance(rate, (int, float))}
         losses = parts.get(model) or parts.get(None, [])
         return [(step, loss, rates.get(step)) for step, loss in losses if first <= step <= last]
-
-
-history = History()

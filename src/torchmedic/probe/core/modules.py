@@ -4,51 +4,44 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
+from torch import nn
 
+from . import events
 from .own_code import Site, builder_of
+from .session import SessionState
 from .side_table import SideTable
 from .watcher import Watcher
 
-T = TypeVar("T")
-_nn = torch.nn
-_WEIGHTED = (_nn.Linear, _nn.modules.conv._ConvNd, _nn.Embedding, _nn.RNNBase)
+_WEIGHTED = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.RNNBase)
 
 
-class Roll(SideTable[T]):
-    def subjects(self) -> list[Any]:
-        references: list[Any] = [reference for reference, _ in list(self._notes.values())]
-        return [subject for reference in references if (subject := reference()) is not None]
+class Modules(SessionState):
+    def __init__(self) -> None:
+        self.built: SideTable[Site | None] = SideTable()
+        self.copies: SideTable[None] = SideTable()  # deep-copied or unpickled
+        self.serials: SideTable[int] = SideTable()  # the order of construction, from 1
+        self.count = 0  # of those that were built
+        self.last_weighted: tuple[Site | None, str] = (None, "")  # its line and its class
+        self.unindexed: deque[weakref.ref[Any]] = deque(maxlen=4096)  # by `model_numbers`
 
+    def living(self) -> list[Any]:
+        return [*self.built.subjects(), *self.copies.subjects()]
 
-class Latest:
-    serial = 0
-    weighted: tuple[Site | None, str] = (None, "")  # the last layer with weights, and its class
+    def note_built(self, module: nn.Module) -> None:
+        self.built.put(module, site := builder_of(module))
+        self.unindexed.append(weakref.ref(module))
+        self.count += 1
+        self.serials.put(module, self.count)
+        if isinstance(module, _WEIGHTED):
+            self.last_weighted = site, type(module).__name__
 
-
-built: Roll[Site | None] = Roll()
-copies: Roll[None] = Roll()  # deep-copied or unpickled
-serials: SideTable[int] = SideTable()  # the order of construction, from 1
-recent: deque[weakref.ref[Any]] = deque(maxlen=4096)  # until `models` has searched them
-latest = Latest()
+    def note_copied(self, module: nn.Module) -> None:
+        self.copies.put(module, None)
+        self.unindexed.append(weakref.ref(module))
 
 
 def install(watcher: Watcher) -> None:
-    watcher.wrap(torch.nn.Module, "__init__", after=_constructed)
-    watcher.wrap(torch.nn.Module, "__setstate__", after=_copied)
-
-
-def _constructed(args: tuple[Any, ...], _: None) -> None:
-    built.put(args[0], site := builder_of(args[0]))
-    recent.append(weakref.ref(args[0]))
-    latest.serial += 1
-    serials.put(args[0], latest.serial)
-    if isinstance(args[0], _WEIGHTED):
-        latest.weighted = site, type(args[0]).__name__
-
-
-def _copied(args: tuple[Any, ...], _: None) -> None:
-    copies.put(args[0], None)
-    recent.append(weakref.ref(args[0]))
+    watcher.subscribe(events.module_built, Modules.current().note_built)
+    watcher.subscribe(events.module_copied, Modules.current().note_copied)

@@ -5,30 +5,29 @@ from __future__ import annotations
 import sys
 import traceback
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .modules import latest
+from . import events
+from .modules import Modules
 from .own_code import Site, builder_of, own_lines
-from .progress import progress
+from .session import SessionState, current_session
 from .side_table import SideTable
 
 SENTINELS_AMONG = 4
 _SEARCH_LIBRARIES = ("optuna.", "hyperopt.", "ray.tune.", "skopt.", "sklearn.model_selection.")
-
-end_listeners: list[Callable[[], object]] = []  # guarded hooks, for when an optimizer is freed
 
 
 class OptimizerState:
     """What the probe remembers of one optimizer."""
 
     def __init__(self, optimizer: Any, built: Site | None) -> None:
-        self.reference = weakref.ref(optimizer, _freed)
+        publish, freed = current_session().publish, events.optimizer_freed
+        self.reference = weakref.ref(optimizer, lambda _: publish(freed))
         self.built = built
         self.inner: bool | None = None  # it is stepped by another optimizer
-        self.modules_before = latest.serial  # how many had been built
+        self.modules_before = Modules.current().count  # how many had been built
         self.passes = 0  # backward passes before its last step that had only finite losses
         self.sentinels: list[tuple[int, int]] = []
         self.offloaded = False  # its gradients are on the CPU, wherever the loss is
@@ -41,66 +40,70 @@ class OptimizerState:
         self.in_search = False  # a library for hyperparameter search was running too
 
 
-def _freed(_reference: object, listeners: list[Callable[[], object]] = end_listeners) -> None:
-    for listener in listeners:
-        listener()
+class Optimizers(SessionState):
+    def __init__(self) -> None:
+        self.states: SideTable[OptimizerState] = SideTable()
+        self.newest: OptimizerState | None = None
+        self.oldest: OptimizerState | None = None
+        self.first_to_step: OptimizerState | None = None
 
 
-_known: SideTable[OptimizerState] = SideTable()
-newest: OptimizerState | None = None
-_oldest: OptimizerState | None = None
-_first: list[OptimizerState] = []  # the first to step
-
-
-def constructed(args: tuple[Any, ...], _: None) -> None:
-    global newest
-    _known.put(args[0], newest := OptimizerState(args[0], builder_of(args[0])))
-    newest.stack = own_lines(sys._getframe(1))
+def note_built(optimizer: Any) -> None:
+    state = Optimizers.current().newest = OptimizerState(optimizer, builder_of(optimizer))
+    Optimizers.current().states.put(optimizer, state)
+    state.stack = own_lines(sys._getframe(1))
     frames = traceback.walk_stack(sys._getframe(1))
     modules = (frame.f_globals.get("__name__") for frame, _ in frames)
-    newest.in_search = any(str(module).startswith(_SEARCH_LIBRARIES) for module in modules)
+    state.in_search = any(str(module).startswith(_SEARCH_LIBRARIES) for module in modules)
 
 
-def known(optimizer: Any) -> OptimizerState:
-    found = _known.get(optimizer)
+def state_of(optimizer: Any) -> OptimizerState:
+    states = Optimizers.current().states
+    found = states.get(optimizer)
     if found is None:  # unpickled
-        _known.put(optimizer, found := OptimizerState(optimizer, None))
+        states.put(optimizer, found := OptimizerState(optimizer, None))
     return found
 
 
-def started(known: OptimizerState, step: int | None = None) -> OptimizerState:
+def started(state: OptimizerState, step: int | None = None) -> OptimizerState:
     """Notes the optimizer's model and its first step, unless they are known."""
-    if known.first_step < 0 and (optimizer := known.reference()) is not None:
-        from .model_numbers import of_optimizer
+    if state.first_step < 0 and (optimizer := state.reference()) is not None:
+        from .model_numbers import model_of
 
-        known.model = of_optimizer(optimizer)
-        known.first_step = progress.steps if step is None else step
-        _first[:] = _first or [known]
-    return known
+        state.model = model_of(optimizer)
+        state.first_step = current_session().progress.steps if step is None else step
+        Optimizers.current().first_to_step = Optimizers.current().first_to_step or state
+    return state
 
 
-def awaited() -> OptimizerState | None:
+def newest() -> OptimizerState | None:
+    return Optimizers.current().newest
+
+
+def awaiting_first_step() -> OptimizerState | None:
     """The newest optimizer, if it has yet to take a step."""
-    return newest if newest and newest.last_step < 0 and newest.reference() is not None else None
+    state = newest()
+    return state if state and state.last_step < 0 and state.reference() is not None else None
 
 
-def follows_another(known: OptimizerState) -> bool:
+def follows_another(state: OptimizerState) -> bool:
     """Whether the process had finished training another model before this optimizer began."""
-    return any(k.model != known.model and k.last_step < known.first_step for k in _first)
+    first = Optimizers.current().first_to_step
+    return bool(first and first.model != state.model and first.last_step < state.first_step)
 
 
 def living() -> list[Any]:
     """In the order in which they were made."""
-    found = (each.reference() for each in _known.notes())
+    found = Optimizers.current().states.subjects()
     return [optimizer for optimizer in found if hasattr(optimizer, "param_groups")]
 
 
 def oldest() -> Any:
     """The first of `living`, without going through all of them each time."""
-    global _oldest
-    if _oldest is None or _oldest.reference() is None:
-        _oldest = next(map(known, living()), None)
-    return _oldest and _oldest.reference()
+    known = Optimizers.current()
+    if known.oldest is None or known.oldest.reference() is None:
+        known.oldest = next(map(state_of, living()), None)
+    return known.oldest and known.oldest.reference()
 
 
 def parameters(optimizer: Any) -> list[torch.Tensor]:

@@ -6,22 +6,20 @@ import linecache
 import os
 import sys
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from .. import OWN_PACKAGES
+from ..schema.base import Frame
+from .probe_frames import HOME
+from .session import SessionState, current_session
 from .side_table import SideTable
-from .watcher import HOME
 
 # Libraries even when they run from a checkout.
 _FRAMEWORKS = {"torch", "transformers", "accelerate", "lightning", "pytorch_lightning", "datasets"}
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TORCHMEDIC = os.path.dirname(os.path.dirname(HOME)) + os.sep
-_OWN = tuple(f"{name}." for name in os.environ.get(OWN_PACKAGES, "").split(",") if name)
-
-_verdicts: dict[str, bool] = {}
 
 
 class Site(NamedTuple):
@@ -32,15 +30,13 @@ class Site(NamedTuple):
     function: str
 
 
-class Births:
-    """Where the job's objects were built, kept only where one probe hands over to the next."""
-
+class OwnCode(SessionState):
     def __init__(self) -> None:
-        self.table: SideTable[Site | None] | None = None
-        self.adopting = False  # the objects at hand are older than this probe
-
-
-births = Births()
+        self.packages = tuple(f"{name}." for name in current_session().settings.own_packages)
+        self.files: dict[str, bool] = {}
+        # Where the job's objects were built. It is kept only under `watch`, for the next block.
+        self.builders: SideTable[Site | None] | None = None
+        self.adopting = False  # the objects at hand are older than this session
 
 
 def is_own(frame: FrameType) -> bool:
@@ -60,16 +56,17 @@ def own_lines(frame: FrameType | None) -> list[tuple[str, int]]:
 def is_own_file(file: str, module: object = None) -> bool:
     if file.startswith("<"):
         return module == "__main__"
-    if file not in _verdicts:
-        _verdicts[file] = _judge(file, str(module))
-    return _verdicts[file]
+    own = OwnCode.current()
+    if file not in own.files:
+        own.files[file] = _judge(file, str(module), own.packages)
+    return own.files[file]
 
 
-def _judge(file: str, module: str) -> bool:
-    if f"{module}.".startswith(_OWN):
+def _judge(file: str, module: str, own_packages: tuple[str, ...]) -> bool:
+    if f"{module}.".startswith(own_packages):
         return True
     if "-packages" + os.sep in file:
-        return any(os.sep + name.replace(".", os.sep) in file for name in _OWN)
+        return any(os.sep + name.replace(".", os.sep) in file for name in own_packages)
     if file.startswith((_STANDARD_LIBRARY, _TORCH, _TORCHMEDIC)) or "torchinductor_" in file:
         return False
     if not file.endswith(".py"):  # a console script such as torchrun, or an extension's source
@@ -81,12 +78,13 @@ def _judge(file: str, module: str) -> bool:
 
 def builder_of(made: object) -> Site | None:
     """The user's line that is constructing `made`, above the constructors of its own classes."""
-    if births.table is None:
+    own = OwnCode.current()
+    if own.builders is None:
         return _builder_on_stack(made)
-    if births.adopting:
-        return births.table.get(made)
+    if own.adopting:
+        return own.builders.get(made)
     site = _builder_on_stack(made)
-    births.table.put(made, site)
+    own.builders.put(made, site)
     return site
 
 
@@ -114,7 +112,8 @@ def site_of(frame: FrameType | None) -> Site | None:
     return frame and Site(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
 
 
-def frame_at(site: Site | None) -> dict[str, Any] | None:
+def frame_at(site: Site | None) -> Frame | None:
     if site is None:
         return None
-    return {**site._asdict(), "code": linecache.getline(site.file, site.line).strip(), "own": True}
+    code = linecache.getline(site.file, site.line).strip()
+    return Frame(file=site.file, line=site.line, function=site.function, code=code, own=True)

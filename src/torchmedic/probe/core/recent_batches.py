@@ -17,6 +17,7 @@ import torch
 
 from .batch_fields import Path, fields_of, is_plain
 from .loader_state import LoaderState
+from .session import SessionState
 
 MAX_BATCHES = 128  # Trainer reads as many ahead as it accumulates gradients over
 MAX_BYTES = 16 << 20
@@ -35,7 +36,7 @@ class Field(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     kept: Any  # the tensor, or a weak reference to it
-    copy: Callable[[], torch.Tensor | None] | None = None  # a weak reference to the ring's copy
+    copy: Callable[[], torch.Tensor | None] | None = None  # a weak reference to the probe's copy
 
     @property
     def tensor(self) -> torch.Tensor | None:
@@ -46,14 +47,14 @@ class Field(NamedTuple):
 class BatchRecord:
     """One batch, in ordinary host memory: that can still be read once a GPU has failed."""
 
-    __slots__ = ("_fields", "_light", "_rest", "feed", "indices", "keys", "number", "worker")
+    __slots__ = ("_fields", "_light", "_rest", "indices", "keys", "loader", "number", "worker")
 
-    def __init__(self, feed: LoaderState, indices: Any, number: int, light: Any = None) -> None:
+    def __init__(self, loader: LoaderState, indices: Any, number: int, light: Any = None) -> None:
         """`light` is a flat batch of small fresh tensors, which is taken apart only if needed."""
-        self.feed = feed
+        self.loader = loader
         self.indices = indices
         self.number = number  # among that worker's
-        self.worker = feed.worker
+        self.worker = loader.worker
         self.keys: list[str] | None = None
         self._light = light
 
@@ -76,7 +77,7 @@ class BatchRecord:
             if item.is_cpu and item.layout == torch.strided and not item.requires_grad:
                 more = item.nbytes
                 most = MAX_FLOATS if item.is_floating_point() else MAX_INTEGERS
-                copies = self.feed.copies or item._base is not None or _was_changed(item)
+                copies = self.loader.copies or item._base is not None or _was_changed(item)
                 if item.numel() <= most and size + more <= MAX_BATCH_BYTES:
                     size += more
                     kept = item.clone() if copies else item
@@ -90,7 +91,7 @@ class BatchRecord:
     def is_light(self, data: Any, size: int) -> bool:
         flat = type(data) in (list, dict) and all(len(field.path) == 1 for field in self._fields)
         whole = not self._rest and all(type(f.kept) is torch.Tensor for f in self._fields)
-        return flat and whole and size <= LIGHT_BYTES and not self.feed.copies
+        return flat and whole and size <= LIGHT_BYTES and not self.loader.copies
 
     @property
     def fields(self) -> list[Field]:
@@ -107,7 +108,7 @@ class BatchRecord:
             return None
         return None if any(item is _OPAQUE for _, item in rest) else [*tensors, *rest]
 
-    def shed(self) -> None:
+    def drop_data(self) -> None:
         self._fields = [
             field._replace(kept=weakref.ref(field.kept))
             if type(field.kept) is torch.Tensor
@@ -137,32 +138,29 @@ def _was_changed(tensor: torch.Tensor) -> bool:
     return not tensor.is_inference() and tensor._version > 0
 
 
-class RecentBatches:
+class RecentBatches(SessionState):
     def __init__(self) -> None:
-        self.deliveries: deque[BatchRecord] = deque(maxlen=MAX_BATCHES)
+        self.batches: deque[BatchRecord] = deque(maxlen=MAX_BATCHES)
         self._sized: deque[tuple[BatchRecord, int]] = deque()
         self._bytes = 0
         self._held: deque[list[torch.Tensor]] = deque()
 
-    def add(self, delivery: BatchRecord, size: int, held: list[torch.Tensor]) -> None:
-        self.deliveries.append(delivery)
-        self._sized.append((delivery, size))
+    def add(self, batch: BatchRecord, size: int, held: list[torch.Tensor]) -> None:
+        self.batches.append(batch)
+        self._sized.append((batch, size))
         self._bytes += size
         while len(self._sized) > (2 if self._bytes > MAX_BYTES else MAX_BATCHES):
             oldest, its_size = self._sized.popleft()
             self._bytes -= its_size
             if len(self._sized) < MAX_BATCHES:
-                oldest.shed()
+                oldest.drop_data()
         self._held.append(held)
         while len(self._held) > (HELD_ON_DEVICE if torch.cuda.is_initialized() else HELD_ON_CPU):
             self._held.popleft()
 
-    def let_go(self) -> None:
+    def release_held(self) -> None:
         """A loader is done with, and so are the tensors that were held briefly."""
         self._held.clear()
 
     def newest_first(self) -> list[BatchRecord]:
-        return list(self.deliveries)[::-1]
-
-
-ring = RecentBatches()
+        return list(self.batches)[::-1]

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from .session import SessionState
+
 State = dict[str, Any]
 
 
@@ -24,7 +26,7 @@ def snapshot() -> State:
 
 
 def portable(state: State | torch.Tensor | None) -> State:
-    """A quick mark is torch's state alone."""
+    """To save time, `state` may be torch's alone."""
     if not isinstance(state, dict):
         return {} if state is None else {"torch": state}
     if isinstance(state.get("numpy"), tuple):
@@ -47,5 +49,8 @@ def restore(state: State) -> None:
         numpy_random.set_state(tuple(state["numpy"]))
 
 
-# An unseeded script is replayed from the states that it happened to start with.
-at_start = snapshot()
+class InitialState(SessionState):
+    """An unseeded script is replayed from the states that it happened to start with."""
+
+    def __init__(self) -> None:
+        self.state = snapshot()

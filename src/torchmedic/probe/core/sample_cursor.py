@@ -14,13 +14,14 @@ from typing import Any
 from torch.utils.data import Subset, get_worker_info
 from torch.utils.data._utils import fetch
 
-from . import journal
 from .loader_state import LoaderState
+from .session import current_session
 from .side_table import SideTable
 from .watcher import Watcher
+from .writer import InPlaceFile
 
 # A worker's trail: its state, then its CPU limit, then the keys of its latest batches.
-TRAIL = "trail"
+STATUS_FILE = "trail"
 KEYS_AT, KEY_SLOT_BYTES, KEY_SLOTS = 64, 16384, 16
 IDLE, LOADING, COLLATING = b"i", b"s", b"c"
 UNKNOWN = -1
@@ -65,7 +66,7 @@ class _Followed(list[Any]):
 
 cursors: SideTable[Cursor] = SideTable()
 _keys: list[str] = []  # those that `to_tuple` has dropped during this fetch
-_trail: journal.Slate | None = None
+_trail: InPlaceFile | None = None
 _watching_keys = False
 
 
@@ -140,14 +141,16 @@ def keys_of_latest(feed: LoaderState, number: int) -> list[str] | None:
         return keys_just_read() or None
     if feed.worker is None or "webdataset" not in sys.modules:
         return None
-    slot = journal.read(TRAIL, feed.pids[feed.worker], _key_slot(number), KEY_SLOT_BYTES)
+    slot = current_session().writer.read(
+        STATUS_FILE, feed.pids[feed.worker], _key_slot(number), KEY_SLOT_BYTES
+    )
     line = slot.partition(b"\n")[0]
     return json.loads(line)[1] if line.startswith(b"[%d," % number) else None
 
 
 def last_state(pid: int) -> tuple[bytes, int | None, int | None] | None:
     """A worker's stage, the index that it was loading, and its CPU limit in seconds."""
-    words = journal.read(TRAIL, pid, 0, KEYS_AT).strip(b"\0").split()
+    words = current_session().writer.read(STATUS_FILE, pid, 0, KEYS_AT).strip(b"\0").split()
     if len(words) != 3:
         return None
     index, limit = (None if int(word) == UNKNOWN else int(word) for word in words[1:])
@@ -158,10 +161,10 @@ def _key_slot(batch: int) -> int:
     return KEYS_AT + batch % KEY_SLOTS * KEY_SLOT_BYTES
 
 
-def _open_trail() -> journal.Slate:
+def _open_trail() -> InPlaceFile:
     global _trail
     if _trail is None:
-        _trail = journal.Slate(TRAIL)
+        _trail = current_session().writer.open_in_place(STATUS_FILE)
         _trail.write(b"%b %29d\n%d\n" % (IDLE, UNKNOWN, _cpu_limit()))
     return _trail
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -13,10 +13,10 @@ class SideTable(Generic[T]):
     """Keyed by identity: an object under construction may not be able to hash itself."""
 
     def __init__(self) -> None:
-        self._notes: dict[int, tuple[object, T]] = {}
+        self._notes: dict[int, tuple[weakref.ref[Any], T]] = {}
 
     def put(self, subject: object, note: T) -> None:
-        forget = functools.partial(self._notes.pop, id(subject))
+        forget: Any = functools.partial(self._notes.pop, id(subject))
         self._notes[id(subject)] = weakref.ref(subject, forget), note
 
     def get(self, subject: object) -> T | None:
@@ -25,3 +25,10 @@ class SideTable(Generic[T]):
 
     def notes(self) -> list[T]:
         return [note for _, note in list(self._notes.values())]
+
+    def items(self) -> list[tuple[Any, T]]:
+        found = [(reference(), note) for reference, note in list(self._notes.values())]
+        return [(subject, note) for subject, note in found if subject is not None]
+
+    def subjects(self) -> list[Any]:
+        return [subject for subject, _ in self.items()]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 from .. import TRIAL
 from . import threads
-from .progress import progress
+from .session import current_session
 from .watcher import Watcher
 
 # Each look takes the GIL from the job, so they get rarer: an older run has had enough of them.
@@ -68,7 +68,7 @@ class _Sampler:
         self.thread = 0
         self.began = 0.0
         self.stopped = False
-        self._share = SHARE_AMONG_RANKS if progress.world() > 1 else SHARE_OF_AGE
+        self._share = SHARE_AMONG_RANKS if current_session().progress.world() > 1 else SHARE_OF_AGE
         self._usual_switch: float | None = None
         self._running, self._done = _thread.allocate_lock(), _thread.allocate_lock()
 
@@ -93,7 +93,7 @@ class _Sampler:
         try:
             if hasattr(signal, "pthread_sigmask"):  # the job's signals must interrupt the job
                 signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals())
-            while listeners := [each for each in self.listeners if each.watcher.on]:
+            while listeners := [each for each in self.listeners if each.watcher.enabled]:
                 looks += 1
                 interval = first + (last - self.began) * self._share
                 interval = min(interval * min(each.patience for each in listeners), LAST_INTERVAL)
@@ -143,7 +143,7 @@ def listen(listener: Listener) -> None:
     """Show `listener` the calling thread's stack from now on."""
     global _current
     sampler = _current
-    if sampler is None or sampler.stopped or not any(e.watcher.on for e in sampler.listeners):
+    if sampler is None or sampler.stopped or not any(e.watcher.enabled for e in sampler.listeners):
         sampler = _current = _Sampler()
     sampler.thread, sampler.began = _thread.get_ident(), perf_counter()
     sampler.listeners.append(listener)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import sys
 import traceback
 
+from .session import SessionState
+
 Line = tuple[str, int]
 
 
-class Loops:
+class TrainingLoops(SessionState):
     def __init__(self) -> None:
         self.lines: set[Line] = set()
         self.finished: set[Line] = set()  # those of a training that ended without an error
@@ -32,6 +34,3 @@ class Loops:
 
     def cut_short(self) -> None:
         self._current.clear()
-
-
-loops = Loops()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import functools
 import os
 import re
@@ -12,35 +10,22 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable
-from types import CodeType, FrameType, FunctionType
-from typing import Any
+from types import FrameType, FunctionType
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from . import journal
+from .probe_frames import HOME, hidden_from_compiler, is_compiling, is_ours
+from .scheduler import Backoff, TimeBudget
+from .session import Event, Hook, Undo, current_session
 from .wrapper_importlib_bootstrap import NO_HOOKS, Patch, make_wrapper, share_defaults
-from .wrapper_importlib_bootstrap import calling_after as calling_after
 
-Hook = Callable[..., Any]
+P = ParamSpec("P")
+T = TypeVar("T")
 DEVICE_FAILED = r"(?:CUDA|HIP|cuDNN) error|device-side assert|CUBLAS_STATUS|illegal memory access"
-HOME = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
-_watchers: list[Watcher] = []
-_undoings: list[Callable[[], object]] = []
-_endings: list[Hook] = []
 wrappers: weakref.WeakKeyDictionary[Hook, Patch] = weakref.WeakKeyDictionary()
-constructors: list[tuple[Any, Hook]] = []  # each class with a hook after its `__init__`
-
-
-def _never() -> bool:
-    return False
-
-
-# True while dynamo traces the caller, and a plain `return False` otherwise.
-is_compiling: Callable[[], bool] = getattr(
-    getattr(torch, "compiler", None), "is_dynamo_compiling", _never
-)
 
 
 class Watcher:
@@ -51,44 +36,64 @@ class Watcher:
     def __init__(self, name: str, essential: bool = False) -> None:
         self.name = name
         self.essential = essential  # the job was only launched for its sake, and ends with it
-        self.on = True
-        _watchers.append(self)
+        self.enabled = True
+        self.session = current_session()
+        self.session.watchers.append(self)
 
-    def switch_off(self) -> None:
-        self.on = False
+    def subscribe(self, event: Event[P], hook: Callable[P, object]) -> Undo:
+        """Call `hook` at each such event, until the function that this returns is called."""
+        disconnect = event.connect(self, hook) if event.connect else None
+        subscribers, guarded = self.session.subscribers, self.guard(hook)
+        subscribers[event] = (*subscribers.get(event, ()), guarded)
 
-    def fail(self, error: Exception, installing: bool = False) -> None:
-        if self._is_finalizing():
-            return
-        if came_from_signal_handler(error):
-            raise error
-        self.switch_off()
-        effect = f"the {self.name} watcher switched itself off"
-        if installing and isinstance(error, (AttributeError, ImportError)):
-            lack = str(error).partition(" (")[0]
-            journal.gap(f"{effect} under torch {torch.__version__}: {lack}")
-        elif not re.search(DEVICE_FAILED, str(error)):  # the job's next call will raise that itself
-            note_bug(effect, error)
-        if self.essential:
-            os._exit(2)
+        def unsubscribe() -> None:
+            subscribers[event] = tuple(each for each in subscribers[event] if each is not guarded)
+            if disconnect:
+                disconnect()
 
-    def keep(self, handle: Any) -> None:
-        """Take over a hook's handle, or a function that undoes a change, for `detach`."""
-        if isinstance(handle, RemovableHandle):
-            _keep_out_of_pickles(handle.hooks_dict_ref())
-        _undoings.append(getattr(handle, "remove", handle))
+        return self.keep(unsubscribe)
+
+    def after(self, steps: int, hook: Callable[[], object]) -> None:
+        """Call `hook` once, that many optimizer steps from now. Waiting costs a step nothing."""
+        self.session.scheduler.call_at(self.session.progress.steps + steps, self.guard(hook))
+
+    def repeat(self, backoff: Backoff, hook: Callable[[], object]) -> None:
+        """Call `hook` after more and more steps."""
+
+        def call() -> None:
+            self.repeat(backoff, hook)
+            hook()
+
+        self.after(int(backoff.gap(self.session.progress.steps)), call)
+
+    def budget(self, check: str, free_seconds: float, share: float) -> TimeBudget:
+        """Reserve a share of the run's time for one of this watcher's checks."""
+        return self.session.scheduler.budget(f"{self.name} {check}", free_seconds, share)
 
     def at_end(self, hook: Callable[[], object]) -> None:
-        """Call `hook` once, when the process exits or the watch ends."""
-        _endings.append(self.guard(hook))
+        """Call `hook` once, when the process exits or the `watch` block ends."""
+        self.session.end_hooks.append(self.guard(hook))
+
+    def keep(self, handle: RemovableHandle | Undo) -> Undo:
+        """Remove this hook or undo this change when the session closes, or by the result."""
+        if isinstance(handle, RemovableHandle):
+            self._hide_from_pickles(handle.hooks_dict_ref())
+        undos = self.session.undos
+        undo = handle.remove if isinstance(handle, RemovableHandle) else handle
+        undos[undo] = None
+
+        def undo_once() -> None:
+            if undos.pop(undo, True) is None:
+                undo()
+
+        return undo_once
 
     def guard(self, hook: Hook) -> Hook:
         """`hook`, made safe to hand to torch or to Python as a callback."""
-
         compiling = is_compiling  # a hook may run while the interpreter clears our globals
 
         def guarded(*args: Any) -> Any:
-            if not compiling() and self.on:
+            if not compiling() and self.enabled:
                 try:
                     return hook(*args)
                 except Exception as error:
@@ -116,18 +121,18 @@ class Watcher:
 
     def wrap(
         self,
-        owner: object,
+        owner: Any,
         name: str,
         *,
         before: Hook | None = None,
         after: Hook | None = None,
         failed: Hook | None = None,
-    ) -> Callable[[], None]:
-        """Observe a function. Returns what takes these hooks off again, as `detach` does.
+    ) -> Undo:
+        """Observe a function that has no event, until the function that this returns is called.
 
-        The hooks get the positional arguments as one tuple: before(args, kwargs), which may return
-        other arguments; after(args, result); failed(args, error). The `before` that was added last
-        runs first, and its `after` last.
+        A function is patched once, however many observe it. The hooks get the positional
+        arguments as one tuple: before(args, kwargs), which may return other arguments;
+        after(args, result); failed(args, error). The last `before` runs first, its `after` last.
         """
         wrapper = getattr(owner, name)
         patch = wrappers.get(wrapper) if isinstance(wrapper, FunctionType) else None
@@ -137,7 +142,7 @@ class Watcher:
             wrappers[wrapper] = patch
             setattr(owner, name, wrapper)
         if name == "__init__" and after:
-            constructors.append((owner, after))
+            self.session.constructor_hooks.append((owner, after))
         first = [self.guard(before)] if before else []
         if wrapper.__defaults__:
             first.append(self.guard(share_defaults(wrapper)))
@@ -153,65 +158,47 @@ class Watcher:
                 original = wrapper.__wrapped__
                 delattr(owner, name) if patch.inherited else setattr(owner, name, original)
 
-        self.keep(unwrap)
-        return unwrap
+        return self.keep(unwrap)
+
+    def fail(self, error: Exception, installing: bool = False) -> None:
+        if self._is_finalizing():
+            return
+        if came_from_signal_handler(error):
+            raise error
+        self.enabled = False
+        effect = f"the {self.name} watcher switched itself off"
+        if installing and isinstance(error, (AttributeError, ImportError)):
+            missing = str(error).partition(" (")[0]
+            self.session.writer.gap(f"{effect} under torch {torch.__version__}: {missing}")
+        elif not re.search(DEVICE_FAILED, str(error)):  # the job's next call will raise that itself
+            record_bug(effect, error)
+        if self.essential:
+            os._exit(2)
+
+    def _hide_from_pickles(self, hooks: Any) -> None:
+        """cloudpickle copies torch's global hooks with any optimizer class of the script's own."""
+
+        def reduce(_protocol: int) -> tuple[Any, ...]:
+            theirs = [(key, hook) for key, hook in list(hooks.items()) if not _is_our_hook(hook)]
+            return type(hooks), (), None, None, iter(theirs)
+
+        if "__reduce_ex__" not in vars(hooks):
+            hooks.__reduce_ex__ = reduce
+            self.keep(lambda: delattr(hooks, "__reduce_ex__"))
 
 
-def _raise_in_job(error: BaseException, frame: FrameType, *_: object) -> None:
-    """Python removes a profile function that raises."""
-    if not is_ours(frame.f_code):
-        raise error
+def once_per_process(make: Callable[[], T]) -> Callable[[], T]:
+    """Calls `make` at the first use, and again in a forked child, which inherits the hooks."""
+    made = functools.cache(lambda _pid: make())
+    return lambda: made(os.getpid())
 
 
-def _keep_out_of_pickles(hooks: Any) -> None:
-    """cloudpickle copies torch's global hooks with any optimizer class of the script's own."""
-
-    def reduce(_protocol: int) -> tuple[Any, ...]:
-        items = list(hooks.items())
-        theirs = [(key, hook) for key, hook in items if not _is_our_hook(hook)]
-        return type(hooks), (), None, None, iter(theirs)
-
-    if "__reduce_ex__" not in vars(hooks):
-        hooks.__reduce_ex__ = reduce
-        _undoings.append(lambda: delattr(hooks, "__reduce_ex__"))
-
-
-def _is_our_hook(hook: object) -> bool:
-    return isinstance(hook, FunctionType) and is_ours(hook.__code__)
-
-
-def named(name: str) -> list[Watcher]:
-    """The watcher of this name, if it is on."""
-    return [watcher for watcher in _watchers if watcher.name == name and watcher.on]
-
-
-def wind_up() -> None:
-    while _endings:
-        _endings.pop()()
-
-
-def detach() -> None:
-    """Write the last facts, and leave torch as it was found."""
-    wind_up()
-    while _watchers:
-        _watchers.pop().switch_off()
-    while _undoings:
-        with contextlib.suppress(Exception):  # the others must still be undone
-            _undoings.pop()()
-    constructors.clear()
-    journal.close()
-    atexit.unregister(wind_up)
-
-
-def note_bug(effect: str, error: Exception) -> None:
+def record_bug(effect: str, error: Exception) -> None:
+    """Record an error of the probe's own as a gap."""
     frames = traceback.walk_tb(error.__traceback__)
     ours = [(frame.f_code, line) for frame, line in frames if is_ours(frame.f_code)]
     where = "".join(f" at {code.co_filename[len(HOME) :]}:{line}" for code, line in ours[-1:])
-    journal.gap(f"{effect}: {type(error).__name__}{where}: {str(error)[:100]}")
-
-
-def is_ours(code: CodeType) -> bool:
-    return code.co_filename.startswith(HOME)
+    current_session().writer.gap(f"{effect}: {type(error).__name__}{where}: {str(error)[:100]}")
 
 
 def came_from_signal_handler(error: Exception) -> bool:
@@ -225,15 +212,17 @@ def came_from_signal_handler(error: Exception) -> bool:
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
-def hidden_from_compiler(function: Hook) -> Hook:
-    """After a graph break torch.compile would compile the probe's own frames. Private API."""
-    frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
-    if hasattr(frames, "set_code_exec_strategy"):
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    elif hasattr(frames, "skip_code"):
-        frames.skip_code(function.__code__)
-    return function
+def _raise_in_job(error: BaseException, frame: FrameType, *_: object) -> None:
+    """Python removes a profile function that raises."""
+    if not is_ours(frame.f_code):
+        raise error
 
 
-atexit.register(wind_up)
+def _is_our_hook(hook: object) -> bool:
+    return isinstance(hook, FunctionType) and is_ours(hook.__code__)
+
+
+def has_device_failed(error: BaseException | None) -> bool:
+    """NCCL's watchdog then aborts the process within about 0.1 s."""
+    text = next((part for part in getattr(error, "args", ()) if type(part) is str), "")
+    return bool(re.search(DEVICE_FAILED, text)) and "out of memory" not in text

@@ -57,7 +57,7 @@ def make_wrapper(original: Any, patch: Patch, is_compiling: Callable[[], bool]) 
             del args, kwargs  # the traceback leads to this frame, and a future holds its error
             raise
         for watcher, hook in after:  # they run in every step: guarding them here saves a call
-            if watcher.on:
+            if watcher.enabled:
                 try:
                     hook(args, result)
                 except Exception as error:

@@ -15,8 +15,9 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 from ..core.batch_fields import field_name
 from ..core.loader_state import LoaderState
 from ..core.own_code import frame_at
-from ..core.recent_batches import BatchRecord, Field, ring
-from ..postmortem import Record
+from ..core.recent_batches import BatchRecord, Field, RecentBatches
+from ..schema.base import Value
+from ..schema.error_context import Batch, Loader
 from . import source
 from .dataset_wrappers import wrapped
 from .tensors import dtype_name, is_tensor
@@ -131,49 +132,49 @@ def first_index(feed: LoaderState) -> int | None:
     return 0 if length(feed) else None
 
 
-def loader_record(feed: LoaderState, index: Any) -> Record:
+def loader_record(feed: LoaderState, index: Any) -> Loader:
     """It names the dataset that holds this index."""
     held = feed.source()
     dataset, _, part = underlying(held[0], index) if held else (None, None, "")
     reader = "__iter__" if feed.iterable else "__getitem__"
     getter = source.defined_at(inspect.getattr_static(type(dataset), reader, None))
-    return {
-        "dataset": type(dataset).__name__ + part if held else "dataset",
-        "iterable": feed.iterable,
-        "length": length(feed),
-        "batch_size": feed.batch_size,
-        "drop_last": feed.drop_last,
-        "workers": feed.workers,
-        "built": frame_at(feed.built),
-        "getter": frame_at(getter and getter._replace(function=reader)),
-    }
+    return Loader(
+        dataset=type(dataset).__name__ + part if held else "dataset",
+        iterable=feed.iterable,
+        length=length(feed),
+        batch_size=feed.batch_size,
+        drop_last=feed.drop_last,
+        workers=feed.workers,
+        built=frame_at(feed.built),
+        getter=frame_at(getter and getter._replace(function=reader)),
+    )
 
 
-def batch_record(delivery: BatchRecord, about: Any = None) -> Record:
+def batch_record(delivery: BatchRecord, about: Any = None) -> Batch:
     """`about` is the index whose dataset is named."""
-    indices = indices_of(delivery.feed, delivery.indices)
+    indices = indices_of(delivery.loader, delivery.indices)
     fields = delivery.fields
-    rows = fields[0].shape[0] if fields and fields[0].shape and delivery.feed.batched else None
+    rows = fields[0].shape[0] if fields and fields[0].shape and delivery.loader.batched else None
     about = next(iter(indices), None) if about is None else about
     keys = (delivery.keys or [])[:MAX_LISTED]
-    return {
-        "loader": loader_record(delivery.feed, about),
-        "number": delivery.number,
-        "size": len(indices) or rows,
-        "samples": keys or sample_ids(delivery.feed, indices, beside=about),
-        "fields": [_field_record(field) for field in fields],
-        "usual": [_field_record(field) for field in _usual_fields(delivery)],
-    }
+    return Batch(
+        loader=loader_record(delivery.loader, about),
+        number=delivery.number,
+        size=len(indices) or rows,
+        samples=tuple(keys or sample_ids(delivery.loader, indices, beside=about)),
+        fields=tuple(map(_field_record, fields)),
+        usual=tuple(map(_field_record, _usual_fields(delivery))),
+    )
 
 
-def _field_record(field: Field) -> Record:
+def _field_record(field: Field) -> Value:
     name, dtype = field_name(field.path), dtype_name(field.dtype)
-    return {"name": name, "shape": list(field.shape), "dtype": dtype}
+    return Value(name=name, shape=tuple(field.shape), dtype=dtype)
 
 
 def _usual_fields(delivery: BatchRecord) -> Iterator[Field]:
     """The fields whose samples had one shape in the batches before, and have another now."""
-    recent = ring.newest_first()
+    recent = RecentBatches.current().newest_first()
     before = recent[recent.index(delivery) + 1 :] if delivery in recent else []
     for field in delivery.fields:
         earlier = [f for each in before for f in each.fields if f.path == field.path]

@@ -101,7 +101,7 @@ class Tracer:
     def _on_event(self, frame: FrameType, event: str, _: Any) -> Any:
         self._events += 1
         compiling = event == "call" and frame.f_globals.get("__name__") == _COMPILER
-        wanted = self._watcher.on and self._events <= MAX_EVENTS and not compiling
+        wanted = self._watcher.enabled and self._events <= MAX_EVENTS and not compiling
         self._frame = frame
         try:
             handler = self._handler

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from ..core import modules
+from ..core.modules import Modules
 from ..core.own_code import frame_at
 
 Record = dict[str, Any]
@@ -34,7 +34,7 @@ def children(module: Any) -> list[tuple[str, Any]]:
 
 
 def definition_of(module: Any) -> tuple[object, ...]:
-    return type(module).__name__, modules.built.get(module)
+    return type(module).__name__, Modules.current().built.get(module)
 
 
 class Layer:
@@ -77,7 +77,7 @@ class Layer:
             "path": self.path,
             "kind": self.kind,
             "arguments": module.extra_repr() if stock else "",
-            "built": frame_at(modules.built.get(module)),
+            "built": frame_at(Modules.current().built.get(module)),
         }
 
 
@@ -87,7 +87,7 @@ class Census:
         self.layers: dict[int, Layer] = {}
         self.models: list[Layer] = []
         self._owners: dict[int, tuple[Layer, str]] = {}
-        found = [*modules.built.subjects(), *modules.copies.subjects()]
+        found = [*Modules.current().built.subjects(), *Modules.current().copies.subjects()]
         self.sharded = any(kind.__module__.startswith(_SHARDERS) for kind in set(map(type, found)))
         models = [module for module in found if type(module).__name__ not in _WRAPPERS]
         inner = {id(child) for module in models for _, child in children(module)}

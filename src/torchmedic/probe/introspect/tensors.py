@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..postmortem import Record
+from ..schema.base import Value
 
 MAX_VALUES = 6
 
@@ -36,9 +36,9 @@ def dtype_name(dtype: object) -> str:
     return str(dtype).rpartition(".")[2]
 
 
-def value(name: str, thing: Any) -> Record | None:
+def value(name: str, thing: Any) -> Value | None:
     if type(thing).__module__ == "numpy" and type(thing).__name__ == "ndarray":
-        return {"name": name, "shape": list(thing.shape), "dtype": thing.dtype.name}
+        return Value(name=name, shape=tuple(thing.shape), dtype=thing.dtype.name)
     if not is_tensor(thing):
         return None
     if torch.nn.parameter.is_lazy(thing):
@@ -50,22 +50,22 @@ def value(name: str, thing: Any) -> Record | None:
         return None
 
 
-def _described(name: str, tensor: torch.Tensor) -> Record:
+def _described(name: str, tensor: torch.Tensor) -> Value:
     node = tensor.grad_fn
     before = getattr(node, "_saved_self_sym_sizes", ()) if "View" in type(node).__name__ else ()
-    return {
-        "name": name,
-        "shape": [int(size) for size in tensor.shape],
-        "dtype": dtype_name(tensor.dtype),
-        "device": str(tensor.device),
-        "requires_grad": tensor.requires_grad,
-        "made_by": type(node).__name__ if node else None,
-        "reshaped_from": [int(size) for size in before],
-    }
+    return Value(
+        name=name,
+        shape=tuple(map(int, tensor.shape)),
+        dtype=dtype_name(tensor.dtype),
+        device=str(tensor.device),
+        requires_grad=tensor.requires_grad,
+        made_by=type(node).__name__ if node else None,
+        reshaped_from=tuple(map(int, before)),
+    )
 
 
-def values(named: Any) -> list[Record]:
-    return [record for name, thing in named if (record := value(name, thing))][:MAX_VALUES]
+def values(named: Any) -> tuple[Value, ...]:
+    return tuple(found for name, thing in named if (found := value(name, thing)))[:MAX_VALUES]
 
 
 def plain(number: float) -> float | str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..core.batch_fields import field_name, fields_of
-from ..core.recent_batches import BatchRecord, Field, ring
+from ..core.recent_batches import BatchRecord, Field, RecentBatches
 from ..introspect.tensors import is_readable
 from .out_of_range import Breach
 from .stack import Stack
@@ -40,7 +40,7 @@ def batch_in_use(stack: Stack) -> BatchRecord | None:
         tensors = [field.tensor for field in delivery.fields if field.tensor is not None]
         return sum(max((_sameness(ours, theirs) for theirs in held), default=0) for ours in tensors)
 
-    best = max(ring.newest_first(), key=share, default=None)
+    best = max(RecentBatches.current().newest_first(), key=share, default=None)
     return best if best and share(best) else None
 
 
@@ -63,7 +63,9 @@ def find(breach: Breach, stack: Stack) -> Carrier | None:
     if breach.kind == "probability" and breach.name == "input":
         return _field_with_nan(breach, in_use) if in_use and operand.isnan().any() else None
     best, found = UNLIKE, None
-    for delivery in sorted(ring.newest_first(), key=lambda each: each is not in_use):
+    for delivery in sorted(
+        RecentBatches.current().newest_first(), key=lambda each: each is not in_use
+    ):
         for field in delivery.fields:
             carrier = Carrier(delivery, field, breach)
             likeness = _likeness(breach, operand, field)

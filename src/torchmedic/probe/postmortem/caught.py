@@ -7,8 +7,8 @@ import traceback
 from typing import Any
 
 from ..core.own_code import is_own
-from ..core.progress import progress
-from ..core.training_loops import loops
+from ..core.session import current_session
+from ..core.training_loops import TrainingLoops
 from . import Record, handlers
 
 MAX_KINDS = 1024
@@ -40,7 +40,7 @@ def notice(error: Exception, shown: str) -> Record | None:
     is_caught = catch.by != "exit" and not (catch.by == "test" and handlers.is_expected_to_fail())
     new = _Mark(id(walked[0][0]), is_caught and (place.file, place.line))
     if any(frame is walked[-1][0] for frame, _ in traceback.walk_stack(sys._getframe())):
-        _last = id(error), progress.events, new
+        _last = id(error), current_session().progress.events, new
     else:
         walked[-1][0].f_trace = new
     if not is_caught or (mark and mark.catcher == new.catcher):
@@ -50,7 +50,9 @@ def notice(error: Exception, shown: str) -> Record | None:
     tally = _tallies.get(kind, {"count": 0})
     # What a skipped batch leaves undone is the same each time.
     is_known = tally["count"] > 1 and not tally["left_loop"]
-    step = progress.steps or progress.passes * (not loops.has_optimizer)
+    step = current_session().progress.steps or current_session().progress.passes * (
+        not TrainingLoops.current().has_optimizer
+    )
     tally = {
         **(tally if is_known else handlers.describe(error, catch)),
         "kind": repr(kind),
@@ -72,5 +74,9 @@ def is_noticed(error: Exception) -> bool:
 
 def _mark_of(error: Exception) -> _Mark | None:
     *_, (innermost, _line) = traceback.walk_tb(error.__traceback__)
-    mark = _last[2] if _last[:2] == (id(error), progress.events) else innermost.f_trace
+    mark = (
+        _last[2]
+        if _last[:2] == (id(error), current_session().progress.events)
+        else innermost.f_trace
+    )
     return mark if isinstance(mark, _Mark) else None

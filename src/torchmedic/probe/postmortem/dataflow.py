@@ -95,7 +95,7 @@ class _Flow:
     def held(self, name: str) -> Any:
         return source.look_up(ast.parse(name, mode="eval").body, self.level.names)
 
-    def place(self, statement: ast.AST) -> Record | None:
+    def place(self, statement: ast.AST) -> Any:
         return frame_at(self.level.site._replace(line=getattr(statement, "lineno", 0)))
 
 

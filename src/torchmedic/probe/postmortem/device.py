@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core.backward_passes import passes
+from ..core.backward_passes import BackwardPasses
 from ..core.batch_fields import field_name
 from ..core.own_code import Site, frame_at
-from ..core.recent_batches import BatchRecord, Field, ring
+from ..core.recent_batches import BatchRecord, Field, RecentBatches
 from ..introspect import source
 from ..introspect.tensors import is_tensor
 from . import Record, provenance
@@ -39,8 +39,14 @@ _LOSS_MODULES = (nn.CrossEntropyLoss, nn.NLLLoss)
 def examine(stack: Stack, may_reload: bool) -> Record:
     models = Models(stack)
     # A batch that was read ahead has not reached the device's kernels, unless it is the next.
-    ahead = {id(each) for lane in (*passes.lanes, *passes.fresh) for each in list(lane.waiting)[1:]}
-    used = [delivery for delivery in ring.newest_first() if id(delivery) not in ahead]
+    ahead = {
+        id(each)
+        for lane in (*BackwardPasses.current().epochs, *BackwardPasses.current().fresh)
+        for each in list(lane.waiting)[1:]
+    }
+    used = [
+        delivery for delivery in RecentBatches.current().newest_first() if id(delivery) not in ahead
+    ]
     recent, older = used[:RECENT_BATCHES][::-1], used[RECENT_BATCHES:]
     limits = _Limits(stack, models)
     checked = set()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..core.watcher import DEVICE_FAILED, came_from_signal_handler, note_bug
+from ..core.watcher import DEVICE_FAILED, came_from_signal_handler, record_bug
 from ..introspect import datasets
 from . import Record, carriers, dataflow, device, loading, out_of_range, provenance
 from .models import Models
@@ -66,4 +66,4 @@ def _attempt(step: Callable[[], None]) -> None:
     except Exception as error:
         if came_from_signal_handler(error):
             raise
-        note_bug("the error could not be examined in full", error)
+        record_bug("the error could not be examined in full", error)

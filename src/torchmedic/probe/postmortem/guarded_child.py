@@ -19,6 +19,7 @@ import torch
 
 from .. import disabled
 from ..core.quiet_warnings import no_warnings
+from ..schema.record import to_json
 from . import Record, confinement, seccomp
 from .stack import dumped_frames
 
@@ -148,7 +149,7 @@ def _serve(work: Callable[[], Iterator[Any]], writer: int) -> NoReturn:
         gc.freeze()  # the job's garbage is the job's to finalize
         gc.enable()
         for answer in work():
-            os.write(writer, f"{_ANSWER}{json.dumps(answer)}\n".encode())
+            os.write(writer, f"{_ANSWER}{to_json(answer)}\n".encode())
     finally:
         with contextlib.suppress(OSError):
             os.write(writer, _END)

@@ -14,8 +14,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from ..core.own_code import Site, frame_at, is_own
-from ..core.training_loops import Line, loops
-from ..core.watcher import is_ours
+from ..core.probe_frames import is_ours
+from ..core.training_loops import Line, TrainingLoops
 from ..introspect import source
 from . import Record
 from .stack import locals_of
@@ -178,12 +178,14 @@ def describe(error: BaseException, catch: Catch) -> Record:
     scopes = [
         (each, [node for node in each.nesting if each is not at or _is_within(node, body)])
         for each in catch.left
-        if each in own or (each.file, each.line) in loops.lines or _has_stepped(each.frame)
+        if each in own
+        or (each.file, each.line) in TrainingLoops.current().lines
+        or _has_stepped(each.frame)
     ]
     left = [(each, node) for each, nodes in scopes for node in nodes if isinstance(node, _LOOPS)]
     # The loop may call a function that trains, and fail in there before any step was seen.
     # After training, a loop with a backward pass may only be computing saliency.
-    calls = _STEPS if loops.latest_has_stepped else _TRAINS
+    calls = _STEPS if TrainingLoops.current().latest_has_stepped else _TRAINS
     helpers = [each for each in own if each is not at and _trains(each, each.nesting[:1], 0, calls)]
     training = [
         (each, loop)
@@ -214,9 +216,12 @@ def describe(error: BaseException, catch: Catch) -> Record:
         "had_trained": any(_has_stepped(each.frame) for each in own),
         "empty_step": empty_step,
         "retries": bool(retries),
-        "trial": _covers(loops.finished, at.file, body)
-        or (at not in own and any((each.file, each.line) in loops.finished for each in own)),
-        "has_optimizer": loops.has_optimizer,
+        "trial": _covers(TrainingLoops.current().finished, at.file, body)
+        or (
+            at not in own
+            and any((each.file, each.line) in TrainingLoops.current().finished for each in own)
+        ),
+        "has_optimizer": TrainingLoops.current().has_optimizer,
         **next((_round(*each) for each in training if each[0] in own), {}),
     }
 
@@ -239,7 +244,7 @@ def _ends_queue(at: At) -> bool:
 
 def _skips_stage(at: At, body: list[Any], own: list[At]) -> bool:
     """Whether a whole training still lay ahead: a loop that steps, or a function that has."""
-    if not loops.lines:
+    if not TrainingLoops.current().lines:
         return False
     later = (
         (each, statement)
@@ -258,7 +263,7 @@ def _skips_stage(at: At, body: list[Any], own: list[At]) -> bool:
 def _is_training_function(at: At, call: ast.expr) -> bool:
     function = isinstance(call, ast.Call) and source.look_up(call.func, at.frame.f_globals)
     found = source.definition(function)
-    return found is not None and _covers(loops.lines, found[0], [found[1]])
+    return found is not None and _covers(TrainingLoops.current().lines, found[0], [found[1]])
 
 
 def in_training_loop(frame: FrameType) -> bool:
@@ -267,7 +272,7 @@ def in_training_loop(frame: FrameType) -> bool:
         if str(at.frame.f_globals.get("__name__")).startswith("multiprocessing."):
             break  # the frames above are the parent's
         for loop in at.nesting if _has_stepped(at.frame) else ():
-            if isinstance(loop, _LOOPS) and _covers(loops.lines, at.file, [loop]):
+            if isinstance(loop, _LOOPS) and _covers(TrainingLoops.current().lines, at.file, [loop]):
                 return not any(source.called(node) == "fork" for node in ast.walk(loop))
     return False
 
@@ -326,7 +331,9 @@ def _round(at: At, loop: Any) -> Record:
 def _has_stepped(frame: FrameType) -> bool:
     code = frame.f_code
     lines = (line for _, _, line in code.co_lines())
-    return not is_ours(code) and any((code.co_filename, line) in loops.lines for line in lines)
+    return not is_ours(code) and any(
+        (code.co_filename, line) in TrainingLoops.current().lines for line in lines
+    )
 
 
 def _trains(at: At, nodes: list[Any], since: int = 0, named: re.Pattern[str] = _TRAINS) -> bool:
@@ -342,7 +349,9 @@ def _trains(at: At, nodes: list[Any], since: int = 0, named: re.Pattern[str] = _
             continue
         calls = (node for node in ast.walk(part) if isinstance(node, ast.Call))
         names = (name for call in calls for name in _names(call))
-        if _covers(loops.lines, at.file, [part]) or any(map(named.fullmatch, names)):
+        if _covers(TrainingLoops.current().lines, at.file, [part]) or any(
+            map(named.fullmatch, names)
+        ):
             return True
     return False
 

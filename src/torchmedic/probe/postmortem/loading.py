@@ -10,9 +10,11 @@ from collections.abc import Iterator
 from multiprocessing.connection import wait
 from typing import Any
 
-from ..core import crash_stacks, journal, loaders, sample_cursor
+from ..core import crash_stacks, loaders, sample_cursor
 from ..core.batch_fields import field_name
 from ..core.loader_state import LoaderState
+from ..core.loaders import Loaders
+from ..core.session import current_session
 from ..introspect import datasets, source
 from . import Record, guarded_child
 from .fetching import ABSENT, form_at, signature
@@ -27,7 +29,7 @@ SLOWER_THAN_OTHERS = 50  # times; less is a slow dataset, not a stuck sample
 
 def feed_on(stack: Stack) -> LoaderState | None:
     levels = stack.within(loaders.LOADER_MODULES, "_next_data", "_process_data")
-    return loaders.feed_of(levels[0].locals.get("self")) if levels else None
+    return Loaders.current().state_of(levels[0].locals.get("self")) if levels else None
 
 
 def of_fetch(seen: Record, feed: LoaderState | None, may_reload: bool) -> Record:
@@ -156,7 +158,7 @@ def dead_worker(message: str, stack: Stack) -> int | None:
 
 def of_dead_worker(pid: int, may_reload: bool) -> Record:
     """The scene of a worker that ended without an exception."""
-    feed = next((feed for feed in reversed(loaders.recent_feeds) if pid in feed.pids), None)
+    feed = next((feed for feed in reversed(Loaders.current().recent) if pid in feed.pids), None)
     if feed is None or (state := sample_cursor.last_state(pid)) is None:
         return {}
     stage, index, cpu_limit = state
@@ -169,7 +171,9 @@ def of_dead_worker(pid: int, may_reload: bool) -> Record:
         "worker_died": True,
         "exit_status": _exit_status(pid),
         "cpu_limit": cpu_limit,
-        "frames": dumped_frames(journal.read(crash_stacks.CRASH, pid).decode(errors="replace")),
+        "frames": dumped_frames(
+            current_session().writer.read(crash_stacks.CRASH, pid).decode(errors="replace")
+        ),
     }
     guilty = []
     if loading["sample"] is not None and may_reload and guarded_child.available():

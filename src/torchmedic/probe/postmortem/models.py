@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..core.batch_fields import field_name, fields_of
-from ..core.modules import built
+from ..core.modules import Modules
 from ..core.own_code import frame_at
 from ..introspect import source
 from ..introspect.tensors import is_tensor, values
@@ -43,7 +43,7 @@ class Models:
             "path": self.paths.get(id(module), ""),
             "kind": type(module).__name__,
             "arguments": _arguments(module),
-            "built": frame_at(built.get(module)),
+            "built": frame_at(Modules.current().built.get(module)),
             "parameters": values(own_parameters(module).items()),
             "inputs": values(_inputs(module, call)) if call else [],
         }

@@ -11,7 +11,7 @@ import torch
 
 from ..core.batch_fields import field_name, fields_of
 from ..core.loader_state import LoaderState
-from ..core.recent_batches import Field, ring
+from ..core.recent_batches import Field, RecentBatches
 from ..introspect import datasets, source
 from ..introspect.tensors import true_rows
 from . import Record, carriers, guarded_child
@@ -61,7 +61,7 @@ def _in_table(breach: Breach, name: str, table: torch.Tensor) -> tuple[Record, R
 
 def in_batch(carrier: Carrier, may_reload: bool) -> tuple[Record, Record]:
     delivery, field = carrier.delivery, carrier.field
-    feed = delivery.feed
+    feed = delivery.loader
     indices = datasets.indices_of(feed, delivery.indices)
     rows = _offending_rows(carrier)
     readings = _reload(carrier, indices) if may_reload else {}
@@ -125,7 +125,7 @@ def _attention_mask(fields: list[Field]) -> torch.Tensor | None:
 
 def _streamed(carrier: Carrier, rows: list[int] | None) -> list[Any]:
     delivery = carrier.delivery
-    feed, keys = delivery.feed, delivery.keys
+    feed, keys = delivery.loader, delivery.keys
     if rows is None or (feed.batched and not feed.keeps_order):
         return []
     if keys and carrier.field.shape[:1] == (len(keys),):
@@ -153,8 +153,10 @@ def _length(carrier: Carrier, values: torch.Tensor) -> int:
 
 
 def _recent(carrier: Carrier) -> Iterator[Reading]:
-    for delivery in ring.newest_first() if carrier.breach.kind != "position" else ():
-        for field in delivery.fields if delivery.feed is carrier.delivery.feed else ():
+    for delivery in (
+        RecentBatches.current().newest_first() if carrier.breach.kind != "position" else ()
+    ):
+        for field in delivery.fields if delivery.loader is carrier.delivery.loader else ():
             if field.path == carrier.field.path and (tensor := field.tensor) is not None:
                 rows = tensor[:MAX_RECENT_ROWS] if tensor.dim() else [tensor]
                 yield from filter(None, (_read(carrier, row) for row in rows))
@@ -162,7 +164,7 @@ def _recent(carrier: Carrier) -> Iterator[Reading]:
 
 def _reload(carrier: Carrier, indices: list[Any]) -> dict[tuple[str, int], Reading | None]:
     """The failing batch's samples, then others from all over the dataset."""
-    feed, path = carrier.delivery.feed, carrier.field.path
+    feed, path = carrier.delivery.loader, carrier.field.path
     held = feed.source()
     # Reading any other stream again might consume what it reads.
     rereadable = held and type(held[0]).__module__.startswith("webdataset.") and feed.batched

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ..core.modules import built
+from ..core.modules import Modules
 from ..core.own_code import frame_at
-from ..core.progress import progress
+from ..core.session import current_session
 from ..watchers.replicas.ledger import ledger
 from ..watchers.replicas.replica import Replica
 from . import Record
@@ -36,7 +36,11 @@ def examine(message: str, stack: Stack) -> Record | None:
         "names": [name for name, _ in named][:MAX_NAMES],
         "managed": len(managed),
         "layers": [
-            {"path": path, "kind": type(layer).__name__, "built": frame_at(built.get(layer))}
+            {
+                "path": path,
+                "kind": type(layer).__name__,
+                "built": frame_at(Modules.current().built.get(layer)),
+            }
             for path in _layers({name for name, _ in named}, [name for name, _ in managed])
             if (layer := modules.get(path)) is not None
         ],
@@ -63,7 +67,9 @@ def _replica(stack: Stack) -> Replica | None:
     if found := ledger.replicas.get(called):
         return found
     living = ledger.replicas.notes()
-    active = [each for each in living if each.synced_in == progress.steps] or living
+    active = [
+        each for each in living if each.synced_in == current_session().progress.steps
+    ] or living
     return active[0] if len(active) == 1 else None
 
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from torch._utils import ExceptionWrapper
 
-from ..core import journal
-from ..core.progress import progress
 from ..core.quiet_warnings import no_warnings
+from ..core.session import current_session
 from ..introspect import source
+from ..schema.record import to_json
 from . import Record, fetching
 from .error_context import examine
 from .guarded_child import no_collection
@@ -47,8 +47,8 @@ def record(error: Exception, fatal: bool, ends_job: bool, handling: Record | Non
     if type(error).__name__ in _RELAYED or not _busy.acquire(timeout=_patience()):
         return
     try:
-        if progress.events:
-            progress.save()
+        if current_session().progress.events:
+            current_session().progress.save()
         with no_warnings(), no_collection():
             if fatal:
                 _record_fatal(error, ends_job)
@@ -78,11 +78,13 @@ def _record_fatal(error: Exception, ends_job: bool) -> None:
     _fatal.add((os.getpid(), identity))
     for number, known, _ in _kinds.values():
         if known == identity:
-            journal.remove(f"error-{number}.json")
+            current_session().writer.remove(f"error-{number}.json")
     head = _head()
-    journal.save("error.json", {**head, "raised": _chain(error, True, False, may_reload=False)})
+    current_session().writer.save(
+        "error.json", {**head, "raised": _chain(error, True, False, may_reload=False)}
+    )
     raised = _chain(error, fatal=True, deep=True, may_reload=ends_job)
-    journal.save("error.json", {**head, "raised": raised})
+    current_session().writer.save("error.json", {**head, "raised": raised})
     from .capsule.crash import save_for
 
     save_for(raised)
@@ -98,12 +100,21 @@ def _record_handled(error: Exception, ends_job: bool, handling: Record) -> None:
         saved = {"step": _head()["step"], "raised": raised}
     if number < MAX_KINDS:
         _kinds[kind] = number, _identity(error), saved
-    journal.save(f"error-{number}.json", {**_head(), **saved, "handling": handling})
+    current_session().writer.save(
+        f"error-{number}.json", {**_head(), **saved, "handling": handling}
+    )
 
 
 def _head() -> Record:
-    head = {"time": time.time(), "rank": progress.rank(), "events": progress.events}
-    return {**head, "step": progress.steps if progress.events else None}
+    head = {
+        "time": time.time(),
+        "rank": current_session().progress.rank(),
+        "events": current_session().progress.events,
+    }
+    return {
+        **head,
+        "step": current_session().progress.steps if current_session().progress.events else None,
+    }
 
 
 def describe(error: BaseException) -> Record:
@@ -120,7 +131,7 @@ def attach_to(wrapper: ExceptionWrapper, error: Exception) -> None:
         described["scene"] = examine(_message(error), stack, None, False)
     if cause := _cause(error):
         described["cause"] = _chain(cause, True, deep=False, may_reload=False)
-    setattr(wrapper, _CARRIED, json.dumps([described, fetch]))
+    setattr(wrapper, _CARRIED, to_json([described, fetch]))
 
 
 def _chain(
@@ -180,4 +191,4 @@ def _message(error: BaseException) -> str:
 
 def _identity(error: BaseException) -> Identity:
     """Without a reference to it. A later error at the same address has a later step."""
-    return id(error), f"{type(error)} {progress.events}", _message(error)
+    return id(error), f"{type(error)} {current_session().progress.events}", _message(error)

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..core import hidden_hook
 from ..core.own_code import Site, frame_at, is_own, is_own_file
-from ..core.watcher import HOME, is_ours
+from ..core.probe_frames import HOME, is_ours
 from ..introspect import source
 from ..introspect.frame_locals import MAY_DROP_WHILE_TRACED, drop_snapshot
 from ..introspect.tensors import values
@@ -80,7 +80,7 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
 
 
 def _place(site: Site, own: bool) -> Record:
-    return {**(frame_at(site) or {}), "own": own}
+    return {**vars(frame_at(site)), "own": own}
 
 
 class Stack:

@@ -9,12 +9,10 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import re
 import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -22,20 +20,21 @@ from torch._utils import ExceptionWrapper
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import get_worker_info
 
-from ..core import loaders
-from ..core.backward_passes import passes
+from ..core import events
+from ..core.backward_passes import BackwardPasses
+from ..core.loaders import Loaders
 from ..core.own_code import is_own
-from ..core.progress import progress
-from ..core.training_loops import loops
-from ..core.watcher import DEVICE_FAILED, Watcher, is_ours
+from ..core.probe_frames import is_ours
+from ..core.session import current_session
+from ..core.sheet import call_after
+from ..core.training_loops import TrainingLoops
+from ..core.watcher import Watcher, has_device_failed
 
 # These format an exception because it has ended a child process.
 _LAST_RITES = {("multiprocessing.process", "_bootstrap"), ("torch.multiprocessing.spawn", "_wrap")}
 FORMATTING_FRAMES = 6  # from TracebackException up to whoever asked for the text
 
 Args = tuple[Any, ...]
-on_fatal: list[Callable[[Exception], None]] = []
-on_any: list[Callable[[Exception, bool], None]] = []  # also told whether it is fatal
 _watcher: Watcher | None = None
 # Errors to examine once their traceback is out: the pid, and the arguments of `_record`.
 _deferred: list[tuple[int, Exception, bool, Any]] = []
@@ -53,12 +52,6 @@ def install(watcher: Watcher) -> None:
     watcher.wrap(traceback.TracebackException, "__init__", before=_formatting)
     # The samples' files are about to be deleted, and may be needed to confirm one.
     watcher.wrap(tempfile.TemporaryDirectory, "__exit__", before=_cleaning_up)
-
-
-def has_device_failed(error: BaseException | None) -> bool:
-    """NCCL's watchdog then aborts the process within about 0.1 s."""
-    text = next((part for part in getattr(error, "args", ()) if type(part) is str), "")
-    return bool(re.search(DEVICE_FAILED, text)) and "out of memory" not in text
 
 
 def _about_to_print(args: Args, _: object) -> None:
@@ -79,8 +72,8 @@ def _exiting() -> None:
     """The job may have replaced sys.excepthook."""
     _record_deferred()
     _record(getattr(sys, "last_value", None), fatal=True, ends_job=True)
-    if progress.events:
-        progress.save()
+    if current_session().progress.events:
+        current_session().progress.save()
 
 
 def _formatting(args: Args, keywords: dict[str, Any]) -> None:
@@ -109,7 +102,7 @@ def _formatting(args: Args, keywords: dict[str, Any]) -> None:
 
 def _cleaning_up(args: Args, _: object) -> None:
     """A rank does not wait for samples to load: its traceback is still to come."""
-    error, may_wait = args[2], progress.world() == 1
+    error, may_wait = args[2], current_session().progress.world() == 1
     if isinstance(error, SystemExit) and may_wait:
         _record_deferred()
     elif _is_users(error) and not has_device_failed(error):
@@ -126,7 +119,7 @@ def handled(error: Any, shown: str) -> bool:
 
     `shown` is what the job is printing: "traceback", other "text" or "nothing".
     """
-    if not (_watcher and _watcher.on and _is_users(error)) or hasattr(_noticing, "busy"):
+    if not (_watcher and _watcher.enabled and _is_users(error)) or hasattr(_noticing, "busy"):
         return False
     _noticing.busy = True
     try:
@@ -135,12 +128,12 @@ def handled(error: Any, shown: str) -> bool:
         if (handling := caught.notice(error, shown)) is None:
             return caught.is_noticed(error)
         if handling["left_training"] and not handling["meant"]:
-            loops.cut_short()
+            TrainingLoops.current().cut_short()
         if has_device_failed(error) or (handling["exits"] and _in_main_thread()):
             _defer(error, fatal=False, handling=handling)
         else:
             _record(error, fatal=False, handling=handling)
-            loaders.release_datasets()
+            Loaders.current().release_datasets()
         return True
     finally:
         del _noticing.busy
@@ -163,7 +156,7 @@ def _defer(error: Any, fatal: bool, handling: Any = None) -> None:
     if _watcher is None or (_deferred and not fatal):
         return
     _deferred.append((os.getpid(), error, fatal, handling))
-    progress.after(1, _watcher.guard(lambda: _record_deferred(went_on=True)))
+    call_after(1, _watcher.guard(lambda: _record_deferred(went_on=True)))
     with contextlib.suppress(RuntimeError):  # it has ended already
         threading._register_atexit(_watcher.guard(_record_deferred))  # type: ignore[attr-defined]
 
@@ -177,16 +170,15 @@ def _record_deferred(*_: object, went_on: bool = False) -> None:
 
 def _record(error: object, fatal: bool, ends_job: bool = False, handling: Any = None) -> None:
     if isinstance(error, Exception):
-        passes.stop_coasting(mid_pass=True)
-        for listener in on_fatal if fatal else ():
-            listener(error)
+        BackwardPasses.current().leave_fast_path(mid_pass=True)
+        if fatal:
+            current_session().publish(events.fatal_error, error)
         from ..postmortem.report import record
 
         # Where the job has used up its memory, the outline that is saved first must do.
         with _disable_current_modes(), contextlib.suppress(MemoryError):
             record(error, fatal, ends_job, handling)
-        for observer in on_any:
-            observer(error, fatal)
+        current_session().publish(events.error_recorded, error, fatal)
 
 
 def _unlink_probe_frames(error: BaseException | None) -> None:

@@ -17,10 +17,12 @@ from typing import Any
 import torch
 
 from .. import ENDED, REPLAY, RUNNING, TRIAL
-from ..core import crash_stacks, journal
+from ..core import crash_stacks
 from ..core.own_code import frame_at, site_of
-from ..core.progress import progress
-from ..core.watcher import Hook, Watcher, is_ours
+from ..core.probe_frames import is_ours
+from ..core.session import Hook, current_session
+from ..core.sheet import call_after
+from ..core.watcher import Watcher
 
 _ENDING_SIGNALS = {getattr(signal, f"SIG{name}", 0) for name in ("TERM", "KILL", "INT", "HUP")}
 
@@ -38,7 +40,7 @@ def install(watcher: Watcher) -> None:
     def forked() -> None:
         global _born
         _born = time.time()
-        progress.after(1, watcher.guard(_announce))  # most forks are loader workers
+        call_after(1, watcher.guard(_announce))  # most forks are loader workers
 
     _announce()
     watcher.at_end(_ending)
@@ -68,16 +70,20 @@ def _announce(*_: object) -> None:
             "forked": _announced != _first_pid,
             "restarted": os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0",
         }
-        journal.save(RUNNING, told)
+        current_session().writer.save(RUNNING, told)
 
 
 def _ending(*_: object) -> None:
     if _announced == os.getpid():
-        if progress.events or progress.passes:
-            progress.save()
+        if current_session().progress.events or current_session().progress.passes:
+            current_session().progress.save()
         _mark_ended(_announced)
-        if not (progress.events or progress.passes or hasattr(sys, "last_value")):
-            journal.remove(ENDED)
+        if not (
+            current_session().progress.events
+            or current_session().progress.passes
+            or hasattr(sys, "last_value")
+        ):
+            current_session().writer.remove(ENDED)
 
 
 def _have_status_saved() -> None:
@@ -88,7 +94,7 @@ def _have_status_saved() -> None:
     if is_exiting and _status_matters() and sys.platform == "linux":
         libc = ctypes.CDLL(None)
         libc.fopen.restype = ctypes.c_void_p
-        path = os.fsencode(journal.path("status"))
+        path = os.fsencode(current_session().writer.path("status"))
         if hasattr(libc, "on_exit") and (file := libc.fopen(path, b"we")):
             os.chmod(path, 0o600)
             libc.on_exit(libc.fputc, ctypes.c_void_p(file))
@@ -96,13 +102,15 @@ def _have_status_saved() -> None:
 
 def _status_matters() -> bool:
     """Not before any training, and not once the job has asked this process to end."""
-    has_trained = _announced == os.getpid() and bool(progress.events)
-    return has_trained and os.path.exists(journal.path(RUNNING))
+    has_trained = _announced == os.getpid() and bool(current_session().progress.events)
+    return has_trained and os.path.exists(current_session().writer.path(RUNNING))
 
 
 def _mark_ended(pid: int) -> None:
     with contextlib.suppress(OSError):  # a rename needs no room on the disk
-        os.replace(journal.path(RUNNING, pid), journal.path(ENDED, pid))
+        os.replace(
+            current_session().writer.path(RUNNING, pid), current_session().writer.path(ENDED, pid)
+        )
 
 
 def _exit_asked(args: Args, _: object) -> None:
@@ -127,7 +135,7 @@ def _save_exit(status: int, call: str) -> None:
         frame = frame.f_back
     # multiprocessing passes on a status that was decided earlier.
     relayed = frame and str(frame.f_globals.get("__name__")).startswith("multiprocessing.")
-    if relayed and (not status or journal.read("exit.json", _announced, size=1)):
+    if relayed and (not status or current_session().writer.read("exit.json", _announced, size=1)):
         return
     if not status:
         from ..postmortem.handlers import in_training_loop
@@ -135,7 +143,9 @@ def _save_exit(status: int, call: str) -> None:
         if not (frame and in_training_loop(frame)):
             return
     told = {} if relayed else {"call": call, "at": frame_at(site_of(frame))}
-    journal.save("exit.json", {"status": status, "events": progress.events, **told})
+    current_session().writer.save(
+        "exit.json", {"status": status, "events": current_session().progress.events, **told}
+    )
 
 
 def _signalling(args: Args, _: object) -> None:
@@ -147,5 +157,9 @@ def _signalling(args: Args, _: object) -> None:
 
 def _waited(_: Args, result: tuple[int, int]) -> None:
     pid, status = result
-    if pid > 0 and os.WIFSIGNALED(status) and os.path.exists(journal.path(RUNNING, pid)):
-        journal.save(f"child-{pid}.json", os.WTERMSIG(status))
+    if (
+        pid > 0
+        and os.WIFSIGNALED(status)
+        and os.path.exists(current_session().writer.path(RUNNING, pid))
+    ):
+        current_session().writer.save(f"child-{pid}.json", os.WTERMSIG(status))

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from ..core import loaders, optimizers
-from ..core.backward_passes import Epoch, passes
+from ..core import optimizers
+from ..core.backward_passes import BackwardPasses, Epoch
+from ..core.loaders import Loaders
 from ..core.own_code import Site, builder_of, frame_at, site_of
-from ..core.progress import progress
+from ..core.session import current_session
 from ..core.sheet import Sheet
 from ..core.side_table import SideTable
 from ..core.watcher import Watcher
@@ -36,12 +37,17 @@ class ShuffledEpoch(NamedTuple):
     order: tuple[object, ...]  # all that decides it
 
     def was_trained_on(self) -> bool:
-        dealt, steps = sum(self.lane.count.values()), progress.steps - self.step
-        used = [batch.feed for made in list(passes.recent) for batch in made.batches if batch]
+        dealt, steps = sum(self.lane.count.values()), current_session().progress.steps - self.step
+        used = [
+            batch.loader
+            for made in list(BackwardPasses.current().recent)
+            for batch in made.batches
+            if batch
+        ]
         return (
             dealt >= FEWEST_BATCHES
             and 0 < steps <= MAX_STEPS_A_BATCH * dealt
-            and (self.lane in passes.lanes or self.lane.feed in used)
+            and (self.lane in BackwardPasses.current().epochs or self.lane.loader in used)
         )
 
 
@@ -61,9 +67,9 @@ class Deck:
         with contextlib.suppress(TypeError):  # a list
             self._dataset = weakref.ref(sampler.dataset)
         # A new optimizer, as in cross-validation, may well start from the same order.
-        order = sampler.epoch, sampler.seed, sampler.rank, sampler.total_size, optimizers.newest
+        order = sampler.epoch, sampler.seed, sampler.rank, sampler.total_size, optimizers.newest()
         self._open = ShuffledEpoch(
-            lane, progress.steps, site_of(sys._getframe()), sampler.epoch, order
+            lane, current_session().progress.steps, site_of(sys._getframe()), sampler.epoch, order
         )
 
     def close(self) -> bool:
@@ -102,7 +108,7 @@ class Dealer:
             self._watcher.at_end(self._exiting)
 
     def _began(self, args: Args, iterator: object) -> None:
-        sampler, lane = _shuffler_of(args[0]), loaders.lane_of(iterator)
+        sampler, lane = _shuffler_of(args[0]), Loaders.current().epoch_of(iterator)
         if sampler is None or lane is None or not torch.is_grad_enabled():
             return
         # Not by sampler: a job may build a new one over the same data in each epoch.

@@ -30,14 +30,15 @@ import torch
 from torch.utils.data import dataloader, get_worker_info
 
 from .. import REPLAY, TRIAL
-from ..core import journal, loaders
-from ..core.allowance import Allowance
-from ..core.backward_passes import passes
+from ..core import events
+from ..core.backward_passes import BackwardPasses
 from ..core.loader_state import LoaderState
 from ..core.own_code import is_own
-from ..core.progress import progress
-from ..core.training_loops import loops
-from ..core.watcher import Watcher, named
+from ..core.scheduler import TimeBudget
+from ..core.session import current_session
+from ..core.sheet import call_after
+from ..core.training_loops import TrainingLoops
+from ..core.watcher import Watcher
 from ..introspect import frame_tracer
 from . import errors
 
@@ -57,7 +58,7 @@ _dying: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 def install(watcher: Watcher) -> None:
-    if os.environ.get(REPLAY) or os.environ.get(TRIAL) or not named("steps"):
+    if os.environ.get(REPLAY) or os.environ.get(TRIAL) or not watcher.session.is_enabled("steps"):
         return
     _note_training_lines(watcher)
     for stream in {sys.__stdout__, sys.__stderr__}:
@@ -71,29 +72,27 @@ def install(watcher: Watcher) -> None:
     watcher.wrap(Future, "exception", after=_result_raised)
     follower = Follower(watcher)
     watcher.wrap(torch.optim.Optimizer, "__init__", after=follower.optimizer_built)
-    listener = watcher.guard(follower.epoch_began)
-    loaders.epoch_listeners.append(listener)
-    watcher.keep(lambda: loaders.epoch_listeners.remove(listener))
+    watcher.subscribe(events.epoch_started, follower.epoch_began)
 
 
 def _note_training_lines(watcher: Watcher) -> None:
     def now_and_later() -> None:
-        loops.stepped()
-        progress.after(progress.steps, repeating)
+        TrainingLoops.current().stepped()
+        call_after(current_session().progress.steps, repeating)
 
     def built(*_: object) -> None:
-        loops.optimizer_built()
+        TrainingLoops.current().optimizer_built()
         if not due:
             due.append(True)
-            progress.after(1, once)
+            call_after(1, once)
 
     def stepped() -> None:
         due.clear()
-        loops.stepped()
+        TrainingLoops.current().stepped()
 
     due: list[bool] = []
     once, repeating = watcher.guard(stepped), watcher.guard(now_and_later)
-    progress.after(1, repeating)
+    call_after(1, repeating)
     watcher.wrap(torch.optim.Optimizer, "__init__", after=built)
 
 
@@ -130,7 +129,7 @@ def _result_raised(args: Args, error: object) -> None:
 
         if (text := f"{type(error).__name__}: {text_of(error)[:200]}") not in _asked:
             _asked[text] = None
-            journal.save("asked.json", list(_asked))
+            current_session().writer.save("asked.json", list(_asked))
 
 
 def _has_handlers(frame: FrameType) -> bool:
@@ -148,7 +147,7 @@ class Follower:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._tracer = frame_tracer.Tracer(watcher)
-        self._allowance = Allowance(free_seconds=0.5, share=0.001)
+        self._allowance = TimeBudget(free_seconds=0.5, share=0.001)
         self._iterators: set[weakref.ref[Any]] = set()
         self._counts_batches = self._has_read_source = self._awaits_backward = False
         self._thread: int | None = None  # the one that is being followed
@@ -166,7 +165,7 @@ class Follower:
         if silences_training(sys._getframe()):
             for kind in (contextlib._GeneratorContextManager, contextlib.nullcontext):
                 self._watcher.wrap(kind, "__exit__", before=self._leaving_block)
-            if not (progress.steps or progress.passes):
+            if not (current_session().progress.steps or current_session().progress.passes):
                 self._follow_to_backward()
                 self._first_batch_due = True
 
@@ -193,10 +192,10 @@ class Follower:
 
     def _fetching(self, *_: object) -> None:
         self._stop()
-        latest = passes.recent[-1] if passes.recent else None
-        now = progress.steps, id(latest)
+        latest = BackwardPasses.current().recent[-1] if BackwardPasses.current().recent else None
+        now = current_session().progress.steps, id(latest)
         self._idle, self._progress = self._idle + 1 if now == self._progress else 0, now
-        if not (loops.has_optimizer and torch.is_grad_enabled()):
+        if not (TrainingLoops.current().has_optimizer and torch.is_grad_enabled()):
             return
         is_first, self._first_batch_due = self._first_batch_due, False
         if is_first and not _is_own_loop(sys._getframe()):  # Lightning steps without a loss too

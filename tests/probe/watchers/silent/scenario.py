@@ -69,7 +69,7 @@ def main(wanted):
         torch.manual_seed(0)
         function()
         # Tearing torch down would take longer than the job.
-        for module in [m for key, m in sys.modules.items() if key.endswith("probe.watcher")]:
-            module.wind_up()
+        for module in [m for key, m in sys.modules.items() if key.endswith("probe.core.session")]:
+            module.current_session().finish()
         print(json.dumps({"name": name, "pid": os.getpid(), **expected}), flush=True)
         os._exit(0)

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch.utils.data import dataloader, get_worker_info
 
-from ...core import optimizers
+from ...core import events, optimizers
 from ...core.own_code import site_of
-from ...core.progress import progress
+from ...core.session import current_session
+from ...core.sheet import call_after
 from ...core.side_table import SideTable
-from ...core.watcher import Watcher, named, wind_up
-from ...watchers import errors
-from ..trial import finish, plan
+from ...core.watcher import Watcher
+from ..trial import finish
 from . import loaders, tracing
 from .learning import Learner
 
@@ -69,12 +69,14 @@ class Check:
         if torch._C._current_graph_task_id() == -1:  # not a checkpoint's inner pass
             self._passes += 1
             self._learner.trained_on(args[0][0] if args[0] else None)
-            if self._passes > plan()["steps"] * (MAX_PASSES_A_STEP if optimizers.living() else 1):
+            if self._passes > current_session().settings.plan["steps"] * (
+                MAX_PASSES_A_STEP if optimizers.living() else 1
+            ):
                 self.stepped_enough()
 
     def stepped_enough(self) -> None:
         self._has_stepped = True
-        wind_up()  # before the scan, which is no part of the job's time or memory
+        current_session().finish()  # before the scan, which is no part of the job's time or memory
         self._scan(late=False)
         finish()
 
@@ -105,15 +107,18 @@ class Check:
             return
         from .scan import Scan
 
-        for watcher in (each for name in MEASURERS for each in named(name)):
-            watcher.switch_off()
+        current_session().disable(*MEASURERS)
         self.tracer.retire()
         loaders.build_late_ones()
         self._scanned = True
         sources = self._sources.all()
         self._learner.hand_out(sources)
         scan = Scan(self._learner.tokenizer, late, alone=failed)
-        scan.run(sources, plan()["budget"], plan()["stream_budget"])
+        scan.run(
+            sources,
+            current_session().settings.plan["budget"],
+            current_session().settings.plan["stream_budget"],
+        )
 
 
 def install(watcher: Watcher) -> None:
@@ -127,8 +132,8 @@ def install(watcher: Watcher) -> None:
     watcher.wrap(shutil, "rmtree", before=check.cleaning_up)
     if torch.distributed.is_available():
         watcher.wrap(torch.distributed, "destroy_process_group", before=check.cleaning_up)
-    progress.after(plan()["steps"], watcher.guard(check.stepped_enough))
-    errors.on_any.append(watcher.guard(check.failed))
+    call_after(current_session().settings.plan["steps"], watcher.guard(check.stepped_enough))
+    watcher.subscribe(events.error_recorded, check.failed)
     watcher.at_end(check.ending)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=watcher.guard(check.forked))

@@ -12,7 +12,7 @@ import torch
 
 from ...core.batch_fields import Path
 from ...core.own_code import Site, frame_at, is_own
-from ...core.watcher import is_ours
+from ...core.probe_frames import is_ours
 from ...introspect.tensors import is_readable, is_tensor
 from ...postmortem import out_of_range
 from . import guards

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ...core.watcher import is_ours
+from ...core.probe_frames import is_ours
 from ...introspect.tensors import value
 from ...postmortem import Record
 from ...postmortem.models import Models

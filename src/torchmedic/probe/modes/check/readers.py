@@ -20,7 +20,8 @@ from typing import Any
 import torch
 from torch.utils.data._utils import signal_handling, worker
 
-from ...core import crash_stacks, journal
+from ...core import crash_stacks
+from ...core.session import current_session
 from ...postmortem.guarded_child import no_child_signals
 from ...postmortem.stack import dumped_frames
 from .ledger import Ledger
@@ -199,8 +200,14 @@ def _after_death(reader: _Reader, ending: str, ledger: Ledger) -> bool:
     """Returns whether to go on. A sample is to blame only if it kills a second reader too."""
     walk, (batch, row) = reader.walk, reader.cursor
     ledger.deaths += 1
-    dump = journal.read(crash_stacks.CRASH, reader.process.pid).decode(errors="replace")
-    journal.remove(crash_stacks.CRASH, reader.process.pid)  # or it would be taken for the job's
+    dump = (
+        current_session()
+        .writer.read(crash_stacks.CRASH, reader.process.pid)
+        .decode(errors="replace")
+    )
+    current_session().writer.remove(
+        crash_stacks.CRASH, reader.process.pid
+    )  # or it would be taken for the job's
     can_go_on = walk.order is not None and batch >= 0
     if ending == "hangs":
         ledger.stuck(_leave_out(walk, batch, row), reader.clock.still(), None)

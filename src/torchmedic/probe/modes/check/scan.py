@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import time
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset
 
-from ...core.allowance import Allowance
+from ...core.scheduler import TimeBudget
 from ...core.sheet import Sheet
-from ...core.watcher import note_bug
+from ...core.watcher import record_bug
 from ...introspect import datasets
 from ...postmortem import Record
 from .flaws import Flaws
@@ -34,7 +35,7 @@ class Scan:
         self._tokenizer, self._late, self._alone = tokenizer, late, alone
         self._sheet, self._kinds = Sheet("scans"), Sheet("flaws")
         self._facts: dict[int, Record] = {}
-        self._writing = Allowance(free_seconds=0.05, share=WRITING_SHARE)
+        self._writing = TimeBudget(free_seconds=0.05, share=WRITING_SHARE)
 
     def run(self, sources: list[Source], budget: float, stream_budget: float) -> None:
         """The small datasets go first, and leave what they do not need to the large ones."""
@@ -51,7 +52,7 @@ class Scan:
                 try:
                     self._read(source, min(seconds, stream_budget) if endless else seconds)
                 except Exception as error:  # the other loaders can still be read
-                    note_bug("a dataset could not be read to its end", error)
+                    record_bug("a dataset could not be read to its end", error)
                     self._facts[source.number]["ending"] = "error"
                     self._sheet.write(list(self._facts.values()))
 
@@ -103,8 +104,8 @@ def _test_name(limit: Limit) -> str:
 def _outline(source: Source) -> Record:
     feed = source.feed()
     loader = datasets.loader_record(feed, datasets.first_index(feed))
-    if "ConcatDataset" in loader["dataset"]:
-        loader["dataset"] = "ConcatDataset"
+    if "ConcatDataset" in loader.dataset:
+        loader = replace(loader, dataset="ConcatDataset")
     return {"loader": loader, "trained": source.trained, "total": _length(source.loader)}
 
 

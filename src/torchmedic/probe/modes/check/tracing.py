@@ -11,8 +11,9 @@ from torch import overrides
 from torch.overrides import TorchFunctionMode
 
 from ...core.batch_fields import Path, fields_of
+from ...core.probe_frames import is_compiling
 from ...core.side_table import SideTable
-from ...core.watcher import DEVICE_FAILED, came_from_signal_handler, is_compiling, note_bug
+from ...core.watcher import DEVICE_FAILED, came_from_signal_handler, record_bug
 from ...introspect.tensors import is_readable, is_tensor, on_host
 from . import recipes
 from .loaders import Source
@@ -125,7 +126,7 @@ class Tracer(TorchFunctionMode):
                 raise
             if not (self._failed or re.search(DEVICE_FAILED, str(error))):
                 self._failed = True
-                note_bug("an operation could not be followed", error)
+                record_bug("an operation could not be followed", error)
             return None
 
 

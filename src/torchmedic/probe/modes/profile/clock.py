@@ -13,7 +13,7 @@ import torch
 from torch.optim import optimizer as optimizing
 from torch.utils.data import dataloader
 
-from ...core.progress import progress
+from ...core.session import current_session
 from ...core.watcher import Watcher
 
 DATA, FORWARD, BACKWARD = "data", "forward", "backward"
@@ -119,7 +119,7 @@ class Clock:
         compiling = sys.modules.get("torch._dynamo.compiled_autograd")
         if node is None or getattr(compiling, "compiled_autograd_enabled", False):
             return
-        if progress.world() > 1 and get_ident() == self.thread:
+        if current_session().progress.world() > 1 and get_ident() == self.thread:
             engine = torch.autograd.Variable._execution_engine
             waiting = self._watcher.guard(self._waiting)
             node.register_prehook(self._watcher.guard(lambda _: engine.queue_callback(waiting)))

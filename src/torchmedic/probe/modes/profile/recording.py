@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ...core import journal, optimizers
-from ...core.recent_batches import ring
+from ...core import optimizers
+from ...core.recent_batches import RecentBatches
+from ...core.session import current_session
 from ...core.watcher import Watcher
 from ...introspect.heap import instances
 from .blocks import EARLIER, INPUTS, OTHER, Label, Ledgers
@@ -97,7 +98,7 @@ class Recording:
         if profiler:
             profiler.__exit__(None, None, None)
             self.results = profiler.kineto_results
-            profiler.export_chrome_trace(journal.path(RAW_TRACE))
+            profiler.export_chrome_trace(current_session().writer.path(RAW_TRACE))
 
     def drop_profiler(self) -> None:
         """Only one can run, and the job wants its own. The tracer goes on."""
@@ -172,7 +173,7 @@ def _cuda_blocks() -> dict[tuple[str, int], int]:
 
 def _shed_batches() -> None:
     """The batches that the probe keeps in case of a failure are not the job's memory."""
-    for delivery in ring.deliveries:
+    for delivery in RecentBatches.current().batches:
         if delivery._light is not None:
             delivery.take_apart(delivery._light)
-        delivery.shed()
+        delivery.drop_data()

@@ -16,11 +16,12 @@ from typing import Any
 import torch
 from torch.utils.data import dataloader
 
-from ...core import device_values, journal, optimizers
-from ...core.progress import progress
-from ...core.watcher import Watcher, wind_up
+from ...core import device_values, optimizers
+from ...core.session import current_session
+from ...core.sheet import call_after
+from ...core.watcher import Watcher
 from ...watchers.waste.tally import blinds
-from ..trial import finish, plan
+from ..trial import finish
 from . import shares, trace
 from .attribution import Attribution
 from .clock import DATA, FORWARD, Clock
@@ -42,7 +43,7 @@ OWN_PROFILER = (
 class Session:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
-        self._wanted = int(plan()["steps"])
+        self._wanted = int(current_session().settings.plan["steps"])
         self._clock, self._loaders = Clock(watcher), Loaders()
         self._recording: Recording | None = None
         self._schedule = self._stages()
@@ -61,7 +62,7 @@ class Session:
         for name in ("_prepare_profiler", "_enable_profiler"):
             watcher.wrap(torch.autograd.profiler, name, before=self._step_aside)
         self._counted = watcher.guard(self._optimizer_stepped)
-        progress.after(1, self._counted)
+        call_after(1, self._counted)
         watcher.at_end(self._report)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=watcher.guard(self._forked))
@@ -124,7 +125,7 @@ class Session:
         return recording.tracer.events * EVENT_SECONDS < NEGLIGIBLE * seconds
 
     def _optimizer_stepped(self) -> None:
-        progress.after(1, self._counted)
+        call_after(1, self._counted)
         self._step_ended()
 
     def _step_ended(self) -> None:
@@ -138,7 +139,9 @@ class Session:
             return
         if self._recording and self._recording.on:
             self._recording.watcher.guard(self._recording.gradients_made)()
-        if not progress.steps and not optimizers.living():  # the loop updates its weights by hand
+        if (
+            not current_session().progress.steps and not optimizers.living()
+        ):  # the loop updates its weights by hand
             self._step_ended()
 
     def _batch_loaded(self, _: object, batch: object) -> None:
@@ -149,7 +152,7 @@ class Session:
         if not (self._starting or self._job_profiles):
             self._job_profiles = True
             if not (self._recording and self._recording.results):
-                journal.gap(OWN_PROFILER)
+                current_session().writer.gap(OWN_PROFILER)
             if self._recording:
                 self._recording.drop_profiler()
 
@@ -169,25 +172,25 @@ class Session:
         if self._reported or not self._steps:
             return
         self._reported = True
-        wind_up()  # the other watchers must not take what follows for a part of the job
+        current_session().finish()  # what follows is no part of the job
         self._stop_recording()
         _announce("writing the results")
         is_timed = len(self._timed) >= min(self._wanted, ENOUGH_TIMED)
         steps = self._timed if is_timed else self._recorded
         result: dict[str, Any] = {
-            "rank": progress.rank(),
+            "rank": current_session().progress.rank(),
             "wanted": self._wanted,
             "taken": self._steps,
             "recorded": len(self._recorded),
             "slowed": not (is_timed or self._complete),
         }
-        recording = self._recording if self._recording and self._recording.watcher.on else None
+        recording = self._recording if self._recording and self._recording.watcher.enabled else None
         found = recording.watcher.guard(_memory_and_trace)(recording, result) if recording else None
         if steps:
             moved, backward = (found.moved, found.backward) if found else ({}, {})
             result["timing"] = shares.timing(steps, recording, moved, backward)
-        journal.remove(RAW_TRACE)
-        journal.save(RESULT, result)
+        current_session().writer.remove(RAW_TRACE)
+        current_session().writer.save(RESULT, result)
 
 
 def _memory_and_trace(recording: Recording, result: dict[str, Any]) -> Attribution | None:
@@ -204,7 +207,7 @@ def _memory_and_trace(recording: Recording, result: dict[str, Any]) -> Attributi
 
 def _agreed(steps: tuple[int, int]) -> tuple[int, int]:
     """The first rank's choice, for a rank that stopped alone would hang the others."""
-    if progress.world() > 1:
+    if current_session().progress.world() > 1:
         with contextlib.suppress(RuntimeError, ValueError, AttributeError):
             store = torch.distributed.distributed_c10d._get_default_store()
             chosen = store.compare_set("torchmedic/profile", "", f"{steps[0]} {steps[1]}")
@@ -227,7 +230,7 @@ def _synchronize() -> None:
 
 
 def _announce(stage: str) -> None:
-    journal.save(STAGE, stage)
+    current_session().writer.save(STAGE, stage)
 
 
 def _steps(number: int) -> str:

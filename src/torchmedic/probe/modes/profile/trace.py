@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ...core import journal
+from ...core.session import current_session
 from .recording import RAW_TRACE, Recording
 from .tree import Tree
 
@@ -28,9 +28,12 @@ Span = tuple[Any, int, int]
 
 
 def save(recording: Recording, tree: Tree, first_step: int) -> None:
-    draft = journal.path("trace-draft")
+    draft = current_session().writer.path("trace-draft")
     _close_last_step(recording, tree)
-    with open(journal.path(RAW_TRACE), "rb") as raw, gzip.open(draft, "wb", 3) as packed:
+    with (
+        open(current_session().writer.path(RAW_TRACE), "rb") as raw,
+        gzip.open(draft, "wb", 3) as packed,
+    ):
         head = raw.read(HEAD_BYTES)
         opening = re.search(rb'"traceEvents"\s*:\s*\[(?=\s*\{)', head)
         base = re.search(rb'"baseTimeNanoseconds"\s*:\s*(\d+)', head)
@@ -42,13 +45,16 @@ def save(recording: Recording, tree: Tree, first_step: int) -> None:
         packed.write(head[opening.end() if opening else 0 :])
         shutil.copyfileobj(raw, packed)
     os.chmod(draft, 0o600)  # like every file in the folder: it holds the user's paths
-    os.replace(draft, journal.path(TRACE))
+    os.replace(draft, current_session().writer.path(TRACE))
 
 
 def _close_last_step(recording: Recording, tree: Tree) -> None:
     """The profiler stops inside `Optimizer.step`, which then seems to last until it is done."""
     starts = [start for name, start, _ in tree.marks if name.startswith(STEP_MARK)]
-    with open(journal.path(RAW_TRACE), "r+b") as file, mmap.mmap(file.fileno(), 0) as raw:
+    with (
+        open(current_session().writer.path(RAW_TRACE), "r+b") as file,
+        mmap.mmap(file.fileno(), 0) as raw,
+    ):
         at = raw.rfind(f'"{STEP_MARK}'.encode())
         found = _UNFINISHED.match(raw[at : at + 1000]) if at >= 0 and starts else None
         if found:

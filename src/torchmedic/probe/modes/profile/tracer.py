@@ -19,7 +19,8 @@ import torch
 
 from ...core.hidden_hook import HiddenHook
 from ...core.own_code import Site, is_own
-from ...core.watcher import HOME, Watcher
+from ...core.probe_frames import HOME
+from ...core.watcher import Watcher
 from .clock import FORWARD, Clock
 
 # A stretch is only logged if it could hold an operator, and is not one of a hot loop's many.

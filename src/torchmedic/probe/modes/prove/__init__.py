@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from torch.utils.data import dataloader
 
-from ...core import device_values, journal, optimizers
-from ...core.progress import progress
+from ...core import device_values, optimizers
+from ...core.session import current_session
+from ...core.sheet import call_after
 from ...core.watcher import Watcher
-from ..trial import finish, plan
+from ..trial import finish
 from . import patches
 
 
 def install(watcher: Watcher) -> None:
     lap = Lap(watcher)
-    patches.apply(watcher, plan()["patch"])
+    patches.apply(watcher, current_session().settings.plan["patch"])
     # Wrapped last, so it sees a loader before a patch has changed it.
     watcher.wrap(dataloader.DataLoader, "__iter__", before=lap.epoch_begins)
     watcher.at_end(lap.save)
@@ -34,14 +35,14 @@ class Lap:
         self._ended = 0.0
         self._restarts: set[int] = set()
         self._weights: dict[int, torch.Tensor] = {}  # held, since the job may end before the lap
-        progress.after(1, self._hook)
+        call_after(1, self._hook)
 
     def epoch_begins(self, args: tuple[Any, ...], _: object) -> None:
         if args[0].num_workers and self._began is not None:
-            self._restarts.add(progress.steps)
+            self._restarts.add(current_session().progress.steps)
 
     def _stepped(self) -> None:
-        step, course = progress.steps, plan()
+        step, course = current_session().progress.steps, current_session().settings.plan
         new_epoch = step - 1 in self._restarts
         last = step >= course["most"] or (step >= course["least"] and new_epoch)
         if step == course["warm_up"] or last:
@@ -53,18 +54,19 @@ class Lap:
             self._began = self._ended
         if last:
             finish()
-        progress.after(1, self._hook)
+        call_after(1, self._hook)
 
     def save(self) -> None:
         if self._began is not None:
             lap = {
-                "steps": progress.steps - plan()["warm_up"],
+                "steps": current_session().progress.steps
+                - current_session().settings.plan["warm_up"],
                 "seconds": self._ended - self._began,
-                "last_step": progress.steps,
-                "restarts": sum(step < progress.steps for step in self._restarts),
+                "last_step": current_session().progress.steps,
+                "restarts": sum(step < current_session().progress.steps for step in self._restarts),
                 "weights": _digest(list(self._weights.values())),
             }
-            journal.save("lap", lap)
+            current_session().writer.save("lap", lap)
 
 
 def _digest(weights: list[torch.Tensor]) -> str | None:

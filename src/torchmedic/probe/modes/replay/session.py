@@ -22,18 +22,19 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import dataloader
 
 from ... import REPLAY
-from ...core import loaders, optimizers, rng
-from ...core.backward_passes import Epoch, signature
-from ...core.progress import progress
+from ...core import events, optimizers, rng
+from ...core.backward_passes import Epoch
+from ...core.loaders import Loaders
 from ...core.recent_batches import MAX_BATCHES, BatchRecord
-from ...core.watcher import Watcher, calling_after
+from ...core.session import current_session
+from ...core.watcher import Watcher
+from ...core.wrapper_importlib_bootstrap import calling_after
 from ...introspect import datasets
 from ...introspect.tensors import on_host
 from ...postmortem import Record
 from ...postmortem.capsule import weights
 from ...postmortem.capsule.crash import ABOUT_NUMBERS, IN_BACKWARD
 from ...postmortem.stack import Stack
-from ...watchers import errors
 from ...watchers.numerics import sentry, wrap_scalers
 from . import feeding, findings, repro, verdict
 from .tape import Override, is_dense
@@ -67,12 +68,12 @@ class Session:
     def capsule(self) -> dict[str, Any]:
         """A rank that saved none goes along with its own first batch."""
         if self._capsule is None:
-            own = self._load(f"rank-{progress.rank() or 0}.pt")
+            own = self._load(f"rank-{current_session().progress.rank() or 0}.pt")
             self._capsule = own or {"start": {}, "rng": [{}] * self.plan["passes"], "batches": []}
         return self._capsule
 
     def restore_start(self) -> None:
-        if progress.rank() is not None or not os.environ.get("MASTER_PORT"):
+        if current_session().progress.rank() is not None or not os.environ.get("MASTER_PORT"):
             rng.restore(self.capsule["start"])
             self._capsule = None  # a spawned rank learns its number later
 
@@ -90,7 +91,7 @@ class Session:
 
     def _set_weights(self) -> list[Any]:
         self._is_set = True
-        names = (f"weights-rank-{progress.rank() or 0}.pt", "weights.pt")
+        names = (f"weights-rank-{current_session().progress.rank() or 0}.pt", "weights.pt")
         saved = next(filter(None, map(self._load, names)), None) if self.plan["weights"] else None
         if saved is None:
             return []
@@ -105,7 +106,7 @@ class Session:
 
     def deliver(self, iterator: Any, data: Any) -> Any:
         """Called with each batch that a loader made. Returns the one that the job gets."""
-        lane = loaders.lane_of(iterator)
+        lane = Loaders.current().epoch_of(iterator)
         if lane is None or self._is_over:
             return data
         with _disable_current_modes():
@@ -120,7 +121,8 @@ class Session:
             self._trace()
             data = data if fed is None else fed
         near = (
-            not self.direct and progress.steps + 2 > self.plan["step"] - self.plan["steps_before"]
+            not self.direct
+            and current_session().progress.steps + 2 > self.plan["step"] - self.plan["steps_before"]
         )
         if lane.waiting and (fed is not None or near):
             self._batches.append((lane.waiting[-1], data))
@@ -128,17 +130,17 @@ class Session:
 
     def _feed(self, lane: Epoch, usual: Any) -> Any:
         waiting = self.capsule["batches"]
-        mine = (b for b in waiting if b["loader"] == signature(lane.feed) and not b.get("fed"))
+        mine = (b for b in waiting if b["loader"] == lane.loader.signature and not b.get("fed"))
         saved = next(mine, None)
         # A pass before training, for validation or for statistics, may use a loader of this kind.
         if saved is None or (lane.ordinal != saved["opening"] and not self._is_set):
             return None
-        if saved["length"] not in (None, datasets.length(lane.feed)):  # samples have moved
+        if saved["length"] not in (None, datasets.length(lane.loader)):  # samples have moved
             self.finish({"result": "unfed"})
         saved["fed"] = True
-        loadable = feeding.can_load(saved, lane.feed)
+        loadable = feeding.can_load(saved, lane.loader)
         loaded = self._load_as_the_loader(lane, saved["indices"]) if loadable else None
-        fed = feeding.choose(saved, lane.feed, usual, loaded)
+        fed = feeding.choose(saved, lane.loader, usual, loaded)
         if fed is None:
             self.finish({"result": "unfed"})
         self.notes["fed"] = (
@@ -149,10 +151,10 @@ class Session:
 
     def _load_as_the_loader(self, lane: Epoch, indices: Any) -> Any:
         """Through torch's own fetcher, so that an error is examined as a loader's."""
-        dataset, collate = lane.feed.source() or (None, None)
-        lane.feed.ordered[None] = indices
+        dataset, collate = lane.loader.source() or (None, None)
+        lane.loader.ordered[None] = indices
         fetcher = dataloader._DatasetKind.create_fetcher(
-            dataloader._DatasetKind.Map, dataset, lane.feed.batched, collate, False
+            dataloader._DatasetKind.Map, dataset, lane.loader.batched, collate, False
         )
         return fetcher.fetch(indices)
 
@@ -168,13 +170,13 @@ class Session:
         if self.direct or self._is_over:
             return
         last = self.plan["step"]
-        if progress.steps >= last and not self._is_set and last:
+        if current_session().progress.steps >= last and not self._is_set and last:
             with _disable_current_modes():
                 initial = self._set_weights()
             if initial:  # what came before is of no use with other weights
                 self.stop_tracing()
                 self.step = None
-        if progress.steps >= last - self.plan["steps_before"]:
+        if current_session().progress.steps >= last - self.plan["steps_before"]:
             self._trace()
 
     def backward_starts(self, args: Args, keywords: dict[str, Any]) -> None:
@@ -248,7 +250,7 @@ class Session:
         if (
             self._passes >= len(self.capsule["rng"])
             if self.direct
-            else progress.steps >= self.plan["step"]
+            else current_session().progress.steps >= self.plan["step"]
         ):
             self.finish({"result": "passed"})
         if self.direct:  # a GAN's other optimizer: without gradients its step does nothing
@@ -279,7 +281,11 @@ class Session:
         """The failure may have been in evaluation, after the last step."""
         if not self._is_over and self.step:
             self.stop_tracing()
-            done = self._passes if self.direct else progress.steps >= self.plan["step"]
+            done = (
+                self._passes
+                if self.direct
+                else current_session().progress.steps >= self.plan["step"]
+            )
             verdict.save({**self.notes, "result": "ended" if done else "unfed"})
 
     def stop_tracing(self) -> None:
@@ -300,14 +306,14 @@ def install(watcher: Watcher) -> None:
     sentry.gives_grace = False
     # An earlier trial's NaN is no part of it, and neither is one that the job rolled back.
     since = session.plan["since"] if session.plan["numeric"] else float("inf")
-    sentry.yields_to = lambda: session.step is not None or progress.steps < since
+    sentry.yields_to = lambda: session.step is not None or current_session().progress.steps < since
 
     def feed_through(kind: Any) -> None:
         kind._next_data = _delivering(kind._next_data, session)
 
     feed_through(dataloader._SingleProcessDataLoaderIter)
     feed_through(dataloader._MultiProcessingDataLoaderIter)
-    loaders.class_listeners.append(feed_through)
+    watcher.subscribe(events.iterator_class_seen, feed_through)
     watcher.wrap(
         torch.autograd,
         "_engine_run_backward",
@@ -318,7 +324,7 @@ def install(watcher: Watcher) -> None:
     wrap_scalers(watcher, "scale", before=session.scaling)
     register_optimizer_step_pre_hook(watcher.guard(session.stepping))
     register_optimizer_step_post_hook(watcher.guard(session.reached))
-    errors.on_fatal.append(watcher.guard(session.failed))
+    watcher.subscribe(events.fatal_error, session.failed)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=watcher.guard(session.stop_tracing))
     atexit.register(watcher.guard(session.exiting))

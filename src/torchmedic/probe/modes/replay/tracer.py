@@ -14,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ...core.own_code import is_own
-from ...core.progress import progress
-from ...core.watcher import is_ours
+from ...core.probe_frames import is_ours
+from ...core.session import current_session
 from ...introspect.tensors import on_host
 from ...postmortem import Record
 from ...postmortem.stack import Level
@@ -191,7 +191,7 @@ class Tracer(TorchDispatchMode):
                 library = self._record(frame)
             in_optimizer = in_optimizer or (own is None and package.startswith("torch.optim."))
             frame = frame.f_back
-        return Spot(own, library, module, in_optimizer, progress.steps)
+        return Spot(own, library, module, in_optimizer, current_session().progress.steps)
 
     def _record(self, frame: FrameType) -> Record:
         key = frame.f_code, frame.f_lasti

@@ -14,10 +14,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from ...core import journal
 from ...core.batch_fields import fields_of
-from ...core.progress import progress
 from ...core.recent_batches import BatchRecord
+from ...core.session import current_session
 from ...introspect import datasets
 from ...postmortem import Record
 from ...watchers.numerics import alert
@@ -69,8 +68,8 @@ def _batch_before(step: Step, event: Event) -> tuple[BatchRecord, Any, list[torc
 
 
 def offer(case: repro.Case | None) -> Record | None:
-    name = f"repro-{progress.rank() or 0}"
-    folder = os.path.join(os.path.dirname(journal.folder), name)
+    name = f"repro-{current_session().progress.rank() or 0}"
+    folder = os.path.join(os.path.dirname(current_session().writer.folder), name)
     os.makedirs(folder, 0o700, exist_ok=True)
     written = case and repro.write(folder, case)
     return {**written, "folder": name} if written else None
@@ -78,7 +77,7 @@ def offer(case: repro.Case | None) -> Record | None:
 
 def _samples_in(delivery: BatchRecord, data: Any, rows: list[int]) -> list[Any]:
     """A collate function of the user's may sort the rows, so match them to the samples' values."""
-    feed = delivery.feed
+    feed = delivery.loader
     tensors = {path: item for path, item in fields_of(data) if is_dense(item) and item.dim()}
     if named := alert.named_rows(delivery, rows, len(next(iter(tensors.values()), ()))):
         return named
@@ -123,7 +122,7 @@ def _from_before(step: Step, event: Event) -> Record:
 
 
 def _from_batch(delivery: BatchRecord, data: Any, path: Any, birth: Record) -> Record:
-    fresh = BatchRecord(delivery.feed, delivery.indices, delivery.number)
+    fresh = BatchRecord(delivery.loader, delivery.indices, delivery.number)
     fresh.take_apart(data)
     spoiled = next(field for field in fresh.fields if field.path == path)
     found = (alert.bad_input(delivery, spoiled, even_if_usual=True) or {}).get("bad_input", {})
@@ -133,7 +132,7 @@ def _from_batch(delivery: BatchRecord, data: Any, path: Any, birth: Record) -> R
     birth.update(
         rows=found.get("rows", []), guilty=_samples_in(delivery, data, found.get("rows", []))
     )
-    feed = delivery.feed
+    feed = delivery.loader
     if feed.iterable or delivery.indices is None or feed.source() is None:
         return {"birth": birth}
     with Tracer(given_masks=False) as tracer:
@@ -151,8 +150,10 @@ def leave(trace: Record) -> NoReturn:
     deadline = time.monotonic() + PEER_SECONDS
     while time.monotonic() < deadline:  # a peer may still be in the last collective
         if (
-            sum(name.endswith(".trace.json") for name in os.listdir(journal.folder))
-            >= progress.world()
+            sum(
+                name.endswith(".trace.json") for name in os.listdir(current_session().writer.folder)
+            )
+            >= current_session().progress.world()
         ):
             break
         time.sleep(0.01)
@@ -166,5 +167,12 @@ def leave(trace: Record) -> NoReturn:
 
 
 def save(trace: Record) -> None:
-    progress.save()
-    journal.save("trace.json", {"rank": progress.rank(), "step": progress.steps, "trace": trace})
+    current_session().progress.save()
+    current_session().writer.save(
+        "trace.json",
+        {
+            "rank": current_session().progress.rank(),
+            "step": current_session().progress.steps,
+            "trace": trace,
+        },
+    )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import importlib
 import os
 import sys
 import warnings
@@ -11,10 +10,10 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
 
-from ... import attach
-from ...core import journal, watcher
-from ...core.progress import progress
+from ...core.sheet import call_after
 from ...core.watcher import Watcher
+from ...startup import start_session
+from ...watchers import errors
 from . import adoption, children, strays
 from .adoption import Heirlooms
 
@@ -30,9 +29,9 @@ class Hosted:
         self._pid = os.getpid()
         # IPython swaps this hook around each cell, so a wrapper could not be taken off again.
         hooks = sys.excepthook, sys.__excepthook__
-        attach()
+        self._session = start_session({**os.environ, **for_children})
         sys.excepthook, sys.__excepthook__ = hooks
-        atexit.unregister(watcher.wind_up)  # the host ends the watch
+        atexit.unregister(self._session.finish)  # the host ends the watch
         self._watcher = Watcher("watch")
         adopting, following = Watcher("adoption"), Watcher("children")
         adopting.guard(adoption.adopt)(adopting, heirlooms)
@@ -41,7 +40,7 @@ class Hosted:
     @property
     def has_trained(self) -> bool:
         """Or loaded a batch."""
-        return bool(progress.events)
+        return bool(self._session.progress.events)
 
     def report_to(self, look: Callable[[], object], warned: Callable[[str], object]) -> None:
         """Call `look` when the bell rings and about once a second, between two steps."""
@@ -54,29 +53,29 @@ class Hosted:
             rung()
             quick = perf_counter() - since < LOOK_SECONDS
             steps, now = 2 * steps if quick else max(steps // 2, 1), perf_counter()
-            progress.after(steps, self._watcher.guard(lambda: tick(steps, now)))
+            call_after(steps, self._watcher.guard(lambda: tick(steps, now)))
 
         def warning(args: Args, _: object) -> None:
             told = args[0]
             warned(warnings.formatwarning(told.message, told.category, told.filename, told.lineno))
 
-        self._watcher.wrap(journal, "ring_bell", after=rung)
+        self._watcher.wrap(self._session.writer, "notify_supervisor", after=rung)
         self._watcher.guard(tick)(1, -LOOK_SECONDS)
         if hasattr(warnings, "_showwarnmsg"):  # `catch_warnings` swaps the public one
             self._watcher.wrap(warnings, "_showwarnmsg", after=warning)
 
     def detach(self, error: BaseException | None) -> Heirlooms:
         """`error` has ended the watched code."""
+        session = self._session
         try:
-            for errors in watcher.named("errors"):
-                module = importlib.import_module("..watchers.errors", __name__)
-                errors.guard(module._unlink_probe_frames)(error)
-                errors.guard(module._record)(error, True, True)  # fatal, and it ends the job
-                errors.switch_off()  # at the end it would take an earlier cell's error for ours
-            watcher.wind_up()
-            if progress.events:
-                progress.save()
+            for watcher in (each for each in session.watchers if each.name == "errors"):
+                watcher.guard(errors._unlink_probe_frames)(error)
+                watcher.guard(errors._record)(error, True, True)  # fatal, and it ends the job
+                watcher.enabled = False  # at the end it would take an earlier cell's error for ours
+            session.finish()
+            if session.progress.events:
+                session.progress.save()
+            return adoption.bequeath()
         finally:
-            watcher.detach()
+            session.close()
             strays.recall()
-        return adoption.bequeath()

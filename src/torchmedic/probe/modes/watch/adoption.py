@@ -12,9 +12,9 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, dataloader
 
 from ...core import device_values, optimizers
-from ...core.own_code import births
+from ...core.own_code import OwnCode
 from ...core.side_table import SideTable
-from ...core.watcher import Watcher, constructors
+from ...core.watcher import Watcher
 from ...introspect.heap import instances
 
 Notes = list[tuple[weakref.ref[object], Any]]
@@ -32,18 +32,19 @@ WEIGHTS_CHECKED = 4  # a NaN flows back to the first layers
 
 def adopt(watcher: Watcher, heirlooms: Heirlooms | None) -> None:
     """`heirlooms` are the previous probe's. Without one, the heap is searched."""
-    births.table = SideTable()
+    own = OwnCode.current()
+    own.builders = SideTable()
     found = _on_the_heap() if heirlooms is None else heirlooms["births"]
-    hooks = list(constructors)
-    births.adopting = True
+    hooks = list(watcher.session.constructor_hooks)
+    own.adopting = True
     try:
         for thing, site in _living(found):
-            births.table.put(thing, site)
+            own.builders.put(thing, site)
             # One whose constructor failed lacks the attributes that a watcher reads.
             with contextlib.suppress(Exception):
                 _introduce(thing, hooks)
     finally:
-        births.adopting = False
+        own.adopting = False
     for name, table in _lasting_tables().items():
         for thing, note in _living(heirlooms.get(name, []) if heirlooms else []):
             table.put(thing, note)
@@ -53,8 +54,7 @@ def adopt(watcher: Watcher, heirlooms: Heirlooms | None) -> None:
 
 
 def bequeath() -> Heirlooms:
-    tables = {"births": births.table or SideTable(), **_lasting_tables()}
-    births.table = None
+    tables = {"births": OwnCode.current().builders or SideTable(), **_lasting_tables()}
     return {name: list(vars(table)["_notes"].values()) for name, table in tables.items()}
 
 
@@ -69,8 +69,8 @@ def _living(notes: Notes) -> Iterator[tuple[object, Any]]:
 
 
 def _note(args: tuple[Any, ...], _: None) -> None:
-    if births.table:
-        births.table.put(args[0], None)
+    if builders := OwnCode.current().builders:
+        builders.put(args[0], None)
 
 
 def _introduce(thing: Any, hooks: list[tuple[Any, Any]]) -> None:

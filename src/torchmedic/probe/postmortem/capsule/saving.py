@@ -16,16 +16,16 @@ from typing import Any
 import torch
 
 from ... import CAPSULE_BYTES, RUNS_BYTES
-from ...core import journal, rng
-from ...core.backward_passes import BackwardPass, passes, signature
+from ...core import rng
+from ...core.backward_passes import BackwardPass, BackwardPasses
 from ...core.own_code import is_own_file
-from ...core.progress import progress
 from ...core.recent_batches import BatchRecord
+from ...core.session import SessionState, current_session
 from ...introspect import datasets
 from ...introspect.tensors import on_host, size_of
 from . import weights
 
-FOLDER = os.path.join(os.path.dirname(journal.folder), "capsule")
+FOLDER = os.path.join(os.path.dirname(current_session().writer.folder), "capsule")
 SPARE_DISK = 4  # times the capsule's size: the job's own checkpoints come first
 PEER_SECONDS, WEIGHT_SECONDS = 2.0, 120.0
 MAX_SOURCES = 500
@@ -40,13 +40,13 @@ def save(reason: str, chosen: list[BackwardPass], step: int, no_weights: str = "
     """`no_weights` says why the weights are not wanted."""
     if not limit():
         return
-    name = f"rank-{progress.rank() or 0}"
+    name = f"rank-{current_session().progress.rank() or 0}"
     try:
         os.makedirs(FOLDER, 0o700, exist_ok=True)
         batches = _distinct(chosen)
         saved = _batches(batches, reason == "device")
         content = {
-            "start": rng.portable(rng.at_start),
+            "start": rng.portable(rng.InitialState.current().state),
             "rng": [rng.portable(made.rng) for made in chosen],
             "batches": saved,
         }
@@ -54,20 +54,23 @@ def save(reason: str, chosen: list[BackwardPass], step: int, no_weights: str = "
         file, no_weights = (None, no_weights) if no_weights else _save_weights(name)
     except (OSError, RuntimeError) as error:
         if getattr(error, "errno", None) != errno.EMFILE:  # then that is the job's own error
-            journal.gap(f"the capsule could not be saved: {error}")
+            current_session().writer.gap(f"the capsule could not be saved: {error}")
         return
     described = {
         "reason": reason,
         "passes": len(chosen),
-        "opening": min(passes.openings.values(), default=0),
+        "opening": min(BackwardPasses.current().first_epochs.values(), default=0),
         "batches": len(saved),
         "feedable": bool(saved) and all(batch["opening"] is not None for batch in saved),
         "weights": file,
         "no_weights": no_weights,
-        "seconds": progress.seconds(),
+        "seconds": current_session().progress.seconds(),
         "sources": source_digests(),
     }
-    journal.save("capsule.json", {"rank": progress.rank(), "step": step, "capsule": described})
+    current_session().writer.save(
+        "capsule.json",
+        {"rank": current_session().progress.rank(), "step": step, "capsule": described},
+    )
 
 
 def _distinct(chosen: list[BackwardPass]) -> list[BatchRecord]:
@@ -83,9 +86,9 @@ def _batches(deliveries: list[BatchRecord], device_failed: bool) -> list[dict[st
         room -= sum(size_of(item) for _, item in leaves or ())
         saved.append(
             {
-                "loader": signature(delivery.feed),
-                "opening": passes.openings.get(signature(delivery.feed)),
-                "length": datasets.length(delivery.feed),
+                "loader": delivery.loader.signature,
+                "opening": BackwardPasses.current().first_epochs.get(delivery.loader.signature),
+                "length": datasets.length(delivery.loader),
                 "indices": _plain_indices(delivery.indices),
                 "keys": delivery.keys,
                 "place": [delivery.worker, delivery.number],
@@ -120,7 +123,7 @@ def _save_weights(rank_name: str) -> tuple[str | None, str]:
     if why_not := _runs_are_full(size):
         return None, why_not
     file = "weights.pt" if weights.are_replicated(named) else f"weights-{rank_name}.pt"
-    if file == "weights.pt" and not _claim(f"claim-{progress.steps}"):
+    if file == "weights.pt" and not _claim(f"claim-{current_session().progress.steps}"):
         return file, ""
     _write({name: on_host(tensor) for name, tensor in named.items()}, file)
     return file, ""
@@ -165,10 +168,12 @@ def _write(content: object, name: str) -> None:
 
 def wait_for_peers() -> None:
     """A launcher ends every rank as soon as one exits, so the first must let the others save."""
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or progress.world())
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or current_session().progress.world())
     started = time.monotonic()
     while ranks > 1 and limit() and os.path.isdir(FOLDER):
-        done = sum(name.endswith(".capsule.json") for name in os.listdir(journal.folder))
+        done = sum(
+            name.endswith(".capsule.json") for name in os.listdir(current_session().writer.folder)
+        )
         writing = any(name.endswith(".draft") for name in os.listdir(FOLDER))
         if done >= ranks or time.monotonic() - started > (
             WEIGHT_SECONDS if writing else PEER_SECONDS
@@ -189,3 +194,9 @@ def source_digests() -> dict[str, str]:
         with contextlib.suppress(OSError), open(file, "rb") as source:
             digests[os.path.abspath(file)] = hashlib.sha256(source.read()).hexdigest()
     return digests
+
+
+class Capsules(SessionState):
+    def __init__(self) -> None:
+        # Harmful non-finite values that the job has not got over. An error then gets no capsule.
+        self.non_finite: set[object] = set()

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from ...core import optimizers
-from ...core.modules import serials
+from ...core.modules import Modules
 from ...introspect.heap import instances
 from ...introspect.tensors import on_host
 
@@ -24,7 +24,7 @@ def _roots() -> list[nn.Module]:
     roots = [module for module in modules if id(module) not in inner]
     roots = [root._modules.get("_orig_mod") or root for root in roots]
     roots = [root for root in roots if next(nn.Module.parameters(root), None) is not None]
-    return sorted(roots, key=lambda root: serials.get(root) or float("inf"))
+    return sorted(roots, key=lambda root: Modules.current().serials.get(root) or float("inf"))
 
 
 def named_tensors(with_lazy: bool = False) -> dict[str, torch.Tensor]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from ...core.progress import progress
+from ...core.sheet import call_after
 from ...core.watcher import Watcher
 from ..numerics import sentry
 
@@ -30,7 +30,7 @@ def install(watcher: Watcher) -> None:
 
     def copy() -> None:
         if (own := own_recorder()).wanted:
-            progress.after(own.copy(), guarded_copy)
+            call_after(own.copy(), guarded_copy)
 
     def finish() -> None:
         if recorder and recorder.pid == os.getpid() and recorder.wanted:
@@ -39,5 +39,5 @@ def install(watcher: Watcher) -> None:
             recorder.save()
 
     guarded_copy = watcher.guard(copy)
-    progress.after(FIRST_STEPS, guarded_copy)
+    call_after(FIRST_STEPS, guarded_copy)
     watcher.at_end(finish)

@@ -11,8 +11,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torch.utils.data._utils import fetch
 
-from ...core import journal
-from ...core.progress import progress
+from ...core.session import current_session
 from ...core.watcher import Watcher
 
 Args = tuple[Any, ...]
@@ -43,7 +42,7 @@ def install(watcher: Watcher) -> None:
         if get_worker_info() and (parent := multiprocessing.parent_process()):
             from .files import WANTED
 
-            if os.path.exists(journal.path(WANTED, parent.pid)):
+            if os.path.exists(current_session().writer.path(WANTED, parent.pid)):
                 from .generators import follow
 
                 follow(watcher, args[0])
@@ -58,4 +57,4 @@ def install(watcher: Watcher) -> None:
 def _has_several_readers(loader: Any) -> bool:
     """One worker counts: each epoch starts a new one."""
     is_stream = isinstance(loader.dataset, IterableDataset)
-    return bool(loader.num_workers or (is_stream and progress.world() > 1))
+    return bool(loader.num_workers or (is_stream and current_session().progress.world() > 1))

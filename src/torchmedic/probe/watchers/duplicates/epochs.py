@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from ...core import journal, loaders
-from ...core.backward_passes import Epoch, passes
+from ...core import events
+from ...core.backward_passes import BackwardPasses, Epoch
+from ...core.loaders import Loaders
 from ...core.own_code import Site, frame_at
-from ...core.progress import progress
 from ...core.recent_batches import MAX_BATCHES
+from ...core.session import current_session
 from ...core.sheet import Sheet
-from ...core.watcher import Hook, Watcher
+from ...core.watcher import Watcher
 from ...introspect import datasets, source
 from ...postmortem import Record
 from . import digests
@@ -32,27 +33,18 @@ FEWEST_ROWS = 96  # whatever they cost
 TELLING_ROWS = 16  # equal in two workers; worth waking the supervisor for
 
 
-class _Observed(Epoch):
-    """A lane is of this class while its batches are looked at, so that it costs nothing later."""
-
-    __slots__ = ()
-    listener: Hook
-
-    def deliver(self, indices: Any, data: Any, keys: list[str] | None = None) -> None:
-        Epoch.deliver(self, indices, data, keys)
-        _Observed.listener(self, indices, data, keys)
-
-
 class EpochRecord:
     def __init__(self, lane: Epoch, loader: Any, name: int, number: int) -> None:
-        feed = lane.feed
+        feed = lane.loader
         self.lane = lane
         self.dataset = id(loader.dataset)
         self._rows: dict[int, list[tuple[int, int]]] = {}
         self._first: dict[int, int] = {}  # a digest of each worker's first indices
         self._draws: dict[int, list[Record]] = {}
         self._seconds = 0.0
-        self._reads_rows = feed.iterable and (feed.workers > 1 or progress.world() > 1)
+        self._reads_rows = feed.iterable and (
+            feed.workers > 1 or current_session().progress.world() > 1
+        )
         self._workers = range(min(max(feed.workers, 1), WORKERS))
         self.record: Record = {
             "loader": datasets.loader_record(feed, datasets.first_index(feed)),
@@ -61,12 +53,14 @@ class EpochRecord:
             "initialiser": frame_at(_site_of(loader.worker_init_fn)),
             "may_split": loader.worker_init_fn is not None or _asks_for_worker(loader.dataset),
             "trained": False,
-            "origin": {"step": progress.steps},
+            "origin": {"step": current_session().progress.steps},
         }
 
     def delivered(self, indices: Any, data: Any, keys: list[str] | None) -> None:
-        feed, started = self.lane.feed, thread_time()
-        self.record["trained"] |= self.lane in passes.lanes and torch.is_grad_enabled()
+        feed, started = self.lane.loader, thread_time()
+        self.record["trained"] |= (
+            self.lane in BackwardPasses.current().epochs and torch.is_grad_enabled()
+        )
         worker = feed.worker if feed.workers else 0  # torch before 2.6 does not say
         if worker is None or worker not in self._workers:
             return
@@ -84,12 +78,12 @@ class EpochRecord:
         return self._seconds < DIGEST_SECONDS or few
 
     def _count(self, worker: int) -> int:
-        return self.lane.count.get(worker if self.lane.feed.workers else None, 0)
+        return self.lane.count.get(worker if self.lane.loader.workers else None, 0)
 
     @property
     def is_early(self) -> bool:
         dealt = sum(self.lane.count.values())
-        return dealt < EARLY_BATCHES * max(self.lane.feed.workers, 1)
+        return dealt < EARLY_BATCHES * max(self.lane.loader.workers, 1)
 
     @property
     def has_enough(self) -> bool:
@@ -99,11 +93,11 @@ class EpochRecord:
         return dealt > MAX_ROWS * WORKERS or not any(map(self._wants_rows, self._workers))
 
     def gather(self) -> None:
-        for worker, pid in enumerate(self.lane.feed.pids):
-            if worker in self._workers and (note := journal.read(DRAWS, pid)):
+        for worker, pid in enumerate(self.lane.loader.pids):
+            if worker in self._workers and (note := current_session().writer.read(DRAWS, pid)):
                 self._draws[worker] = json.loads(note)
-            journal.remove(DRAWS, pid)
-        size = self.lane.feed.batch_size or 1
+            current_session().writer.remove(DRAWS, pid)
+        size = self.lane.loader.batch_size or 1
         self.record["readers"] = [
             {
                 "worker": worker,
@@ -122,7 +116,7 @@ class EpochRecord:
         same_rows = (
             len(firsts) > 1 and len(set(firsts)) == 1 and len(set(firsts[0])) == TELLING_ROWS
         )
-        augments = self.record["trained"] and not self.lane.feed.iterable
+        augments = self.record["trained"] and not self.lane.loader.iterable
         return same_rows or (augments and max(starts.values(), default=0) > 1)
 
 
@@ -135,7 +129,7 @@ class Epochs:
         self._begun: Counter[int] = Counter()
         self._sheet: Sheet | None = None
         self._rang = False
-        _Observed.listener = watcher.guard(self._delivered)
+        watcher.subscribe(events.batch_recorded, self._delivered)
         watcher.at_end(self._ending)
 
     def _name(self, loader: Any, built: Site | None) -> int:
@@ -145,10 +139,10 @@ class Epochs:
 
     def beginning(self, loader: Any) -> None:
         for epoch in list(self._open.values()):
-            if epoch.lane.feed.ended or epoch.dataset == id(loader.dataset):
+            if epoch.lane.loader.ended or epoch.dataset == id(loader.dataset):
                 self._close(epoch)
         if loader.num_workers and len(self._records) < MAX_RECORDS and self._may_be_new(loader):
-            journal.save(WANTED, True)
+            current_session().writer.save(WANTED, True)
 
     def _may_be_new(self, loader: Any) -> bool:
         data = type(loader.dataset).__name__, id(loader.dataset)
@@ -156,47 +150,46 @@ class Epochs:
         return not names or any(self._begun[name] < EPOCHS for name in names)
 
     def began(self, loader: Any, iterator: object) -> None:
-        if (lane := loaders.lane_of(iterator)) and len(self._records) < MAX_RECORDS:
+        if (lane := Loaders.current().epoch_of(iterator)) and len(self._records) < MAX_RECORDS:
             self._observe(loader, lane)
         if not self._open:
-            journal.remove(WANTED)
+            current_session().writer.remove(WANTED)
 
     def _observe(self, loader: Any, lane: Epoch) -> None:
-        name = self._name(loader, lane.feed.built)
+        name = self._name(loader, lane.loader.built)
         number = self._begun[name]
-        if number >= (EPOCHS if lane.feed.workers else 1):
+        if number >= (EPOCHS if lane.loader.workers else 1):
             return
         self._begun[name] += 1
         epoch = self._open[id(lane)] = EpochRecord(lane, loader, name, number)
         self._records.append(epoch.record)
-        lane.__class__ = _Observed
-        if lane.feed.iterable:
-            self._watcher.wrap(lane.feed, "release", before=lambda *_: self._stream_ended(epoch))
+        if lane.loader.iterable:
+            self._watcher.wrap(lane.loader, "release", before=lambda *_: self._stream_ended(epoch))
 
-    def _delivered(self, lane: Epoch, *batch: Any) -> None:
-        epoch = self._open[id(lane)]
+    def _delivered(self, lane: Epoch, indices: Any, data: Any) -> None:
+        if (epoch := self._open.get(id(lane))) is None:
+            return
         was_early, was_trained = "readers" not in epoch.record, epoch.record["trained"]
-        epoch.delivered(*batch)
+        epoch.delivered(indices, data, lane.waiting[-1].keys)
         if epoch.has_enough:
             self._close(epoch)
         elif not epoch.is_early and (was_early or was_trained != epoch.record["trained"]):
             self._write(epoch)
 
     def _stream_ended(self, epoch: EpochRecord) -> None:
-        vars(epoch.lane.feed).pop("release", None)
-        epoch.record["exhausted"] = epoch.lane.feed.iterator is not None  # else it was left
+        vars(epoch.lane.loader).pop("release", None)
+        epoch.record["exhausted"] = epoch.lane.loader.iterator is not None  # else it was left
         self._close(epoch)
 
     def _ending(self) -> None:
         for epoch in list(self._open.values()):
             self._close(epoch)
-        journal.remove(WANTED)
+        current_session().writer.remove(WANTED)
 
     def _close(self, epoch: EpochRecord) -> None:
         self._open.pop(id(epoch.lane), None)
-        epoch.lane.__class__ = Epoch
         if not self._open:
-            journal.remove(WANTED)
+            current_session().writer.remove(WANTED)
         self._write(epoch)
 
     def _write(self, epoch: EpochRecord) -> None:
@@ -207,7 +200,7 @@ class Epochs:
         self._sheet.write([record for record in self._records if "readers" in record])
         if not self._rang and epoch.looks_repeated():
             self._rang = True
-            journal.ring_bell()
+            current_session().writer.notify_supervisor()
 
 
 def _site_of(function: Any) -> Site | None:

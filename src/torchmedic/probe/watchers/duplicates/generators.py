@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...core import journal
 from ...core.own_code import Site, frame_at
+from ...core.session import current_session
 from ...core.watcher import Watcher
 from ...introspect import source
 from ...postmortem import Record
@@ -47,7 +47,7 @@ def follow(watcher: Watcher, fetcher: Any) -> None:
         if len(states) > BATCHES:
             vars(fetcher).pop("fetch", None)
         told = (_record(each, *history) for each, *history in zip(found, *states, strict=True))
-        journal.save(DRAWS, list(filter(None, told)))
+        current_session().writer.save(DRAWS, list(filter(None, told)))
 
     watcher.wrap(fetcher, "fetch", after=fetched)
 

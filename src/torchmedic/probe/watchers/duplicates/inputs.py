@@ -13,9 +13,9 @@ import torch
 from torch import distributed, nn
 
 from ...core import device_values
-from ...core.backward_passes import passes
+from ...core.backward_passes import BackwardPasses
 from ...core.own_code import frame_at, site_of
-from ...core.progress import progress
+from ...core.session import current_session
 from ...core.sheet import Sheet
 from ...core.watcher import Watcher
 from ...introspect import datasets
@@ -56,11 +56,11 @@ class Inputs:
                 group=distributed.get_process_group_ranks(wrapper.process_group),
                 forward=frame_at(site_of(sys._getframe())),
                 has_dropout=any(map(_drops_out, wrapper.modules())),
-                origin={"step": progress.steps},
+                origin={"step": current_session().progress.steps},
             )
         record["inputs"].append(digests.of_tensors([*args[1:], *keywords.values()]))
-        if passes.lanes and "loader" not in record:
-            feed = passes.lanes[0].feed
+        if BackwardPasses.current().epochs and "loader" not in record:
+            feed = BackwardPasses.current().epochs[0].loader
             record["loader"] = datasets.loader_record(feed, datasets.first_index(feed))
 
     def _write(self) -> None:

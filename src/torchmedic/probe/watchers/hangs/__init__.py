@@ -15,9 +15,9 @@ import torch
 from torch.utils.data._utils import signal_handling
 
 from ... import STACKS, WATCH_STALLS
-from ...core import crash_stacks, journal, threads
-from ...core.watcher import Watcher
-from .. import errors
+from ...core import crash_stacks, events, threads
+from ...core.session import current_session
+from ...core.watcher import Watcher, has_device_failed
 from . import termination
 from .membership import membership
 from .sentry import sentry
@@ -39,7 +39,7 @@ def install(watcher: Watcher) -> None:
 
     def default_group_changes(args: Args, _: object) -> None:
         if args[0] is None:
-            if not errors.has_device_failed(error := sys.exc_info()[1]):  # its traceback goes first
+            if not has_device_failed(error := sys.exc_info()[1]):  # its traceback goes first
                 sentry.leave(error)
         else:
             membership.join(args[0])
@@ -58,7 +58,7 @@ def install(watcher: Watcher) -> None:
     start()
     atexit.register(watcher.guard(sentry.stop))
     atexit.register(watcher.guard(termination.disarm))
-    errors.on_fatal.insert(0, watcher.guard(sentry.leave))
+    watcher.subscribe(events.fatal_error, sentry.leave)
     watcher.wrap(sys, "excepthook", before=about_to_print)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=sentry.forget_parent)
@@ -75,6 +75,6 @@ def install(watcher: Watcher) -> None:
 def _dump_stacks_on_request() -> None:
     """For when native code holds the GIL. SIGURG, since by default it does nothing."""
     if sys.platform == "linux" and signal.getsignal(signal.SIGURG) == signal.SIG_DFL:
-        descriptor = journal.open_shared(STACKS)
+        descriptor = current_session().writer.open_shared(STACKS)
         if descriptor >= 0:
             faulthandler.register(signal.SIGURG, descriptor, all_threads=True, chain=True)

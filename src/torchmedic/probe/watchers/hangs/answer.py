@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from ...core.loaders import recent_feeds
+from ...core.loaders import Loaders
 from ...core.own_code import is_own, is_own_file
-from ...core.progress import progress
-from ...core.watcher import is_ours
+from ...core.probe_frames import is_ours
+from ...core.session import current_session
 from . import activity, recorder
 from .blocks import LONGEST_CODE, blocks_around
 from .membership import membership
@@ -31,7 +31,7 @@ def look(thread: int, is_worker: bool, must_stop: Callable[[], bool]) -> Plain:
     dump = recorder.thinned(with_stacks=True, innermost=frame) if grouped else {}
     if grouped and membership.counters() != before:
         doing = "working"
-    feeds = [feed for feed in list(recent_feeds) if feed.iterator and not feed.ended]
+    feeds = [feed for feed in list(Loaders.current().recent) if feed.iterator and not feed.ended]
     return {
         **_common(frames, dump),
         "activity": doing,
@@ -61,8 +61,8 @@ def _common(frames: list[Plain], dump: Plain, with_blocks: bool = True) -> Plain
             places = ((frame["filename"], frame["line"]) for frame in entry.get("frames", ()))
             lines.update(place for place in places if is_own_file(place[0]))
     return {
-        "rank": progress.rank() if membership.rank is None else membership.rank,
-        "step": progress.steps if progress.events else None,
+        "rank": current_session().progress.rank() if membership.rank is None else membership.rank,
+        "step": current_session().progress.steps if current_session().progress.events else None,
         "frames": frames,
         "blocks": blocks_around(lines) if with_blocks and membership.size > 1 else [],
         "dump": dump,

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ...core import journal
+from ...core.session import current_session
 from ...schema.coalesced import complete_members
 from . import nccl
 from .membership import membership
@@ -40,7 +40,7 @@ def thinned(with_stacks: bool, failed: bool = False, innermost: FrameType | None
     if innermost and none_dropped and _is_recording(c10d):
         entries += nccl.unrecorded_first_calls(entries, innermost)
     if with_stacks and not failed and not entries and not _is_recording(c10d):
-        journal.gap(_NO_RECORDER)
+        current_session().writer.gap(_NO_RECORDER)
     entries.sort(key=lambda entry: entry["time_created_ns"])
     complete_members(entries)
     if failed and entries:  # gloo retires a call that ends in an error

@@ -12,8 +12,8 @@ import threading
 import time
 
 from ... import ANSWER, FAREWELL, PULSE, QUESTION, TICK_SECONDS
-from ...core import journal
-from ...core.progress import progress
+from ...core.session import current_session
+from ...core.writer import InPlaceFile
 from . import termination
 from .membership import membership
 
@@ -32,7 +32,7 @@ class Sentry:
         membership.forget()
         self._started = self._stopped = self._is_worker = False
         self._at_work = _thread.allocate_lock()
-        self._pulse: journal.Slate | None = None
+        self._pulse: InPlaceFile | None = None
         self._namespace = ""
         self._beats = self._moves = self._events = self._answered = 0
         self._counters: list[object] | None = None
@@ -47,7 +47,7 @@ class Sentry:
         if not self._is_worker:
             with contextlib.suppress(OSError):
                 self._namespace = os.readlink("/proc/self/ns/pid")
-            self._pulse = journal.Slate(PULSE)
+            self._pulse = current_session().writer.open_in_place(PULSE)
             self._beat()
         return True
 
@@ -56,11 +56,11 @@ class Sentry:
         self._is_worker = True
         if self._pulse:
             self._pulse = None
-            journal.remove(PULSE)
+            current_session().writer.remove(PULSE)
 
     def joined(self) -> None:
         if self._left:
-            journal.remove(FAREWELL)
+            current_session().writer.remove(FAREWELL)
         self._left, self._idle, self._moves = "", 0.0, self._moves + 1
         self._beat()
 
@@ -74,7 +74,7 @@ class Sentry:
 
             self._left = "left" if failure is None else "failed"
             self._beat()
-            journal.save(FAREWELL, answer.farewell(failure))
+            current_session().writer.save(FAREWELL, answer.farewell(failure))
 
     def stop(self) -> None:
         """A thread that is inside torch while the interpreter shuts down aborts the process."""
@@ -83,7 +83,7 @@ class Sentry:
         self.leave(getattr(sys, "last_value", None))
         self._beat()
         if not self._left:
-            journal.remove(PULSE)
+            current_session().writer.remove(PULSE)
 
     def keep_watch(self) -> None:
         if hasattr(signal, "pthread_sigmask"):  # the job's signals must interrupt the job
@@ -91,7 +91,7 @@ class Sentry:
         try:
             self._go_round()
         except Exception:
-            journal.remove(PULSE)  # or its silence would be taken for a held GIL
+            current_session().writer.remove(PULSE)  # or its silence would be taken for a held GIL
             raise
 
     def _go_round(self) -> None:
@@ -106,8 +106,8 @@ class Sentry:
                 self._beat()
 
     def _count(self, seconds: float) -> None:
-        moved = progress.events != self._events
-        self._events = progress.events
+        moved = current_session().progress.events != self._events
+        self._events = current_session().progress.events
         counters = None
         if not moved and membership.size and not self._left:
             counters = membership.counters()
@@ -133,7 +133,7 @@ class Sentry:
 
     def _answer(self) -> None:
         try:
-            question = os.stat(os.path.join(journal.folder, QUESTION)).st_size
+            question = os.stat(os.path.join(current_session().writer.folder, QUESTION)).st_size
         except OSError:
             return
         if question != self._answered:
@@ -142,7 +142,7 @@ class Sentry:
             self._answered = question
             main = threading.main_thread().ident or 0
             told = answer.look(main, self._is_worker, lambda: self._stopped)
-            journal.save(ANSWER, {**told, "question": question})
+            current_session().writer.save(ANSWER, {**told, "question": question})
 
 
 sentry = Sentry()

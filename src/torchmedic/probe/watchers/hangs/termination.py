@@ -10,7 +10,7 @@ import sys
 import traceback
 
 from ... import TERMINATED
-from ...core import journal
+from ...core.session import current_session
 
 _descriptor = -1
 _registered = False
@@ -22,11 +22,11 @@ def arm(rank: int | None) -> None:
     if rank is None or sys.platform == "win32":
         return
     if _descriptor < 0:
-        _descriptor = journal.Slate(TERMINATED).descriptor
+        _descriptor = current_session().writer.open_in_place(TERMINATED).descriptor
         if _registered := _descriptor >= 0 and _is_unhandled():
             faulthandler.register(signal.SIGTERM, _descriptor, all_threads=False, chain=True)
     with contextlib.suppress(OSError):  # a rank that joins again has put its failure behind it
-        os.truncate(journal.path(TERMINATED), 0)
+        os.truncate(current_session().writer.path(TERMINATED), 0)
         os.lseek(_descriptor, 0, os.SEEK_SET)
         os.write(_descriptor, b"rank %d\n" % rank)
 
@@ -47,7 +47,7 @@ def disarm() -> None:
     global _descriptor
     if _descriptor >= 0 and sys.platform != "win32":
         _descriptor = -1
-        journal.remove(TERMINATED)
+        current_session().writer.remove(TERMINATED)
         if _registered and _is_unhandled():  # else it would undo the job's own handler
             faulthandler.unregister(signal.SIGTERM)
 

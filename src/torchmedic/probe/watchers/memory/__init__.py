@@ -8,9 +8,11 @@ import re
 from typing import Any
 
 from ... import REPLAY, TRIAL
-from ...core.progress import progress
+from ...core import events
+from ...core.session import current_session
+from ...core.sheet import call_after
 from ...core.watcher import Watcher
-from .. import errors
+from .. import errors as errors
 
 RAN_OUT = r"out of memory|DefaultCPUAllocator|bad_alloc|Cannot allocate memory"
 HANDLED_EXAMINED = 2  # a search for the batch size may run out many times
@@ -33,10 +35,10 @@ def install(watcher: Watcher) -> None:
         steps = 1
         with contextlib.suppress(MemoryError):  # the job is about to meet it too
             steps = keeper().look()
-        progress.after(steps, guarded_look)
+        call_after(steps, guarded_look)
 
     def failed(error: Exception, fatal: bool) -> None:
-        identity = id(error), progress.events
+        identity = id(error), current_session().progress.events
         if identity in examined or not (fatal or len(examined) < HANDLED_EXAMINED):
             return
         message = next((text for text in error.args if type(text) is str), "")
@@ -50,8 +52,7 @@ def install(watcher: Watcher) -> None:
             with contextlib.suppress(MemoryError):
                 keeper().end()
 
-    guarded_look, listener = watcher.guard(look), watcher.guard(failed)
-    progress.after(1, guarded_look)
-    errors.on_any.append(listener)
-    watcher.keep(lambda: errors.on_any.remove(listener))
+    guarded_look = watcher.guard(look)
+    call_after(1, guarded_look)
+    watcher.subscribe(events.error_recorded, failed)
     watcher.at_end(end)

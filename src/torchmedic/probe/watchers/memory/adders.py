@@ -37,7 +37,7 @@ class Statement(NamedTuple):
     def parts(self) -> Iterator[ast.AST]:
         return (node for part in source.expressions(self.node) for node in ast.walk(part))
 
-    def place(self) -> dict[str, Any] | None:
+    def place(self) -> Any:
         return frame_at(Site(self.file, self.node.lineno, self.function))
 
 

@@ -16,10 +16,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ...core import journal
-from ...core.allowance import Allowance
-from ...core.backward_passes import passes
-from ...core.progress import progress
+from ...core.backward_passes import BackwardPasses
+from ...core.scheduler import TimeBudget
+from ...core.session import current_session
 from ...core.sheet import Sheet
 from . import meters
 from .meters import HOST
@@ -40,20 +39,20 @@ MAX_READINGS = 24
 class Keeper:
     def __init__(self) -> None:
         self._footprints, self._growths = Sheet("footprints"), Sheet("growths")
-        self._allowance = Allowance(free_seconds=0.05, share=0.0005)
+        self._allowance = TimeBudget(free_seconds=0.05, share=0.0005)
         self._tracks: Tracks | None = None
         self._grown: list[dict[str, Any]] = []
         self._census: dict[str, dict[str, Any]] = {}
         self._history: dict[str, list[tuple[int, int]]] = {}
         self._surveyed: dict[str, int] = {}  # the readings at the last thorough survey
         self._next_survey = FIRST_SURVEY
-        self._read = (0, progress.seconds())
+        self._read = (0, current_session().progress.seconds())
         self._written_at = 0.0
         self._rang = False
 
     def look(self) -> int:
         """Returns the number of steps until the next look."""
-        started, step, used = perf_counter(), progress.steps, meters.in_use()
+        started, step, used = perf_counter(), current_session().progress.steps, meters.in_use()
         for census in self._census.values():
             census["at_failure"] = False  # the job has gone on
         if not self._surveyed:
@@ -69,7 +68,7 @@ class Keeper:
             self._allowance.spend(started)
         if rose or started > self._written_at + READING_SECONDS:
             self._write(used)
-        now = progress.seconds()
+        now = current_session().progress.seconds()
         (earlier, then), self._read = self._read, (step, now)
         in_time = (step - earlier) * READING_SECONDS / max(now - then, 1e-9)
         until_survey = self._next_survey - step if self._next_survey > step else step
@@ -93,15 +92,19 @@ class Keeper:
         from .walk import Walk
 
         self._tracks = self._tracks or Tracks()
-        epoch = passes.lanes[0].ordinal if passes.lanes else None
+        epoch = (
+            BackwardPasses.current().epochs[0].ordinal if BackwardPasses.current().epochs else None
+        )
         with torch._C.DisableTorchFunction():
             walk = Walk(frames, most)
-            now = Moment(progress.steps, progress.seconds(), epoch)
+            now = Moment(
+                current_session().progress.steps, current_session().progress.seconds(), epoch
+            )
             self._tracks.update(walk, now, thorough=most > GLANCE)
             if most > GLANCE:
                 from . import census
 
-                taken = {"step": progress.steps, "at_failure": most == FINAL}
+                taken = {"step": current_session().progress.steps, "at_failure": most == FINAL}
                 self._census = {d: {**c, **taken} for d, c in census.take(walk, most).items()}
         grown = growth.facts(self._tracks, walk.files)
         if grown or self._grown:
@@ -111,7 +114,7 @@ class Keeper:
         urgent = any(fact["bytes"] > ALARMING_BYTES and fact["step_nodes"] for fact in grown)
         if urgent and not self._rang and most < FINAL:
             self._rang = True
-            journal.ring_bell()
+            current_session().writer.notify_supervisor()
 
     def _write(self, used: dict[str, int]) -> None:
         self._written_at = perf_counter()
@@ -122,9 +125,9 @@ class Keeper:
         history = self._history.setdefault(device, [])
         if len(history) > 1 and history[-1][0] < history[-2][0] * 1.2:
             history.pop()  # so that they are spaced ever more widely
-        history.append((progress.steps, used))
+        history.append((current_session().progress.steps, used))
         fact: dict[str, Any] = {
-            "origin": {"step": progress.steps},
+            "origin": {"step": current_session().progress.steps},
             "device": device,
             "used": used,
             "history": history[-MAX_READINGS:],
@@ -135,7 +138,11 @@ class Keeper:
             shared = room.kind in ("ram", "cgroup") and ranks.isdecimal()
             fact["room"] = {**room._asdict(), "sharers": int(ranks) if shared else 1}
         if device == HOST:
-            sizes = [meters.resident(pid) for lane in passes.lanes for pid in lane.feed.pids]
+            sizes = [
+                meters.resident(pid)
+                for lane in BackwardPasses.current().epochs
+                for pid in lane.loader.pids
+            ]
             fact["workers"] = [size for size in sizes if size]
         return fact
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...core.own_code import is_own, is_own_file
-from ...core.watcher import is_ours
+from ...core.probe_frames import is_ours
 from . import objects
 from .objects import ATOMS, Kind, Kinds
 

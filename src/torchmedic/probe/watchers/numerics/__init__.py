@@ -19,13 +19,15 @@ from torch._C._autograd import _get_sequence_nr as next_node
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ... import STOP
-from ...core import device_values, journal, optimizers, steps
-from ...core.allowance import Allowance
-from ...core.backward_passes import MAX_PASSES, BackwardPass, Epoch, passes
-from ...core.loss_history import history
+from ...core import device_values, events, optimizers
+from ...core.backward_passes import MAX_PASSES, BackwardPass, BackwardPasses, Epoch
+from ...core.loss_history import LossHistory
 from ...core.optimizers import OptimizerState
-from ...core.progress import progress
-from ...core.watcher import Hook, Watcher, calling_after
+from ...core.scheduler import TimeBudget
+from ...core.session import Hook, current_session
+from ...core.steps import StepCounter
+from ...core.watcher import Watcher
+from ...core.wrapper_importlib_bootstrap import calling_after
 
 if TYPE_CHECKING:
     from ...core.own_code import Site
@@ -54,7 +56,7 @@ class Sentry:
     def __init__(self) -> None:
         self.stops = bool(os.environ.get(STOP))
         self.gives_grace = True  # to a job that seems to handle a NaN by itself
-        self.losses = history.losses
+        self.losses = LossHistory.current().losses
         self.passes = 0  # and batches that were skipped before their backward pass
         self.current: OptimizerState | None = None  # the optimizer that took the latest passes
         self.watcher: Watcher | None = None
@@ -75,8 +77,8 @@ class Sentry:
         self._scaled, self._scale = False, math.inf
         self._gauge = device_values.AsyncScalarReader()
         self._on_host = True
-        self._all = Allowance(free_seconds=0.015, share=0.001)
-        self._sentinels = Allowance(free_seconds=0.02, share=0.005)
+        self._all = TimeBudget(free_seconds=0.015, share=0.001)
+        self._sentinels = TimeBudget(free_seconds=0.02, share=0.005)
 
     @property
     def incidents(self) -> Incidents:
@@ -96,17 +98,17 @@ class Sentry:
 
     def backward_done(self, args: Args, gradients: object) -> None:
         self._node = next_node()
-        if passes.coasting is not None and not gradients:
+        if BackwardPasses.current().fast_path is not None and not gradients:
             loss = args[0][0]
             plain = type(loss) is torch.Tensor and loss.is_cpu and not loss.ndim
             if plain and math.isfinite(value := loss.item()):
-                self.losses.append((progress.steps, value))
+                self.losses.append((current_session().progress.steps, value))
                 self.passes += 1
                 self._coast -= 1
                 if not self._coast:
-                    passes.stop_coasting()
+                    BackwardPasses.current().leave_fast_path()
                 return
-            passes.stop_coasting(mid_pass=True)
+            BackwardPasses.current().leave_fast_path(mid_pass=True)
         if gradients or len(args[0]) != 1 or _graph_task() != -1:
             return  # `autograd.grad`, or a checkpoint's inner pass
         if torch._C._len_torch_dispatch_stack():
@@ -125,8 +127,8 @@ class Sentry:
                 if loss.device.type not in ("cpu", "cuda", "meta"):
                     _note_unwatched(loss.device.type)
                 return
-        steps.count_unhooked()
-        made, batch = passes.finish(progress.steps), self._batch
+        StepCounter.current().count_compiled_step()
+        made, batch = BackwardPasses.current().finish(current_session().progress.steps), self._batch
         self.passes += 1
         if len(batch) < MAX_PASSES:
             batch.append(made)
@@ -169,7 +171,7 @@ class Sentry:
 
     def _training(self) -> OptimizerState | None:
         """The optimizer that the next step is expected of."""
-        return optimizers.awaited() or self.current
+        return optimizers.awaiting_first_step() or self.current
 
     def _skip(
         self,
@@ -216,7 +218,7 @@ class Sentry:
         """Called when an optimizer is freed and at the end, while the last loss may still exist."""
         first, now = self._node, next_node()
         skipping = self._skips and self._skips.is_skipping
-        known = self.current or optimizers.newest
+        known = self.current or optimizers.newest()
         if now <= first or known is None or skipping:
             return
         from .handling import leaves_at_nan
@@ -227,7 +229,7 @@ class Sentry:
             self.discarded.look_back(first, may_leave)
 
     def stepping(self, optimizer: Any, args: Args, keywords: dict[str, Any]) -> Any:
-        if passes.coasting is not None:
+        if BackwardPasses.current().fast_path is not None:
             return None
         if keywords or len(args) > 1:
             closure = args[1] if len(args) > 1 else keywords.get("closure")
@@ -247,12 +249,12 @@ class Sentry:
         return None
 
     def _take_passes(self, optimizer: Any) -> tuple[OptimizerState, list[BackwardPass]]:
-        known, batch = optimizers.known(optimizer), self._batch
+        known, batch = optimizers.state_of(optimizer), self._batch
         if batch:
             self._batch, self._stepped = [], batch
             if known is not self.current:
                 self._take_turn(known, batch)
-            history.rates.append((batch[0].step, optimizer.param_groups[0].get("lr")))
+            LossHistory.current().rates.append((batch[0].step, optimizer.param_groups[0].get("lr")))
         return known, batch
 
     def _take_turn(self, known: OptimizerState, batch: list[BackwardPass]) -> None:
@@ -267,7 +269,7 @@ class Sentry:
                 self._skips.finish(dropped=True)
                 self._skips = None
         self.current, known.last_step = known, step
-        history.turns.append((step, known.model))
+        LossHistory.current().turns.append((step, known.model))
 
     def check(self, optimizer: Any) -> None:
         if _graph_task() != -1:
@@ -297,13 +299,17 @@ class Sentry:
 
         Megatron calls the autograd engine itself, and other jobs fill in `grad` by hand.
         """
-        known, stepped = optimizers.known(optimizer), self._stepped
+        known, stepped = optimizers.state_of(optimizer), self._stepped
         if known is not self.current and stepped and known.shared_step != stepped[0].step:
             # A second optimizer for the same passes. By default the next loss speaks for it.
-            known.shared_step, known.last_step = stepped[0].step, progress.steps
-            few = progress.steps - stepped[0].step < MAX_OPTIMIZERS
-            return self.stops and few and optimizers.started(known).model != history.turns[-1][1]
-        if known.inner or (stepped and stepped[0].step == progress.steps):
+            known.shared_step, known.last_step = stepped[0].step, current_session().progress.steps
+            few = current_session().progress.steps - stepped[0].step < MAX_OPTIMIZERS
+            return (
+                self.stops
+                and few
+                and optimizers.started(known).model != LossHistory.current().turns[-1][1]
+            )
+        if known.inner or (stepped and stepped[0].step == current_session().progress.steps):
             return False  # a part of the step that was just checked
         if known.last_step >= 0 and not known.lacks_backward and known is self.current:
             return False  # as in Lightning, which steps also after a batch that was skipped
@@ -313,8 +319,8 @@ class Sentry:
         if torch._C._len_torch_dispatch_stack():
             return False
         known.lacks_backward = True
-        several = any(len(lane.waiting) > 1 for lane in passes.fresh)
-        made = passes.finish(progress.steps)
+        several = any(len(lane.waiting) > 1 for lane in BackwardPasses.current().fresh)
+        made = BackwardPasses.current().finish(current_session().progress.steps)
         self._batch.append(made._replace(batches=[]) if several else made)
         self.passes += 1
         self._node, self._on_host = next_node(), False
@@ -323,14 +329,14 @@ class Sentry:
 
     def _coast_if_quick(self, passes_in_step: int) -> None:
         """In steps of a millisecond even the bookkeeping shows, so look at the loss alone."""
-        now, step = perf_counter(), progress.steps
+        now, step = perf_counter(), current_session().progress.steps
         (then, earlier), self._checked = self._checked, (now, step)
         quick = now - then < QUICK_STEP_SECONDS * (step - earlier)
         if not (quick and passes_in_step == 1 and step > CAREFUL_STEPS):
             return
         busy = self.stops or self._scaled or (self._incidents and self._incidents.open)
         settled = step > self._turn + MIN_STEPS_ALONE and self.passes >= self._closely_until
-        if settled and not busy and passes.start_coasting():
+        if settled and not busy and BackwardPasses.current().enter_fast_path():
             self._coast = COASTING_STEPS
 
     def _check_on_host(
@@ -465,7 +471,7 @@ class Sentry:
         from ...postmortem.capsule.saving import wait_for_peers
 
         alert.save(stopped=True)
-        journal.ring_bell()
+        current_session().writer.notify_supervisor()
         wait_for_peers()
         raise SystemExit(STOPPED)
 
@@ -493,14 +499,16 @@ class Sentry:
         if torch._C._len_torch_dispatch_stack():
             return
         if any(math.isnan(p.sum().item()) and p.isnan().any() for p in dense):
-            last = BackwardPass(max(progress.steps - 1, 0), [], None)
+            last = BackwardPass(max(current_session().progress.steps - 1, 0), [], None)
             self.incidents.report("weights", [last], None, self.current, True)
 
 
 @functools.cache
 def _note_unwatched(device: str) -> None:
     unless = " without --stop" * (device == "mps")
-    journal.gap(f"NaN is not looked for on {device}{unless}: each check would wait for the device")
+    current_session().writer.gap(
+        f"NaN is not looked for on {device}{unless}: each check would wait for the device"
+    )
 
 
 sentry = Sentry()
@@ -512,10 +520,9 @@ def install(watcher: Watcher) -> None:
     watcher.keep(register_optimizer_step_pre_hook(watcher.guard(sentry.stepping)))
     wrap_scalers(watcher, "scale", after=sentry.scaled)
     wrap_scalers(watcher, "update", after=sentry.scale_updated)
-    passes.on_unused = watcher.guard(sentry.batch_unused)
-    optimizers.end_listeners.append(watcher.guard(sentry.look_back))
+    watcher.subscribe(events.batch_unused, sentry.batch_unused)
     watcher.at_end(sentry.finish)
-    watcher.at_end(optimizers.end_listeners.clear)
+    watcher.at_end(watcher.subscribe(events.optimizer_freed, sentry.look_back))
 
 
 def wrap_scalers(watcher: Watcher, name: str, **hooks: Hook) -> None:

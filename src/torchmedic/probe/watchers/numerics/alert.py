@@ -8,28 +8,28 @@ from typing import Any
 
 import torch
 
-from ...core import device_values, journal, optimizers
-from ...core.allowance import Allowance
-from ...core.backward_passes import BackwardPass, passes
+from ...core import device_values, optimizers
+from ...core.backward_passes import BackwardPass, BackwardPasses
 from ...core.batch_fields import field_name
-from ...core.loss_history import history
+from ...core.loss_history import LossHistory
 from ...core.optimizers import OptimizerState
 from ...core.own_code import Site, frame_at, site_of
-from ...core.progress import progress
-from ...core.recent_batches import BatchRecord, Field, ring
+from ...core.recent_batches import BatchRecord, Field, RecentBatches
+from ...core.scheduler import TimeBudget
+from ...core.session import current_session
 from ...introspect import datasets
 from ...introspect.tensors import plain, true_rows
 from ...postmortem import Record
 from ...postmortem.capsule import saving, weights
+from ...postmortem.capsule.saving import Capsules
 
 IGNORED_LABEL = -100
 MAX_FILES = 64  # of one kind; the last is used again for all later models
 _FILES = {"loss": "nan-loss.json", "skipped": "nan-skips.json"}
 
 _files: dict[str, dict[int | None, str]] = {}
-_standing: set[Alert] = set()  # the harmful ones that the job has not got over
 # A job that rolls back, or a sweep, may meet any number of them.
-_costly = Allowance(free_seconds=5.0, share=0.02)
+_costly = TimeBudget(free_seconds=5.0, share=0.02)
 
 
 class Alert:
@@ -54,7 +54,7 @@ class Alert:
             "what": what,
             "loss": None if loss is None else str(loss),
             "since": since,
-            "history": history.rows(self.model, since, self.step),
+            "history": LossHistory.current().rows(self.model, since, self.step),
         }
 
     def name_parameters(self, late: bool) -> None:
@@ -72,10 +72,10 @@ class Alert:
             self._guilty = []
         record.update(changes)
         over = record.get("recovered") or record.get("dropped") or record.get("streak") == 0
-        self.withdraw() if over or self.what == "loss" else _standing.add(self)
-        progress.save()
-        head = {"rank": progress.rank(), "step": self.step, "model": self.model}
-        journal.save(self._file(), {**head, "alert": record})
+        self.withdraw() if over or self.what == "loss" else Capsules.current().non_finite.add(self)
+        current_session().progress.save()
+        head = {"rank": current_session().progress.rank(), "step": self.step, "model": self.model}
+        current_session().writer.save(self._file(), {**head, "alert": record})
 
     def _file(self) -> str:
         kind = _FILES.get(self.what, "nan.json")
@@ -84,15 +84,15 @@ class Alert:
         return names.setdefault(self.model, name)
 
     def withdraw(self) -> None:
-        _standing.discard(self)
+        Capsules.current().non_finite.discard(self)
 
     def save_capsule(self, guilty: list[BackwardPass], no_weights: str) -> None:
         """A process has one capsule: that of the first fault that still stands."""
         started = perf_counter()
         due = started >= _costly.due_at or self.record.get("stopped")
-        if not due or any(other.model != self.model for other in _standing):
+        if not due or any(other.model != self.model for other in Capsules.current().non_finite):
             return
-        if self.what in _FILES and _standing - {self}:
+        if self.what in _FILES and Capsules.current().non_finite - {self}:
             return
         if self._known and optimizers.follows_another(self._known):
             # A relaunch would hand the batch and the weights to the model that comes first.
@@ -102,14 +102,9 @@ class Alert:
         _costly.spend(started)
 
 
-def was_raised() -> bool:
-    """Whether a capsule of a harmful value exists, which a later crash must not replace."""
-    return bool(_standing)
-
-
 def _with_same_batch(guilty: list[BackwardPass]) -> list[BackwardPass]:
     """A GAN makes several passes over one batch, and a replay has to go through them all."""
-    recent = list(passes.recent)
+    recent = list(BackwardPasses.current().recent)
     at = next((n for n, made in enumerate(recent) if made is guilty[0]), 0)
     start = at
     while start and recent[at].batches and recent[start - 1].batches == recent[at].batches:
@@ -149,9 +144,11 @@ def bad_input(delivery: BatchRecord, field: Field, even_if_usual: bool = False) 
     # Missing values that the model masks, and -inf masks, are in the earlier batches too.
     earlier = (
         other.tensor
-        for each in ring.newest_first()
+        for each in RecentBatches.current().newest_first()
         for other in each.fields
-        if each.feed is delivery.feed and each.number < delivery.number and other.path == field.path
+        if each.loader is delivery.loader
+        and each.number < delivery.number
+        and other.path == field.path
     )
     if not even_if_usual and any(
         t is not None and not device_values.are_finite([t]) for t in earlier
@@ -175,7 +172,7 @@ def bad_input(delivery: BatchRecord, field: Field, even_if_usual: bool = False) 
 
 def named_rows(delivery: BatchRecord, rows: list[int], of_rows: int) -> list[Any]:
     """The samples in these rows, where a row is certain to be that sample's."""
-    feed = delivery.feed
+    feed = delivery.loader
     if delivery.keys and len(delivery.keys) == of_rows:
         return [delivery.keys[row] for row in rows]
     indices = datasets.indices_of(feed, delivery.indices)

@@ -19,12 +19,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch._C._autograd import _get_sequence_nr as next_node
 
-from ...core import loaders, optimizers
-from ...core.allowance import Allowance
-from ...core.backward_passes import BackwardPass, Epoch, passes, signature
+from ...core import events, optimizers
+from ...core.backward_passes import BackwardPass, BackwardPasses, Epoch
 from ...core.hidden_hook import HiddenHook
 from ...core.own_code import Site, is_own, site_of
-from ...core.progress import progress
+from ...core.scheduler import TimeBudget
+from ...core.session import current_session
 from ...introspect.frame_locals import drop_snapshot
 from ...introspect.heap import instances
 
@@ -45,13 +45,11 @@ class Discarded:
         self._since = 0  # the first autograd node of the batch that is being followed
         self._losses: dict[int, torch.Tensor] = {}  # by autograd node
         self._site: Site | None = None
-        self._searches = Allowance(free_seconds=0.5, share=0.005)
+        self._searches = TimeBudget(free_seconds=0.5, share=0.005)
         assert sentry.watcher
         self._profiler = HiddenHook("profile", sentry.watcher.guard(self._on_event))
         sentry.watcher.keep(self.stop_following)
-        ended = sentry.watcher.guard(lambda _feed: self.abandon(sys._getframe()))
-        loaders.end_listeners.append(ended)
-        sentry.watcher.keep(functools.partial(loaders.end_listeners.remove, ended))
+        sentry.watcher.subscribe(events.epoch_ended, lambda _: self.abandon(sys._getframe()))
 
     def batch_discarded(self, lane: Epoch, first_node: int, is_first: bool) -> None:
         """This lane's last batch made a graph from `first_node` on, and had no backward pass."""
@@ -72,7 +70,9 @@ class Discarded:
                 drop_snapshot(frame)
             frame = frame.f_back
         losses, self._losses = list(self._losses.values()), {}
-        made = BackwardPass(progress.steps, [lane.waiting[-1]], passes.rng)
+        made = BackwardPass(
+            current_session().progress.steps, [lane.waiting[-1]], BackwardPasses.current().rng
+        )
         site, self._site = self._site or site_of(sys._getframe()), None
         self._next_check = 2 * self._count
         self._sentry.if_not_finite(losses, functools.partial(self._skipped, made, site))
@@ -119,7 +119,9 @@ class Discarded:
         `may_leave`: the source has a way out of its loop for such a loss.
         """
         started = perf_counter()
-        if started < self._searches.due_at or not all(map(is_for_training, passes.fresh)):
+        if started < self._searches.due_at or not all(
+            map(is_for_training, BackwardPasses.current().fresh)
+        ):
             return
         node, loss = max(
             _losses_among(instances(torch.Tensor)[0], first_node),
@@ -131,18 +133,18 @@ class Discarded:
             return
         count = (node - first_node + 1) // max(_nodes_of_one_pass(loss, first_node), 1)
         if count >= MIN_UNSEEN or (may_leave and count == 1):
-            made = BackwardPass(progress.steps, [], None)
+            made = BackwardPass(current_session().progress.steps, [], None)
             report = functools.partial(self._sentry.skipped_before_backward, count, made)
             self._sentry.if_not_finite([loss.detach()], lambda value: report(value, None, True))
 
 
 def is_for_training(lane: Epoch) -> bool:
     """An evaluation without `no_grad` makes graphs too."""
-    feed = lane.feed
-    trained = (other.feed for other in passes.lanes)
-    if any(other.built == feed.built and signature(other) == signature(feed) for other in trained):
+    feed = lane.loader
+    trained = (other.loader for other in BackwardPasses.current().epochs)
+    if any(other.built == feed.built and other.signature == feed.signature for other in trained):
         return True
-    return optimizers.awaited() is not None
+    return optimizers.awaiting_first_step() is not None
 
 
 @functools.lru_cache(maxsize=64)

@@ -8,7 +8,7 @@ import linecache
 import re
 import sys
 
-from ...core.backward_passes import passes
+from ...core.backward_passes import BackwardPasses
 from ...core.optimizers import OptimizerState
 from ...core.own_code import own_lines
 
@@ -42,7 +42,7 @@ class GracePeriod:
 
 def epoch() -> int | None:
     """A number that changes with each epoch, if there is a DataLoader."""
-    lanes = passes.fresh or passes.lanes
+    lanes = BackwardPasses.current().fresh or BackwardPasses.current().epochs
     return lanes[-1].ordinal if lanes else None
 
 

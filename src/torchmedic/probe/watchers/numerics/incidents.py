@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ...core import journal, optimizers
+from ...core import optimizers
 from ...core.backward_passes import BackwardPass
-from ...core.loss_history import history
+from ...core.loss_history import LossHistory
 from ...core.optimizers import OptimizerState
-from ...core.progress import progress
+from ...core.session import current_session
 from ...postmortem.capsule import weights
 from .alert import Alert
 from .handling import GracePeriod
@@ -58,7 +58,7 @@ class Incidents:
             alert = Alert("loss", guilty, loss, known)
             alert.save()
             alert.save_capsule(guilty, "training had moved on" if late else "")
-            journal.ring_bell()
+            current_session().writer.notify_supervisor()
 
     def report(
         self,
@@ -82,7 +82,9 @@ class Incidents:
             alert = Alert(what, guilty, loss, known, since)
             alert.name_parameters(late)
             alert.record.update(spoiled=spoiled, stopped=stops)
-        incident = self._latest[model] = Incident(alert, known, grace, progress.steps)
+        incident = self._latest[model] = Incident(
+            alert, known, grace, current_session().progress.steps
+        )
         if earlier and earlier.known is known:
             incident.times, incident.lost_steps = earlier.times + 1, earlier.lost_steps
             incident.told = earlier.told
@@ -115,7 +117,7 @@ class Incidents:
             own.known, own.lost_steps = known, 0
             own.grace.in_sweep = False  # the loop builds new optimizers for the same weights
             self._check_recovery(own)
-        own.last_step = progress.steps
+        own.last_step = current_session().progress.steps
         own.lost_steps += 1
         return known.model in self._spoiled
 
@@ -129,7 +131,7 @@ class Incidents:
         if not _is_due(self._checks):
             return
         current = self._sentry.current
-        every = [optimizers.known(optimizer) for optimizer in optimizers.living()]
+        every = [optimizers.state_of(optimizer) for optimizer in optimizers.living()]
         since = current.first_step if current else 0
         active = [k for k in every if k is current or not 0 <= k.last_step < since]
         for known in sorted(active, key=lambda each: each is not current) if every else [None]:
@@ -152,7 +154,7 @@ class Incidents:
     def finish(self) -> None:
         """A sweep's last trial has no next one to show that it was dropped."""
         self.recheck()
-        last_turns = {model: step for step, model in history.turns}
+        last_turns = {model: step for step, model in LossHistory.current().turns}
         finite = [step for model, step in last_turns.items() if model not in self._latest]
         for each in [] if hasattr(sys, "last_value") else self.open:  # that job has crashed
             follows = each.known and min(finite, default=math.inf) < each.known.first_step
@@ -169,9 +171,9 @@ class Incidents:
             self.open.remove(incident)
             del self._spoiled[incident.alert.model]
             self._checks = self._rechecks = 0
-            incident.recovered_at = progress.steps or 1
+            incident.recovered_at = current_session().progress.steps or 1
             # With a new optimizer it is the next trial that begins, and no step of that is lost.
-            lost = 0 if optimizers.awaited() else incident.lost_steps
+            lost = 0 if optimizers.awaiting_first_step() else incident.lost_steps
             incident.alert.save(recovered=True, lost_steps=lost)
 
         return recover
@@ -192,7 +194,7 @@ class Incidents:
     def _tell(self, incident: Incident) -> None:
         if not incident.told:
             incident.told = True
-            journal.ring_bell()
+            current_session().writer.notify_supervisor()
 
 
 def _is_due(count: int) -> bool:

@@ -6,10 +6,10 @@ from collections import deque
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ...core import journal
 from ...core.backward_passes import MAX_PASSES, BackwardPass
 from ...core.optimizers import OptimizerState
-from ...core.progress import progress
+from ...core.session import current_session
+from ...core.sheet import call_after
 from . import handling
 from .alert import Alert
 
@@ -98,11 +98,11 @@ class Skips:
             alert = self.save()
             if is_news:
                 alert.save_capsule([latest], "")
-                journal.ring_bell()
+                current_session().writer.notify_supervisor()
             if stops:
                 sentry.stop(alert)
             if sentry.watcher:  # the job may get out of it, and be killed later
-                progress.after(1, sentry.watcher.guard(self.finish))
+                call_after(1, sentry.watcher.guard(self.finish))
 
     def _trained(self) -> int:
         return max(self._sentry.passes - self._before - self._skipped, 0)

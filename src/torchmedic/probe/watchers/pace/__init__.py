@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ...core.progress import progress
-from ...core.sheet import Sheet
+from ...core.session import current_session
+from ...core.sheet import Sheet, call_after
 from ...core.watcher import Watcher
 
 WARM_UP_STEPS = 2  # DDP rebuilds its buckets in the second
@@ -25,9 +25,9 @@ def install(watcher: Watcher) -> None:
             stack_sampler.listen(Pacer(watcher))
 
     def about_to_train(_args: tuple[Any, ...], _: None) -> None:
-        if os.getpid() not in started_in and progress.world() > 1:
+        if os.getpid() not in started_in and current_session().progress.world() > 1:
             started_in.add(os.getpid())
-            progress.after(WARM_UP_STEPS, watcher.guard(warmed_up))
+            call_after(WARM_UP_STEPS, watcher.guard(warmed_up))
 
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
     if restarts.isdecimal() and int(restarts):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...core.own_code import Site, frame_at, site_of
-from ...core.progress import progress
+from ...core.session import current_session
 from ...core.sheet import Sheet
 from ...core.stack_sampler import CpuTimes, StackSample
 from ...core.watcher import Watcher
@@ -42,7 +42,7 @@ class Pacer:
         self.watcher = watcher
         self._schedule = CpuTimes()
         self._sheet = Sheet("paces")
-        self._world = progress.world()
+        self._world = current_session().progress.world()
         self._steps: dict[int, Step] = {}
         self._start: tuple[int, float, float] | None = None  # step, time and time in the queue
         self._stretches: list[dict[str, float]] = []
@@ -56,13 +56,13 @@ class Pacer:
         return _doing(frame)
 
     def note(self, doing: tuple[str, Site | None], look: StackSample) -> None:
-        step, now = progress.steps, look.now
+        step, now = current_session().progress.steps, look.now
         self._looks += 1
         if step not in self._steps:
             start = self._start = self._start or (step, now, self._queued())
             if step - start[0] >= STRETCH_STEPS and now - start[1] >= STRETCH_SECONDS:
                 self._close(start, step, now, look.interval)
-            self._steps[step] = Step(progress.events, defaultdict(float))
+            self._steps[step] = Step(current_session().progress.events, defaultdict(float))
         self._steps[step].seconds[doing] += look.seconds
 
     def close(self) -> None:
@@ -79,7 +79,10 @@ class Pacer:
         usual = statistics.median([*unseen, *(each.spent(WORKING) for each in seen.values())])
         stretch = {"steps": steps, "seconds": now - start[1], "queued": self._start[2] - start[2]}
         stretch.update({WORKING: 0, LOADING: 0, WAITING: 0, "parts": 1})
-        ends = [*((number, each.events) for number, each in seen.items()), (step, progress.events)]
+        ends = [
+            *((number, each.events) for number, each in seen.items()),
+            (step, current_session().progress.events),
+        ]
         batches = [(b[1] - a[1]) // (b[0] - a[0]) for a, b in itertools.pairwise(ends)]
         self._batches.extend(batches)
         most_batches = PAUSE * statistics.median(self._batches or [0])

@@ -8,7 +8,7 @@ from typing import Any
 from torch.optim import optimizer as hooks
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ...core.progress import progress
+from ...core.session import current_session
 from ...core.sheet import Sheet
 from ...core.side_table import SideTable
 from ...core.watcher import Watcher
@@ -46,7 +46,7 @@ class Ledger:
         for replica in self.replicas.notes():
             if getattr(replica.wrapper(), "reducer", None) is args[0]:
                 replica.synced += 1
-                replica.synced_in = progress.steps
+                replica.synced_in = current_session().progress.steps
 
     def _of(self, optimizer: Any) -> list[Replica]:
         found = self._stepped_by.get(optimizer)
@@ -57,7 +57,7 @@ class Ledger:
         return found
 
     def _stepping(self, optimizer: Any, *_: object) -> None:
-        self._step = progress.steps
+        self._step = current_session().progress.steps
         for replica in self._of(optimizer):
             if replica.is_due():
                 with _disable_current_modes():
@@ -68,18 +68,20 @@ class Ledger:
 
     def _write_if_due(self) -> None:
         """Writing all readings takes longer than making one."""
-        old = progress.seconds() > self._written_at + LONGEST_SECONDS
+        old = current_session().progress.seconds() > self._written_at + LONGEST_SECONDS
         if old or self._step >= self._written_in * SPACING:
             self._write()
 
     def _write(self) -> None:
         if self._unwritten:
             self._unwritten = False
-            self._written_in, self._written_at = self._step, progress.seconds()
+            self._written_in, self._written_at = self._step, current_session().progress.seconds()
             self._sheet.write(list(self._records.values())[-MAX_RECORDS:])
 
     def _stepped(self, optimizer: Any, *_: object) -> None:
-        if progress.steps > self._step:  # else this one is stepped by another optimizer
+        if (
+            current_session().progress.steps > self._step
+        ):  # else this one is stepped by another optimizer
             for replica in self._of(optimizer):
                 replica.stepped(optimizer, self._step, self._watcher)
 

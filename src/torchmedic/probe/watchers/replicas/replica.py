@@ -117,7 +117,7 @@ class Replica:
             "first_rank": min(self.group),
             "copies": len(self.group),
             "built": frame_at(self.built),
-            "optimizer": frame_at(optimizers.known(optimizer).built),
+            "optimizer": frame_at(optimizers.state_of(optimizer).built),
             "parameters": self._parameters,
             "readings": [*self._first, *self._last],
             "updates": self._steps,

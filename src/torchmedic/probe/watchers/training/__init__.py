@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 from types import SimpleNamespace
@@ -11,9 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from ... import REPLAY, TRIAL
-from ...core import loaders, steps
-from ...core.modules import Roll
+from ...core import events
 from ...core.own_code import Site, site_of
+from ...core.probe_frames import calling_frame
+from ...core.session import current_session
 from ...core.side_table import SideTable
 from ...core.watcher import Watcher
 from .first_step import FirstStep
@@ -35,7 +35,7 @@ class Switched(NamedTuple):
 
 
 switches: SideTable[Switched] = SideTable()
-scalers: Roll[None] = Roll()
+scalers: SideTable[None] = SideTable()
 
 
 class Porter:
@@ -106,7 +106,8 @@ class Porter:
             self._inspector.optimizer_began(optimizer)
 
     def switched(self, args: Args, _: object) -> None:
-        caller = sys._getframe(3)  # above the guard and the wrapper
+        caller = calling_frame()
+        assert caller
         loading = "pretrained" in caller.f_code.co_name
         note = Switched(site_of(caller), torch.is_grad_enabled(), loading)
         inner = vars(args[0]).get("_modules", {})
@@ -127,19 +128,14 @@ def install(watcher: Watcher) -> None:
     watcher.wrap(torch.nn.Module, "__init__", after=watcher.guard(porter.module_built))
     watcher.wrap(torch.optim.Optimizer, "__init__", after=watcher.guard(porter.optimizer_built))
     watcher.wrap(torch.amp.GradScaler, "__init__", after=lambda args, _: scalers.put(args[0], None))
-    for listeners, hook in (
-        (loaders.epoch_listeners, watcher.guard(porter.epoch_began)),
-        (steps.first_step_listeners, watcher.guard(porter.optimizer_began)),
-        (loaders.end_listeners, watcher.guard(porter.epoch_ended)),
-    ):
-        listeners.append(hook)
-        watcher.keep(functools.partial(listeners.remove, hook))
+    watcher.subscribe(events.epoch_started, porter.epoch_began)
+    watcher.subscribe(events.first_step_finished, porter.optimizer_began)
+    watcher.subscribe(events.epoch_ended, porter.epoch_ended)
 
 
 def _is_timed() -> bool:
     """A look would show in a profile of a few steps."""
     if not os.environ.get(TRIAL):
         return False
-    from ...modes.trial import plan
 
-    return bool(plan()["kind"] != "check")
+    return bool(current_session().settings.plan["kind"] != "check")

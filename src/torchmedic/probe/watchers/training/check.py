@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from ... import TRIAL
-from ...core import device_values, journal, model_numbers, optimizers
+from ...core import device_values, model_numbers, optimizers
 from ...core.optimizers import OptimizerState
 from ...core.own_code import Site, frame_at, site_of
-from ...core.progress import progress
+from ...core.session import current_session
 from ...core.sheet import Sheet
 from ...introspect.autograd_graph import Graph, Node, ancestors
 from ...introspect.module_tree import Census, Record
@@ -64,7 +64,7 @@ class Backward:
     def loss(self) -> tuple[object, ...]:
         """The same for the passes of one loss, and another for a GAN's second or a later trial."""
         reached = (self.holders[key] for key in self.reached if key in self.holders)
-        first = itertools.islice(dict.fromkeys(map(optimizers.known, reached)), MAX_IDENTIFYING)
+        first = itertools.islice(dict.fromkeys(map(optimizers.state_of, reached)), MAX_IDENTIFYING)
         return self.site, frozenset(first)
 
     def optimizer_behind(self, node: Node) -> Any:
@@ -133,11 +133,11 @@ class Check:
 
     @staticmethod
     def describe(optimizer: Any) -> Record:
-        built = optimizers.known(optimizer).built
+        built = optimizers.state_of(optimizer).built
         return {"kind": type(optimizer).__name__, "built": frame_at(built)}
 
     @staticmethod
-    def here() -> Record | None:
+    def here() -> Any:
         return frame_at(site_of(sys._getframe()))
 
     def trace(self, suspicion: object) -> bool:
@@ -151,8 +151,8 @@ class Check:
     @staticmethod
     def origin(optimizer: Any, step: int | None = None) -> Record:
         """Of a fact about the model that this optimizer trains."""
-        model = None if optimizer is None else model_numbers.of_optimizer(optimizer)
-        return {"step": progress.steps if step is None else step, "model": model}
+        model = None if optimizer is None else model_numbers.model_of(optimizer)
+        return {"step": current_session().progress.steps if step is None else step, "model": model}
 
     def state(self, key: object, fact: Record, *, ring: bool = True) -> None:
         """`ring`: it is final, and the user should hear of it now."""
@@ -160,7 +160,7 @@ class Check:
             self.facts[key] = fact
             self._write()
             if ring:
-                journal.ring_bell()
+                current_session().writer.notify_supervisor()
 
     def withdraw(self, key: object) -> None:
         if self.facts.pop(key, None):

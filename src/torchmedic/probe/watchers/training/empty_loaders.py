@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from ...core import journal, model_numbers, optimizers
+from ...core import model_numbers, optimizers
 from ...core.loader_state import LoaderState
 from ...core.optimizers import OptimizerState
 from ...core.own_code import Site, frame_at, site_of
-from ...core.progress import progress
+from ...core.session import current_session
 from ...core.sheet import Sheet
 from ...introspect import datasets
 from ...introspect.module_tree import Census, Record
@@ -31,15 +32,15 @@ class EmptyLoaders:
         self._lines_that_step = lines_that_step
         self._found: dict[object, Empty] = {}
         self._sheet = Sheet("empty_loaders")
-        self._passes, self._repeats = progress.passes, 0
+        self._passes, self._repeats = current_session().progress.passes, 0
 
     def add(self, optimizer: Any, feed: LoaderState, iterator: Any, resumed: bool) -> None:
         loop = site_of(sys._getframe())
         if (feed.built, loop) in self._found:
             self._repeats += 1
-            if self._repeats == ENDLESS_EPOCHS and not progress.steps:
+            if self._repeats == ENDLESS_EPOCHS and not current_session().progress.steps:
                 self._write(final=True)
-                journal.ring_bell()
+                current_session().writer.notify_supervisor()
             return
         if len(self._found) >= MAX_FACTS or _is_evaluation(optimizer):
             return
@@ -47,28 +48,29 @@ class EmptyLoaders:
         fact = {
             "origin": {**Check.origin(optimizer), "step": None},
             "optimizer": Check.describe(optimizer),
-            "loader": {**datasets.loader_record(feed, None), "dataset": feed.kind},
+            "loader": replace(datasets.loader_record(feed, None), dataset=feed.kind),
             "loop": frame_at(loop),
             "sampled": _length(getattr(batch_sampler, "sampler", None)),
             "resumed": resumed or bool(getattr(batch_sampler, "skip_batches", 0)),
         }
-        self._found[feed.built, loop] = Empty(optimizers.known(optimizer), fact)
-        self._passes = progress.passes
+        self._found[feed.built, loop] = Empty(optimizers.state_of(optimizer), fact)
+        self._passes = current_session().progress.passes
         self._write(final=False)
 
     def stepped(self, newest: OptimizerState) -> None:
         """The step belongs to the newest optimizer, or to one that was built along with it."""
         optimizer = newest.reference()
-        model = (
-            None if optimizer is None or not self._found else model_numbers.of_optimizer(optimizer)
-        )
+        model = None if optimizer is None or not self._found else model_numbers.model_of(optimizer)
         for key, (known, fact) in list(self._found.items()):
             if known is newest or fact["origin"]["model"] == model:
                 del self._found[key]
                 self._write(final=False)
 
     def end(self) -> None:
-        if not progress.steps and progress.passes > self._passes:  # other data was trained on
+        if (
+            not current_session().progress.steps
+            and current_session().progress.passes > self._passes
+        ):  # other data was trained on
             self._found.clear()
         self._write(final=True)
 

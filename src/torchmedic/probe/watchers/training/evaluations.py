@@ -18,7 +18,7 @@ import torch
 
 from ...core import optimizers
 from ...core.own_code import Site, frame_at, is_own, site_of
-from ...core.progress import progress
+from ...core.session import current_session
 from ...introspect.frame_tracer import DROPOUT_CALLS, MODULE_CALL
 from ...introspect.module_tree import Layer, Record, definition_of
 from . import attention, switches
@@ -128,8 +128,8 @@ class Evaluations(Check):
 
     def other_data_read(self) -> None:
         """A loader starts that was not being trained on."""
-        repeated = self._read_at == progress.steps and self._loop is not None
-        self._read_at = progress.steps
+        repeated = self._read_at == current_session().progress.steps and self._loop is not None
+        self._read_at = current_session().progress.steps
         for key, fact in list(self._pending.items()) if repeated else ():
             if fact["loop"] == self.here() and key not in self.facts:
                 del self._pending[key]
@@ -141,7 +141,7 @@ class Evaluations(Check):
         """After an epoch a model may be evaluated on one tensor. A GAN only draws samples then."""
         models = self._never_switched("pause")
         if models and len(optimizers.living()) == 1:
-            self._read_at, self._paused = progress.steps, True
+            self._read_at, self._paused = current_session().progress.steps, True
             self._watch(models, None)
 
     def pause_over(self) -> None:
@@ -151,7 +151,7 @@ class Evaluations(Check):
 
     def _never_switched(self, occasion: str) -> list[Layer]:
         """Whoever has called `eval()` knows of it, and may have called `train()` on purpose."""
-        if self.inspector.compiled or not progress.steps:
+        if self.inspector.compiled or not current_session().progress.steps:
             return []
         found = []
         for module in self.inspector.modes.trained.subjects()[-MAX_MODELS:]:
@@ -171,7 +171,9 @@ class Evaluations(Check):
         self.inspector.tracer.start(self._in_training_mode)
 
     def _in_training_mode(self, frame: FrameType, event: str) -> bool:
-        if progress.steps != self._read_at:  # the data serves training, as pseudo-labels do
+        if (
+            current_session().progress.steps != self._read_at
+        ):  # the data serves training, as pseudo-labels do
             self.inspector.tracer.stop()
         elif frame.f_code is _NEXT_BATCH:
             if self._batches and any(w.calls == self._batches for w in self._watched.values()):

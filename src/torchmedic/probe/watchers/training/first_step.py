@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import dataloader
 
-from ...core import loaders, optimizers
+from ...core import optimizers
 from ...core.loader_state import LoaderState
+from ...core.loaders import Loaders
 from ...core.optimizers import OptimizerState
 from ...core.own_code import Site
-from ...core.progress import progress
+from ...core.session import current_session
+from ...core.sheet import call_after
 from ...core.watcher import Watcher
 
 if TYPE_CHECKING:
@@ -28,14 +30,17 @@ class FirstStep:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._newest: OptimizerState | None = None
-        self._undo: list[Callable[[], None]] = []
+        self._undo: list[Callable[[], object]] = []
         self._waits = self._passes = 0
         self._resumed = False
         self._lines_that_step: set[Site | None] = set()
         self._empty: EmptyLoaders | None = None
 
     def optimizer_built(self, optimizer: Any) -> None:
-        self._newest, self._passes = optimizers.known(optimizer), progress.passes
+        self._newest, self._passes = (
+            optimizers.state_of(optimizer),
+            current_session().progress.passes,
+        )
         if not self._undo and self._waits < MAX_WAITS:
             self._waits += 1
             self._resumed, wrap = False, self._watcher.wrap
@@ -44,7 +49,7 @@ class FirstStep:
                 wrap(dataloader.DataLoader, "__len__", after=self._measured),
                 wrap(torch.optim.Optimizer, "load_state_dict", after=self._loaded),
             ]
-            progress.after(1, self._watcher.guard(self._stepped))
+            call_after(1, self._watcher.guard(self._stepped))
 
     def _stepped(self) -> None:
         while self._undo:
@@ -61,19 +66,21 @@ class FirstStep:
         self._resumed |= ("accelerate.optimizer", "__init__") not in callers
 
     def _ran_out(self, args: Args, error: BaseException) -> None:
-        if isinstance(error, StopIteration) and (feed := loaders.feed_of(args[0])):
+        if isinstance(error, StopIteration) and (feed := Loaders.current().state_of(args[0])):
             self._check(feed, args[0])
 
     def _measured(self, args: Args, length: int) -> None:
         """Lightning makes an iterator, finds that the length is 0, and never asks for a batch."""
-        for feed in () if length else list(loaders.recent_feeds):
+        for feed in () if length else list(Loaders.current().recent):
             iterator = feed.iterator() if feed.iterator else None
             if iterator is not None and iterator._dataset is args[0].dataset:
                 self._check(feed, iterator)
 
     def _check(self, feed: LoaderState, iterator: Any) -> None:
         optimizer = self._newest and self._newest.reference()
-        is_idle = progress.passes == self._passes  # else the weights are updated by other means
+        is_idle = (
+            current_session().progress.passes == self._passes
+        )  # else the weights are updated by other means
         if iterator._num_yielded or not (is_idle and torch.is_grad_enabled()):
             return
         if not hasattr(optimizer, "param_groups") or dataloader.get_worker_info():

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ...core.own_code import frame_at
-from ...core.progress import progress
+from ...core.session import current_session
 from ...introspect.module_tree import Layer, Record
 from . import values
 from .check import Backward, Check, Step
@@ -46,7 +46,7 @@ class Frozen(Check):
         reached = list(backward.reached.values())
         if not case.prints:
             case.prints.update(values.fingerprints(values.witnesses(reached)))
-        if progress.steps - case.fact["origin"]["step"] < STEPS_TO_CONVICT:
+        if current_session().progress.steps - case.fact["origin"]["step"] < STEPS_TO_CONVICT:
             return False
         if values.are_unchanged(case.prints, reached):  # else they are updated by hand
             details = {"others": self.census.records(reached), "backward": frame_at(backward.site)}

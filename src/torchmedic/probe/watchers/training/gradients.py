@@ -11,7 +11,7 @@ import torch
 
 from ...core.optimizers import OptimizerState
 from ...core.own_code import Site, frame_at
-from ...core.progress import progress
+from ...core.session import current_session
 from . import values
 from .check import Backward, Check, Step
 
@@ -70,7 +70,9 @@ class Gradients(Check):
         if left and streak >= STEPS_TO_CONVICT:
             del self._left[step.known]
             fact = {
-                "origin": self.origin(step.optimizer, progress.steps - streak + 1),
+                "origin": self.origin(
+                    step.optimizer, current_session().progress.steps - streak + 1
+                ),
                 "optimizer": self.describe(step.optimizer),
                 "backward": frame_at(left.site),
                 "stepped": self.here(),

@@ -15,7 +15,7 @@ import torch
 from ...core import model_numbers, optimizers
 from ...core.optimizers import OptimizerState
 from ...core.own_code import Site, frame_at, is_own
-from ...core.progress import progress
+from ...core.session import current_session
 from . import values
 from .check import Backward, Check, Step, is_preflight
 from .precision import is_scaling
@@ -51,11 +51,11 @@ class Idleness(Check):
         self._idle: dict[OptimizerState, Idle] = {}
 
     def _waiting(self, backward: Backward) -> list[tuple[Any, OptimizerState, list[Any]]]:
-        reached = (optimizers.known(backward.holders[key]) for key in backward.trained)
+        reached = (optimizers.state_of(backward.holders[key]) for key in backward.trained)
         unused = [known for known in dict.fromkeys([*self._idle, *reached]) if known.inner is None]
         if not unused:
             return []
-        used = (each for each in backward.optimizers if optimizers.known(each).inner is not None)
+        used = (each for each in backward.optimizers if optimizers.state_of(each).inner is not None)
         served = {id(p) for optimizer in used for p in optimizers.parameters(optimizer)}
         found = []
         for known in unused:
@@ -95,7 +95,7 @@ class Idleness(Check):
         idle.passes += 1
         gradient = trained[0].grad
         idle.version = None if gradient is None else gradient._version
-        if idle.passes < FEWEST_PASSES and not progress.steps:
+        if idle.passes < FEWEST_PASSES and not current_session().progress.steps:
             self._sample(idle, trained)
         if idle.passes == 2:
             idle.prints = values.fingerprints(values.witnesses(trained))
@@ -106,7 +106,7 @@ class Idleness(Check):
             idle.unchanged &= dense is not None and bool(dense.isfinite().all())
         if idle.acquitted:
             self._retract(known, idle)
-        elif not (progress.steps or idle.told):
+        elif not (current_session().progress.steps or idle.told):
             epochs = self.inspector.epochs - idle.epochs
             idle.told = epochs >= EPOCHS_TO_CONVICT and idle.passes >= PASSES_TO_CONVICT
             idle.told &= idle.unchanged
@@ -142,7 +142,7 @@ class Idleness(Check):
         cause = known.built, idle.backward
         if idle.unchanged and (idle.reported or cause not in self.facts):
             if (optimizer := known.reference()) is not None:
-                idle.model = model_numbers.of_optimizer(optimizer)
+                idle.model = model_numbers.model_of(optimizer)
             idle.reported = True
             fact = {
                 "origin": {"model": idle.model},
@@ -151,7 +151,7 @@ class Idleness(Check):
                 "passes": idle.passes,
                 "discards": idle.discards,
                 "sure": sure,
-                "alone": not progress.steps,
+                "alone": not current_session().progress.steps,
             }
             self.state(cause, fact, ring=idle.told)
 
@@ -161,7 +161,9 @@ class Idleness(Check):
         for known, idle in self._idle.items():
             optimizer = known.reference()
             held = optimizers.parameters(optimizer) if optimizer is not None else None
-            if idle.passes < FEWEST_PASSES and not (progress.steps or cut_short or is_scaling()):
+            if idle.passes < FEWEST_PASSES and not (
+                current_session().progress.steps or cut_short or is_scaling()
+            ):
                 idle.prints, idle.unchanged = idle.first, _stayed_the_same(idle)
             if idle.told or not idle.unchanged:
                 continue
@@ -169,7 +171,9 @@ class Idleness(Check):
                 self._retract(known, idle)
             elif is_scaling() and idle.passes < SKIPPED_BY_SCALER:
                 continue
-            elif not cut_short or (idle.discards >= FEWEST_PASSES - 1 and not progress.steps):
+            elif not cut_short or (
+                idle.discards >= FEWEST_PASSES - 1 and not current_session().progress.steps
+            ):
                 self._report(known, idle, sure=False)
 
 

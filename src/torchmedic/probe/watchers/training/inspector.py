@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 
-from ...core import optimizers, steps
-from ...core.allowance import Allowance
-from ...core.backward_passes import passes
+from ...core import events, optimizers
+from ...core.backward_passes import BackwardPasses
 from ...core.loader_state import LoaderState
 from ...core.optimizers import OptimizerState
 from ...core.own_code import Site, is_own, site_of
-from ...core.progress import progress
+from ...core.scheduler import TimeBudget
+from ...core.session import current_session
+from ...core.sheet import call_after
 from ...core.watcher import Watcher
 from ...introspect.autograd_graph import Graph
 from ...introspect.frame_tracer import Tracer
@@ -67,7 +68,7 @@ class Inspector:
         self._glancing = False
         self._cost = 0.0
         self._gap = FIRST_GAP
-        self._allowance = Allowance(free_seconds=0.015, share=0.001)
+        self._allowance = TimeBudget(free_seconds=0.015, share=0.001)
         self._census: Census | None = None
         self._backward: Backward | None = None
         self._loss: object = None  # of the latest pass
@@ -79,7 +80,7 @@ class Inspector:
         self._began_after = self._living = 0
         self._optimizers: Counter[bool] = Counter()  # built, and stepping
         self._optimizer_lines: set[tuple[Site | None, bool]] = set()
-        self._stepped = watcher.guard(self._after_step)
+        self._unsubscribe: Callable[[], object] | None = None
         self._guarded_glance = watcher.guard(self._glance)
         self.modes, self.evaluations = Modes(self), Evaluations(self)
         self._tentative = (Branches(self), Idleness(self))
@@ -89,7 +90,7 @@ class Inspector:
         self._checks += [self.rates, *self._tentative, self.modes, self.evaluations]
         watcher.at_end(self._end)
         self._look()
-        progress.after(self._gap, watcher.guard(self._due))
+        call_after(self._gap, watcher.guard(self._due))
 
     def census(self, fresh: bool = False) -> Census:
         if self._census is None or fresh:
@@ -112,11 +113,16 @@ class Inspector:
 
     def listen(self) -> None:
         """Steps are shown during a look, and while the learning rates are being read."""
-        steps.listener = self._stepped if self._looking or self.rates.reading else None
+        wanted = self._looking or self.rates.reading
+        if wanted and not self._unsubscribe:
+            self._unsubscribe = self.watcher.subscribe(events.step_finished, self._after_step)
+        elif self._unsubscribe and not wanted:
+            self._unsubscribe()
+            self._unsubscribe = None
 
     def optimizer_began(self, optimizer: Any) -> None:
         """It was built, or takes its first step: a later stage or model has faults of its own."""
-        known = optimizers.known(optimizer)
+        known = optimizers.state_of(optimizer)
         stepping = known.inner is not None
         is_new_line = (known.built, stepping) not in self._optimizer_lines
         self._optimizer_lines.add((known.built, stepping))
@@ -126,17 +132,17 @@ class Inspector:
         elif not self._looking:
             self._look()
         else:
-            self._began, self._passes = progress.steps, 0
+            self._began, self._passes = current_session().progress.steps, 0
             self._census = self._census if stepping else None
 
     def epoch_ended(self, feed: LoaderState) -> None:
         ours = self._thread in (None, threading.get_ident())
-        if ours and any(feed is lane.feed for lane in passes.lanes):
+        if ours and any(feed is lane.loader for lane in BackwardPasses.current().epochs):
             self.evaluations.training_paused()
 
     def epoch_began(self, feed: LoaderState) -> None:
         self.evaluations.pause_over()
-        if any(_has_same_data(feed, lane.feed) for lane in passes.lanes):
+        if any(_has_same_data(feed, lane.loader) for lane in BackwardPasses.current().epochs):
             self.epochs += 1
         else:
             self.evaluations.other_data_read()
@@ -153,7 +159,7 @@ class Inspector:
             self._look()
         elif not self._glancing and self._forced < MAX_FORCED:
             self._glancing = True
-            progress.after(1, self._guarded_glance)
+            call_after(1, self._guarded_glance)
 
     def _glance(self) -> None:
         """Costs next to nothing, and tells whether a look is worth more than the allowance."""
@@ -165,13 +171,13 @@ class Inspector:
 
     def _due(self) -> None:
         self._gap *= GROWTH
-        progress.after(self._gap, self.watcher.guard(self._due))
+        call_after(self._gap, self.watcher.guard(self._due))
         if not self._looking:
             self._look()
 
     def _look(self) -> None:
         self._looking, self._thread = True, None
-        self._began, self._passes, self._cost = progress.steps, 0, 0.0
+        self._began, self._passes, self._cost = current_session().progress.steps, 0, 0.0
         self._looks += 1
         self._census, self._began_after = None, self.pass_number
         self.listen()
@@ -234,7 +240,7 @@ class Inspector:
                 check.after(backward)
             self._cost += perf_counter() - started
         if self._looking:
-            self._rest_or_trace(progress.steps)
+            self._rest_or_trace(current_session().progress.steps)
 
     def backward_failed(self, *_: object) -> None:
         self._backward = None
@@ -255,10 +261,10 @@ class Inspector:
         self.listen()
         if shown:
             self._cost += perf_counter() - started
-            self._rest_or_trace(progress.steps + 1)
+            self._rest_or_trace(current_session().progress.steps + 1)
 
     def _step_of(self, optimizer: Any) -> Step:
-        known, held = optimizers.known(optimizer), optimizers.parameters(optimizer)
+        known, held = optimizers.state_of(optimizer), optimizers.parameters(optimizer)
         since = self._stepped_after.get(known, self._began_after)
         self._stepped_after[known] = self.pass_number
         trained = [p for p in held if self._reached.get(id(p), (0,))[0] > since]

@@ -12,10 +12,9 @@ from typing import Any
 
 from torch import nn
 
-from ...core.modules import Roll
 from ...core.optimizers import OptimizerState
 from ...core.own_code import frame_at
-from ...core.progress import progress
+from ...core.session import current_session
 from ...core.side_table import SideTable
 from ...introspect.module_tree import MAX_NAMED, Layer, Record, own_parameters
 from . import Switched, switches
@@ -43,8 +42,8 @@ class Modes(Check):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.trained: Roll[OptimizerState] = (
-            Roll()
+        self.trained: SideTable[OptimizerState] = (
+            SideTable()
         )  # models seen to train in training mode, and by what
         self._closed: SideTable[bool] = SideTable()
         self._awake: dict[int, int] = {}  # each model's last pass in training mode
@@ -102,7 +101,7 @@ class Modes(Check):
         cause = model.definition, switched and switched.site
         if history and (dropouts or norms) and cause not in self.facts:
             fact: Record = {
-                "origin": self.origin(step.optimizer, progress.steps - steps + 1),
+                "origin": self.origin(step.optimizer, current_session().progress.steps - steps + 1),
                 "model": model.record(),
                 "history": history,
                 "dropouts": [layer.path for layer in dropouts][: MAX_NAMED * 8],

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ...core import modules, optimizers
+from ...core import optimizers
+from ...core.modules import Modules
 from ...core.own_code import frame_at
-from ...core.progress import progress
+from ...core.session import current_session
 from ...core.side_table import SideTable
 from ...introspect import autograd_graph as graphs
 from ...introspect.module_tree import Census, Layer, Record, children, own_parameters
@@ -51,7 +52,7 @@ class Orphans(Check):
         self._frozen: SideTable[set[int]] = SideTable()  # by layer
         self._noted: set[Layer] = set()  # the models whose frozen weights this look has noted
         self._newborn: list[tuple[object, float]] = []
-        self._serial = modules.latest.serial
+        self._serial = Modules.current().count
         self._masters = False
 
     def after(self, backward: Backward) -> None:
@@ -60,7 +61,7 @@ class Orphans(Check):
         self._note_frozen(backward)
         loose = (p for key, p in backward.reached.items() if key not in backward.held)
         orphans = [p for p in loose if isinstance(p, nn.Parameter) and p.grad is not None]
-        born, self._serial = modules.latest.serial > self._serial, modules.latest.serial
+        born, self._serial = Modules.current().count > self._serial, Modules.current().count
         for cause in list(self._cases):
             self._decide(cause, orphans)
         # A layer that `forward` builds brings new orphans in every pass.
@@ -123,7 +124,7 @@ class Orphans(Check):
         found: list[Suspects] = []
         for model, theirs in trainers.items():
             optimizer = max(reversed(theirs), key=lambda each: ranks[id(each)])
-            newest = max(optimizers.known(each).modules_before for each in theirs)
+            newest = max(optimizers.state_of(each).modules_before for each in theirs)
             shapes = discarded.get(id(optimizer), set())
             found += self._left_behind(census, inside.get(model, []), optimizer, newest, shapes)
             found += _unregistered(model, outside, optimizer) if outside else ()
@@ -151,10 +152,10 @@ class Orphans(Check):
         changed = [p for p, owner in owned if owner.training and _serial(owner) > newest]
         by_line: dict[object, list[Any]] = {}
         for part, own in census.parts(changed).items():
-            by_line.setdefault(modules.built.get(part.module), []).extend(own)
+            by_line.setdefault(Modules.current().built.get(part.module), []).extend(own)
         for line, own in by_line.items():
             yield Suspects("late", line, own, optimizer, {})
-        built = optimizers.known(optimizer).built
+        built = optimizers.state_of(optimizer).built
         if not changed and (changed := [p for p in orphans if p.shape in discarded]):
             yield Suspects("replaced", built, changed, optimizer, {})
         explained = set(map(id, changed))
@@ -182,19 +183,22 @@ class Orphans(Check):
     def _decide(self, cause: object, orphans: list[Any]) -> None:
         case = self._cases[cause]
         present = any(id(p) in case.prints for p in orphans)
-        if present and progress.steps - case.fact["origin"]["step"] >= STEPS_TO_CONVICT:
+        if (
+            present
+            and current_session().progress.steps - case.fact["origin"]["step"] >= STEPS_TO_CONVICT
+        ):
             del self._cases[cause]
             if not case.awaits_optimizer and values.are_unchanged(case.prints, orphans):
                 self.state(cause, case.fact)
 
     def _follow_newborn(self, backward: Backward, orphans: list[Any]) -> None:
         """A layer that `forward` builds has new random weights in every pass."""
-        site, kind = modules.latest.weighted
+        site, kind = Modules.current().last_weighted
         if site is None or site.function != "forward" or ("forward", site) in self.facts:
             return
         census = self.inspector.census(fresh=True)
         fresh = [p for p in orphans if p.dim() > 1 and p._version == INITIALISED]
-        fresh = [p for p in fresh if _serial(census.owner(p)) in (0, modules.latest.serial)]
+        fresh = [p for p in fresh if _serial(census.owner(p)) in (0, Modules.current().count)]
         dense = values.plain(fresh[0]) if fresh else None
         if dense is not None:
             self._newborn.append((site, dense.sum().item()))
@@ -214,13 +218,13 @@ class Orphans(Check):
 
 
 def _serial(layer: Layer | None) -> int:
-    return (layer and modules.serials.get(layer.module)) or 0
+    return (layer and Modules.current().serials.get(layer.module)) or 0
 
 
 def _rank(optimizer: Any, backward: Backward) -> tuple[bool, bool]:
     """A notebook may still hold the optimizers of earlier cells."""
     reaches = any(id(p) in backward.reached for p in optimizers.parameters(optimizer))
-    return reaches, optimizers.known(optimizer).inner is not None
+    return reaches, optimizers.state_of(optimizer).inner is not None
 
 
 def _in_use(backward: Backward) -> Any:
@@ -278,4 +282,4 @@ def _untouched(backward: Backward, census: Census, orphans: list[Any]) -> Iterat
     later = graph.computed_from(nodes)
     if all(node._sequence_nr() > last and node in later for node in applied):
         optimizer = backward.optimizer_behind(applied[0])
-        yield Suspects("untouched", optimizers.known(optimizer).built, orphans, optimizer, {})
+        yield Suspects("untouched", optimizers.state_of(optimizer).built, orphans, optimizer, {})

@@ -10,7 +10,8 @@ import torch
 from ...core import model_numbers, optimizers
 from ...core.optimizers import OptimizerState
 from ...core.own_code import Site
-from ...core.progress import progress
+from ...core.session import current_session
+from ...core.sheet import call_after
 from ...core.side_table import SideTable
 from ...introspect.module_tree import Record
 from . import values
@@ -65,7 +66,7 @@ class Rates(Check):
         self._models_that_train: set[int] = set()  # the first of each such line
         self._reads_left = 0
         self._guarded = self.inspector.watcher.guard(self._due)
-        progress.after(FIRST_GAP, self._guarded)
+        call_after(FIRST_GAP, self._guarded)
 
     @property
     def reading(self) -> bool:
@@ -74,7 +75,7 @@ class Rates(Check):
     def _due(self) -> None:
         self._reads_left = max(self._reads_left, 1)
         self.inspector.listen()
-        progress.after(max(FIRST_GAP, int(progress.steps * GAP_SHARE)), self._guarded)
+        call_after(max(FIRST_GAP, int(current_session().progress.steps * GAP_SHARE)), self._guarded)
 
     def read(self, optimizer: Any) -> None:
         """It has just stepped."""
@@ -88,18 +89,16 @@ class Rates(Check):
     def _interrupt(self, optimizer: Any, rates: list[float]) -> None:
         if positive := [rate for rate in rates if rate >= ZERO]:
             self._history.put(optimizer, max(positive))
-        if (line := optimizers.known(optimizer).built) not in self._lines_that_train:
+        if (line := optimizers.state_of(optimizer).built) not in self._lines_that_train:
             self._lines_that_train.add(line)
-            self._models_that_train.add(model_numbers.of_optimizer(optimizer))
-        if self._streaks and (
-            own := self._streaks.pop(model_numbers.of_optimizer(optimizer), None)
-        ):
+            self._models_that_train.add(model_numbers.model_of(optimizer))
+        if self._streaks and (own := self._streaks.pop(model_numbers.model_of(optimizer), None)):
             self._retract(own)
         for streak in self._streaks.values():
             streak.interrupted = True
 
     def _streak_of(self, optimizer: Any, rate: float) -> Streak | None:
-        known = optimizers.known(optimizer)
+        known = optimizers.state_of(optimizer)
         if own := next((s for s in self._streaks.values() if s.sampled is known), None):
             return own
         if len(self._streaks) >= MAX_STREAKS:
@@ -107,7 +106,7 @@ class Rates(Check):
             if not self._streaks[oldest].interrupted:
                 return None
             del self._streaks[oldest]
-        model = model_numbers.of_optimizer(optimizer)
+        model = model_numbers.model_of(optimizer)
         if model not in self._streaks:
             fact = {
                 "origin": self.origin(optimizer),
@@ -118,7 +117,7 @@ class Rates(Check):
                 "scheduled": any(group.get("initial_lr") for group in optimizer.param_groups),
             }
             goes_on = model in self._models_that_train or known.built in self._lines_that_train
-            trained = progress.steps if goes_on else 0
+            trained = current_session().progress.steps if goes_on else 0
             epochs = self.inspector.epochs + (trained > 0)
             self._streaks[model] = Streak(fact, known.built, epochs, trained)
         return self._streaks[model]
@@ -131,7 +130,7 @@ class Rates(Check):
             return
         self._reads_left = READS_AFTER_ZERO
         streak.steps += 1
-        known = optimizers.known(optimizer)
+        known = optimizers.state_of(optimizer)
         if streak.steps <= FEWEST_STEPS // 2:
             streak.sampled = known
         if streak.steps == FEWEST_STEPS // 2:
@@ -159,7 +158,7 @@ class Rates(Check):
 
     def end(self) -> None:
         for streak in self._streaks.values():
-            span = progress.steps - streak.fact["origin"]["step"]
+            span = current_session().progress.steps - streak.fact["origin"]["step"]
             lasted = streak.steps >= FEWEST_STEPS and span > streak.earlier_steps
             is_new = lasted and streak.cause not in self.facts
             if streak.reported or (is_new and not (streak.excused or self._is_stale(streak))):

@@ -46,7 +46,7 @@ class Updates(Check):
             for model in self.census.models_of([key]):
                 if model.module is not None and not self._met.get(model.module):
                     self._met.put(model.module, True)
-                    if optimizers.known(optimizer).inner is None:  # it has not stepped yet
+                    if optimizers.state_of(optimizer).inner is None:  # it has not stepped yet
                         self._check_head(model, optimizer, backward)
 
     def after(self, backward: Backward) -> None:

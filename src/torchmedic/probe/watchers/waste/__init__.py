@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import dataloader, get_worker_info
 from torch.utils.data._utils import fetch
 
-from ...core.progress import progress
+from ...core.sheet import call_after
 from ...core.watcher import Watcher
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def install(watcher: Watcher) -> None:
             time_batches(os.getpid())
 
     def await_first_step() -> None:
-        progress.after(1, watcher.guard(lambda: keep_ledger(os.getpid())))
+        call_after(1, watcher.guard(lambda: keep_ledger(os.getpid())))
 
     watcher.wrap(torch.autograd.set_detect_anomaly, "__init__", after=switched)
     watcher.wrap(torch.autograd.detect_anomaly, "__enter__", after=switched)

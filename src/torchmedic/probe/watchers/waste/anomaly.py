@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from ...core.own_code import Site, frame_at, is_own, site_of
-from ...core.watcher import is_ours
+from ...core.probe_frames import is_ours
 
 _FLAG = re.compile(r"[^#]*\bdetect_anomaly\s*=\s*(?!\s|False\b)")  # Lightning's
 

@@ -60,7 +60,7 @@ class Compiles:
         return [
             {
                 **dataclasses.asdict(function),
-                "function": {**(frame_at(site) or {}), "own": _is_own(site)},
+                "function": {**vars(frame_at(site)), "own": _is_own(site)},
                 "called": frame_at(self._tally.top("compiling")),
             }
             for site, function in ranked[:FUNCTIONS_TOLD]

@@ -11,9 +11,10 @@ from collections import Counter
 from typing import Any
 
 from ... import TRIAL
-from ...core import journal, stack_sampler
-from ...core.loaders import feed_of
+from ...core import stack_sampler
+from ...core.loaders import Loaders
 from ...core.own_code import Site, frame_at
+from ...core.session import current_session
 from . import stack
 from .tally import Tally
 from .worker import WORK, report_of
@@ -74,7 +75,7 @@ class _Crew:
         for start in [start for start in self.live if start.gone]:
             self.live.remove(start)
             self.past.update(start.sums())
-            journal.remove(WORK, start.pid)
+            current_session().writer.remove(WORK, start.pid)
 
     def sums(self) -> Counter[Any]:
         sums = self.past.copy()
@@ -97,7 +98,7 @@ class Crews:
         if starting is None or starting[0] != id(iterator):  # persistent workers go on
             return
         queued = stack_sampler.CpuTimes().read()[1] - starting[2]
-        feed = feed_of(iterator)
+        feed = Loaders.current().state_of(iterator)
         process = type(iterator._workers[0]).__name__.lower()
         kind = f"{type(loader.dataset).__name__} by {loader.num_workers} {process}"
         key = feed.built if feed else None, kind

@@ -11,9 +11,9 @@ import torch
 
 from ... import TRIAL
 from ...core import stack_sampler
-from ...core.loaders import recent_feeds
+from ...core.loaders import Loaders
 from ...core.own_code import frame_at
-from ...core.progress import progress
+from ...core.session import current_session
 from ...core.sheet import Sheet
 from ...core.watcher import Watcher
 from . import stack
@@ -46,10 +46,13 @@ class Ledger:
         self._schedule = stack_sampler.CpuTimes()
         self._began = self._stepped_at = self._looked_at = perf_counter()
         self._write_at = self._began + FIRST_WRITE
-        self._first = self._latest = progress.steps, progress.events
+        self._first = self._latest = (
+            current_session().progress.steps,
+            current_session().progress.events,
+        )
         self._first_schedule = self._schedule.read()
         self._scheduled = [0.0, 0.0]  # the shares of the time on a core, and in the queue
-        self._world = progress.world()
+        self._world = current_session().progress.world()
         self._cut_short = _is_profile()
         # Ranks keep step, so whatever delays one of them delays all.
         self._sharp_looks = SHARP_LOOKS if self._world == 1 else 0
@@ -98,9 +101,12 @@ class Ledger:
         self._write()
 
     def _commit(self, now: float) -> bool:
-        if progress.steps == self._latest[0]:
+        if current_session().progress.steps == self._latest[0]:
             return False
-        self._latest, self._stepped_at = (progress.steps, progress.events), now
+        self._latest, self._stepped_at = (
+            (current_session().progress.steps, current_session().progress.events),
+            now,
+        )
         self._tally.commit()
         for doing, seconds in self._waited.items():
             self._longest[doing], self._waited[doing] = max(self._longest[doing], seconds), 0.0
@@ -179,13 +185,14 @@ class Ledger:
 def _is_profile() -> bool:
     if not os.environ.get(TRIAL):
         return False
-    from ...modes.trial import plan
 
-    return bool(plan()["kind"] == "profile")
+    return bool(current_session().settings.plan["kind"] == "profile")
 
 
 def _loader_at_work() -> tuple[object, bool] | None:
-    feeds = (feed for feed in list(recent_feeds)[::-1] if feed.iterator and not feed.ended)
+    feeds = (
+        feed for feed in list(Loaders.current().recent)[::-1] if feed.iterator and not feed.ended
+    )
     return next(((feed.built, feed.iterable) for feed in feeds if not feed.workers), None)
 
 

@@ -10,7 +10,8 @@ import torch
 from torch.utils.data import dataloader, get_worker_info
 
 from ...core import device_values, optimizers
-from ...core.progress import progress
+from ...core.session import current_session
+from ...core.sheet import call_after
 from ...core.watcher import Watcher
 from . import stack
 from .reads import FIRST_CHECK
@@ -27,7 +28,7 @@ class Overlap:
         self._unwrap: Callable[[], object] = bool
         self._device: torch.device | None = None
         self._began = self._waited = self._hidden = 0.0
-        progress.after(FIRST_CHECK, watcher.guard(self._check))
+        call_after(FIRST_CHECK, watcher.guard(self._check))
 
     @property
     def hides_loading(self) -> bool:
@@ -41,11 +42,11 @@ class Overlap:
         iterator = dataloader._BaseDataLoaderIter
         hooks = {"before": self._asked, "after": self._arrived}
         self._unwrap = self._watcher.wrap(iterator, "__next__", **hooks)
-        return progress.after(ASKED_STEPS, self._watcher.guard(self._rest))
+        return call_after(ASKED_STEPS, self._watcher.guard(self._rest))
 
     def _rest(self) -> None:
         self._unwrap()
-        progress.after(progress.steps, self._watcher.guard(self._check))
+        call_after(current_session().progress.steps, self._watcher.guard(self._check))
 
     def _asked(self, *_: object) -> None:
         self._began = perf_counter()

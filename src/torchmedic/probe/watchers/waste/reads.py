@@ -16,9 +16,11 @@ import torch
 
 from ...core import optimizers
 from ...core.own_code import Site, frame_at, site_of
-from ...core.progress import progress
+from ...core.probe_frames import hidden_from_compiler, is_ours
+from ...core.session import current_session
+from ...core.sheet import call_after
 from ...core.stack_sampler import CpuTimes
-from ...core.watcher import Watcher, hidden_from_compiler, is_ours
+from ...core.watcher import Watcher
 from .stack import MAX_LINES
 from .tally import Tally
 
@@ -65,7 +67,7 @@ class Reads:
         self._schedule = CpuTimes()
         self.on_device = _trains_on_device()
         watcher.keep(self._end_count)
-        progress.after(FIRST_CHECK, watcher.guard(self._check))
+        call_after(FIRST_CHECK, watcher.guard(self._check))
 
     def _check(self) -> None:
         self.on_device = _trains_on_device()
@@ -75,7 +77,10 @@ class Reads:
             self._check_later()
 
     def _check_later(self) -> None:
-        progress.after(1 + int(progress.steps * CHECKS_GROW), self._watcher.guard(self._check))
+        call_after(
+            1 + int(current_session().progress.steps * CHECKS_GROW),
+            self._watcher.guard(self._check),
+        )
 
     def _is_suspect(self) -> bool:
         lines = self._tally.ranked("leaf")[:20]
@@ -88,7 +93,7 @@ class Reads:
                 hook = self._watcher.guard(functools.partial(self._read_begins, name))
                 setattr(torch.Tensor, method, TimedMethod(getattr(torch.Tensor, method), hook))
         self._step_began = self._now()
-        progress.after(1, self._watcher.guard(self._counted_step))
+        call_after(1, self._watcher.guard(self._counted_step))
 
     def _end_count(self) -> None:
         for method in METHODS:
@@ -122,7 +127,7 @@ class Reads:
         self._calls.update(where for _, where in reads)
         self._step_began = self._now()
         if self._steps % COUNTED_STEPS:
-            progress.after(1, self._watcher.guard(self._counted_step))
+            call_after(1, self._watcher.guard(self._counted_step))
         else:
             self._end_count()
             if self._steps < COUNTED_STEPS * MAX_COUNTS:

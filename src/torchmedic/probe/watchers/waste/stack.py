@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import dataloader
 
 from ...core.own_code import Site, frame_at, is_own
-from ...core.watcher import HOME
+from ...core.probe_frames import HOME
 
 # What the job is doing. Of several that a stack shows, the earliest here counts.
 MEASURING, COMPILING, PRINTING, RECORDING = "measuring", "compiling", "printing", "recording"

@@ -11,8 +11,10 @@ from typing import Any
 
 from torch.utils.data._utils import fetch
 
-from ...core import journal, stack_sampler
+from ...core import stack_sampler
+from ...core.session import current_session
 from ...core.watcher import Watcher
+from ...schema.record import to_json
 from . import stack
 
 WORK = "work.trail"  # a trail is removed when the job ends
@@ -27,7 +29,7 @@ class Worker:
     def __init__(self, watcher: Watcher) -> None:
         self.watcher = watcher
         self._schedule = stack_sampler.CpuTimes()
-        self._slate, self._length = journal.Slate(WORK), 0
+        self._slate, self._length = current_session().writer.open_in_place(WORK), 0
         self._start = {"ready": time.time(), "start_queued": self._schedule.read()[1]}
         self._batches, self._seconds, self._ran, self._queued = 0, 0.0, 0.0, 0.0
         self._began: tuple[float, float, float | None] = (0.0, 0.0, None)
@@ -75,7 +77,7 @@ class Worker:
         lines = list(self._lines.copy().items())
         lines = sorted(lines, key=lambda pair: -pair[1])[: 4 * stack.MAX_LINES]
         told = {**self._start, "work": {**work, "queued": self._queued}, "lines": lines}
-        data = json.dumps(told).encode().ljust(self._length)
+        data = to_json(told).encode().ljust(self._length)
         self._length = len(data)
         self._slate.write(data)
 
@@ -83,6 +85,6 @@ class Worker:
 def report_of(pid: int) -> dict[str, Any] | None:
     """None before the worker is ready, and while it is writing."""
     try:
-        return dict(json.loads(journal.read(WORK, pid)))
+        return dict(json.loads(current_session().writer.read(WORK, pid)))
     except ValueError:
         return None
