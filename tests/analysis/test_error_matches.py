@@ -1,8 +1,19 @@
+import sys
+
+from torchmedic.analysis import error_matches
 from torchmedic.analysis.error_matches import line_matches, raised_matches
 from torchmedic.analysis.known_errors import KnownError
+from torchmedic.diagnosis.judge import judge
+from torchmedic.diagnosis.rule_loading import all_rules
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Line
+from torchmedic.model.settings import Settings
 from torchmedic.probe.schema.errors import Raised
+
+if sys.version_info >= (3, 11):
+    from re import _parser as regex_parser
+else:
+    import sre_parse as regex_parser
 
 
 def entry(anchor, pattern=()):
@@ -26,3 +37,40 @@ def test_an_anchor_does_not_hide_an_error_that_was_retyped_in_another_case():
     evidence = Evidence([Raised(type="OSError", message="disk FULL")])
     [error] = raised_matches(evidence, entry("Disk full"))
     assert error.match[0] == "disk FULL"
+
+
+def always_holds(parsed, anchors):
+    """Whether every match of a parsed pattern holds one of the anchors, by its literals."""
+    run = ""
+    for index, (kind, value) in enumerate(parsed):
+        if kind is regex_parser.LITERAL:
+            run += chr(value).casefold()
+            if any(anchor in run for anchor in anchors):
+                return True
+        elif kind in (regex_parser.SUBPATTERN, regex_parser.BRANCH):
+            before = [(regex_parser.LITERAL, ord(letter)) for letter in run]
+            choices = [value[-1]] if kind is regex_parser.SUBPATTERN else value[1]
+            rest = list(parsed)[index + 1 :]
+            return all(always_holds([*before, *choice, *rest], anchors) for choice in choices)
+        else:
+            run = ""
+    return False
+
+
+def test_no_rules_anchors_hide_a_match_of_its_patterns(monkeypatch):
+    patterns = {entry for rule in all_rules() for entry in rule.known_errors}
+    possible = error_matches._possible
+
+    def record(given, folded):
+        patterns.update(each for each in given if not isinstance(each, str))
+        return possible(given, folded)
+
+    monkeypatch.setattr(error_matches, "_possible", record)
+    judge(Evidence([Line(text="nothing known")]), Settings())
+    assert any(isinstance(each, error_matches.AnchoredPattern) for each in patterns)
+    unanchored = [
+        each.regex
+        for each in patterns
+        if not always_holds(regex_parser.parse(each.regex), [a.casefold() for a in each.anchors])
+    ]
+    assert unanchored == []

@@ -1,4 +1,4 @@
-"""How a rule states what it found."""
+"""Builds a rule's result: a finding, with the facts that it accounts for."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ QUOTE_CHARACTERS = 400  # enough to find the line again in the log
 
 
 class Effect(enum.Enum):
-    """What one fault does to a job, and so what another can be a mere echo of."""
+    """An effect of one fault on the job, of which another fault can be a consequence."""
 
     BREAKS_CUDA = "breaks-cuda"
     ENDS_WORKER = "ends-worker"
@@ -36,17 +36,16 @@ class Claim:
     follows: tuple[Effect, ...] | None = None  # overrides the rule's for this case
     outcome: Outcome | None = None  # likewise
     secondhand: bool = False  # it only says that another process failed, so any other cause wins
-    consequence_title: str | None = (
-        None  # its title under a cause, if another; empty: it adds nothing
-    )
+    # Its title when it is listed under a cause, if that differs. An empty one is not listed.
+    consequence_title: str | None = None
 
     def amended(self, **changes: Any) -> Claim:
-        """The same claim, with these fields of its finding changed."""
+        """Return the same claim with these fields of its finding changed."""
         return replace(self, finding=replace(self.finding, **changes))
 
 
 def place(frame: Frame | None, label: str = "") -> Place | None:
-    """The frame as a place in a report, if it is the user's own."""
+    """Return the frame as a place in a report, if it is in the user's own code."""
     if frame is None or not frame.own:
         return None
     return Place(
@@ -84,7 +83,7 @@ def claim(
 
     explanation, fix: points of one or two sentences; empty ones are dropped.
     at, label: the location and the words under it. The default is the deepest own frame of the
-        first cited fact that has one; `located=False` says that this frame is innocent.
+        first cited fact that has one; `located=False` says that this frame is not at fault.
     ranks: those at fault, when they are not the ones that printed `fact`.
     """
     cites = (fact, *also)
@@ -100,7 +99,7 @@ def claim(
         explanation=_points(explanation),
         fix=_points(fix),
         location=place(at, label),
-        related=tuple(other for other in related if other and not _repeats(other, at)),
+        related=tuple(other for other in related if other and not _is_same_line(other, at)),
         module=module or None,
         step=fact.origin.step if step is None else step,
         ranks=at_fault,
@@ -112,8 +111,8 @@ def claim(
     return Claim(finding, cites, follows, outcome)
 
 
-def _repeats(other: Place, at: Frame | None) -> bool:
-    """Under a framework the loader and the failure can both be on the line that starts it."""
+def _is_same_line(other: Place, at: Frame | None) -> bool:
+    """Under a framework, the loader and the failure can both be on the line that starts it."""
     return at is not None and (other.file, other.line) == (at.file, at.line)
 
 

@@ -1,4 +1,4 @@
-"""Puts what the probe measured into words, and finds the same in a traceback where it can."""
+"""Describes the layers, tensors and samples around an error, from the probe or the traceback."""
 
 from __future__ import annotations
 
@@ -15,18 +15,18 @@ from torchmedic.probe.schema.errors import Raised
 CONTAINERS = ("list", "tuple", "dataset", "Tensor", "ndarray")  # their names say nothing
 
 
-def scene_of(seen: ErrorMatch) -> ErrorContext:
-    scene = seen.fact.scene if isinstance(seen.fact, Raised) else None
-    return scene or ErrorContext()
+def scene_of(error: ErrorMatch) -> ErrorContext:
+    context = error.fact.scene if isinstance(error.fact, Raised) else None
+    return context or ErrorContext()
 
 
-def frames_of(seen: ErrorMatch) -> tuple[Frame, ...]:
-    return seen.fact.frames if isinstance(seen.fact, Raised) else ()
+def frames_of(error: ErrorMatch) -> tuple[Frame, ...]:
+    return error.fact.frames if isinstance(error.fact, Raised) else ()
 
 
-def all_in_range(seen: ErrorMatch) -> tuple[str, str]:
-    """After a device failed: that the recent batches were sound, and the run that decides."""
-    checked = next((link.scene.checked for link in seen.links if link.scene), None)
+def in_range_note(error: ErrorMatch) -> tuple[str, str]:
+    """After a device error, say that the recent batches were in range, and what to run next."""
+    checked = next((link.scene.checked for link in error.links if link.scene), None)
     if checked is None:
         return "", ""
     fields = wording.listed((f"`{name}`" for name in checked.fields), 3)
@@ -34,35 +34,35 @@ def all_in_range(seen: ErrorMatch) -> tuple[str, str]:
     return (
         f"The ids and labels of the last {batches} ({fields}) were all within the model's limits.",
         "Run `CUDA_LAUNCH_BLOCKING=1 torchmedic replay`: it also checks the indices that the model"
-        " computes, and stops at the guilty line.",
+        " computes, and stops at the faulty line.",
     )
 
 
-def innermost(scene: ErrorContext) -> Layer | None:
-    """The module that was being called."""
-    return scene.layers[-1] if scene.layers else None
+def innermost(context: ErrorContext) -> Layer | None:
+    """Return the module that was being called."""
+    return context.layers[-1] if context.layers else None
 
 
-def torch_layer(scene: ErrorContext) -> Layer | None:
+def torch_layer(context: ErrorContext) -> Layer | None:
     """Return the module that was being called, if it is a layer with recorded arguments."""
-    layer = innermost(scene)
+    layer = innermost(context)
     return layer if layer and layer.arguments else None
 
 
 def name_of(layer: Layer) -> str:
-    if layer.path.isdecimal():  # a place in a Sequential reads like a quantity
+    if layer.path.isdecimal():  # alone, an index in a Sequential would read as a quantity
         return f"{layer.kind} `{layer.path}`"
     return f"`{layer.path}`" if layer.path else f"the {layer.kind}"
 
 
 def built(layer: Layer | None, label: str) -> Place | None:
-    """`label` goes on after the layer's name."""
+    """Return the line that built a layer, labelled with the layer's name and then `label`."""
     return place(layer.built, f"{name_of(layer)} {label}") if layer else None
 
 
-def called_name(seen: ErrorMatch) -> str:
-    """The layer's name in the line that called it: "`self.fc1`". Empty if that is not plain."""
-    frames = list(frames_of(seen))
+def called_name(error: ErrorMatch) -> str:
+    """Return the layer's name in the line that called it, such as "`fc1`", if that is clear."""
+    frames = list(frames_of(error))
     if not (frames and frames[-1].within("torch/nn/")):
         return ""
     caller = next((frame for frame in reversed(frames) if not frame.within("torch/nn/")), None)
@@ -72,21 +72,21 @@ def called_name(seen: ErrorMatch) -> str:
     return f"`{names[0]}`" if (marked and names) or len(set(names)) == 1 else ""
 
 
-def function_name(seen: ErrorMatch) -> str:
-    """The `torch.nn.functional` function that raised: "`cross_entropy`"."""
-    frames = frames_of(seen)
+def function_name(error: ErrorMatch) -> str:
+    """Return the `torch.nn.functional` function that raised, such as "`cross_entropy`"."""
+    frames = frames_of(error)
     return f"`{frames[-1].function}`" if frames and frames[-1].within("nn/functional.py") else ""
 
 
-def operands(seen: ErrorMatch) -> tuple[Value, ...]:
-    """The tensors on the failing line: the innermost frame's, or else the user's."""
-    frames = frames_of(seen)
+def operands(error: ErrorMatch) -> tuple[Value, ...]:
+    """Return the tensors on the failing line: the innermost frame's, or else the user's."""
+    frames = frames_of(error)
     own = [frame for frame in frames if frame.own]
     return next((frame.values for frame in (*frames[-1:], *own[-1:]) if frame.values), ())
 
 
 def described(values: tuple[Value, ...], aspect: str) -> str:
-    """ "`x` is [8, 3] and `y` is [8]", by "shape", "dtype" or "device"."""
+    """Describe the "shape", "dtype" or "device" of each: "Here `x` is [8, 3] and `y` is [8]"."""
     words = [
         f"`{value.name}` is "
         + {
@@ -99,20 +99,21 @@ def described(values: tuple[Value, ...], aspect: str) -> str:
     return f"Here {wording.listed(words, 4)}." if words else ""
 
 
-def sample_names(scene: ErrorContext, samples: tuple[SampleId, ...]) -> str:
-    """ "sample 518 of Pets", "the samples at positions 3 and 9 of Stream"."""
-    loader = scene.batch.loader if scene.batch else None
+def sample_names(context: ErrorContext, samples: tuple[SampleId, ...]) -> str:
+    """Name samples, as in "sample 518 of Pets" or "the sample at position 3 of Stream"."""
+    loader = context.batch.loader if context.batch else None
     many = "s" * (len(samples) > 1)
-    if scene.breach and scene.breach.table:
-        return f"row{many} {wording.listed(samples)} of `{scene.breach.table}`"
+    if context.breach and context.breach.table:
+        return f"row{many} {wording.listed(samples)} of `{context.breach.table}`"
     of = f" of {loader.dataset}" if loader and loader.dataset not in CONTAINERS else ""
     if loader and loader.iterable and all(isinstance(sample, int) for sample in samples):
         return f"the sample{many} at position{many} {wording.listed(samples)}{of}"
     return f"sample{many} {wording.listed(samples)}{of}"
 
 
-def data_place(scene: ErrorContext, label: str = "the samples are made here") -> Place | None:
-    if scene.batch is None:
+def data_place(context: ErrorContext, label: str = "the samples are made here") -> Place | None:
+    """Return the line that makes the samples, or else the one that built their loader."""
+    if context.batch is None:
         return None
-    loader = scene.batch.loader
+    loader = context.batch.loader
     return place(loader.getter, label) or place(loader.built, "the batch comes from this loader")

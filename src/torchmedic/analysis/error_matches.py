@@ -1,4 +1,4 @@
-"""Finds a known error wherever it shows: in a chain of exceptions, or as a bare line."""
+"""Finds an error by its wording, in a chain of exceptions or as a bare line of a log."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from torchmedic.probe.schema.base import F, Fact
 from torchmedic.probe.schema.errors import Raised
 
 # How a program says that it has caught an error and goes on. NCCL calls its fatal errors "WARN".
-SHRUGGED_OFF = (
+GOES_ON = (
     r"(?i)warning|\bre-?try|\btrying again|\bskip|\bignor|\bfall(?:ing|s)? ?back"
     r"|\b(?:reduc|halv|lower|decreas)ing (?:the )?batch|\bcontinuing|\bwill use\b"
 )
-GIVEN_UP = r"\bFATAL\b|(?i:\bg[ia]v\w+ up\b|\baborting\b|\bretry (?:limit|count)|\bmax\w* retry)"
+GIVES_UP = r"\bFATAL\b|(?i:\bg[ia]v\w+ up\b|\baborting\b|\bretry (?:limit|count)|\bmax\w* retry)"
 # How a hint or a help text leads up to the name of an error that has not happened.
 HYPOTHETICAL = (
     r"(?i)\b(?:if|in case|avoids?|prevents?|may|might|can cause)\b[^.:;!]{0,60}(?:Error: )?$"
@@ -31,8 +31,8 @@ OTHER_FRAMEWORK = r"stream_executor|tensorflow/|\bxla/|cuda_\w{1,12}\.cc:\d|call
 SCHEDULERS = r"slurmstepd|srun: |PBS: |TERM_[A-Z]"
 FINISHED = ("'train_runtime'", "raining complete", "raining finished", "`Trainer.fit` stopped")
 
-LONGEST_RETYPED = 200
-LEAD_CHARACTERS = 100  # a report shows only the start of a quote
+MAX_RETYPED_CHARACTERS = 200
+MAX_LEAD_CHARACTERS = 100  # a report shows only the start of a quote
 
 
 class HasAnchors(Hashable, Protocol):
@@ -48,25 +48,37 @@ class HasAnchors(Hashable, Protocol):
 Pattern = str | HasAnchors
 
 
+class AnchoredPattern(NamedTuple):
+    anchors: tuple[str, ...]
+    regex: str
+
+
+def anchored(anchors: tuple[str, ...], *patterns: str) -> list[AnchoredPattern]:
+    """Pair the patterns with words of which every match holds one, in any case."""
+    return [AnchoredPattern(anchors, pattern) for pattern in patterns]
+
+
 class ErrorMatch(NamedTuple):
+    """An exception or a line that a pattern matched."""
+
     fact: Raised | Line
     match: re.Match[str]
     last: Raised | None = None  # the end of the chain that `fact` is in
 
     @property
     def cites(self) -> tuple[Fact, ...]:
-        """A cause often has only library frames; the end of its chain has the user's."""
+        """Cite the end of the chain too: a cause often has only library frames."""
         if self.last is None or self.last is self.fact:
             return (self.fact,)
         return self.fact, self.last
 
     @property
     def quotes(self) -> list[Quote]:
-        """The words that matched, which a long message may hold far from its start."""
+        """Quote the words that matched, which a long message may hold far from its start."""
         text, start = self.match.string, self.match.start()
         begin = text.rfind("\n", 0, start) + 1
-        if start - begin > LEAD_CHARACTERS:
-            words = "..." + text[start - LEAD_CHARACTERS // 2 :].partition(" ")[2]
+        if start - begin > MAX_LEAD_CHARACTERS:
+            words = "..." + text[start - MAX_LEAD_CHARACTERS // 2 :].partition(" ")[2]
             words = words if self.match[0] in words else "..." + text[start:]
         else:
             words = text[begin:]
@@ -78,7 +90,7 @@ class ErrorMatch(NamedTuple):
 
     @property
     def text(self) -> str:
-        """All that the chain says."""
+        """Join the messages of the whole chain."""
         return "\n".join(link.text for link in self.links) or self.fact.text
 
     def passes(self, *fragments: str) -> bool:
@@ -89,43 +101,50 @@ class ErrorMatch(NamedTuple):
 
 
 def error_matches(evidence: Evidence, *patterns: Pattern) -> list[ErrorMatch]:
-    """One for each failure that matches or, if none does, for each line that was not survived."""
+    """Match the fatal exceptions or, if none matches, the lines that the job did not survive."""
     return raised_matches(evidence, *patterns) or line_matches(evidence, *patterns)
 
 
 def raised_matches(evidence: Evidence, *patterns: Pattern) -> list[ErrorMatch]:
-    """Of the patterns that fit a chain the first one counts, at the earliest link that it fits."""
-    seen = []
-    for last in evidence.of(Raised):
-        links = list(last.chain())[::-1] if last.fatal else []
-        if hit := _first_match(patterns, links):
-            seen.append(ErrorMatch(*hit, last))
-    return seen
+    """Match each fatal chain: the first pattern that fits counts, at the earliest exception."""
+    chains = (_match_chain(patterns, last) for last in evidence.of(Raised) if last.fatal)
+    return [error for error in chains if error]
 
 
 def line_matches(evidence: Evidence, *patterns: Pattern) -> list[ErrorMatch]:
+    """Match the lines that state an error which the job is not seen to survive."""
     if ended_well(evidence):
         return []
     lines, folded = _lines_to_search(evidence)
-    present = _possible(patterns, folded)
-    hits = filter(None, (_first_match(present, [line]) for line in lines if present))
-    seen = [ErrorMatch(line, match) for line, match in hits if _is_meant(line, match)]
-    if not seen or any(evidence.failures()) or any(ended.status for ended in evidence.of(Exit)):
-        return seen
+    texts = [line.text for line in lines]
+    first: dict[int, re.Match[str]] = {}  # by the line's index
+    for pattern in _possible(patterns, folded) if lines else ():
+        for index, match in enumerate(map(_compile(pattern).search, texts)):
+            if match:
+                first.setdefault(index, match)
+    hits = (ErrorMatch(lines[index], first[index]) for index in sorted(first))
+    errors = [each for each in hits if _has_happened(each)]
+    if not errors or any(evidence.failures()) or any(ended.status for ended in evidence.of(Exit)):
+        return errors
     # Nothing failed, so a line before more steps or the end of training was caught and printed.
-    seen = [s for s in seen if not _outlived(s.fact)]
+    errors = [each for each in errors if not _outlived(each.fact)]
     ends = {
         line.origin.source: line.origin.line or 0
         for line in evidence.of(Line)
         if any(words in line.text for words in FINISHED)
     }
-    return [s for s in seen if (s.fact.origin.line or 0) >= ends.get(s.fact.origin.source, 0)]
+    return [
+        each
+        for each in errors
+        if (each.fact.origin.line or 0) >= ends.get(each.fact.origin.source, 0)
+    ]
 
 
 def survived(fact: Raised | Line) -> bool:
+    """Say whether the job caught this error and went on."""
     if isinstance(fact, Raised):
         return not fact.fatal
-    return bool(re.search(SHRUGGED_OFF, fact.text)) and not re.search(GIVEN_UP, fact.text)
+    return bool(re.search(GOES_ON, fact.text)) and not re.search(GIVES_UP, fact.text)
 
 
 def ended_well(evidence: Evidence) -> bool:
@@ -133,7 +152,7 @@ def ended_well(evidence: Evidence) -> bool:
 
 
 def cited_once(facts: Sequence[F]) -> Iterator[Sequence[F]]:
-    """What each of many claims cites: all for the first, and then only enough for a location."""
+    """Yield what each of many claims cites: all facts for the first, then only a location."""
     yield facts
     placed = [fact for fact in facts if isinstance(fact, Raised) and fact.own_frame]
     yield from itertools.repeat([*placed[:1], *facts[:1]][:1])
@@ -149,33 +168,33 @@ def all_lines(evidence: Evidence, pattern: str) -> list[Line]:
 
 @functools.lru_cache(maxsize=1)  # every rule asks
 def _lines_to_search(evidence: Evidence) -> tuple[list[Line], str]:
-    """Beside an exception, a line that no rule asked for is not taken for a second error."""
+    """Select the lines, and fold their case. Beside an exception, only anchored ones count."""
     raised = any(each.fatal and not each.is_launchers for each in evidence.of(Raised))
     lines = [line for line in evidence.of(Line) if line.anchored or not raised]
     return lines, "\n".join(line.text for line in lines).casefold()
 
 
 def _outlived(line: Raised | Line) -> bool:
-    """A scheduler's line is no error that the job could have caught."""
+    """Say whether training went on after a line. A job cannot catch a scheduler's error."""
     return isinstance(line, Line) and line.outlived and not re.search(SCHEDULERS, line.text)
 
 
-def _is_meant(line: Raised | Line, match: re.Match[str]) -> bool:
-    lead = line.text[: match.start()]
+def _has_happened(error: ErrorMatch) -> bool:
+    """Rule out a line that only mentions an error, or reports one that was survived."""
+    lead = error.fact.text[: error.match.start()]
     foreign = re.search(OTHER_FRAMEWORK, lead)
-    return not (foreign or survived(line) or re.search(HYPOTHETICAL, lead[-80:]))
+    return not (foreign or survived(error.fact) or re.search(HYPOTHETICAL, lead[-80:]))
 
 
-def _first_match(
-    patterns: Sequence[Pattern], facts: Sequence[Raised | Line]
-) -> tuple[Raised | Line, re.Match[str]] | None:
-    if hit := _search(patterns, [fact.text for fact in facts]):
-        return facts[hit[0]], hit[1]
-    for fact in filter(_may_be_retyped, facts):
-        text = re.sub(r"(?<=[a-z]):(?=[A-Za-z])", ": ", fact.text)
+def _match_chain(patterns: Sequence[Pattern], last: Raised) -> ErrorMatch | None:
+    links = list(last.chain())[::-1]
+    if hit := _search(patterns, [link.text for link in links]):
+        return ErrorMatch(links[hit[0]], hit[1], last)
+    for link in filter(_may_be_retyped, links):
+        text = re.sub(r"(?<=[a-z]):(?=[A-Za-z])", ": ", link.text)
         text = re.sub(r"(?<=signal: )[a-z]", lambda first: first[0].upper(), text)
-        if loose := _search(patterns, [text], re.IGNORECASE):
-            return fact, loose[1]
+        if hit := _search(patterns, [text], re.IGNORECASE):
+            return ErrorMatch(link, hit[1], last)
     return None
 
 
@@ -183,7 +202,7 @@ def _search(
     patterns: Sequence[Pattern], texts: Sequence[str], flags: int = 0
 ) -> tuple[int, re.Match[str]] | None:
     """Find the first pattern that matches any text, and the index of the first such text."""
-    for pattern in _possible(patterns, "\n".join(texts).casefold()) if texts else ():
+    for pattern in _possible(patterns, "\n".join(texts).casefold()):
         compiled = _compile(pattern, flags)
         for index, text in enumerate(texts):
             if match := compiled.search(text):
@@ -201,10 +220,10 @@ def _possible(patterns: Sequence[Pattern], folded: str) -> list[Pattern]:
 
 
 @functools.cache  # the rules have more patterns than `re` keeps
-def _compile(pattern: Pattern, flags: int) -> re.Pattern[str]:
+def _compile(pattern: Pattern, flags: int = 0) -> re.Pattern[str]:
     return re.compile(pattern if isinstance(pattern, str) else pattern.regex, flags)
 
 
-def _may_be_retyped(fact: Raised | Line) -> bool:
+def _may_be_retyped(fact: Raised) -> bool:
     """An error copied from a screen by hand keeps its words, but not their case or spacing."""
-    return isinstance(fact, Raised) and not fact.frames and len(fact.message) <= LONGEST_RETYPED
+    return not fact.frames and len(fact.message) <= MAX_RETYPED_CHARACTERS

@@ -1,4 +1,4 @@
-"""Picks figures out of a message, and fits a phrase into a sentence."""
+"""Picks values out of an error message, and fits a phrase into a sentence."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 
 
 def found(pattern: str, text: str) -> str:
-    """What the pattern's one matching group holds, or nothing."""
+    """Return the first group of the pattern that matched, or an empty string."""
     match = re.search(pattern, text)
     return next(filter(None, match.groups()), "") if match else ""
 
@@ -20,5 +20,5 @@ def sentence(phrase: str) -> str:
 
 
 def continuing(words: str) -> str:
-    """A sentence as it reads after a colon or an "or"."""
+    """Lower the first letter, so that a sentence can follow a colon or an "or"."""
     return words[:1].lower() + words[1:]

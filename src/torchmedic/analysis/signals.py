@@ -1,4 +1,4 @@
-"""Which signal ended a process, and who says that they sent it."""
+"""Works out which signal ended a process, and who sent it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ LAUNCHER_ERRORS = ("ChildFailedError", "ProcessExitedException")
 
 
 def signal_of(ended: Exit) -> str:
-    """ "SIGKILL", or nothing for a process that ended by itself."""
+    """Return a name such as "SIGKILL", or nothing for a process that ended by itself."""
     number = -ended.status if ended.status < 0 else ended.status - SHELL_OFFSET
     return wording.signal_name(number) if 0 < number <= LAST_SIGNAL else ""
 
@@ -37,12 +37,12 @@ def exits_by(evidence: Evidence, *names: str) -> list[Exit]:
 
 
 def deaths_by(evidence: Evidence, *names: str) -> list[Exit]:
-    """The exits by these signals that no launcher's cleaning up accounts for."""
+    """List the exits by these signals that were not a launcher cleaning up."""
     return [ended for ended in exits_by(evidence, *names) if not ended.requested]
 
 
 def ended_an_attempt(evidence: Evidence, facts: Iterable[Fact]) -> bool:
-    """Whether the launcher restarts the ranks, and one attempt's first exit is among these.
+    """Say whether the launcher restarts the ranks, and an attempt's first exit is among these.
 
     The job's other errors may then be another attempt's, and cannot be taken for its cause.
     """
@@ -60,21 +60,21 @@ def scheduler_stops(evidence: Evidence) -> list[Line]:
 
 
 def is_lone(evidence: Evidence, ended: Exit) -> bool:
-    """Whether this is the end of the whole job, not of one rank among others."""
-    return not is_a_ranks(ended) and not _has_a_failed_rank(evidence)
+    """Say whether this is the end of the whole job, not of one rank among others."""
+    return not is_rank_exit(ended) and not _has_a_failed_rank(evidence)
 
 
-def is_a_ranks(ended: Exit) -> bool:
+def is_rank_exit(ended: Exit) -> bool:
     return bool(ended.origin.ranks or ended.origin.local_ranks)
 
 
 @functools.lru_cache(maxsize=1)  # asked for each of thousands of exits
 def _has_a_failed_rank(evidence: Evidence) -> bool:
-    return any(is_a_ranks(end) and end.status and not end.requested for end in evidence.of(Exit))
+    return any(is_rank_exit(end) and end.status and not end.requested for end in evidence.of(Exit))
 
 
 def launcher_errors(evidence: Evidence) -> list[Raised]:
-    """The exceptions in which a launcher only repeats that a process has ended."""
+    """List the exceptions in which a launcher only repeats that a process has ended."""
     return [
         raised
         for raised in evidence.failures()
@@ -88,19 +88,19 @@ def _ran_python(raised: Raised) -> bool:
 
 
 def job_errors(evidence: Evidence) -> list[Raised]:
-    """The fatal exceptions that are more than a launcher's report."""
+    """List the fatal exceptions that are more than a launcher's report."""
     relayed = set(map(id, launcher_errors(evidence)))
     return [raised for raised in evidence.of(Raised) if raised.fatal and id(raised) not in relayed]
 
 
 def interrupted(evidence: Evidence) -> bool:
-    """Whether someone pressed Ctrl-C. What a job does on its way out is then no fault."""
+    """Say whether someone pressed Ctrl-C. What a job does on its way out is then no fault."""
     by_signal = any(ended.of == "job" for ended in exits_by(evidence, "SIGINT"))
     return by_signal or any(evidence.errors(CTRL_C))
 
 
-def first_words(ends: list[Exit]) -> list[Quote]:
-    """Every rank's exit reads the same, so one quote is enough."""
+def first_quote(ends: list[Exit]) -> list[Quote]:
+    """Quote only the first exit, since every rank's reads the same."""
     return quoted(*ends)[:1]
 
 
@@ -109,7 +109,7 @@ def worker_deaths(evidence: Evidence) -> list[Raised]:
 
 
 def comes_after(fact: Fact, other: Fact) -> bool:
-    """Only lines of one source have an order."""
+    """Say whether `fact` was printed after `other`. Only lines of one source have an order."""
     here, there = fact.origin, other.origin
     if here.source != there.source or here.line is None or there.line is None:
         return False

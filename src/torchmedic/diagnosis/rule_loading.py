@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import pkgutil
 import re
+import sys
 from collections.abc import Iterator
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -59,15 +60,15 @@ def load_rules() -> LoadedRules:
             rules = _with_package(rules, f"torchmedic.rules.{group.name}", group.name)
     gaps = []
     try:
-        plugins = sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda each: each.name)
+        plugins = _installed_plugins()
     except Exception as error:  # any installed package can have damaged metadata
         plugins, gaps = [], [f"the installed plug-ins could not be listed: {error!r}"]
-    for plugin in plugins:
+    for name, module in plugins:
         try:
-            rules = _with_package(rules, plugin.module, plugin.name, plugin=plugin.name)
+            rules = _with_package(rules, module, name, plugin=name)
         except (Exception, SystemExit) as error:
             cause = f"{type(error).__name__}: {error}"
-            gaps.append(f"the plug-in {plugin.name} ({plugin.value}) was not loaded: {cause}")
+            gaps.append(f"the plug-in {name} ({module}) was not loaded: {cause}")
     return LoadedRules(tuple(rules.values()), tuple(gaps))
 
 
@@ -106,6 +107,18 @@ def check_claims(claims: list[Claim], evidence: Evidence) -> None:
         msgspec.json.decode(msgspec.json.encode(claim.finding), type=Finding)
         msgspec.convert(claim.follows, tuple[Effect, ...] | None)
         msgspec.convert(claim.outcome, Outcome | None)
+
+
+def _installed_plugins() -> list[tuple[str, str]]:
+    """List the name and the module of each entry point."""
+    # importlib.metadata adds a tenth to a short command, and most environments have no plug-in.
+    files = (file for folder in sys.path for file in Path(folder).glob("*-info/entry_points.txt"))
+    readable = (file for file in files if os.access(file, os.R_OK))
+    if not any(ENTRY_POINT_GROUP.encode() in file.read_bytes() for file in readable):
+        return []
+    from importlib.metadata import entry_points
+
+    return sorted((each.name, each.module) for each in entry_points(group=ENTRY_POINT_GROUP))
 
 
 def _with_package(

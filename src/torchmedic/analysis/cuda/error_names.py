@@ -1,4 +1,4 @@
-"""The CUDA and HIP errors that name their own cause. Any other one is only a symptom."""
+"""Patterns for the CUDA and HIP errors that name their own cause. Any other is only a symptom."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A GPU kernel's failed assertion: the cause, printed above an exception that is only its echo."""
+"""Finds a GPU kernel's failed assertion, which is printed above the exception that it caused."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.cuda.late_errors import echo_note, echo_of
-from torchmedic.analysis.error_matches import line_matches
+from torchmedic.analysis.cuda.late_errors import echo_of, late_error_note
+from torchmedic.analysis.error_matches import anchored, line_matches
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Line
 from torchmedic.model.findings import Confidence, Place, Quote
@@ -36,7 +36,7 @@ class Assertion(NamedTuple):
         return claim(
             self.line,
             title=title,
-            explanation=[*explanation, echo_note(self.echo)],
+            explanation=[*explanation, late_error_note(self.echo)],
             fix=fix,
             confidence=confidence,
             at=self.echo.own_frame if self.echo else None,
@@ -47,22 +47,22 @@ class Assertion(NamedTuple):
 
 
 def _is_measured(evidence: Evidence, check: str) -> bool:
-    """Whether the probe has found the values themselves, which says more."""
+    """Say whether the probe has found the bad values themselves, which says more."""
     kinds = {r.scene.breach.kind for r in evidence.failures() if r.scene and r.scene.breach}
     return "label" in kinds if "n_classes" in check else bool(kinds - {"label"})
 
 
 def assertions(evidence: Evidence, checks: str) -> Iterator[Assertion]:
-    """The assertions whose condition matches, one for each set of ranks."""
+    """Find the assertions whose condition matches `checks`, one for each set of ranks."""
     condition = rf"[^`\n]{{0,200}}?(?:{checks})[^`\n]{{0,200}}"
     # Markdown swallows the backticks.
     pattern = rf"(?:(?:\] |^)A|Device-side a)ssertion `?(?P<check>{condition})(?<!')[`']? failed"
-    seen = set()
+    reported = set()
     is_measured = functools.cache(functools.partial(_is_measured, evidence))
-    for sighting in line_matches(evidence, pattern):
-        line = sighting.fact
-        if is_measured(sighting.match["check"]):
+    for error in line_matches(evidence, *anchored(("ssertion ",), pattern)):
+        line = error.fact
+        if is_measured(error.match["check"]):
             continue
-        if isinstance(line, Line) and line.origin.ranks not in seen:
-            seen.add(line.origin.ranks)
-            yield Assertion(line, sighting.match["check"], echo_of(evidence, line))
+        if isinstance(line, Line) and line.origin.ranks not in reported:
+            reported.add(line.origin.ranks)
+            yield Assertion(line, error.match["check"], echo_of(evidence, line))

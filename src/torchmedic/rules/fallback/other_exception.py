@@ -19,8 +19,8 @@ from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import (
+    GOES_ON,
     OTHER_FRAMEWORK,
-    SHRUGGED_OFF,
     line_matches,
     quoted,
 )
@@ -50,9 +50,16 @@ RELAYED = {
     "SignalException",
 }
 # Raised and caught as a matter of course, so not the start of the trouble.
-ROUTINE = {"Empty", "StopIteration", "KeyError", "AttributeError", "ImportError", "TimeoutError"}
+ROUTINELY_CAUGHT = {
+    "Empty",
+    "StopIteration",
+    "KeyError",
+    "AttributeError",
+    "ImportError",
+    "TimeoutError",
+}
 STOPS = {"KeyboardInterrupt", "SystemExit", "BdbQuit"}
-AFTERMATH_LINES = 100  # room for one traceback
+MAX_LINES_AFTER_STOP = 100  # room for one traceback
 START_HERE = "Start at the line shown: it is the last of your own code before the error."
 NO_OWN_LINE = "No line of your own code shows here: look for the full traceback."
 FIRST_STEPS = {
@@ -96,11 +103,11 @@ HARMLESS = (
     r"|(?i:\b(?:instead|handled|recovered|using (?:the |a )?default)\b)"
     r"|^\W*(?:ERROR|Error|CRITICAL)(?: [a-z]+){1,3}:? [-+]?[\d.]+%?$"  # a figure's name
 )
-# Where an exit is known, these only tell of it once more.
+# Where an exit is known, these only repeat it.
 LAUNCHERS = (
     r"distributed[./]|api\.py|launch\.py|srun: |slurmstepd|ChildFailed|FAILED$|non-zero|[Ee]xit"
 )
-LAST_LINES = 10  # kinds of line after an error that still only close the log
+LAST_LINES = 10  # an error among this many last distinct lines counts as the log's end
 
 
 @rule(
@@ -116,41 +123,43 @@ def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
         id(match.error.last): match for match in known_exceptions(evidence, tagged(known, ""))
     }
     for raised in fatal:
-        aftermath = stopped and (raised.name in RELAYED or _is_a_helpers(raised, stops))
-        if not (aftermath or any(map(_is_a_stop, raised.chain()))):
+        follows_stop = stopped and (
+            raised.name in RELAYED or _is_from_helper_process(raised, stops)
+        )
+        if not (follows_stop or any(map(_is_a_stop, raised.chain()))):
             yield matches[id(raised)].claim() if id(raised) in matches else _unknown(raised)
     refused = [match.claim() for entry in known for match in known_lines(evidence, [entry])]
     yield from refused
     if stopped or refused or any(not raised.is_launchers for raised in fatal):
         return
     if stated := _error_lines(evidence):
-        yield _stated(evidence, stated)
+        yield _error_line(evidence, stated)
     elif not fatal:
         caught = [raised for raised in evidence.of(Raised) if raised.own_frame]
         for ended in evidence.of(Exit):
             if ended.status > 0 and not ended.requested:
-                yield _silent(ended, caught[-1] if caught else None)
+                yield _exit_without_error(ended, caught[-1] if caught else None)
         if not any(ended.status for ended in evidence.of(Exit)):
-            yield from _passed(evidence)
+            yield from _survived_errors(evidence)
 
 
 def _is_a_stop(raised: Raised) -> bool:
-    """Compiled code turns a Ctrl-C that it meets into an error of its own."""
+    """Recognise a stop, also a Ctrl-C that compiled code turned into an error of its own."""
     return raised.name in STOPS or raised.message.startswith("KeyboardInterrupt")
 
 
-def _is_a_helpers(raised: Raised, stops: list[Raised]) -> bool:
-    """A library's own process, such as wandb's, fails when the job is pulled from under it."""
+def _is_from_helper_process(raised: Raised, stops: list[Raised]) -> bool:
+    """Recognise a library's own process, such as wandb's, failing because the job stopped."""
     return raised.own_frame is None and any(
         comes_after(raised, stop)
-        and (raised.origin.line or 0) - (stop.origin.line or 0) <= AFTERMATH_LINES
+        and (raised.origin.line or 0) - (stop.origin.line or 0) <= MAX_LINES_AFTER_STOP
         for stop in stops
     )
 
 
 def _unknown(last: Raised) -> Claim:
     root = last
-    while root.cause and (root.explicit_cause or root.cause.name not in ROUTINE):
+    while root.cause and (root.explicit_cause or root.cause.name not in ROUTINELY_CAUGHT):
         root = root.cause
     frame = root.own_frame or last.own_frame
     inner = root.frames[-1] if root.frames else None
@@ -189,7 +198,7 @@ def _values(raised: Raised) -> tuple[Value, ...]:
 
 
 def _error_lines(evidence: Evidence) -> list[Line]:
-    lines = (seen.fact for seen in line_matches(evidence, *ERROR_LINES))
+    lines = (error.fact for error in line_matches(evidence, *ERROR_LINES))
     exits = {(ended.origin.source, ended.origin.line) for ended in evidence.of(Exit)}
     return [
         line
@@ -200,8 +209,8 @@ def _error_lines(evidence: Evidence) -> list[Line]:
     ]
 
 
-def _stated(evidence: Evidence, errors: list[Line]) -> Claim:
-    """The first of the errors with which the log ends or, if it goes on, the last."""
+def _error_line(evidence: Evidence, errors: list[Line]) -> Claim:
+    """Report the first of the errors with which the log ends or, if it goes on, the last."""
     source = errors[-1].origin.source
     lines = [line for line in evidence.of(Line) if line.origin.source == source]
     ending = set(map(id, lines[-LAST_LINES:]))
@@ -225,8 +234,8 @@ def _stated(evidence: Evidence, errors: list[Line]) -> Claim:
     )
 
 
-def _passed(evidence: Evidence) -> Iterator[Claim]:
-    """Errors after which the log goes on, as one finding."""
+def _survived_errors(evidence: Evidence) -> Iterator[Claim]:
+    """Report the errors after which the log goes on, as one finding."""
     errors = [
         each
         for each in evidence.of(ErrorLine)
@@ -239,7 +248,7 @@ def _passed(evidence: Evidence) -> Iterator[Claim]:
     late = [
         each
         for each in errors
-        if each.after_steps and not each.traceback and not re.search(SHRUGGED_OFF, each.text)
+        if each.after_steps and not each.traceback and not re.search(GOES_ON, each.text)
     ]
     shown = late[0] if late else max(errors, key=lambda each: each.origin.count)
     count = sum(each.origin.count for each in errors)
@@ -260,7 +269,7 @@ def _passed(evidence: Evidence) -> Iterator[Claim]:
     )
 
 
-def _silent(ended: Exit, caught: Raised | None) -> Claim:
+def _exit_without_error(ended: Exit, caught: Raised | None) -> Claim:
     who = "the job" if ended.of == "job" else "a process of the job"
     follows = (Effect.ENDS_RANK, Effect.STALLS_RANK, Effect.YIELDS_NAN)
     if caught:

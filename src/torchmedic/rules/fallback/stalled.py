@@ -39,17 +39,17 @@ from torchmedic.rules.rule import rule
 
 @rule("stalled", refines=("preempted",), outcome="hung")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from _held_up(evidence)
-    yield from map(_idle_gpu, wastes(evidence, _idling))
+    yield from _blocked(evidence)
+    yield from map(_idle_gpu, wastes(evidence, _idle_seconds))
 
 
-def _held_up(evidence: Evidence) -> Iterator[Claim]:
+def _blocked(evidence: Evidence) -> Iterator[Claim]:
     found = None if deadlock(evidence) else holdup(evidence)
     if found is None:
         return
     recovered = found.position.recovered or ended_well(evidence)
     if standstill(evidence) and found.waiting and not recovered:
-        return  # `collective-timeout` tells it
+        return  # `collective-timeout` reports it
     is_over = recovered or _has_another_end(evidence)
     if is_over and found.is_innocent and not found.waiting:
         return
@@ -75,13 +75,13 @@ def _held_up(evidence: Evidence) -> Iterator[Claim]:
 
 
 def _has_another_end(evidence: Evidence) -> bool:
-    """An error of the job's own, such as a download that gave up, and not Ctrl-C or a signal."""
+    """Say whether the job ended by an error of its own, and not by Ctrl-C or a signal."""
     crashes = signals.exits_by(evidence, "SIGABRT", "SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE")
     return bool(own_errors(evidence) or crashes) and not signals.interrupted(evidence)
 
 
-def _idling(trace: ProfilerTrace) -> float:
-    """The idle time, if the reader pointed out long pauses: "no fault found" would mislead."""
+def _idle_seconds(trace: ProfilerTrace) -> float:
+    """Count the idle time only if the trace has long pauses, where "no fault found" misleads."""
     return trace.part("idle") if trace.complete and trace.paused else 0.0
 
 

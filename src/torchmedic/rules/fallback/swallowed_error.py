@@ -75,7 +75,7 @@ def _cost(swallowed: Swallowed) -> str:
 
 
 def _batch(swallowed: Swallowed) -> str:
-    """Each worker numbers its own batches."""
+    """Name the batch, unless there are several workers: each numbers its own batches."""
     if (batch := swallowed.batch) is None:
         return ""
     loader = batch.loader

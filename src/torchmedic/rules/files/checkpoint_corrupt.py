@@ -34,13 +34,13 @@ NOT_THE_FORMAT = (
     r"|Unable to load weights from pytorch checkpoint"
 )
 NO_LFS = r"without having git-lfs installed"
-# Any pickle or archive can fail like this; it is ours when torch was reading it.
+# Any pickle or archive can fail like this; it counts when torch was reading it.
 UNREADABLE = (
     r"^EOFError|pickle data was truncated|^OSError: \[Errno 22\] Invalid argument$"
     r"|filename 'storages' not found|^UnicodeDecodeError|BadZipFile|unpickling stack underflow"
 )
-PICKLE_4_FRAME = 149  # a sound file, in a protocol that the safe loader does not read
-LOOK = "Look at its size and first bytes (`ls -l`, `head -c 200`), and fetch it again."
+PICKLE_4_FRAME = 149  # a valid file, in a protocol that the safe loader does not read
+INSPECT_IT = "Look at its size and first bytes (`ls -l`, `head -c 200`), and fetch it again."
 SAVE_SAFELY = "When saving, write from one rank to a temporary name, then call `os.replace`."
 FIRST_BYTES = {
     ord("v"): (
@@ -75,31 +75,31 @@ FIRST_BYTES = {
     refines=("checkpoint-weights-only",),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for seen in error_matches(evidence, CUT_SHORT, BAD_BYTE, NO_LFS, UNREADABLE, NOT_THE_FORMAT):
-        if seen.last is None and "operand" in seen.match[0]:
+    for error in error_matches(evidence, CUT_SHORT, BAD_BYTE, NO_LFS, UNREADABLE, NOT_THE_FORMAT):
+        if error.last is None and "operand" in error.match[0]:
             # The safe loader gives its reason after blank lines, which can end a pasted message.
             refusal = next((raised for raised, _ in evidence.errors("Weights only load")), None)
-            seen = seen._replace(last=refusal)
-        kind = seen.match.re.pattern
-        by_torch = seen.passes("torch/serialization.py")
-        has_frames = any(link.frames for link in seen.links)
-        fragment = not has_frames and "pickle data was truncated" in seen.match[0]
-        if (kind == UNREADABLE and not (by_torch or fragment)) or _is_a_sample(seen):
+            error = error._replace(last=refusal)
+        kind = error.match.re.pattern
+        by_torch = error.passes("torch/serialization.py")
+        has_frames = any(link.frames for link in error.links)
+        fragment = not has_frames and "pickle data was truncated" in error.match[0]
+        if (kind == UNREADABLE and not (by_torch or fragment)) or _is_a_sample(error):
             continue
         if kind == BAD_BYTE:
-            ours = by_torch or not has_frames or "Weights only" in seen.text
-            if ours and (byte := _byte(seen.match)) != PICKLE_4_FRAME:
-                yield _something_else(seen, byte)
+            is_checkpoint = by_torch or not has_frames or "Weights only" in error.text
+            if is_checkpoint and (byte := _byte(error.match)) != PICKLE_4_FRAME:
+                yield _wrong_format(error, byte)
         elif kind == NO_LFS:
-            yield _something_else(seen, ord("v"))
-        elif kind == NOT_THE_FORMAT or "UnicodeDecodeError" in seen.match[0]:
-            yield _something_else(seen, None)
+            yield _wrong_format(error, ord("v"))
+        elif kind == NOT_THE_FORMAT or "UnicodeDecodeError" in error.match[0]:
+            yield _wrong_format(error, None)
         else:
-            yield _damaged(seen)
+            yield _damaged(error)
 
 
-def _is_a_sample(seen: ErrorMatch) -> bool:
-    return seen.passes("utils/data/_utils/fetch.py") and seen.calls("__getitem__")
+def _is_a_sample(error: ErrorMatch) -> bool:
+    return error.passes("utils/data/_utils/fetch.py") and error.calls("__getitem__")
 
 
 def _byte(match: re.Match[str]) -> int:
@@ -108,54 +108,54 @@ def _byte(match: re.Match[str]) -> int:
     return int(match[1][2:], 16) if re.fullmatch(r"\\x\w\w", match[1]) else ord(match[1][0])
 
 
-def _something_else(seen: ErrorMatch, byte: int | None) -> Claim:
-    if "deserializing header" in seen.text:
+def _wrong_format(error: ErrorMatch, byte: int | None) -> Claim:
+    if "deserializing header" in error.text:
         other = "It may be empty, a Git LFS pointer, a web page, or a `torch.save` file renamed."
-        unknown = "has no valid safetensors header", other, LOOK
+        unknown = "has no valid safetensors header", other, INSPECT_IT
     else:
         other = "It is damaged, or in another format: safetensors, NumPy or a plain pickle."
-        unknown = "is not in the format that `torch.save` writes", other, LOOK
+        unknown = "is not in the format that `torch.save` writes", other, INSPECT_IT
     what, why, fix = unknown if byte is None else FIRST_BYTES.get(byte, unknown)
     return claim(
-        *seen.cites,
+        *error.cites,
         title=f"the checkpoint file {what}",
         explanation=[why],
         fix=[
             fix,
             "`weights_only=False` does not help, whatever the message says."
-            if "weights_only" in seen.text
+            if "weights_only" in error.text
             else "",
         ],
         confidence="likely",
-        quotes=seen.quotes,
+        quotes=error.quotes,
     )
 
 
-def _damaged(seen: ErrorMatch) -> Claim:
-    if "locating file constants.pkl" in seen.text:
+def _damaged(error: ErrorMatch) -> Claim:
+    if "locating file constants.pkl" in error.text:
         return claim(
-            *seen.cites,
+            *error.cites,
             title="the file is not a TorchScript archive",
             explanation=["It has no `constants.pkl`, so it was probably written by `torch.save`."],
             fix=["Read it with `torch.load`, or export the model with `torch.jit.save`."],
             confidence="likely",
-            quotes=seen.quotes,
+            quotes=error.quotes,
         )
-    lacking = found(r"expected (\d{1,20}) more bytes", seen.text)
+    lacking = found(r"expected (\d{1,20}) more bytes", error.text)
     if lacking:
         state = f"is cut short: at least {size_of(int(lacking))} is missing"
-    elif seen.match[0] == "EOFError":
+    elif error.match[0] == "EOFError":
         state = "is empty or cut short"
     else:
         state = "is cut short or damaged"
     return claim(
-        *seen.cites,
+        *error.cites,
         title=f"the checkpoint file {state}",
         explanation=[
             "The usual causes: an unfinished download or copy, a full disk, a job killed while "
             "saving, or ranks that write and read it at the same time."
         ],
         fix=["Fetch it again, or resume from the checkpoint before it.", SAVE_SAFELY],
-        confidence="likely" if "[Errno 22]" in seen.match[0] else "confirmed",
-        quotes=seen.quotes,
+        confidence="likely" if "[Errno 22]" in error.match[0] else "confirmed",
+        quotes=error.quotes,
     )

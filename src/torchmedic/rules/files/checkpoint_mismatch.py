@@ -25,6 +25,7 @@ from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.error_matches import (
     ErrorMatch,
     all_lines,
+    anchored,
     error_matches,
 )
 from torchmedic.analysis.message_text import found, numbers_in
@@ -54,7 +55,7 @@ WRAPPERS = {
     "base_model.model.": "PEFT",
 }
 WEIGHTS_ENTRY = r"(?:model_?)?state(?:_?dict)?|model|module|net(?:work)?|weights|params(?:_ema)?"
-HEAD_LAYERS = 3  # a few heads, or an embedding and its output layer; more is another model
+MAX_HEAD_LAYERS = 3  # a few heads, or an embedding and its output layer; more is another model
 
 
 class Resized(NamedTuple):
@@ -67,7 +68,7 @@ class Resized(NamedTuple):
         return f"`{self.key}` is {saved} in the checkpoint and {built} in the model"
 
 
-class Verdict(NamedTuple):
+class Difference(NamedTuple):
     title: str
     explanation: list[str]
     fix: list[str]
@@ -82,24 +83,24 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     details = "\n".join(line.text for line in all_lines(evidence, f"{FAILED}|size mismatch for"))
     tolerated = all_lines(evidence, "do not match exactly")
     compare = functools.cache(_compare)
-    failed = error_matches(evidence, FAILED) or [
-        seen
-        for seen in error_matches(evidence, f"^{RESIZED}")
-        if not (isinstance(seen.fact, Line) and seen.fact.outlived) and not tolerated
+    failed = error_matches(evidence, *anchored(("state_dict", "While copying"), FAILED)) or [
+        error
+        for error in error_matches(evidence, *anchored(("size mismatch for",), f"^{RESIZED}"))
+        if not (isinstance(error.fact, Line) and error.fact.outlived) and not tolerated
     ]
-    for seen in failed:
-        whole = seen.last and re.search(r"key\(s\)|mismatch for|While copying", seen.fact.text)
-        title, explanation, fix = compare(seen.fact.text if whole else details)
-        yield claim(*seen.cites, title=title, explanation=explanation, fix=fix, quotes=())
-    for seen in error_matches(
+    for error in failed:
+        whole = error.last and re.search(r"key\(s\)|mismatch for|While copying", error.fact.text)
+        title, explanation, fix = compare(error.fact.text if whole else details)
+        yield claim(*error.cites, title=title, explanation=explanation, fix=fix, quotes=())
+    for error in error_matches(
         evidence, r"No module named '([\w.]+)'|Can't get attribute '([\w.]+)'"
     ):
-        frames = [frame for link in seen.links for frame in link.frames]
+        frames = [frame for link in error.links for frame in link.frames]
         if any(f.within("torch/serialization.py") and f.function != "<module>" for f in frames):
-            yield _class_is_gone(seen)
+            yield _missing_class(error)
 
 
-def _compare(message: str) -> Verdict:
+def _compare(message: str) -> Difference:
     text = " ".join(message.split())
     missing, unexpected = _keys("Missing", text), _keys("Unexpected", text)
     resized = [
@@ -111,11 +112,11 @@ def _compare(message: str) -> Verdict:
         for key, built, saved in re.findall(NOT_COPIED, text)
         if saved != built
     ]
-    verdict = _nested(unexpected) or _prefixed(missing, unexpected)
-    if verdict is None and resized:
-        verdict = _other_shapes(resized)
-        verdict.explanation.extend(_name_differences(missing, unexpected))
-    return verdict or _other_names(missing, unexpected)
+    difference = _nested(unexpected) or _prefixed(missing, unexpected)
+    if difference is None and resized:
+        difference = _other_shapes(resized)
+        difference.explanation.extend(_name_differences(missing, unexpected))
+    return difference or _other_names(missing, unexpected)
 
 
 def _keys(kind: str, text: str) -> list[str]:
@@ -123,13 +124,13 @@ def _keys(kind: str, text: str) -> list[str]:
     return re.findall(r'"([^" ]+)"', listing)
 
 
-def _nested(unexpected: list[str]) -> Verdict | None:
+def _nested(unexpected: list[str]) -> Difference | None:
     entries = [key for key in unexpected if re.fullmatch(WEIGHTS_ENTRY, key)]
     if not entries or any("." in key for key in unexpected):
         return None
-    return Verdict(
+    return Difference(
         f'the file is a whole training state, with an entry "{entries[0]}"',
-        [f"Its keys are {_some(unexpected, 5)}, which are not names of layers."],
+        [f"Its keys are {_first_few(unexpected, 5)}, which are not names of layers."],
         [
             f'Load `checkpoint["{entries[0]}"]`.',
             "Do not pass `strict=False`: it would load nothing, and say nothing.",
@@ -137,7 +138,7 @@ def _nested(unexpected: list[str]) -> Verdict | None:
     )
 
 
-def _prefixed(missing: list[str], unexpected: list[str]) -> Verdict | None:
+def _prefixed(missing: list[str], unexpected: list[str]) -> Difference | None:
     if prefix := _extra_prefix(unexpected, missing):
         title = f"the checkpoint's keys start with `{prefix}`, and the model's do not"
         example = f"It has `{unexpected[0]}` for `{unexpected[0].removeprefix(prefix)}`."
@@ -151,7 +152,7 @@ def _prefixed(missing: list[str], unexpected: list[str]) -> Verdict | None:
     else:
         return None
     wrappers = [name for part, name in WRAPPERS.items() if f".{part}" in f".{prefix}"]
-    return Verdict(
+    return Difference(
         title,
         [example, wrapped.format(wording.listed(wrappers)) if wrappers else ""],
         [fix, "Do not drop the keys or pass `strict=False`: the weights would stay random."],
@@ -159,7 +160,7 @@ def _prefixed(missing: list[str], unexpected: list[str]) -> Verdict | None:
 
 
 def _extra_prefix(longer: list[str], shorter: list[str]) -> str:
-    """What most keys of one side have in front of the other side's. Either list may be cut off."""
+    """Find the prefix that most keys of one side add. Either list may be cut off."""
     parts = longer[0].split(".") if longer else []
     prefixes = [".".join(parts[:end]) + "." for end in range(1, len(parts))]
     others = set(shorter)
@@ -172,19 +173,19 @@ def _extra_prefix(longer: list[str], shorter: list[str]) -> str:
     return wrapper if one_sided and all(key.startswith(wrapper) for key in longer) else ""
 
 
-def _other_shapes(resized: list[Resized]) -> Verdict:
+def _other_shapes(resized: list[Resized]) -> Difference:
     first = resized[0]
     layers = dict.fromkeys(each.key.rpartition(".")[0] for each in resized)
     more = f"Shapes differ in {wording.count(len(layers), 'layer')}." if len(layers) > 1 else ""
     if all(each.saved in ((0,), ()) and each.built for each in resized):
-        return Verdict(
+        return Difference(
             f"{first}: the saved weights are empty",
             ["A model sharded by ZeRO-3 or FSDP saves placeholders unless it is gathered first."],
             ["Gather the full state dict when saving, or rebuild it with `zero_to_fp32.py`."],
         )
     rows_only = all(e.saved and e.built and e.saved[1:] == e.built[1:] for e in resized)
-    if not rows_only or len(layers) > HEAD_LAYERS:
-        return Verdict(
+    if not rows_only or len(layers) > MAX_HEAD_LAYERS:
+        return Difference(
             str(first),
             [f"{more} The model was built with other sizes than the saved one.".strip()],
             [
@@ -194,7 +195,7 @@ def _other_shapes(resized: list[Resized]) -> Verdict:
         )
     saved, built = first.saved[0], first.built[0]
     if re.search(r"embed_tokens|word_embed|tok_emb|wte|lm_head|shared\.|^embedding\.", first.key):
-        return Verdict(
+        return Difference(
             str(first),
             [
                 f"The checkpoint has a vocabulary of {saved} tokens, and this model of {built}.",
@@ -205,28 +206,28 @@ def _other_shapes(resized: list[Resized]) -> Verdict:
                 "loading. `strict=False` still raises on shapes."
             ],
         )
-    return Verdict(
+    return Difference(
         str(first),
         [f"Only the number of outputs differs: probably {saved} classes against {built}.", more],
         [
             f"To resume or predict, build the model with {saved} outputs.",
-            f"To fine-tune, remove the keys of {_some(list(layers))} first and train a new head. "
-            "`strict=False` alone still raises on shapes.",
+            f"To fine-tune, remove the keys of {_first_few(list(layers))} first and train a new "
+            "head. `strict=False` alone still raises on shapes.",
         ],
     )
 
 
-def _other_names(missing: list[str], unexpected: list[str]) -> Verdict:
+def _other_names(missing: list[str], unexpected: list[str]) -> Difference:
     if missing and not unexpected:
-        title = f"the checkpoint has no weights for {_some(missing, 1)}"
+        title = f"the checkpoint has no weights for {_first_few(missing, 1)}"
         risk = "leaves those layers random, which is right only if they are new and will be trained"
     elif unexpected and not missing:
-        title = f"the checkpoint has weights that the model lacks: {_some(unexpected, 1)}"
+        title = f"the checkpoint has weights that the model lacks: {_first_few(unexpected, 1)}"
         risk = "drops those weights, which is right only if this model should not have them"
     else:
         title = "the checkpoint does not have this model's keys and shapes"
         risk = "would leave every layer that does not match random, and say nothing"
-    return Verdict(
+    return Difference(
         title,
         [
             *(_name_differences(missing, unexpected) if missing and unexpected else ()),
@@ -242,26 +243,26 @@ def _other_names(missing: list[str], unexpected: list[str]) -> Verdict:
 
 def _name_differences(missing: list[str], unexpected: list[str]) -> list[str]:
     return [
-        f"Only the model has {_some(missing)}." if missing else "",
-        f"Only the checkpoint has {_some(unexpected)}." if unexpected else "",
+        f"Only the model has {_first_few(missing)}." if missing else "",
+        f"Only the checkpoint has {_first_few(unexpected)}." if unexpected else "",
     ]
 
 
-def _some(keys: list[str], most: int = 2) -> str:
-    """Without a count: a pasted list is often cut short."""
-    names = [f"`{key}`" for key in keys[:most]]
-    return wording.listed([*names, "others"] if len(keys) > most else names, most + 1)
+def _first_few(keys: list[str], limit: int = 2) -> str:
+    """List the first keys without a count, since a pasted list is often cut short."""
+    names = [f"`{key}`" for key in keys[:limit]]
+    return wording.listed([*names, "others"] if len(keys) > limit else names, limit + 1)
 
 
-def _class_is_gone(seen: ErrorMatch) -> Claim:
-    name = next(filter(None, seen.match.groups()))
+def _missing_class(error: ErrorMatch) -> Claim:
+    name = next(filter(None, error.match.groups()))
     return claim(
-        *seen.cites,
+        *error.cites,
         title=f"the checkpoint refers to `{name}`, which cannot be imported here",
         explanation=["It holds pickled objects, which need the code that defined them."],
         fix=[
             f"Load it where `{name}` exists under that name: in the saving run's code and "
             "package versions. Then save only `model.state_dict()`."
         ],
-        quotes=seen.quotes,
+        quotes=error.quotes,
     )

@@ -36,8 +36,8 @@ BLOCKED = r"whose module (\w{1,40}) is blocked"
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     details = "\n".join(line.text for line in all_lines(evidence, f"{GLOBAL}|{BLOCKED}"))
-    for seen in error_matches(evidence, REFUSED):
-        text = f"{seen.text}\n{details}"
+    for error in error_matches(evidence, REFUSED):
+        text = f"{error.text}\n{details}"
         name = found(GLOBAL, text)
         held = f"a checkpoint that holds `{name}`" if name else "this checkpoint"
         if module := found(BLOCKED, text):
@@ -47,9 +47,9 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             explanation = (
                 "Since torch 2.6 that is the default, and it reads only tensors and plain values."
             )
-            fix = _ways_to_load(seen, name)
+            fix = _ways_to_load(error, name)
         yield claim(
-            *seen.cites,
+            *error.cites,
             title=f"`torch.load` with `weights_only=True` refused {held}",
             explanation=[explanation],
             fix=fix,
@@ -57,8 +57,8 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         )
 
 
-def _ways_to_load(seen: ErrorMatch, name: str) -> list[str]:
-    frames = seen.last.frames if seen.last else ()
+def _ways_to_load(error: ErrorMatch, name: str) -> list[str]:
+    frames = error.last.frames if error.last else ()
     callers = [frame for frame in frames if not frame.within("/torch/")]
     switch = (
         "upgrade the library that calls it, or set `TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1`"

@@ -41,26 +41,26 @@ SAVING = ("save", "_save", "_legacy_save", "save_file", "save_checkpoint", "save
     refines=("sample-load-error", "compile-failed", "download-failed"),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for seen in error_matches(evidence, QUOTA, FULL, WRITE_FAILED, WHILE_SAVING):
-        saving = seen.calls(*SAVING) or "inline_container" in seen.text
-        unrelated = seen.match.re.pattern == WHILE_SAVING and not saving
-        if not (unrelated or found(NOT_A_DISK, seen.text)):
-            yield _claim(seen, saving)
+    for error in error_matches(evidence, QUOTA, FULL, WRITE_FAILED, WHILE_SAVING):
+        saving = error.calls(*SAVING) or "inline_container" in error.text
+        unrelated = error.match.re.pattern == WHILE_SAVING and not saving
+        if not (unrelated or found(NOT_A_DISK, error.text)):
+            yield _claim(error, saving)
 
 
-def _claim(seen: ErrorMatch, saving: bool) -> Claim:
-    stated = seen.match.re.pattern in (QUOTA, FULL)
-    path = wording.shortened(found(r"\[Errno \d+\] [^:\n]{1,60}: '([^'\n]+)'", seen.text), 90)
+def _claim(error: ErrorMatch, saving: bool) -> Claim:
+    stated = error.match.re.pattern in (QUOTA, FULL)
+    path = wording.shortened(found(r"\[Errno \d+\] [^:\n]{1,60}: '([^'\n]+)'", error.text), 90)
     what = path or ("a checkpoint" if saving else "a file")
-    if seen.match.re.pattern == QUOTA:
+    if error.match.re.pattern == QUOTA:
         title = f"the disk quota ran out while writing {what}"
     elif stated:
         title = f"the disk ran out of space while writing {what}"
     else:
         title = f"{what} could not be written, most likely because the disk or quota is full"
-    host = seen.fact.origin.host
+    host = error.fact.origin.host
     return claim(
-        *seen.cites,
+        *error.cites,
         title=title,
         explanation=[
             f"This is not your code, but the storage{f' as seen from {host}' if host else ''}."
@@ -74,5 +74,5 @@ def _claim(seen: ErrorMatch, saving: bool) -> Claim:
             else "Caches can be moved with `TMPDIR`, `HF_HOME` and `TORCH_HOME`.",
         ],
         confidence="confirmed" if stated else "likely",
-        quotes=seen.quotes,
+        quotes=error.quotes,
     )

@@ -43,10 +43,10 @@ UNREACHABLE = (
     r"|couldn't connect to '|Couldn't reach |LocalEntryNotFoundError|OfflineModeIsEnabled"
     r"|EndpointConnectionError|^RuntimeError: Error downloading "
 )
-# These talk HTTP too, but to report or to meet, not to fetch.
+# These talk HTTP too, but for logging or a rendezvous, not to download.
 NOT_FETCHING = ("/wandb/", "/mlflow/", "/comet_ml/", "/neptune/", "/clearml/", "/rendezvous/")
-SENDING = ("post", "push_to_hub", "create_repo", "upload_file", "upload_folder", "create_commit")
-BEFOREHAND = "Download it once before the job, and give the job the local path."
+UPLOADING = ("post", "push_to_hub", "create_repo", "upload_file", "upload_folder", "create_commit")
+DOWNLOAD_FIRST = "Download it once before the job, and give the job the local path."
 
 
 @rule(
@@ -56,26 +56,26 @@ BEFOREHAND = "Download it once before the job, and give the job the local path."
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     # Mirrors and retries print the other wordings in healthy runs, so only an exception counts.
-    every = raised_matches(evidence, GATED, NO_REPO, CERTIFICATE, DAMAGED, STATUS, UNREACHABLE)
-    for seen in every or error_matches(evidence, GATED, NO_REPO):
-        if seen.passes(*NOT_FETCHING) or seen.calls(*SENDING):
+    errors = raised_matches(evidence, GATED, NO_REPO, CERTIFICATE, DAMAGED, STATUS, UNREACHABLE)
+    for error in errors or error_matches(evidence, GATED, NO_REPO):
+        if error.passes(*NOT_FETCHING) or error.calls(*UPLOADING):
             continue
-        title, explanation, fix = _wording(evidence, seen)
-        yield claim(*seen.cites, title=title, explanation=[explanation], fix=fix, quotes=())
+        title, explanation, fix = _wording(evidence, error)
+        yield claim(*error.cites, title=title, explanation=[explanation], fix=fix, quotes=())
 
 
-def _wording(evidence: Evidence, seen: ErrorMatch) -> tuple[str, str, list[str]]:
-    kind = seen.match.re.pattern
+def _wording(evidence: Evidence, error: ErrorMatch) -> tuple[str, str, list[str]]:
+    kind = error.match.re.pattern
     # Only the host: the rest of an address can hold a token.
     host = found(
         r"host='([\w.-]{1,80})'|(?:url:? |to |reach )'?https?://(?:[^/@\s]+@)?([\w.-]{1,80})",
-        seen.text,
+        error.text,
     )
     server = host or "the server"
     if kind in (GATED, NO_REPO):
-        return _on_the_hub(evidence, seen)
+        return _on_the_hub(evidence, error)
     if kind == STATUS:
-        return _by_status(int(next(filter(None, seen.match.groups()))), server)
+        return _by_status(int(next(filter(None, error.match.groups()))), server)
     if kind == CERTIFICATE:
         return (
             f"a download failed: the certificate of {server} could not be verified",
@@ -90,37 +90,37 @@ def _wording(evidence: Evidence, seen: ErrorMatch) -> tuple[str, str, list[str]]
             "a download broke off or arrived damaged",
             "This is not your code. A dropped connection, a full disk, or several ranks that "
             "write the same file can cause it.",
-            ["Delete the partial file from the cache.", BEFOREHAND],
+            ["Delete the partial file from the cache.", DOWNLOAD_FIRST],
         )
-    if found(r"(OfflineModeIsEnabled|outgoing traffic has been disabled)", seen.text):
+    if found(r"(OfflineModeIsEnabled|outgoing traffic has been disabled)", error.text):
         return (
             "a file is not in the cache, and offline mode forbids downloading it",
             "`HF_HUB_OFFLINE` or `local_files_only` is set.",
-            [BEFOREHAND, "If it was downloaded, check that `HF_HOME` names the same cache."],
+            [DOWNLOAD_FIRST, "If it was downloaded, check that `HF_HOME` names the same cache."],
         )
-    first = seen.links[-1].text if seen.links else seen.text
+    first = error.links[-1].text if error.links else error.text
     return (
         f"a download failed: {server} could not be reached",
         f"This is not your code, but the network: {wording.shortened(first, 100)}",
         [
             "Compute nodes often have no internet access, or need `HTTPS_PROXY`.",
-            BEFOREHAND,
+            DOWNLOAD_FIRST,
         ],
     )
 
 
-def _on_the_hub(evidence: Evidence, seen: ErrorMatch) -> tuple[str, str, list[str]]:
-    text = "\n".join([seen.text, *(line.text for line in all_lines(evidence, GATED))])
+def _on_the_hub(evidence: Evidence, error: ErrorMatch) -> tuple[str, str, list[str]]:
+    text = "\n".join([error.text, *(line.text for line in all_lines(evidence, GATED))])
     name = found(
         r"(\S{1,120}) is not a local folder|Access to \w+ (\S{1,120}) is restricted"
         r"|huggingface\.co/(?:api/models/|datasets/)?([\w.-]{1,96}(?:/[\w.-]{1,96})?)/(?:resolve|tree)",
         text,
     )
     repo = f"`{name}`" if name else "the repository"
-    status = found(STATUS, seen.text)
+    status = found(STATUS, error.text)
     answer = f" (HTTP {status})" if status else ""
     log_in = "give the job a token in `HF_TOKEN`"
-    if seen.match.re.pattern == GATED:
+    if error.match.re.pattern == GATED:
         return (
             f"{repo} is gated, and this job has no access to it{answer}",
             "Either the job sent no token, or that account has not been granted access.",
@@ -137,11 +137,15 @@ def _by_status(status: int, server: str) -> tuple[str, str, list[str]]:
     title = f"a download failed: {server} answered HTTP {status}"
     if status in (401, 403, 407):
         why = "It refused: credentials are missing or expired, or it blocks this client or site."
-        return title, why, ["Check the credentials, or use a mirror.", BEFOREHAND]
+        return title, why, ["Check the credentials, or use a mirror.", DOWNLOAD_FIRST]
     if status == 429:
         why = "It limits requests, and every rank and worker makes its own."
-        return title, why, [BEFOREHAND]
+        return title, why, [DOWNLOAD_FIRST]
     if status >= 500:
-        return title, "This is not your code: the server failed.", ["Try again later.", BEFOREHAND]
+        return (
+            title,
+            "This is not your code: the server failed.",
+            ["Try again later.", DOWNLOAD_FIRST],
+        )
     why = "It has no such file, or rejects the request: the address is wrong or out of date."
     return title, why, ["Check the name and the revision, or upgrade the library that asks for it."]

@@ -1,4 +1,4 @@
-"""Samples kill the worker that loads them, which `check` finds by trying each one."""
+"""Reports the samples that kill the worker which loads them, as `check` finds by trying each."""
 
 from __future__ import annotations
 
@@ -16,28 +16,31 @@ SIGKILL = 9
 
 
 def fatal_samples(evidence: Evidence) -> Iterator[Claim]:
-    deaths = [raised for raised in evidence.of(Raised) if raised.fatal and _is_a_death(raised)]
+    deaths = [raised for raised in evidence.of(Raised) if raised.fatal and _is_worker_death(raised)]
     return bad_samples.with_scan(evidence, ("fatal",), _scanned, (), deaths)
 
 
-def _is_a_death(raised: Raised) -> bool:
+def _is_worker_death(raised: Raised) -> bool:
     loadings = (link.scene.loading for link in raised.chain() if link.scene)
     return "DataLoader worker (pid" in raised.message or any(
         loading and loading.worker_died for loading in loadings
     )
 
 
-def _scanned(spot: bad_samples.Spot) -> bad_samples.Told:
-    loading = spot.scene.loading or LoadFailure(stage="sample")
-    status, stood = loading.exit_status or 0, deepest_own(loading.frames)
+def _scanned(group: bad_samples.Spot) -> bad_samples.Told:
+    loading = group.scene.loading or LoadFailure(stage="sample")
+    status, frame = loading.exit_status or 0, deepest_own(loading.frames)
     how = wording.signal_name(-status) if status < 0 else f"exit status {status}"
     fix = "Mend or remove these samples, or upgrade the library that crashes on them."
     if status == -SIGKILL:
         fix = "Remove these samples, or limit the memory and time that the dataset takes for one."
     return bad_samples.Told(
-        f"{spot.subject('kills', 'kill')} the loader's worker ({how})",
-        ["Each was tried twice, and killed both workers." * bool(spot.flaw.samples), spot.extent()],
+        f"{group.subject('kills', 'kill')} the loader's worker ({how})",
+        [
+            "Each was tried twice, and killed both workers." * bool(group.flaw.samples),
+            group.extent(),
+        ],
         [fix, "`num_workers=0` would only move the crash into the main process."],
-        [] if stood else [error_context.data_place(spot.scene)],
-        at=stood,
+        [] if frame else [error_context.data_place(group.scene)],
+        at=frame,
     )

@@ -1,10 +1,10 @@
-"""The failure of a loader worker or a helper thread, and what the job says after it."""
+"""Finds the failure of a loader worker or a helper thread, and the errors that follow it."""
 
 from __future__ import annotations
 
 import re
 
-from torchmedic.analysis.error_matches import ErrorMatch, ended_well, error_matches
+from torchmedic.analysis.error_matches import ErrorMatch, anchored, ended_well, error_matches
 from torchmedic.analysis.signals import WORKER_DIED
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.errors import Raised
@@ -13,8 +13,8 @@ LOADER_GAVE_UP = f"{WORKER_DIED}|Pin memory thread exited unexpectedly|DataLoade
 BROKEN_CHANNEL = ("EOFError", "BrokenPipeError", "ConnectionResetError", "ConnectionRefusedError")
 
 
-def loader_echoes(evidence: Evidence) -> list[Raised]:
-    """The errors of the process that was left waiting, and of the orphans."""
+def loader_consequences(evidence: Evidence) -> list[Raised]:
+    """List the errors of the process that was left waiting, and of its remaining workers."""
     return [
         raised
         for raised in evidence.failures()
@@ -23,10 +23,12 @@ def loader_echoes(evidence: Evidence) -> list[Raised]:
     ]
 
 
-def background_sightings(evidence: Evidence, *patterns: str) -> list[ErrorMatch]:
-    """Also those in a queue's feeder or the pinning thread: the job outlives them, but starves."""
-    if (seen := error_matches(evidence, *patterns)) or ended_well(evidence):
-        return seen
+def background_matches(
+    evidence: Evidence, anchors: tuple[str, ...], *patterns: str
+) -> list[ErrorMatch]:
+    """Also match errors in a queue's feeder or the pinning thread, which leave the job waiting."""
+    if (errors := error_matches(evidence, *anchored(anchors, *patterns))) or ended_well(evidence):
+        return errors
     return [
         ErrorMatch(raised, match, raised)
         for raised in evidence.of(Raised)

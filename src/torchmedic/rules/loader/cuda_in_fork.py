@@ -21,7 +21,7 @@ from torchmedic.analysis.error_matches import (
 )
 from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.loader._worker_failures import loader_echoes
+from torchmedic.rules.loader._worker_failures import loader_consequences
 from torchmedic.rules.rule import rule
 
 STATED = r"Cannot re-initialize (?:CUDA|XPU|MPS|NPU|MTIA) in forked subprocess"
@@ -36,17 +36,17 @@ INHERITED = r"(?:CUDA|HIP) error: initialization error|cuda runtime error \(3\) 
     leads_to=(Effect.ENDS_WORKER,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    echoes = loader_echoes(evidence)
-    cites = cited_once(echoes)
-    for seen in error_matches(evidence, STATED, INHERITED):
-        stated = seen.match.re.pattern == STATED
-        in_loader = bool(echoes) or _in_worker(seen)
+    consequences = loader_consequences(evidence)
+    cites = cited_once(consequences)
+    for error in error_matches(evidence, STATED, INHERITED):
+        stated = error.match.re.pattern == STATED
+        in_loader = bool(consequences) or _in_worker(error)
         if not (stated or in_loader):
             continue
-        api = found(r"re-initialize (\w+)", seen.match[0]) or "CUDA"
-        own_process = not in_loader and seen.calls("_bootstrap", "_wrap", "starmap", "map")
+        api = found(r"re-initialize (\w+)", error.match[0]) or "CUDA"
+        own_process = not in_loader and error.calls("_bootstrap", "_wrap", "starmap", "map")
         yield claim(
-            *seen.cites,
+            *error.cites,
             *next(cites),
             title=f"a forked {'loader worker' if in_loader else 'process'} used {api}, which does "
             "not survive a fork",
@@ -64,9 +64,9 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
                 "`spawn` also stops the error, but costs a GPU context for every worker.",
             ],
             confidence="confirmed" if stated else "likely",
-            quotes=seen.quotes,
+            quotes=error.quotes,
         )
 
 
-def _in_worker(seen: ErrorMatch) -> bool:
-    return any(link.via == "worker" for link in seen.links) or seen.calls("_worker_loop")
+def _in_worker(error: ErrorMatch) -> bool:
+    return any(link.via == "worker" for link in error.links) or error.calls("_worker_loop")

@@ -22,11 +22,11 @@ from collections.abc import Iterator
 from torchmedic.analysis.claims import Claim, Effect, claim, place
 from torchmedic.analysis.error_matches import error_matches
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.loader._worker_failures import loader_echoes
+from torchmedic.rules.loader._worker_failures import loader_consequences
 from torchmedic.rules.rule import rule
 
-# Several workers print at once, so any one of these may be torn.
-WORDS = (
+# Several workers print at once, so any one of these may be cut up by another's output.
+MESSAGES = (
     "An attempt has been made to start a new process",
     "finished its bootstrapping phase",
     "not using fork to start your",
@@ -35,21 +35,25 @@ WORDS = (
 
 @rule(
     "missing-main-guard",
-    anchors=WORDS,
+    anchors=MESSAGES,
     refines=("worker-killed", "sample-load-error"),
     leads_to=(Effect.ENDS_WORKER,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    torn = [each for each in evidence.failures() if each.calls("_check_not_importing_main")]
-    facts = [fact for seen in error_matches(evidence, *WORDS) for fact in seen.cites] + torn
+    in_check = [each for each in evidence.failures() if each.calls("_check_not_importing_main")]
+    facts = [
+        fact for error in error_matches(evidence, *MESSAGES) for fact in error.cites
+    ] + in_check
     if not facts:
         return
-    echoes = loader_echoes(evidence)
-    own = next(filter(None, ([f for f in e.frames if f.own] for e in [*torn, *echoes])), [])
+    consequences = loader_consequences(evidence)
+    own = next(
+        filter(None, ([f for f in e.frames if f.own] for e in [*in_check, *consequences])), []
+    )
     unguarded = next((frame for frame in own[:-1] if frame.function == "<module>"), None)
     yield claim(
         *facts,
-        *echoes,
+        *consequences,
         title='the script starts worker processes without an `if __name__ == "__main__":` guard',
         explanation=[
             "A spawned worker imports the script again, so it reached the same line and tried "

@@ -3,7 +3,7 @@
 Loader workers hand each batch to the main process through /dev/shm, and NCCL keeps buffers there.
 Docker and Kubernetes give a container only 64 MB of it unless told otherwise. When it is full, a
 write fails with "No space left on device", or the writer dies of a bus error (SIGBUS). The disk
-is not full, and the line in the traceback is only where the news arrived.
+is not full, and the line in the traceback is only where the failure was noticed.
 
 A bus error has a rarer cause: a memory-mapped file that was cut short or lies on a failing
 network mount. `df -h /dev/shm` during the run tells the two apart.
@@ -26,7 +26,7 @@ from torchmedic.analysis.ranks import ranks_of, who
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
 from torchmedic.probe.schema.base import Fact
-from torchmedic.rules.loader._worker_failures import background_sightings, loader_echoes
+from torchmedic.rules.loader._worker_failures import background_matches, loader_consequences
 from torchmedic.rules.rule import rule
 
 IN_NCCL = (
@@ -38,6 +38,7 @@ REFUSED = (
     r"|No space left on device.{0,20}/dev/shm|</torch_\w{1,60}>.{0,60}No space left"
 )
 BUS_ERROR = r"killed by signal: Bus error|Unexpected bus error encountered in worker"
+ANCHORS = ("shm", "posix_fallocate", "</torch_", "bus error")
 ENLARGE = (
     "Enlarge it: `docker run --shm-size=8g` or `--ipc=host`; in Kubernetes, an `emptyDir` with "
     "`medium: Memory` at /dev/shm."
@@ -61,12 +62,15 @@ OR_A_MAPPED_FILE = "If `df -h /dev/shm` shows room during the run, suspect a mem
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     passed_on = (raised for raised, _ in evidence.errors("ncclSystemError|unhandled system error"))
     in_nccl = cited_once([*all_lines(evidence, IN_NCCL), *passed_on])
-    echoes = cited_once(loader_echoes(evidence))
+    consequences = cited_once(loader_consequences(evidence))
     stated = [
-        *(_in_nccl(seen, next(in_nccl)) for seen in background_sightings(evidence, IN_NCCL)),
         *(
-            _in_loader(seen, next(echoes))
-            for seen in background_sightings(evidence, REFUSED, BUS_ERROR)
+            _in_nccl(error, next(in_nccl))
+            for error in background_matches(evidence, ANCHORS, IN_NCCL)
+        ),
+        *(
+            _in_loader(error, next(consequences))
+            for error in background_matches(evidence, ANCHORS, REFUSED, BUS_ERROR)
         ),
     ]
     yield from stated
@@ -78,36 +82,38 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
                 explanation=["The disk is not full: multiprocessing keeps its locks in /dev/shm."],
                 fix=["Look in /dev/shm for files that dead jobs left behind.", ENLARGE],
             )
-    if ranked := [end for end in signals.exits_by(evidence, "SIGBUS") if signals.is_a_ranks(end)]:
+    if ranked := [end for end in signals.exits_by(evidence, "SIGBUS") if signals.is_rank_exit(end)]:
         yield _ranks_died(evidence, ranked)
 
 
-def _in_nccl(seen: ErrorMatch, echoes: Sequence[Fact]) -> Claim:
-    wanted = found(r"to (\d{1,20}) bytes|\(size (\d{1,20})\)", seen.fact.text)
+def _in_nccl(error: ErrorMatch, consequences: Sequence[Fact]) -> Claim:
+    wanted = found(r"to (\d{1,20}) bytes|\(size (\d{1,20})\)", error.fact.text)
     size = f" of {size_of(int(wanted))}" if wanted else ""
     return claim(
-        *seen.cites,
-        *echoes,
+        *error.cites,
+        *consequences,
         title=f"shared memory (/dev/shm) had no room for an NCCL buffer{size}",
         explanation=[f"This is not your code, the disk or the network. {SMALL_BY_DEFAULT}"],
         fix=[ENLARGE, "`NCCL_SHM_DISABLE=1` avoids the error, but can slow every collective."],
-        confidence="confirmed" if "No space" in seen.text else "likely",
+        confidence="confirmed" if "No space" in error.text else "likely",
         located=False,
-        quotes=seen.quotes,
+        quotes=error.quotes,
     )
 
 
-def _in_loader(seen: ErrorMatch, echoes: Sequence[Fact]) -> Claim:
-    inferred = seen.match.re.pattern == BUS_ERROR
+def _in_loader(error: ErrorMatch, consequences: Sequence[Fact]) -> Claim:
+    inferred = error.match.re.pattern == BUS_ERROR
     return claim(
-        *seen.cites,
-        *echoes,
+        *error.cites,
+        *consequences,
         title="a loader worker died of a bus error, most likely because shared memory is full"
         if inferred
         else "shared memory (/dev/shm) is full",
         explanation=[
             f"Workers pass their batches through /dev/shm, not the disk. {SMALL_BY_DEFAULT}",
-            "The traceback shows only where the news arrived." if inferred and seen.last else "",
+            "The traceback shows only where the failure was noticed."
+            if inferred and error.last
+            else "",
         ],
         fix=[
             ENLARGE,
@@ -117,7 +123,7 @@ def _in_loader(seen: ErrorMatch, echoes: Sequence[Fact]) -> Claim:
         ],
         confidence="likely" if inferred else "confirmed",
         located=False,
-        quotes=seen.quotes,
+        quotes=error.quotes,
     )
 
 
@@ -132,5 +138,5 @@ def _ranks_died(evidence: Evidence, ends: list[Exit]) -> Claim:
         confidence="likely",
         located=False,
         ranks=ranks,
-        quotes=signals.first_words(ends),
+        quotes=signals.first_quote(ends),
     )

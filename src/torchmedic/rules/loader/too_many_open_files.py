@@ -20,12 +20,13 @@ from torchmedic.analysis.error_matches import ErrorMatch, cited_once
 from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Fact
-from torchmedic.rules.loader._worker_failures import background_sightings, loader_echoes
+from torchmedic.rules.loader._worker_failures import background_matches, loader_consequences
 from torchmedic.rules.rule import rule
 
 STATED = r"Too many open files|received 0 items of ancdata"
 # Old versions give no reason; newer ones append it after a colon.
 UNEXPLAINED = r"unable to open shared memory object </torch_\w{1,60}> in read-write mode(?!:)"
+ANCHORS = ("Too many open files", "items of ancdata", "unable to open shared memory object")
 HANDING_OVER = r"(ancdata|</torch_|Communication with the workers)"
 RAISE_THE_LIMIT = (
     "If the need is large but steady, raise the limit: `ulimit -n 65536`. Against a leak that "
@@ -35,21 +36,21 @@ RAISE_THE_LIMIT = (
 
 @rule(
     "too-many-open-files",
-    anchors=("Too many open files", "items of ancdata", "unable to open shared memory object"),
+    anchors=ANCHORS,
     refines=("worker-killed", "sample-load-error", "collate-mismatch", "nccl-transport"),
     leads_to=(Effect.ENDS_WORKER,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    echoes = cited_once(loader_echoes(evidence))
-    for seen in background_sightings(evidence, STATED, UNEXPLAINED):
-        shared = found(HANDING_OVER, seen.text) or seen.passes("multiprocessing/reduction")
-        yield (_by_tensors if shared else _by_files)(seen, next(echoes))
+    consequences = cited_once(loader_consequences(evidence))
+    for error in background_matches(evidence, ANCHORS, STATED, UNEXPLAINED):
+        shared = found(HANDING_OVER, error.text) or error.passes("multiprocessing/reduction")
+        yield (_by_tensors if shared else _by_files)(error, next(consequences))
 
 
-def _by_tensors(seen: ErrorMatch, echoes: Sequence[Fact]) -> Claim:
+def _by_tensors(error: ErrorMatch, consequences: Sequence[Fact]) -> Claim:
     return claim(
-        *seen.cites,
-        *echoes,
+        *error.cites,
+        *consequences,
         title="the process ran out of file descriptors while workers handed over tensors",
         explanation=[
             "Each tensor from a worker holds one descriptor for as long as it lives, and the "
@@ -61,15 +62,15 @@ def _by_tensors(seen: ErrorMatch, echoes: Sequence[Fact]) -> Claim:
             "the worker.",
             RAISE_THE_LIMIT,
         ],
-        confidence="confirmed" if seen.match.re.pattern == STATED else "likely",
-        quotes=seen.quotes,
+        confidence="confirmed" if error.match.re.pattern == STATED else "likely",
+        quotes=error.quotes,
     )
 
 
-def _by_files(seen: ErrorMatch, echoes: Sequence[Fact]) -> Claim:
+def _by_files(error: ErrorMatch, consequences: Sequence[Fact]) -> Claim:
     return claim(
-        *seen.cites,
-        *echoes,
+        *error.cites,
+        *consequences,
         title="the process has too many files open",
         explanation=["The file that failed was only one too many: nothing is wrong with it."],
         fix=[
@@ -77,5 +78,5 @@ def _by_files(seen: ErrorMatch, echoes: Sequence[Fact]) -> Claim:
             "`Image.open`, `h5py.File`, a log writer), and use `with`.",
             RAISE_THE_LIMIT,
         ],
-        quotes=seen.quotes,
+        quotes=error.quotes,
     )

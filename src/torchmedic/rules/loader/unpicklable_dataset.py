@@ -19,7 +19,7 @@ from torchmedic.analysis.error_matches import ErrorMatch, cited_once
 from torchmedic.analysis.message_text import found
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.loader._worker_failures import background_sightings, loader_echoes
+from torchmedic.rules.loader._worker_failures import background_matches, loader_consequences
 from torchmedic.rules.rule import rule
 
 FUNCTION = (
@@ -31,8 +31,9 @@ OBJECT = (
     r"|(?P<other>\w{1,40}) objects (?:containing pointers )?cannot be pickled"
 )
 NOT_IMPORTABLE = r"Can't get attribute '(?P<name>[\w.]{1,200})' on <module '__(?:mp_)?main__'"
+ANCHORS = ("pickle", "serialize", "Can't get")
 SENDING = ("multiprocessing/reduction.py", "multiprocessing/spawn.py", "multiprocessing/popen_")
-NOT_ZERO = "`num_workers=0` only hides it, and starves the GPU."
+KEEP_THE_WORKERS = "`num_workers=0` only hides it, and starves the GPU."
 
 
 @rule(
@@ -42,49 +43,49 @@ NOT_ZERO = "`num_workers=0` only hides it, and starves the GPU."
     leads_to=(Effect.ENDS_WORKER,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    echoes = loader_echoes(evidence)
-    cites = cited_once(echoes)
-    for seen in background_sightings(evidence, FUNCTION, OBJECT, NOT_IMPORTABLE):
-        sending = seen.passes(*SENDING) and not seen.passes("torch/serialization.py")
+    consequences = loader_consequences(evidence)
+    cites = cited_once(consequences)
+    for error in background_matches(evidence, ANCHORS, FUNCTION, OBJECT, NOT_IMPORTABLE):
+        sending = error.passes(*SENDING) and not error.passes("torch/serialization.py")
         # A fragment has no frames to say who was pickling, and `torch.save` fails the same way.
-        fragment = not any(link.frames for link in seen.links)
-        if seen.calls("_fixup_main_from_path") and not seen.passes(SENDING[0]):
+        fragment = not any(link.frames for link in error.links)
+        if error.calls("_fixup_main_from_path") and not error.passes(SENDING[0]):
             continue  # the script's own pickling, while a worker imported it
-        typical = seen.match.re.pattern == FUNCTION or "h5py" in seen.match[0]
-        if sending or (fragment and (echoes or typical)):
-            title, explanation, fix = _wording(seen)
+        typical = error.match.re.pattern == FUNCTION or "h5py" in error.match[0]
+        if sending or (fragment and (consequences or typical)):
+            title, explanation, fix = _wording(error)
             yield claim(
-                *seen.cites,
+                *error.cites,
                 *next(cites),
                 title=title,
                 explanation=[
                     explanation,
-                    "The errors that follow are only the other process finding itself alone."
-                    if echoes
+                    "The errors that follow only show that the other process lost its connection."
+                    if consequences
                     else "",
                 ],
-                fix=[fix, "" if seen.passes("multiprocessing/pool.py") else NOT_ZERO],
+                fix=[fix, "" if error.passes("multiprocessing/pool.py") else KEEP_THE_WORKERS],
                 confidence="confirmed" if sending else "likely",
-                quotes=seen.quotes,
+                quotes=error.quotes,
             )
 
 
-def _wording(seen: ErrorMatch) -> tuple[str, str, str]:
-    name = wording.shortened(next(filter(None, seen.match.groups())), 80)
-    if seen.match.re.pattern == NOT_IMPORTABLE:
+def _wording(error: ErrorMatch) -> tuple[str, str, str]:
+    name = wording.shortened(next(filter(None, error.match.groups())), 80)
+    if error.match.re.pattern == NOT_IMPORTABLE:
         return (
             f"a worker process cannot import `{name}`",
             "It is defined in a notebook or under the main guard, which a worker never runs.",
             f"Move `{name}` to the top level of a .py file, and import it from there.",
         )
-    if seen.calls("_feed"):
+    if error.calls("_feed"):
         return (
             f"a worker's result holds an object of type `{name}`, which cannot be pickled",
             "The result is dropped, so the main process waits for it for ever.",
             "Return only tensors, arrays and plain Python values from the dataset.",
         )
     sent = "A spawned worker gets a pickled copy of the dataset, its transforms and `collate_fn`."
-    if seen.match.re.pattern == OBJECT:
+    if error.match.re.pattern == OBJECT:
         return (
             f"an object of type `{name}` cannot be pickled for a worker process",
             sent,

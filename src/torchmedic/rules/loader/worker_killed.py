@@ -1,7 +1,7 @@
 """A DataLoader worker died without raising an exception.
 
-The main process notices this wherever it happens to be, so the traceback's line is innocent. The
-signal says more:
+The main process notices this wherever it happens to be, so the traceback's line is not at fault.
+The signal says more:
 
 - Killed (SIGKILL): most often the kernel, for lack of memory. A CPU-time limit does the same.
 - Segmentation fault or Aborted: native code in the dataset crashed, such as an image decoder.
@@ -48,7 +48,7 @@ NATIVE = (
     "Suspect the native code that the dataset calls: a decoder, or a handle or thread pool that was"
     ' made before the workers forked (try `multiprocessing_context="spawn"`).'
 )
-RETRIALS = {
+RELOAD_RESULTS = {
     "dies": (
         "Loaded again alone, it killed that process too, while other samples load.",
         "Mend or remove this sample, or upgrade the library that crashes on it.",
@@ -72,63 +72,67 @@ RETRIALS = {
     takes_known_errors=True,
 )
 def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
-    yield from (replace(made, follows=()) for made in fatal_samples(evidence))
+    yield from (replace(result, follows=()) for result in fatal_samples(evidence))
     for match in known_matches(evidence, known):
         lost = match.claim(located=False)
         yield replace(lost, follows=(*FOLLOWS, Effect.ENDS_RANK), secondhand=True)
-    if noticed := error_matches(evidence, BY_SIGNAL, EXITED):
-        for made in map(_claim, noticed):
-            for_memory = made.finding.fix == SAVE_MEMORY
-            yield with_holders(made, evidence, on_host=True) if for_memory else made
+    if errors := error_matches(evidence, BY_SIGNAL, EXITED):
+        for result in map(_claim, errors):
+            for_memory = result.finding.fix == SAVE_MEMORY
+            yield with_holders(result, evidence, on_host=True) if for_memory else result
         return
-    # The main process may trip over a dead worker's last batch before torch notices the death.
-    for seen in raised_matches(evidence, HANDOVER_BROKE):
-        if seen.calls("rebuild_storage_fd") and seen.calls("_try_get_data"):
-            yield replace(_claim(seen), follows=(*FOLLOWS, Effect.ENDS_RANK))
+    # The main process may fail on a dead worker's last batch before torch notices the death.
+    for error in raised_matches(evidence, HANDOVER_BROKE):
+        if error.calls("rebuild_storage_fd") and error.calls("_try_get_data"):
+            yield replace(_claim(error), follows=(*FOLLOWS, Effect.ENDS_RANK))
 
 
-def _claim(seen: ErrorMatch) -> Claim:
-    measured = (link.scene for link in seen.links if link.scene)
-    scene = next(
+def _claim(error: ErrorMatch) -> Claim:
+    measured = (link.scene for link in error.links if link.scene)
+    context = next(
         (each for each in measured if each.loading and each.loading.worker_died), ErrorContext()
     )
-    loading = scene.loading or LoadFailure(stage="idle")
-    figures = seen.match.groupdict("")
-    signal = figures.get("signal", "").strip() or SIGNALS.get(-(loading.exit_status or 0), "")
-    death, meaning, fix = _death(signal, figures.get("status", ""), loading.cpu_limit)
+    loading = context.loading or LoadFailure(stage="idle")
+    groups = error.match.groupdict("")
+    signal = groups.get("signal", "").strip() or SIGNALS.get(-(loading.exit_status or 0), "")
+    death, meaning, fix = _describe_death(signal, groups.get("status", ""), loading.cpu_limit)
     worker = "a loader worker" if loading.worker is None else f"loader worker {loading.worker}"
-    retried, cure = RETRIALS.get(loading.retrial.result, ("", "")) if loading.retrial else ("", "")
-    stood = deepest_own(loading.frames)
+    reloaded, reload_fix = (
+        RELOAD_RESULTS.get(loading.retrial.result, ("", "")) if loading.retrial else ("", "")
+    )
+    frame = deepest_own(loading.frames)
     stuck = loading.retrial is not None and loading.retrial.result in ("hangs", "grows")
     return claim(
-        *seen.cites,
-        title=f"{worker} {death}{_doing(scene, loading)}",
+        *error.cites,
+        title=f"{worker} {death}{_activity(context, loading)}",
         explanation=[
-            retried.format(seconds=loading.retrial.seconds if loading.retrial else 0),
+            reloaded.format(seconds=loading.retrial.seconds if loading.retrial else 0),
             meaning,
-            "" if scene.loading else "The traceback only shows where the main process noticed it.",
+            ""
+            if context.loading
+            else "The traceback only shows where the main process noticed it.",
         ],
-        fix=[cure or fix],
-        confidence="confirmed" if scene.loading or "worker" in seen.match[0] else "likely",
-        at=stood,
+        fix=[reload_fix or fix],
+        confidence="confirmed" if context.loading or "worker" in error.match[0] else "likely",
+        at=frame,
         located=False,
         label="it stood here when it was stopped" if stuck else "it died here",
-        related=[] if stood else [error_context.data_place(scene)],
-        samples=scene.guilty,
-        quotes=seen.quotes,
+        related=[] if frame else [error_context.data_place(context)],
+        samples=context.guilty,
+        quotes=error.quotes,
     )
 
 
-def _doing(scene: ErrorContext, loading: LoadFailure) -> str:
+def _activity(context: ErrorContext, loading: LoadFailure) -> str:
     if loading.sample is not None:
-        return f" while loading {error_context.sample_names(scene, (loading.sample,))}"
+        return f" while loading {error_context.sample_names(context, (loading.sample,))}"
     return {"sample": " while loading", "collate": " while collating a batch"}.get(
         loading.stage, ""
     )
 
 
-def _death(signal: str, status: str, cpu_limit: int | None) -> tuple[str, str, str]:
-    """What happened, what that usually means, and what to do."""
+def _describe_death(signal: str, status: str, cpu_limit: int | None) -> tuple[str, str, str]:
+    """Return what happened, what that usually means, and what to do."""
     if cpu_limit is not None and signal.startswith(("Killed", "CPU")):
         limit = f"The worker may use {cpu_limit} s of CPU time (RLIMIT_CPU); then it is killed."
         return (

@@ -57,7 +57,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 def _by_processes(shortage: Shortage, figures: Figures) -> Claim:
     pids = [pid for pid, _ in figures.others]
     who = f"process {pids[0]} holds" if len(pids) == 1 else f"{len(pids)} other processes hold"
-    messages = (_gpu_message.read_figures(seen.fact.text) for seen in shortage.every)
+    messages = (_gpu_message.read_figures(error.fact.text) for error in shortage.every)
     gpus = {each.gpu for each in messages if each and pids[0] in dict(each.others)}
     holders = wording.listed((f"{pid} ({size})" for pid, size in figures.others), 3)
     return shortage.claim(

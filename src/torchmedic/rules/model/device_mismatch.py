@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Value
@@ -61,6 +61,10 @@ UNNAMED = (
     r"|[Ee]xpected (?:object of )?type torch\.(?:\w+ but \w+ (?:type )?torch\.cuda\."
     r"|cuda\.\w+ but \w+ (?:type )?torch\.\w+Tensor)"
 )
+ANCHORS = (
+    *("device", "Input type (", "to numpy", "tensor at ", "backend", "generator of type"),
+    *("is on ", "different GPUs", "on MPS", "meta tensor", "type torch."),
+)
 MOVE_INPUT = "Move the batch, and keep the result: `x = x.to(device)`."
 MOVE_MODEL = (
     "Call `model.to(device)` after the last layer is added. Layers in a plain list or dict do not"
@@ -78,57 +82,62 @@ MADE_ON_CPU = (
     refines=("compile-failed",),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for seen in error_matches(evidence, INPUT_AND_WEIGHT, INDICES, TO_NUMPY, *PAIRS, UNNAMED):
-        if told := _reading(seen):
-            scene = error_context.scene_of(seen)
-            layer = error_context.innermost(scene)
-            stock = layer if layer and layer.arguments else None
+    patterns = anchored(ANCHORS, INPUT_AND_WEIGHT, INDICES, TO_NUMPY, *PAIRS, UNNAMED)
+    for error in error_matches(evidence, *patterns):
+        if advice := _from_message(error):
+            context = error_context.scene_of(error)
+            layer = error_context.innermost(context)
+            torch_layer = error_context.torch_layer(context)
             values = (
-                (*stock.inputs, *stock.parameters[:1]) if stock else error_context.operands(seen)
+                (*torch_layer.inputs, *torch_layer.parameters[:1])
+                if torch_layer
+                else error_context.operands(error)
             )
-            cause, fix = _left_behind(scene, values) or told[1:]
+            cause, fix = _from_measured_devices(context, values) or advice[1:]
             yield claim(
-                *seen.cites,
-                title=told[0],
+                *error.cites,
+                title=advice[0],
                 explanation=[error_context.described(values, "device"), cause],
                 fix=fix,
-                related=[error_context.built(stock, "is built here")],
+                related=[error_context.built(torch_layer, "is built here")],
                 module=layer.path if layer else None,
-                quotes=seen.quotes,
+                quotes=error.quotes,
             )
 
 
-def _left_behind(scene: ErrorContext, values: tuple[Value, ...]) -> tuple[str, list[str]] | None:
-    """From the devices measured: which operand stayed on the CPU, and why."""
-    behind = [value for value in values if value.device == "cpu" and value.shape]
-    if not behind or all(value.device in ("cpu", "") for value in values):
+def _from_measured_devices(
+    context: ErrorContext, values: tuple[Value, ...]
+) -> tuple[str, list[str]] | None:
+    """Say which operand stayed on the CPU, and why."""
+    on_cpu = [value for value in values if value.device == "cpu" and value.shape]
+    if not on_cpu or all(value.device in ("cpu", "") for value in values):
         return None
-    stray, layer = behind[0], error_context.innermost(scene)
-    if layer and stray in layer.parameters:
-        if layer.path or len(scene.layers) == 1:
+    operand, layer = on_cpu[0], error_context.innermost(context)
+    if layer and operand in layer.parameters:
+        if layer.path or len(context.layers) == 1:
             return "The layer's weights were not moved.", [MOVE_MODEL]
         return f"This {layer.kind} is no registered submodule, so `.to(device)` misses it.", [
             "Keep layers in an `nn.ModuleList` or `nn.ModuleDict`, not a plain list or dict, and"
             " build them in `__init__`. Otherwise they are not trained or saved either."
         ]
-    if stray.name.startswith("self.") and not stray.requires_grad:
-        name = stray.name.removeprefix("self.")
-        return f"`.to(device)` moves parameters and buffers, and `{stray.name}` stayed behind.", [
+    if operand.name.startswith("self.") and not operand.requires_grad:
+        name = operand.name.removeprefix("self.")
+        return f"`.to(device)` moves parameters and buffers, and `{operand.name}` stayed behind.", [
             f'Make it a buffer: `self.register_buffer("{name}", ...)`.'
         ]
-    return f"`{stray.name}` was not moved.", [MOVE_INPUT, MADE_ON_CPU]
+    return f"`{operand.name}` was not moved.", [MOVE_INPUT, MADE_ON_CPU]
 
 
-def _home(tensor_type: str) -> str:
+def _device_of(tensor_type: str) -> str:
     return found(r"(?i)(cuda|mps|xpu|meta)", tensor_type).lower() or "cpu"
 
 
-def _reading(seen: ErrorMatch) -> tuple[str, str, list[str]] | None:
-    figures, pattern = seen.match.groupdict(""), seen.match.re.pattern
-    one, other = figures.get("one", "").lower(), figures.get("other", "").lower()
+def _from_message(error: ErrorMatch) -> tuple[str, str, list[str]] | None:
+    groups, pattern = error.match.groupdict(""), error.match.re.pattern
+    one, other = groups.get("one", "").lower(), groups.get("other", "").lower()
     if pattern == INPUT_AND_WEIGHT:
-        one, other = _home(figures["input"]), _home(figures["weight"])
-        layer = error_context.called_name(seen) or "a layer"
+        one, other = _device_of(groups["input"]), _device_of(groups["weight"])
+        layer = error_context.called_name(error) or "a layer"
         title = f"{layer} has its weights on {other}, but its input is on {one}"
         return (title, "", [MOVE_INPUT if one == "cpu" else MOVE_MODEL]) if one != other else None
     if pattern == INDICES:
@@ -143,12 +152,12 @@ def _reading(seen: ErrorMatch) -> tuple[str, str, list[str]] | None:
     title = f"tensors on {one} and {other}" if other else "tensors on different devices"
     return (
         f"{title} meet in one operation",
-        *_cause(seen, {one, other}, figures.get("argument", "")),
+        *_cause(error, {one, other}, groups.get("argument", "")),
     )
 
 
-def _cause(seen: ErrorMatch, devices: set[str], argument: str) -> tuple[str, list[str]]:
-    text = seen.fact.text
+def _cause(error: ErrorMatch, devices: set[str], argument: str) -> tuple[str, list[str]]:
+    text = error.fact.text
     if "meta" in devices or "meta tensor" in text or "meta device" in text:
         return "A meta tensor has a shape but no data, as when a weight is not yet loaded.", [
             "Load every weight before use (`load_state_dict(..., assign=True)`), and do not train a"
@@ -161,7 +170,7 @@ def _cause(seen: ErrorMatch, devices: set[str], argument: str) -> tuple[str, lis
         ]
     if "device_ids[0]" in text:
         return "", ["Move the model to DataParallel's first device before wrapping it."]
-    if seen.passes("torch/optim/"):
+    if error.passes("torch/optim/"):
         return "The optimizer's state is not where its parameters are.", [
             "Move the model first, then build the optimizer, then load the optimizer's state."
         ]
@@ -178,9 +187,9 @@ def _cause(seen: ErrorMatch, devices: set[str], argument: str) -> tuple[str, lis
         )
     argument = argument or found(r"for argument (\w+) in method", text)
     if argument == "target":
-        return "The loss's targets are the odd ones.", ["Move them too: `y = y.to(device)`."]
+        return "The loss's targets are on the other device.", ["Move them too: `y = y.to(device)`."]
     if argument == "weight" and "nll_loss" in text:
-        return "The loss's class weights are the odd ones.", ["Call `criterion.to(device)`."]
+        return "The loss's class weights are on the other device.", ["Call `criterion.to(device)`."]
     if argument in ("index", "mat1", "indices") or "Placeholder" in text:
         return "A layer's input is not where its weights are.", [MOVE_INPUT, MOVE_MODEL]
     return "", [MOVE_INPUT, MADE_ON_CPU]

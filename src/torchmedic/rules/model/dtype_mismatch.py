@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Layer
 from torchmedic.rules.rule import rule
@@ -23,7 +23,7 @@ from torchmedic.rules.rule import rule
 _TYPE = r"[\w:.]{3,40}(?: (?:char|int))?"
 _GOT, _WANTED = rf"(?P<got>{_TYPE})", rf"(?P<wanted>{_TYPE})"
 # In these the message says which side is which.
-SIDED = (
+ORDERED = (
     rf"Input type \({_GOT}\) and (?:weight|bias) type \({_WANTED}\) should be the same",
     rf"(?:mat1|self) and mat2 must have the same dtype, but got {_GOT} and {_WANTED}",
     rf"expected m(?:at)?1 and m(?:at)?2 to have the same dtype, but got: {_GOT} != {_WANTED}",
@@ -44,7 +44,7 @@ SIDED = (
     rf"Expected a (?P<wanted>float)ing point or complex tensor as input\. Got {_GOT}",
 )
 # In these "expected" is often the input's type and "found" the weight's.
-UNSIDED = (
+UNORDERED = (
     rf"[Ee]xpected (?:object of )?scalar type {_WANTED} but (?:found|got scalar type) {_GOT}",
     rf"[Ee]xpected (?:object of )?type {_WANTED} but (?:found type|got) {_GOT}",
     rf"expected (?:\w+ \S+ and )?dtype {_WANTED}(?: for `\w+`)? but got (?:\w+ \S+ and )?"
@@ -71,7 +71,11 @@ UNNAMED = (
     r"|invalid dtype for bias|FSDP expects uniform \w+ \w+ dtype|only support floating point"
     r"|output tensor must have the same type as input tensor"
 )
-NAMES = {
+ANCHORS = (
+    *("type", "float", "found input tensor", "not implemented for", "used as indices"),
+    *("one_hot", "boolean masks"),
+)
+DTYPE_NAMES = {
     "double": "float64",
     "float": "float32",
     "half": "float16",
@@ -86,7 +90,7 @@ NAMES = {
     "byte": "uint8",
     "unsigned char": "uint8",
 }
-HALVES = {"float16", "bfloat16"}
+HALF_DTYPES = {"float16", "bfloat16"}
 
 
 @rule(
@@ -98,68 +102,69 @@ HALVES = {"float16", "bfloat16"}
     refines=("compile-failed",),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for seen in error_matches(evidence, *SIDED, *UNSIDED, UNSUPPORTED, UNNAMED):
-        figures = seen.match.groupdict("")
-        got, wanted = _dtype(figures.get("got", "")), _dtype(figures.get("wanted", ""))
+    patterns = anchored(ANCHORS, *ORDERED, *UNORDERED, UNSUPPORTED, UNNAMED)
+    for error in error_matches(evidence, *patterns):
+        groups = error.match.groupdict("")
+        got, wanted = _dtype(groups.get("got", "")), _dtype(groups.get("wanted", ""))
         if not got or got != wanted:  # equal ones differ in their device
-            yield _claim(seen, got, wanted)
+            yield _claim(error, got, wanted)
 
 
 def _dtype(name: str) -> str:
-    """ "float32" for Float, float, torch.cuda.FloatTensor and CUDAFloatType."""
+    """Return "float32" for each of Float, float, torch.cuda.FloatTensor and CUDAFloatType."""
     word = re.split(r"[.:]", name.rstrip("."))[-1]
     word = re.sub(r"^(?:CUDA|CPU|MPS)|(?:Tensor|Type)$", "", word).lower()
-    return NAMES.get(word, word)
+    return DTYPE_NAMES.get(word, word)
 
 
-def _claim(seen: ErrorMatch, got: str, wanted: str) -> Claim:
-    scene, pattern = error_context.scene_of(seen), seen.match.re.pattern
-    layer = error_context.innermost(scene)
+def _claim(error: ErrorMatch, got: str, wanted: str) -> Claim:
+    context, pattern = error_context.scene_of(error), error.match.re.pattern
+    layer = error_context.innermost(context)
     name = (
         error_context.name_of(layer)
         if layer and layer.arguments
-        else error_context.called_name(seen)
+        else error_context.called_name(error)
     )
-    name = name or error_context.function_name(seen)
-    operation = seen.match.groupdict().get("operation", "")
+    name = name or error_context.function_name(error)
+    operation = error.match.groupdict().get("operation", "")
     if measured := _input_against_weight(layer):
         got, wanted = measured
-    elif operation.startswith("nll_loss") and got not in HALVES:
+    elif operation.startswith("nll_loss") and got not in HALF_DTYPES:
         wanted, name = "int64", "the loss"
-    elif pattern in UNSIDED and wanted != "int64" and got == "float32":
+    elif pattern in UNORDERED and wanted != "int64" and got == "float32":
         got, wanted = wanted, got  # weights are float32 far more often than inputs are
-    if measured or (wanted and pattern not in UNSIDED):
+    if measured or (wanted and pattern not in UNORDERED):
         title = f"{name or 'an operation'} takes {wanted}, but gets {got}"
     elif wanted:
         title = f"{got} and {wanted} meet in {name or 'one operation'}"
     elif operation:
         title = f"`{operation}` does not take {got} on this device"
-    elif "MPS" in seen.fact.text:
+    elif "MPS" in error.fact.text:
         title = "a float64 tensor is moved to MPS, which has no float64"
     else:
         title = "an operation got a tensor of the wrong dtype"
-    fields = [each for each in scene.batch.fields if each.dtype == got] if scene.batch else []
+    fields = [each for each in context.batch.fields if each.dtype == got] if context.batch else []
     field = f"field `{fields[0].name}` as " if len(fields) == 1 and fields[0].name else ""
     # float32 inputs say nothing about where float32 labels come from.
     from_loader = bool(fields) and (len(fields) == 1 or got != "float32")
-    meaning, fix = _advice(got, wanted, seen.fact.text)
+    meaning, fix = _advice(got, wanted, error.fact.text)
     return claim(
-        *seen.cites,
+        *error.cites,
         title=title,
         explanation=[
-            "" if measured else error_context.described(error_context.operands(seen), "dtype"),
+            "" if measured else error_context.described(error_context.operands(error), "dtype"),
             f"The loader already delivers {field}{got}." if from_loader else "",
             meaning,
         ],
         fix=fix,
         related=[
-            error_context.data_place(scene) if fields else None,
+            error_context.data_place(context) if fields else None,
             error_context.built(layer, f"has {wanted} weights")
             if measured and "float" in wanted
             else None,
         ],
         module=layer.path if layer else None,
-        quotes=() if measured else seen.quotes,
+        quotes=() if measured else error.quotes,
     )
 
 
@@ -195,7 +200,7 @@ def _advice(got: str, wanted: str, text: str) -> tuple[str, list[str]]:
             "Convert the data with `.float()` where the dataset builds it.",
             "" if "MPS" in text else "`model.double()` would run slowly, in twice the memory.",
         ]
-    if {got, wanted} & HALVES:
+    if {got, wanted} & HALF_DTYPES:
         return "Part of the computation is in half precision and part is not.", [
             "Run the forward pass and the loss under `torch.autocast`, with float32 weights. For a"
             " model converted whole, convert its inputs too: `x.to(model_dtype)`."

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches, quoted
+from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches, quoted
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Layer
@@ -29,10 +29,11 @@ ERRORS = (
     r"shapes cannot be multiplied \(\d+x\d+ and (?:0x\d+|(?P<inputs>\d{1,18})x0)\)",
     r"weight of size \[0, (?P<inputs>\d{1,18})|expected weight to be at least 1 at dimension 0",
 )
-# An empty layer's output trips a later operation.
+ANCHORS = ("size mismatch", "multiplied", "weight of size", "weight to be")
+# An empty layer's output makes a later operation fail.
 EMPTY_OPERAND = r"\b\d+x0\b|\(0\)|\[(?:\d+, )+0\b|of 0 elements|got 0 channels|non-zero size"
 ZERO_SIZE = r"\b(?:in_features|out_features)=0\b|^(?:\d+, )?0(?:,|$)"
-MEND = (
+CORRECT_THE_SIZE = (
     "Mend the size where it is computed (`max(1, ...)`, or a larger ratio), or leave the layer out."
 )
 
@@ -41,13 +42,13 @@ MEND = (
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     printed = [layer for layer in evidence.of(Layer) if _is_empty(layer)]
     crashed = False
-    for seen in error_matches(evidence, *ERRORS, EMPTY_OPERAND):
-        scene = error_context.scene_of(seen)
-        layers = _fitting(seen, list(scene.empty_layers) or printed)
-        sharded = seen.passes("deepspeed/", "/fsdp/")  # their stand-in weights are empty too
-        if layers or (seen.match.re.pattern in ERRORS and not scene.layers and not sharded):
+    for error in error_matches(evidence, *anchored(ANCHORS, *ERRORS), EMPTY_OPERAND):
+        context = error_context.scene_of(error)
+        layers = _likeliest_first(error, list(context.empty_layers) or printed)
+        sharded = error.passes("deepspeed/", "/fsdp/")  # their stand-in weights are empty too
+        if layers or (error.match.re.pattern in ERRORS and not context.layers and not sharded):
             crashed = True
-            yield _claim(seen, layers)
+            yield _claim(error, layers)
     if not crashed:
         yield from map(_trained_through, evidence.of(EmptyLayers))
 
@@ -69,7 +70,7 @@ def _trained_through(fact: EmptyLayers) -> Claim:
             if others
             else "",
         ],
-        fix=[MEND],
+        fix=[CORRECT_THE_SIZE],
         severity="warning",
         at=layer.built or fact.backward,
         label="is built with 0 outputs" if layer.built else "runs through it",
@@ -83,10 +84,10 @@ def _is_empty(layer: Layer) -> bool:
     return sized and bool(re.search(ZERO_SIZE, layer.arguments))
 
 
-def _fitting(seen: ErrorMatch, layers: list[Layer]) -> list[Layer]:
-    """The one that was being called comes first, then those with the error's input size."""
-    called = [layer.path for layer in error_context.scene_of(seen).layers[-1:]]
-    inputs = seen.match.groupdict().get("inputs")
+def _likeliest_first(error: ErrorMatch, layers: list[Layer]) -> list[Layer]:
+    """Put the layer that was being called first, then those with the error's input size."""
+    called = [layer.path for layer in error_context.scene_of(error).layers[-1:]]
+    inputs = error.match.groupdict().get("inputs")
     return sorted(
         layers,
         key=lambda layer: (
@@ -96,19 +97,19 @@ def _fitting(seen: ErrorMatch, layers: list[Layer]) -> list[Layer]:
     )
 
 
-def _claim(seen: ErrorMatch, layers: list[Layer]) -> Claim:
+def _claim(error: ErrorMatch, layers: list[Layer]) -> Claim:
     layer = layers[0] if layers else None
     if layer:
         title = _title(layer)
     else:
-        inputs = seen.match.groupdict().get("inputs")
-        name = error_context.called_name(seen) or "a layer"
+        inputs = error.match.groupdict().get("inputs")
+        name = error_context.called_name(error) or "a layer"
         title = f"{name} has a weight with no elements" + f" ({inputs} inputs)" * bool(inputs)
     others = wording.listed((error_context.name_of(other) for other in layers[1:]), 2)
-    replicated = any(link.via == "replica" for link in seen.links) or seen.calls("parallel_apply")
+    replicated = any(link.via == "replica" for link in error.links) or error.calls("parallel_apply")
     return claim(
-        *seen.cites,
-        *(() if layer is None or seen.fact.origin.live else (layer,)),
+        *error.cites,
+        *(() if layer is None or error.fact.origin.live else (layer,)),
         title=title,
         explanation=[
             "A size came out as 0, as `int(n * ratio)` does with a small ratio.",
@@ -119,11 +120,11 @@ def _claim(seen: ErrorMatch, layers: list[Layer]) -> Claim:
             else "",
         ],
         fix=[
-            MEND,
+            CORRECT_THE_SIZE,
             "Going back to one GPU would hide the error and keep the bug." if replicated else "",
         ],
         confidence="confirmed" if layer else "likely",
         related=[error_context.built(layer, "is built here")],
         module=layer.path if layer else None,
-        quotes=quoted(seen.fact),
+        quotes=quoted(error.fact),
     )

@@ -37,13 +37,13 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     label = (
         f"this `{non_finite_operations.name_of(freed.name)}` is in the freed graph" if freed else ""
     )
-    made = place(freed.frame, label) if freed else None
-    for seen in error_matches(evidence, ERROR):
-        if carried := error_context.scene_of(seen).carried:
-            yield _traced(seen, carried[0], made)
+    saved_at = place(freed.frame, label) if freed else None
+    for error in error_matches(evidence, ERROR):
+        if carried := error_context.scene_of(error).carried:
+            yield _with_carried_tensor(error, carried[0], saved_at)
         else:
             yield claim(
-                *seen.cites,
+                *error.cites,
                 title="backward reached a graph that an earlier backward has freed",
                 explanation=[
                     "A tensor links this loss to an earlier one: a hidden state or running loss"
@@ -55,12 +55,14 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
                     " each step. For two losses, add them and call `backward` once.",
                     NO_RETAIN,
                 ],
-                related=[made],
+                related=[saved_at],
                 quotes=(),
             )
 
 
-def _traced(seen: ErrorMatch, carried: CarriedTensor, made: Place | None) -> Claim:
+def _with_carried_tensor(
+    error: ErrorMatch, carried: CarriedTensor, saved_at: Place | None
+) -> Claim:
     name = carried.name
     detached = f"tuple(t.detach() for t in {name})" if carried.is_sequence else f"{name}.detach()"
     if carried.how == "carried" and f"{name}.append(" in carried.frame.code:
@@ -86,15 +88,15 @@ def _traced(seen: ErrorMatch, carried: CarriedTensor, made: Place | None) -> Cla
             " and call `backward` once."
         ]
     return claim(
-        *seen.cites,
+        *error.cites,
         title=title,
         explanation="Each `backward` frees the graph that it went through, and this one needs it.",
         fix=fix,
-        confidence="confirmed" if made else "likely",
+        confidence="confirmed" if saved_at else "likely",
         related=[
             place(carried.frame, label),
             place(carried.other_backward, "the first backward"),
-            None if made and made.line == carried.frame.line else made,
+            None if saved_at and saved_at.line == carried.frame.line else saved_at,
         ],
         quotes=(),
     )

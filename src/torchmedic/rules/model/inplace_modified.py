@@ -42,14 +42,14 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         for trace in evidence.of(ReplayTrace)
         if trace.rewrite and trace.rewrite.writer
     ]
-    for seen in error_matches(evidence, SAVED):
-        yield _traced(seen, traced[0]) if traced else _saved_tensor(seen)
+    for error in error_matches(evidence, SAVED):
+        yield _from_replay(error, traced[0]) if traced else _from_message(error)
 
 
-def _traced(seen: ErrorMatch, rewrite: InPlaceWrite) -> Claim:
-    saver, writer = rewrite.saver, rewrite.writer or rewrite.saver
+def _from_replay(error: ErrorMatch, write: InPlaceWrite) -> Claim:
+    saver, writer = write.saver, write.writer or write.saver
     saved_by = f"`{non_finite_operations.name_of(saver.name)}`"
-    if rewrite.by_optimizer:
+    if write.by_optimizer:
         title = f"the optimizer changed a weight that {saved_by} had saved for a later backward"
         fix = REORDER
     else:
@@ -58,20 +58,20 @@ def _traced(seen: ErrorMatch, rewrite: InPlaceWrite) -> Claim:
         )
         fix = ["Use the out-of-place form, such as `x = x + y`, or `clone()` it first.", NO_DATA]
     return claim(
-        *seen.cites,
+        *error.cites,
         title=title,
         explanation="The error is raised only later, when `backward` asks for that tensor.",
         fix=fix,
         at=writer.frame,
         label="changed here",
         related=[place(saver.frame, f"{saved_by} saves it here")],
-        module=saver.module if rewrite.by_optimizer else writer.module,
+        module=saver.module if write.by_optimizer else writer.module,
         quotes=(),
     )
 
 
-def _saved_tensor(seen: ErrorMatch) -> Claim:
-    text = seen.fact.text
+def _from_message(error: ErrorMatch) -> Claim:
+    text = error.fact.text
     shape = found(r"Tensor (\[[\d, ]{0,120}\])\]|Type (\[[\d, ]{0,120}\])\]", text)
     maker = found(r"which is output \d+ of (\w{1,80})", text)
     versions = re.search(r"is at version (\d{1,18}); expected version (\d{1,18})", text)
@@ -90,16 +90,12 @@ def _saved_tensor(seen: ErrorMatch) -> Claim:
         after = f"after the `{operation}` that gives this shape" if maker else "in the forward pass"
         cause = f"Look {after} for `+=`, `x[...] =`, `inplace=True`, or a method that ends in `_`."
         fix = ["Use the out-of-place form, such as `x = x + y`, or `clone()` it first.", NO_DATA]
+    replay = "torchmedic replay" if error.fact.origin.live else "torchmedic run --replay"
     return claim(
-        *seen.cites,
+        *error.cites,
         title=title,
         explanation=["The backward pass only found out: the change came earlier.", cause],
-        fix=[
-            *fix,
-            f"`torchmedic {'replay' if seen.fact.origin.live else 'run --replay'}` names the line.",
-        ]
-        if "backtrace further above" not in text
-        else fix,
+        fix=fix if "backtrace further above" in text else [*fix, f"`{replay}` names the line."],
         confidence="likely" if is_weight else "confirmed",
-        quotes=seen.quotes,
+        quotes=error.quotes,
     )

@@ -21,41 +21,44 @@ from torchmedic.rules.rule import rule
 
 ERROR = r"element \d+ of (?:tensors|variables) does not require grad and does not have a grad_fn"
 CHECKPOINTED = "None of the inputs have requires_grad=True"
-NO_FLAG = "Do not set `loss.requires_grad = True`: the error would go, and nothing would be learnt."
+NO_REQUIRES_GRAD = (
+    "Do not set `loss.requires_grad = True`: the error would go, and nothing would be learnt."
+)
 
 
 @rule("no-grad-graph", anchors=("does not require grad and does not have", CHECKPOINTED))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     checkpointed = any(evidence.lines(CHECKPOINTED))
-    for seen in error_matches(evidence, ERROR):
-        scene = error_context.scene_of(seen)
-        cause, explanation, fix = _cause(scene, checkpointed)
+    for error in error_matches(evidence, ERROR):
+        context = error_context.scene_of(error)
+        cause, explanation, fix = _cause(context, checkpointed)
         yield claim(
-            *seen.cites,
+            *error.cites,
             title=f"the loss has no gradient{cause}",
             explanation=explanation,
-            fix=[fix, NO_FLAG],
-            confidence="likely" if scene.cut or checkpointed else "confirmed",
-            related=[place(scene.cut.frame, "the graph ends here") if scene.cut else None],
-            quotes=() if cause else seen.quotes,
+            fix=[fix, NO_REQUIRES_GRAD],
+            confidence="likely" if context.cut or checkpointed else "confirmed",
+            related=[place(context.cut.frame, "the graph ends here") if context.cut else None],
+            quotes=() if cause else error.quotes,
         )
 
 
-def _cause(scene: ErrorContext, checkpointed: bool) -> tuple[str, str, str]:
-    if scene.parameters and scene.trainable == 0:
+def _cause(context: ErrorContext, checkpointed: bool) -> tuple[str, str, str]:
+    if context.parameters and context.trainable == 0:
         return (
             ": every parameter is frozen",
-            f"None of the {scene.parameters} parameter tensors in reach has `requires_grad=True`.",
+            f"None of the {context.parameters} parameter tensors in reach has "
+            "`requires_grad=True`.",
             "Unfreeze the part that should learn, or add the new head after freezing the rest.",
         )
-    if scene.cut and scene.cut.by in ("no_grad", "inference_mode"):
+    if context.cut and context.cut.by in ("no_grad", "inference_mode"):
         return (
-            f": it is computed under `{scene.cut.by}`",
+            f": it is computed under `{context.cut.by}`",
             "No graph is recorded there.",
             "Move the forward pass and the loss out of it.",
         )
-    if scene.cut and scene.cut.by != "set_grad_enabled":
-        by = "torch.tensor" if scene.cut.by == "tensor" else scene.cut.by
+    if context.cut and context.cut.by != "set_grad_enabled":
+        by = "torch.tensor" if context.cut.by == "tensor" else context.cut.by
         return (
             f": `{by}` cuts it off from the model",
             "Gradients do not flow back through that step.",
@@ -63,7 +66,7 @@ def _cause(scene: ErrorContext, checkpointed: bool) -> tuple[str, str, str]:
             if by == "torch.tensor"
             else "Compute the loss from the model's raw output, or its softmax or sigmoid.",
         )
-    if scene.grad_enabled is False:
+    if context.grad_enabled is False:
         return (
             ": gradients are switched off",
             "They were still off after the error, as when `set_grad_enabled(False)` is not undone.",
@@ -75,7 +78,7 @@ def _cause(scene: ErrorContext, checkpointed: bool) -> tuple[str, str, str]:
             "torch warned of this. It happens when the embeddings are frozen, as with LoRA.",
             "Pass `use_reentrant=False`, or call `model.enable_input_require_grads()`.",
         )
-    frozen = "" if scene.trainable else "every parameter is frozen, "
+    frozen = "" if context.trainable else "every parameter is frozen, "
     return (
         "",
         f"Either {frozen}the forward pass ran under `no_grad`, or the output left the graph through"

@@ -40,10 +40,10 @@ NO_SILENCING = "Do not switch to `use_reentrant=True` for this: it may give wron
     refines=("shape-mismatch", "dtype-mismatch"),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for seen in error_matches(evidence, STATED):
-        difference, fix = _difference(seen.text)
+    for error in error_matches(evidence, STATED):
+        difference, fix = _difference(error.text)
         yield claim(
-            *seen.cites,
+            *error.cites,
             title=f"a checkpointed block {difference} when the backward pass ran it again",
             explanation=["The fault is inside the block; `backward()` only noticed it."],
             fix=[fix, NO_SILENCING],

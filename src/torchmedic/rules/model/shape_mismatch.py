@@ -52,68 +52,66 @@ def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
         return
     sizes = {each.regex: each.size for each in LAYER_SIZE_ERRORS}
     entries = {entry.regex: entry for entry in reversed(known)}
-    for seen in errors:
-        size = sizes.get(seen.match.re.pattern)
+    for error in errors:
+        size = sizes.get(error.match.re.pattern)
         if size is None:
-            yield _known_error(entries[seen.match.re.pattern].fill(seen))
-        elif size is LINEAR and not _in_linear(seen):
-            yield _matrix_product(seen)
+            yield _known_error(entries[error.match.re.pattern].fill(error))
+        elif size is LINEAR and not _in_linear(error):
+            yield _matrix_product(error)
         else:
-            yield _wrong_input_size(seen, size)
+            yield _wrong_input_size(error, size)
 
 
-def _in_linear(seen: ErrorMatch) -> bool:
-    """Most such errors are a Linear layer's, so it counts as one unless a product shows."""
-    frames = error_context.frames_of(seen)
+def _in_linear(error: ErrorMatch) -> bool:
+    """Blame a Linear layer, the commonest source, unless the failing line shows a product."""
+    frames = error_context.frames_of(error)
     if not frames or frames[-1].within("torch/nn/") or "linear" in frames[-1].code.lower():
         return True
     return not re.search(r"@|matmul|mm\(", frames[-1].code)
 
 
-def _wrong_input_size(seen: ErrorMatch, size: LayerSize) -> Claim:
-    scene, figures = error_context.scene_of(seen), seen.match.groupdict("")
-    layer = error_context.torch_layer(scene)
+def _wrong_input_size(error: ErrorMatch, size: LayerSize) -> Claim:
+    context, groups = error_context.scene_of(error), error.match.groupdict("")
+    layer = error_context.torch_layer(context)
     name = (
         error_context.name_of(layer)
         if layer
-        else error_context.called_name(seen) or f"a {size.kind} layer"
+        else error_context.called_name(error) or f"a {size.kind} layer"
     )
-    wanted, got, unit = figures["wanted"], figures["got"], size.unit
-    shape = (
-        layer.inputs[0].shape if layer and layer.inputs else numbers_in(figures.get("shape", ""))
-    )
+    wanted, got, unit = groups["wanted"], groups["got"], size.unit
+    shape = layer.inputs[0].shape if layer and layer.inputs else numbers_in(groups.get("shape", ""))
     hint, fix = _resize(layer, name, size, wanted, got)
-    if changed := _changed_input(scene):
+    if changed := _changed_input(context):
         hint, fix = changed
     elif misplaced := _misplaced(shape, int(wanted), unit):
         # Two sizes may be equal by chance, so the plain remedy stays on offer.
         hint, fix = misplaced[0], [misplaced[1], f"If the layout is right: {continuing(fix[0])}"]
     return claim(
-        *seen.cites,
+        *error.cites,
         title=f"{name} expects {wanted} {unit}, but gets {got}",
         explanation=[
-            f"Its input has shape {wording.shape(shape)}{_origin(layer)}." if shape else "",
+            f"Its input has shape {wording.shape(shape)}{_reshaped_from(layer)}." if shape else "",
             hint,
         ],
         fix=fix,
         related=[
             error_context.built(layer, f"is built for {wanted} {unit}"),
-            error_context.data_place(scene) if changed else None,
+            error_context.data_place(context) if changed else None,
         ],
-        samples=_lone_sample(scene) if changed else (),
-        module=scene.layers[-1].path if scene.layers else None,
-        quotes=() if layer else seen.quotes,
+        samples=_single_sample(context) if changed else (),
+        module=context.layers[-1].path if context.layers else None,
+        quotes=() if layer else error.quotes,
     )
 
 
-def _changed_input(scene: ErrorContext) -> tuple[str, list[str]] | None:
-    """The model took the earlier batches, so it is this batch that is wrong."""
-    if scene.batch is None or not scene.batch.usual:
+def _changed_input(context: ErrorContext) -> tuple[str, list[str]] | None:
+    """Blame this batch if its shape differs from that of the earlier ones, which worked."""
+    if context.batch is None or not context.batch.usual:
         return None
-    usual = scene.batch.usual[0]
-    now = next(field for field in scene.batch.fields if field.name == usual.name)
-    lone = _lone_sample(scene)
-    whose = error_context.sample_names(scene, lone) if lone else "this batch"
+    usual = context.batch.usual[0]
+    now = next(field for field in context.batch.fields if field.name == usual.name)
+    samples = _single_sample(context)
+    whose = error_context.sample_names(context, samples) if samples else "this batch"
     return (
         f"Earlier batches had samples of shape {wording.shape(usual.shape[1:])}, but {whose} has"
         f" {wording.shape(now.shape[1:])}.",
@@ -121,19 +119,19 @@ def _changed_input(scene: ErrorContext) -> tuple[str, list[str]] | None:
     )
 
 
-def _lone_sample(scene: ErrorContext) -> tuple[SampleId, ...]:
-    """The first batch of another loader may only be the first of many."""
-    batch = scene.batch
+def _single_sample(context: ErrorContext) -> tuple[SampleId, ...]:
+    """Name a batch's only sample, unless it is a loader's first: all of them may be wrong."""
+    batch = context.batch
     return batch.samples if batch and batch.size == 1 and batch.number else ()
 
 
-def _origin(layer: Layer | None) -> str:
+def _reshaped_from(layer: Layer | None) -> str:
     before = layer.inputs[0].reshaped_from if layer and layer.inputs else ()
     return f", reshaped from {wording.shape(before)}" if before else ""
 
 
 def _misplaced(shape: tuple[int, ...], wanted: int, unit: str) -> tuple[str, str] | None:
-    """The input has the right size, but not on the axis where the layer looks for it."""
+    """Explain an input that has the right size, but on another axis than the layer reads."""
     if len(shape) < 3:
         return None
     if unit == LAST_AXIS and math.prod(shape[1:]) == wanted:
@@ -178,39 +176,39 @@ def _known_error(match: KnownMatch) -> Claim:
     return result.amended(confidence=match.entry.confidence)
 
 
-def _size_per_sample(seen: ErrorMatch) -> str:
+def _size_per_sample(error: ErrorMatch) -> str:
     """Name the n that would fit in a `view(-1, n)`."""
-    elements = int(seen.match["a"])
-    viewed = [value.shape for value in _operands(seen) if math.prod(value.shape) == elements]
-    asked = re.fullmatch(r"\[-1, (\d+)\]", seen.match["first"])
+    elements = int(error.match["a"])
+    viewed = [value.shape for value in _operands(error) if math.prod(value.shape) == elements]
+    asked = re.fullmatch(r"\[-1, (\d+)\]", error.match["first"])
     if not (asked and viewed and len(viewed[0]) > 2):
         return ""
     size = math.prod(viewed[0][1:])
     return f"Each sample has {size} values, not {asked[1]}: the next layer must take {size} too."
 
 
-def _matrix_product(seen: ErrorMatch) -> Claim:
-    got, wanted = seen.match["got"], seen.match["wanted"]
+def _matrix_product(error: ErrorMatch) -> Claim:
+    got, wanted = error.match["got"], error.match["wanted"]
     title = f"a matrix product's inner sizes differ: {got} columns against {wanted} rows"
     fix = "Transpose one side, or make the two sizes equal where they are set."
-    return _with_operands(seen, title, [], [fix])
+    return _with_operands(error, title, [], [fix])
 
 
-def _operands(seen: ErrorMatch) -> tuple[Value, ...]:
-    layer = error_context.torch_layer(error_context.scene_of(seen))
-    return layer.inputs if layer else error_context.operands(seen)
+def _operands(error: ErrorMatch) -> tuple[Value, ...]:
+    layer = error_context.torch_layer(error_context.scene_of(error))
+    return layer.inputs if layer else error_context.operands(error)
 
 
 def _with_operands(
-    seen: ErrorMatch, title: str, explanation: Iterable[str], fix: Iterable[str]
+    error: ErrorMatch, title: str, explanation: Iterable[str], fix: Iterable[str]
 ) -> Claim:
-    scene = error_context.scene_of(seen)
+    context = error_context.scene_of(error)
     return claim(
-        *seen.cites,
+        *error.cites,
         title=title,
-        explanation=[error_context.described(_operands(seen), "shape"), *explanation],
+        explanation=[error_context.described(_operands(error), "shape"), *explanation],
         fix=fix,
-        related=[error_context.built(error_context.torch_layer(scene), "is built here")],
-        module=scene.layers[-1].path if scene.layers else None,
-        quotes=seen.quotes,
+        related=[error_context.built(error_context.torch_layer(context), "is built here")],
+        module=context.layers[-1].path if context.layers else None,
+        quotes=error.quotes,
     )

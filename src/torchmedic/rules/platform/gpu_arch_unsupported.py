@@ -18,7 +18,7 @@ from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda.error_names import NO_KERNEL
-from torchmedic.analysis.cuda.late_errors import ECHO
+from torchmedic.analysis.cuda.late_errors import LATE_ERROR
 from torchmedic.analysis.error_matches import (
     ErrorMatch,
     all_lines,
@@ -33,7 +33,7 @@ from torchmedic.rules.rule import rule
 
 INCOMPATIBLE = r"(?P<gpu>[\w -]{1,60}) with CUDA capability sm_(?P<sm>\d{2,3}) is not compatible"
 # This one is also printed for cards that work, so it only adds figures to a failure.
-OUT_OF_RANGE = (
+CAPABILITY_WARNING = (
     r"Found GPU\d{1,3} (?P<gpu>[\w -]{1,60}) which is of \w{4,7} capability (?:\(CC\) )?"
     r"(?P<sm>\d{1,2}\.\d)"
 )
@@ -55,14 +55,18 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     warned = next(evidence.lines(INCOMPATIBLE), None)
     failures = error_matches(evidence, NO_KERNEL, NO_ROCBLAS_KERNEL)
     if warned and not failures:
-        failures = [s for s in raised_matches(evidence, ECHO) if "out of memory" not in s.text]
-    card = warned or next(evidence.lines(OUT_OF_RANGE), None)
-    figures = _figures(evidence, card[1]) if card and failures else None
-    for seen in failures:
-        on_amd = re.search(r"\bHIP\b|hipError|rocBLAS", seen.text)
-        yield _on_amd(seen) if on_amd else _on_nvidia(seen, figures)
+        failures = [
+            each
+            for each in raised_matches(evidence, LATE_ERROR)
+            if "out of memory" not in each.text
+        ]
+    card = warned or next(evidence.lines(CAPABILITY_WARNING), None)
+    for_card = _for_known_card(evidence, card[1]) if card and failures else None
+    for error in failures:
+        on_amd = re.search(r"\bHIP\b|hipError|rocBLAS", error.text)
+        yield _on_amd(error) if on_amd else _on_nvidia(error, for_card)
     if warned and not failures and not ended_well(evidence):
-        title, explanation, fix = _figures(evidence, warned[1])
+        title, explanation, fix = _for_known_card(evidence, warned[1])
         yield claim(
             warned[0],
             title=title,
@@ -73,9 +77,9 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         )
 
 
-def _on_nvidia(seen: ErrorMatch, figures: tuple[str, str, list[str]] | None) -> Claim:
-    if figures:
-        title, explanation, fix = figures
+def _on_nvidia(error: ErrorMatch, for_card: tuple[str, str, list[str]] | None) -> Claim:
+    if for_card:
+        title, explanation, fix = for_card
     else:
         title = "torch or one of its extensions has no kernels for this GPU"
         explanation = "It was compiled for other GPU architectures."
@@ -85,16 +89,16 @@ def _on_nvidia(seen: ErrorMatch, figures: tuple[str, str, list[str]] | None) -> 
             "If it is covered, rebuild the extension with `TORCH_CUDA_ARCH_LIST` set.",
         ]
     return claim(
-        *seen.cites,
+        *error.cites,
         title=title,
         explanation=[f"This is not your code. {explanation}".strip()],
         fix=fix,
-        confidence="confirmed" if re.search("(?i)no ?kernel|ARCH_", seen.match[0]) else "likely",
-        quotes=quoted(seen.fact),
+        confidence="confirmed" if re.search("(?i)no ?kernel|ARCH_", error.match[0]) else "likely",
+        quotes=quoted(error.fact),
     )
 
 
-def _figures(evidence: Evidence, card: re.Match[str]) -> tuple[str, str, list[str]]:
+def _for_known_card(evidence: Evidence, card: re.Match[str]) -> tuple[str, str, list[str]]:
     needed = int(card["sm"].replace(".", ""))
     listing = found(SUPPORTED, "\n".join(line.text for line in all_lines(evidence, SUPPORTED)))
     built = sorted(map(int, re.findall(r"\d+", listing)))
@@ -111,10 +115,10 @@ def _figures(evidence: Evidence, card: re.Match[str]) -> tuple[str, str, list[st
     )
 
 
-def _on_amd(seen: ErrorMatch) -> Claim:
-    target = found(r"\b(gfx[0-9a-f]{3,4})\b", seen.text)
+def _on_amd(error: ErrorMatch) -> Claim:
+    target = found(r"\b(gfx[0-9a-f]{3,4})\b", error.text)
     return claim(
-        *seen.cites,
+        *error.cites,
         title=f"this ROCm build has no kernels for this GPU{f' ({target})' if target else ''}",
         explanation=["This is not your code. It was compiled for other `gfx` targets."],
         fix=[
@@ -123,5 +127,5 @@ def _on_amd(seen: ErrorMatch) -> Claim:
             "A close relative often works through `HSA_OVERRIDE_GFX_VERSION` (10.3.0 for RX 6000, "
             "11.0.0 for RX 7000). Hide an integrated GPU with `HIP_VISIBLE_DEVICES`.",
         ],
-        quotes=seen.quotes,
+        quotes=error.quotes,
     )

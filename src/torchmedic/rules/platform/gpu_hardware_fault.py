@@ -16,7 +16,7 @@ from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda.error_names import BAD_ECC, BAD_NVLINK, BAD_PEER_ACCESS
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.rule import rule
@@ -32,8 +32,7 @@ FAULTS = {
     BAD_PEER_ACCESS: "failed to reach a peer's memory over NVLink",
     GPU_HANG: "hung",
 }
-# Software can cause these as well.
-DOUBTS = {
+SOFTWARE_CAUSES = {
     BAD_PEER_ACCESS: "A peer that crashed, or a bad address, gives the same error.",
     GPU_HANG: "A driver bug or a kernel that never ends gives the same error.",
 }
@@ -50,32 +49,34 @@ DOUBTS = {
     leads_to=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from map(_claim, error_matches(evidence, *FAULTS))
+    yield from map(
+        _claim, error_matches(evidence, *anchored(("ECC", "NVLink", "Xid", "GPU"), *FAULTS))
+    )
 
 
-def _claim(seen: ErrorMatch) -> Claim:
-    host = seen.fact.origin.host
-    doubt = DOUBTS.get(seen.match.re.pattern)
-    xid = found(rf"{XID}(\d+),", seen.fact.text)
+def _claim(error: ErrorMatch) -> Claim:
+    host = error.fact.origin.host
+    software_cause = SOFTWARE_CAUSES.get(error.match.re.pattern)
+    xid = found(rf"{XID}(\d+),", error.fact.text)
     exclude = f"`sbatch --exclude={host}`" if host else "`sbatch --exclude`"
     return claim(
-        *seen.cites,
-        title=f"a GPU{f' on {host}' if host else ''} {FAULTS[seen.match.re.pattern]}"
+        *error.cites,
+        title=f"a GPU{f' on {host}' if host else ''} {FAULTS[error.match.re.pattern]}"
         + (f" (Xid {xid})" if xid else ""),
         explanation=[
-            f"This is probably the hardware. {doubt}"
-            if doubt
+            f"This is probably the hardware. {software_cause}"
+            if software_cause
             else "This is not your code, but the hardware.",
-            "The traceback shows only what was running at the time." if seen.last else "",
+            "The traceback shows only what was running at the time." if error.last else "",
         ],
         fix=[
             f"Resume from the last checkpoint on another machine ({exclude}).",
             "Report this one, with its `dmesg -T` output. A reset or a reboot may clear it.",
             "Do not turn ECC off: that only makes the corruption silent."
-            if "ECC" in FAULTS[seen.match.re.pattern]
+            if "ECC" in FAULTS[error.match.re.pattern]
             else "",
         ],
-        confidence="likely" if doubt else "confirmed",
-        quotes=seen.quotes,
-        follows=(Effect.ENDS_RANK, Effect.BREAKS_CUDA) if doubt else (),
+        confidence="likely" if software_cause else "confirmed",
+        quotes=error.quotes,
+        follows=(Effect.ENDS_RANK, Effect.BREAKS_CUDA) if software_cause else (),
     )

@@ -2,14 +2,14 @@
 
 Kernels run asynchronously, so the error surfaces in the next call that waits for the GPU:
 `.item()`, a copy, or an operation that synchronises, as the embedding's backward pass does in
-`unique_by_key`. The traceback therefore rarely shows the guilty kernel.
+`unique_by_key`. The traceback therefore rarely shows the faulty kernel.
 
 The candidates are a bug in a custom or library kernel, a tensor on another GPU than the current
 one, an index that no kernel checked, and faulty hardware. An index out of range in PyTorch's own
 operations normally gives a device-side assert instead, and fails on the CPU too. A full GPU and a
 NaN loss give other errors.
 
-`CUDA_LAUNCH_BLOCKING=1` makes the traceback stop at the guilty call.
+`CUDA_LAUNCH_BLOCKING=1` makes the traceback stop at the faulty call.
 `PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python train.py` names the kernel and the
 address, and runs many times slower.
 """
@@ -26,7 +26,15 @@ from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.rule import rule
 
-OWN_KERNELS = ("flash_attn", "xformers", "bitsandbytes", "apex", "triton", "mmcv", "mamba_ssm")
+PACKAGES_WITH_KERNELS = (
+    "flash_attn",
+    "xformers",
+    "bitsandbytes",
+    "apex",
+    "triton",
+    "mmcv",
+    "mamba_ssm",
+)
 
 
 @rule(
@@ -37,17 +45,17 @@ OWN_KERNELS = ("flash_attn", "xformers", "bitsandbytes", "apex", "triton", "mmcv
     follows=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for seen in error_matches(evidence, BAD_ADDRESS):
-        yield _claim(evidence, seen)
+    for error in error_matches(evidence, BAD_ADDRESS):
+        yield _claim(evidence, error)
 
 
-def _claim(evidence: Evidence, seen: ErrorMatch) -> Claim:
-    amd = bool(found(r"(HIP|HSA_|fault by GPU)", seen.text))
+def _claim(evidence: Evidence, error: ErrorMatch) -> Claim:
+    amd = bool(found(r"(HIP|HSA_|fault by GPU)", error.text))
     blocking = evidence.setting("CUDA_LAUNCH_BLOCKING") == "1"
-    in_embedding = "unique_by_key" in seen.text and seen.calls("backward", "_engine_run_backward")
+    in_embedding = "unique_by_key" in error.text and error.calls("backward", "_engine_run_backward")
     if blocking:
         title = "a GPU kernel launched by this line touched invalid memory"
-        surfaced = "Launches were blocking, so the traceback shows the guilty call."
+        surfaced = "Launches were blocking, so the traceback shows the faulty call."
     elif in_embedding:
         title = "a GPU kernel touched invalid memory; it surfaced in an embedding's backward pass"
         surfaced = (
@@ -57,15 +65,13 @@ def _claim(evidence: Evidence, seen: ErrorMatch) -> Claim:
     else:
         title = "a GPU kernel touched invalid memory; nothing here shows which one"
         surfaced = "The GPU reports errors late: where it surfaced is rarely where it happened."
-    first, second = _candidates(evidence, seen, in_embedding)
+    first, second = _likeliest_causes(evidence, error, in_embedding)
     serialise = "AMD_SERIALIZE_KERNEL=3" if amd else "CUDA_LAUNCH_BLOCKING=1"
     sanitise = "`PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python ...` names the kernel."
-    in_range, next_run = error_context.all_in_range(seen)
-    decides = (
-        f"The run that decides: set `{serialise}`, and the traceback stops at the guilty call."
-    )
+    in_range, next_run = error_context.in_range_note(error)
+    rerun = f"The run that decides: set `{serialise}`, and the traceback stops at the faulty call."
     return claim(
-        *seen.cites,
+        *error.cites,
         title=title,
         explanation=[
             surfaced,
@@ -75,29 +81,29 @@ def _claim(evidence: Evidence, seen: ErrorMatch) -> Claim:
         fix=[
             sanitise
             if blocking
-            else f"{decides if amd else next_run or decides} {'' if amd else sanitise}".strip(),
+            else f"{rerun if amd else next_run or rerun} {'' if amd else sanitise}".strip(),
             "`torchmedic check` tests the ids of every sample against the model's tables."
             if in_embedding and not in_range
             else "",
-            "If the guilty call is a library's and its inputs are valid, upgrade the library. If "
+            "If the faulty call is a library's and its inputs are valid, upgrade the library. If "
             "the error follows one GPU, report that GPU.",
         ],
         confidence="likely",
-        quotes=seen.quotes,
+        quotes=error.quotes,
     )
 
 
-def _candidates(evidence: Evidence, seen: ErrorMatch, in_embedding: bool) -> tuple[str, str]:
+def _likeliest_causes(evidence: Evidence, error: ErrorMatch, in_embedding: bool) -> tuple[str, str]:
     version = evidence.setting("torch")
     torch = f"torch {version}" if version else "torch"
-    package = next((name for name in OWN_KERNELS if seen.passes(f"/{name}/")), None)
+    package = next((name for name in PACKAGES_WITH_KERNELS if error.passes(f"/{name}/")), None)
     if package:
         return (
             f"a kernel of `{package}`, which is in the traceback, got a shape or index that it "
             "does not check",
             "a tensor on another GPU than the current one",
         )
-    if "merge_sort: failed" in seen.text:
+    if "merge_sort: failed" in error.text:
         return (
             f"a bug in the sort of {torch}, often reported with builds for CUDA 11.0 and 11.1",
             "an index out of range, or a custom kernel before it",

@@ -35,15 +35,15 @@ WRONG_NUMBER = (
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     every = error_matches(evidence, WRONG_NUMBER)
-    ranks = ranks_of(seen.fact for seen in every)
+    ranks = ranks_of(error.fact for error in every)
     subject, first = who(ranks, "the job"), min(ranks, default=None)
-    for seen in every:
-        yield _wrong_number(seen, subject, first)
+    for error in every:
+        yield _wrong_number(error, subject, first)
 
 
-def _wrong_number(seen: ErrorMatch, subject: str, first: int | None) -> Claim:
+def _wrong_number(error: ErrorMatch, subject: str, first: int | None) -> Claim:
     return claim(
-        *seen.cites,
+        *error.cites,
         title=f"{subject} asked for a GPU number that does not exist",
         explanation=[
             f"No rank below {first} failed, which fits a node with {wording.count(first, 'GPU')}: "
@@ -59,5 +59,5 @@ def _wrong_number(seen: ErrorMatch, subject: str, first: int | None) -> Claim:
             else "Compare the number in the code or its settings with `torch.cuda.device_count()`. "
             "With several ranks, use `LOCAL_RANK`, and one process for each GPU."
         ],
-        quotes=seen.quotes,
+        quotes=error.quotes,
     )

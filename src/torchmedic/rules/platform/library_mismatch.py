@@ -18,7 +18,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, Effect, claim
-from torchmedic.analysis.cuda.late_errors import ECHO
+from torchmedic.analysis.cuda.late_errors import LATE_ERROR
 from torchmedic.analysis.error_matches import (
     ErrorMatch,
     raised_matches,
@@ -37,7 +37,7 @@ NO_SUCH_NAME = (
     r"No module named '(?P<module>(?:\w{1,60}\.){0,9}\w{1,60})\.(?P<name>\w{1,100})'(?!;)",
     r"(?<!initialized )module '(?P<module>[\w.]{1,200})' has no attribute '(?P<name>\w{1,100})'",
 )
-# Packages whose names move between versions; a name missing elsewhere is more often a slip.
+# Packages whose names move between versions; a name missing elsewhere is more often a typo.
 FAST_MOVING = (
     *("torch", "torchvision", "torchaudio", "torchtext", "torchao", "torchmetrics", "triton"),
     *("transformers", "accelerate", "peft", "trl", "diffusers", "datasets", "huggingface_hub"),
@@ -57,33 +57,33 @@ FAST_MOVING = (
 )
 def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     for match in known_lines(evidence, tagged(known, "cudnn-part"))[:1]:
-        yield match.claim(*(raised for raised, _ in evidence.errors(ECHO)))
+        yield match.claim(*(raised for raised, _ in evidence.errors(LATE_ERROR)))
     exceptions = known_exceptions(evidence, tagged(known, ""))
     yield from (match.claim() for match in exceptions or known_lines(evidence, tagged(known, "")))
     if not exceptions:
-        for seen in raised_matches(evidence, *NO_SUCH_NAME):
-            if _is_version_gap(seen):
-                yield _no_such_name(evidence, seen)
+        for error in raised_matches(evidence, *NO_SUCH_NAME):
+            if _is_from_another_version(error):
+                yield _no_such_name(evidence, error)
 
 
-def _is_version_gap(seen: ErrorMatch) -> bool:
-    last = seen.links[0]
-    if seen.fact is not last and not last.explicit_cause:
+def _is_from_another_version(error: ErrorMatch) -> bool:
+    last = error.links[0]
+    if error.fact is not last and not last.explicit_cause:
         return False  # a fallback import, after which something else went wrong
-    if "Did you mean" in seen.fact.text or seen.match["module"].split(".")[0] not in FAST_MOVING:
+    if "Did you mean" in error.fact.text or error.match["module"].split(".")[0] not in FAST_MOVING:
         return False
-    frames = [frame for link in seen.links if link is seen.fact for frame in link.frames]
-    askers = [frame for frame in frames if frame.function != "__getattr__"]
-    # In the user's own line, a missing attribute is as likely a typing slip.
-    return "no attribute" not in seen.match[0] or bool(askers and not askers[-1].own)
+    frames = [frame for link in error.links if link is error.fact for frame in link.frames]
+    callers = [frame for frame in frames if frame.function != "__getattr__"]
+    # In the user's own line, a missing attribute is as likely a typo.
+    return "no attribute" not in error.match[0] or bool(callers and not callers[-1].own)
 
 
-def _no_such_name(evidence: Evidence, seen: ErrorMatch) -> Claim:
-    module, name = seen.match["module"], seen.match["name"]
+def _no_such_name(evidence: Evidence, error: ErrorMatch) -> Claim:
+    module, name = error.match["module"], error.match["name"]
     package = module.split(".")[0]
     version = evidence.setting(package)
     return claim(
-        *seen.cites,
+        *error.cites,
         title=f"the installed {package}{f' {version}' if version else ''} has no `{module}.{name}`",
         explanation=[f"Unless it is misspelt, the code was written for another {package} version."],
         fix=[
@@ -91,5 +91,5 @@ def _no_such_name(evidence: Evidence, seen: ErrorMatch) -> Claim:
             "change one of the two. `pip check` lists known conflicts."
         ],
         confidence="likely",
-        quotes=seen.quotes,
+        quotes=error.quotes,
     )

@@ -1,7 +1,7 @@
 """A CUDA error whose cause is not in the text.
 
 Once a kernel has failed, every later CUDA, cuBLAS, cuDNN or NCCL call fails too, each in its own
-words. The last of these errors is the loudest and says the least.
+words. The last of these errors is the most prominent, and says the least.
 
 When the log holds the kernel's assertion line and torchmedic knows it, this code appears only as
 what that fault led to. An assertion that torchmedic does not know is shown as it was printed.
@@ -9,7 +9,7 @@ Without one, the finding ranks the usual causes of that wording.
 
 Look for lines with ``Assertion `...` failed`` above the traceback; a notebook sends them to the
 terminal or to the runtime's log. Otherwise run the same batch on the CPU, which raises a plain
-error, or with `CUDA_LAUNCH_BLOCKING=1`, which stops at the guilty line.
+error, or with `CUDA_LAUNCH_BLOCKING=1`, which stops at the faulty line.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.cuda.error_names import SELF_EXPLAINING
-from torchmedic.analysis.cuda.late_errors import ECHO, LATE
+from torchmedic.analysis.cuda.late_errors import LATE_ERROR, REPORTED_LATE
 from torchmedic.analysis.error_matches import ErrorMatch, line_matches, quoted, raised_matches
 from torchmedic.analysis.message_text import found
 from torchmedic.model import wording
@@ -34,10 +34,10 @@ KERNEL_ASSERT = r"thread: \[[\d,]{5,20}\] Assertion `?(?P<check>[^`\n]{1,300}?)`
 ASSERTED = r"device-side assert\b|cudaErrorAssert"
 STATED_ERROR = r"(?:CUDA|HIP|cuDNN) error: |cuda runtime error \(|device-side assert triggered"
 OTHER_LIBRARIES = r"miopenStatus[A-Z]|CUDA driver error: |cu(?:FFT|solver) error: |CUSPARSE_STATUS_"
-CLASSIC = "a label or token id out of range"
-DECIDE = (
+BAD_INDEX = "a label or token id out of range"
+FIND_THE_LINE = (
     "Run the same batch on the CPU, which raises a plain error, or set `CUDA_LAUNCH_BLOCKING=1` "
-    "to stop at the guilty line."
+    "to stop at the faulty line."
 )
 CHECK_MEMORY = "Watch `nvidia-smi`, and try once with a much smaller batch."
 CHECK_INSTALL = "If a tiny model fails too, unset `LD_LIBRARY_PATH` or reinstall torch."
@@ -45,11 +45,11 @@ CHECK_INSTALL = "If a tiny model fails too, unset `LD_LIBRARY_PATH` or reinstall
 CAUSES = (
     (
         ASSERTED,
-        f"A kernel's own check failed, most often on {CLASSIC}, or on NaN probabilities.",
+        f"A kernel's own check failed, most often on {BAD_INDEX}, or on NaN probabilities.",
         (
             'Look above the traceback for lines with "Assertion ... failed"; a notebook sends '
             "them to its terminal or runtime log.",
-            DECIDE,
+            FIND_THE_LINE,
         ),
     ),
     (
@@ -62,7 +62,7 @@ CAUSES = (
         r"invalid configuration argument|STATUS_(?:NOT_SUPPORTED|BAD_PARAM|INVALID_VALUE)",
         "A kernel refused its arguments: an empty, huge or non-contiguous tensor, or a dtype that "
         "this GPU lacks. Mixed CUDA libraries can do the same.",
-        (f"Print the shapes and dtypes on this line. {DECIDE}", CHECK_INSTALL),
+        (f"Print the shapes and dtypes on this line. {FIND_THE_LINE}", CHECK_INSTALL),
     ),
     (
         r"stream is capturing|during capture",
@@ -73,7 +73,7 @@ CAUSES = (
     (
         r"cusolver error",
         "The matrix holds NaN or inf, the GPU's memory is full, or CUDA libraries are mixed.",
-        (f"Check the input with `torch.isfinite`. {DECIDE}", CHECK_INSTALL),
+        (f"Check the input with `torch.isfinite`. {FIND_THE_LINE}", CHECK_INSTALL),
     ),
     (
         r"launch timed out",
@@ -82,15 +82,15 @@ CAUSES = (
     ),
     (
         r"(?i)blas|cudnn|miopen|cufft|cusparse",
-        f"The usual causes, in order: an earlier kernel failed on {CLASSIC}; the GPU's memory is "
+        f"The usual causes, in order: an earlier kernel failed on {BAD_INDEX}; the GPU's memory is "
         "full; mixed CUDA libraries.",
-        (DECIDE, CHECK_MEMORY, CHECK_INSTALL),
+        (FIND_THE_LINE, CHECK_MEMORY, CHECK_INSTALL),
     ),
     (
         r"",
         "The usual causes: an earlier kernel failed on a bad index or pointer, or the GPU or its "
         "driver stopped working.",
-        (DECIDE, "Look for GPU faults with `dmesg -T | grep -i xid`, and try another GPU."),
+        (FIND_THE_LINE, "Look for GPU faults with `dmesg -T | grep -i xid`, and try another GPU."),
     ),
 )
 
@@ -108,21 +108,23 @@ CAUSES = (
     follows=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    every = raised_matches(evidence, ECHO, OTHER_LIBRARIES) or line_matches(evidence, STATED_ERROR)
-    symptoms = [seen for seen in every if not _explains_itself(seen)]
+    errors = raised_matches(evidence, LATE_ERROR, OTHER_LIBRARIES) or line_matches(
+        evidence, STATED_ERROR
+    )
+    symptoms = [error for error in errors if not _explains_itself(error)]
     asserts = line_matches(evidence, KERNEL_ASSERT)
-    for seen in symptoms:
-        yield _with_assertion(asserts[0], seen) if asserts else _symptom(seen)
+    for error in symptoms:
+        yield _with_assertion(asserts[0], error) if asserts else _symptom(error)
     if asserts and not symptoms:
         yield _with_assertion(asserts[0], None)
 
 
-def _explains_itself(seen: ErrorMatch) -> bool:
-    return any(re.search(pattern, seen.text) for pattern in SELF_EXPLAINING)
+def _explains_itself(error: ErrorMatch) -> bool:
+    return any(re.search(pattern, error.text) for pattern in SELF_EXPLAINING)
 
 
-def _name(seen: ErrorMatch) -> str:
-    text = seen.fact.text
+def _name(error: ErrorMatch) -> str:
+    text = error.fact.text
     if status := found(r"\b((?:[A-Z]{5,9}_STATUS_|CUFFT_|miopenStatus)\w{1,60})", text):
         return status
     if "nable to find" in text:
@@ -135,23 +137,23 @@ def _name(seen: ErrorMatch) -> str:
     return f'the CUDA error "{words.strip()}"' if words else "a CUDA error"
 
 
-def _symptom(seen: ErrorMatch) -> Claim:
-    text = seen.fact.text
+def _symptom(error: ErrorMatch) -> Claim:
+    text = error.fact.text
     causes, fix = next((causes, fix) for words, causes, fix in CAUSES if re.search(words, text))
     if "watchdog" in text:
         late = "NCCL's watchdog only passed the error on: this is no timeout or network fault."
     else:
-        late = LATE
-    in_range, next_run = error_context.all_in_range(seen)
-    alone = claim(
-        *seen.cites,
-        title=f"{_name(seen)}, a symptom that does not name its cause",
-        explanation=[causes, in_range, late if seen.last or "watchdog" in text else ""],
-        fix=[next_run, *(point for point in fix if not (next_run and point == DECIDE))],
+        late = REPORTED_LATE
+    in_range, next_run = error_context.in_range_note(error)
+    result = claim(
+        *error.cites,
+        title=f"{_name(error)}, a symptom that does not name its cause",
+        explanation=[causes, in_range, late if error.last or "watchdog" in text else ""],
+        fix=[next_run, *(point for point in fix if not (next_run and point == FIND_THE_LINE))],
         confidence="likely",
-        quotes=seen.quotes,
+        quotes=error.quotes,
     )
-    return replace(alone, consequence_title=_name(seen))
+    return replace(result, consequence_title=_name(error))
 
 
 def _with_assertion(assertion: ErrorMatch, symptom: ErrorMatch | None) -> Claim:
@@ -161,19 +163,19 @@ def _with_assertion(assertion: ErrorMatch, symptom: ErrorMatch | None) -> Claim:
         title = f"a GPU kernel's check failed: `{check}`"
     else:
         title = f"{_name(symptom)}, after a GPU kernel's check failed: `{check}`"
-    in_range, next_run = error_context.all_in_range(symptom) if symptom else ("", "")
-    stated = claim(
+    in_range, next_run = error_context.in_range_note(symptom) if symptom else ("", "")
+    result = claim(
         *(symptom.cites if symptom else ()),
         assertion.fact,
         title=title,
         explanation=[
             f"The check{f' in {source}' if source else ''} is the cause: the kernel was given "
             "values that break it. Every CUDA call fails after that.",
-            LATE if symptom and symptom.last else "",
+            REPORTED_LATE if symptom and symptom.last else "",
             in_range,
         ],
-        fix=[next_run or DECIDE],
+        fix=[next_run or FIND_THE_LINE],
         quotes=quoted(assertion.fact),
     )
-    # A cause that names the assertion has said all but which error came of it.
-    return replace(stated, consequence_title=_name(symptom) if symptom else "")
+    # Under a cause that names the assertion, only the resulting error is new.
+    return replace(result, consequence_title=_name(symptom) if symptom else "")

@@ -56,13 +56,13 @@ HEAP_DAMAGE = (
     r"double free or corruption|(?:free|malloc|realloc|munmap_chunk)\(\): [a-z]{4}"
     r"|corrupted (?:size vs\. prev_size|double-linked list)|stack smashing detected"
 )
-ANNOUNCED = (
+CRASH_MESSAGE = (
     r"Fatal Python error: (?:Segmentation|Bus|Illegal|Floating|Aborted)|Windows fatal exception: "
     r"(?:access|stack)|(?:Segmentation fault|Illegal instruction|Bus error) +\(core dumped\)"
     r"|Caught signal \d{1,2} \((?:Segmentation|Bus|Illegal|Floating)|exit code \S+ \(0xC0000"
     r"|^LLVM ERROR: |:\d+: failed assertion `"
 )
-LAST_WORDS = (
+ABORT_REASON = (
     rf"{HEAP_DAMAGE}|what\(\): +\S|terminate called without|Assertion .{{1,200}} failed\.$"
     r"|^LLVM ERROR: |:\d+: failed assertion `|^OMP: Error #"
 )
@@ -83,32 +83,32 @@ DELIBERATE_ABORT = r"[Ww]atchdog|taking the entire process down|[Hh]eartbeat mon
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     if signals.interrupted(evidence) or signals.worker_deaths(evidence):
         return
-    stacks = [stack for stack in evidence.of(Stack) if _named_in(stack.reason)]
-    ends = [ended for ended in evidence.of(Exit) if _crash_of(ended) and not ended.requested]
-    lines = [seen.fact for seen in line_matches(evidence, ANNOUNCED, HEAP_DAMAGE)]
-    signs: list[tuple[Fact, str]] = [
-        *((stack, _named_in(stack.reason)) for stack in stacks),
-        *((ended, _crash_of(ended)) for ended in ends),
-        *((line, _named_in(line.text) or "SIGABRT") for line in lines),
+    stacks = [stack for stack in evidence.of(Stack) if _signal_in(stack.reason)]
+    ends = [ended for ended in evidence.of(Exit) if _crash_signal(ended) and not ended.requested]
+    lines = [error.fact for error in line_matches(evidence, CRASH_MESSAGE, HEAP_DAMAGE)]
+    crashes: list[tuple[Fact, str]] = [
+        *((stack, _signal_in(stack.reason)) for stack in stacks),
+        *((ended, _crash_signal(ended)) for ended in ends),
+        *((line, _signal_in(line.text) or "SIGABRT") for line in lines),
     ]
-    if ended_well(evidence):  # a shell or a pipe hides a status, but text may quote any crash
-        signs = [(fact, name) for fact, name in signs if fact.origin.live]
+    if ended_well(evidence):  # a pipe can hide a status, but a log may only quote a crash
+        crashes = [(fact, name) for fact, name in crashes if fact.origin.live]
     if _aborted_on_purpose(evidence):
-        signs = [(fact, name) for fact, name in signs if name != "SIGABRT"]
-    if signs:
+        crashes = [(fact, name) for fact, name in crashes if name != "SIGABRT"]
+    if crashes:
         # When one rank segfaults, its peers abort.
-        name = next((name for _, name in signs if name != "SIGABRT"), "SIGABRT")
-        yield _claim(evidence, name, [fact for fact, each in signs if each == name])
+        name = next((name for _, name in crashes if name != "SIGABRT"), "SIGABRT")
+        yield _claim(evidence, name, [fact for fact, each in crashes if each == name])
 
 
-def _named_in(text: str) -> str:
+def _signal_in(text: str) -> str:
     named = (name for name, (words, _) in CRASHES.items() if re.search(f"{words}|{name}", text))
     return next(named, "")
 
 
-def _crash_of(ended: Exit) -> str:
+def _crash_signal(ended: Exit) -> str:
     name = signals.signal_of(ended)
-    return name if name in CRASHES else _named_in(f"0x{ended.status % WINDOWS_STATUS:X}")
+    return name if name in CRASHES else _signal_in(f"0x{ended.status % WINDOWS_STATUS:X}")
 
 
 def _aborted_on_purpose(evidence: Evidence) -> bool:
@@ -118,8 +118,8 @@ def _aborted_on_purpose(evidence: Evidence) -> bool:
 def _claim(evidence: Evidence, name: str, facts: list[Fact]) -> Claim:
     stack = next((fact for fact in facts if isinstance(fact, Stack) and fact.frames), None)
     ranks = ranks_of(facts)
-    last_words = all_lines(evidence, LAST_WORDS)[-1:] if name == "SIGABRT" else []
-    damaged = any(re.search(HEAP_DAMAGE, line.text) for line in last_words)
+    reasons = all_lines(evidence, ABORT_REASON)[-1:] if name == "SIGABRT" else []
+    damaged = any(re.search(HEAP_DAMAGE, line.text) for line in reasons)
     died = "aborted" if name == "SIGABRT" else "crashed"
     # A crash on the way out, after an error, is not what ended the job.
     first_error = next(iter(signals.job_errors(evidence)), None)
@@ -128,7 +128,7 @@ def _claim(evidence: Evidence, name: str, facts: list[Fact]) -> Claim:
     return claim(
         *facts,
         *signals.launcher_errors(evidence),
-        title=f"{who(ranks, 'the process')} {died} in compiled code ({name}){_inside(stack)}",
+        title=f"{who(ranks, 'the process')} {died} in compiled code ({name}){_called_from(stack)}",
         explanation=[
             "The heap was found damaged. Compiled code did that earlier, perhaps elsewhere."
             if damaged
@@ -145,14 +145,14 @@ def _claim(evidence: Evidence, name: str, facts: list[Fact]) -> Claim:
         at=stack.own_frame if stack else None,
         located=False,
         ranks=ranks if len(ranks) > len(facts[0].origin.ranks) else None,
-        quotes=quoted(*last_words, *facts)[:1],
+        quotes=quoted(*reasons, *facts)[:1],
         follows=(Effect.ENDS_RANK, Effect.STALLS_RANK, Effect.BREAKS_CUDA)
         if name == "SIGABRT" or late
         else (),
     )
 
 
-def _inside(stack: Stack | None) -> str:
+def _called_from(stack: Stack | None) -> str:
     inner = [frame for frame in stack.frames if not frame.file.startswith("<")] if stack else []
     if not inner or inner[-1].own:
         return ""

@@ -51,15 +51,15 @@ NOT_A_STOP = (
     "SIGTRAP",
 )
 RESUME = "Resume from the last checkpoint."
-NOTICE = (
+ASK_FOR_NOTICE = (
     "`sbatch --signal=USR1@120 --requeue` gives the job two minutes to save one, if `srun` starts "
     "it and it handles SIGUSR1. torchrun dies of that signal without "
     "`--signals-to-handle=SIGTERM,SIGINT,SIGUSR1 --shutdown-timeout=120`."
 )
-MAY_BE_AN_ECHO = (Effect.ENDS_RANK, Effect.STALLS_RANK)
+MAY_FOLLOW = (Effect.ENDS_RANK, Effect.STALLS_RANK)
 
 
-class Stop(NamedTuple):
+class StopReason(NamedTuple):
     title: str
     explanation: str
     fix: tuple[str, ...]
@@ -90,17 +90,17 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         first, stop = received[0][0], _by_signal(received[0][1])
     else:
         return
-    aftermath = _aftermath(evidence, first)
+    consequences = _consequences(evidence, first)
     yield claim(
         first,
         *notices,
         *(fact for fact, _ in received),
-        *aftermath,
+        *consequences,
         title=stop.title,
         explanation=[
             stop.explanation,
             "The errors after it only show the job being taken down."
-            if any(isinstance(fact, Raised) and fact is not first for fact in aftermath)
+            if any(isinstance(fact, Raised) and fact is not first for fact in consequences)
             else "",
         ],
         fix=stop.fix,
@@ -108,13 +108,16 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         located=False,
         ranks=(),
         quotes=quoted(_notice_alone(first)),
-        follows=() if _came_first(evidence, first, aftermath) and notices else stop.follows,
+        follows=() if _came_first(evidence, first, consequences) and notices else stop.follows,
     )
 
 
 def _signals_received(evidence: Evidence) -> list[tuple[Fact, str]]:
-    told: list[tuple[Fact, re.Match[str]]] = [*evidence.lines(RECEIVED), *evidence.errors(RECEIVED)]
-    named = [(fact, _signal_named(next(filter(None, match.groups())))) for fact, match in told]
+    matches: list[tuple[Fact, re.Match[str]]] = [
+        *evidence.lines(RECEIVED),
+        *evidence.errors(RECEIVED),
+    ]
+    named = [(fact, _signal_named(next(filter(None, match.groups())))) for fact, match in matches]
     for ended in evidence.of(Exit):
         if ended.of == "job" or (signals.is_lone(evidence, ended) and not ended.requested):
             named.append((ended, signals.signal_of(ended)))
@@ -132,14 +135,14 @@ def _signal_named(word: str) -> str:
 
 
 def _notice_alone(fact: Fact) -> Fact:
-    """Slurm writes into whatever line the job had not finished."""
+    """Cut off what stands before Slurm's notice, which it writes into an unfinished line."""
     if isinstance(fact, Line) and (start := fact.text.find("slurmstepd")) > 0:
         return Line(text=fact.text[start:], origin=fact.origin)
     return fact
 
 
-def _aftermath(evidence: Evidence, stop: Fact) -> list[Fact]:
-    """What the signal itself raised or ended. Any other error is left to its own rule."""
+def _consequences(evidence: Evidence, stop: Fact) -> list[Fact]:
+    """List what the signal itself raised or ended. Any other error is left to its own rule."""
     errors = [
         last
         for last in evidence.of(Raised)
@@ -154,9 +157,9 @@ def _aftermath(evidence: Evidence, stop: Fact) -> list[Fact]:
     return [*errors, *(ended for ended in ends if not signals.comes_after(stop, ended))]
 
 
-def _came_first(evidence: Evidence, stop: Fact, aftermath: list[Fact]) -> bool:
-    """Whether the job's errors all came later, so that none of them can be the cause."""
-    explained = set(map(id, aftermath))
+def _came_first(evidence: Evidence, stop: Fact, consequences: list[Fact]) -> bool:
+    """Say whether the job's errors all came later, so that none of them can be the cause."""
+    explained = set(map(id, consequences))
     others = [raised for raised in signals.job_errors(evidence) if id(raised) not in explained]
     stated = isinstance(stop, Line) and "DUE TO" in stop.text and "TASK FAILURE" not in stop.text
     earlier = any(signals.comes_after(stop, line) for line in all_lines(evidence, "[Ww]atchdog"))
@@ -164,43 +167,46 @@ def _came_first(evidence: Evidence, stop: Fact, aftermath: list[Fact]) -> bool:
     return stated and bool(others) and later and not earlier
 
 
-def _by_scheduler(notice: Line) -> Stop:
+def _by_scheduler(notice: Line) -> StopReason:
     slurm = re.search(signals.SLURM_STOP, notice.text)
     who = "Slurm" if slurm else "the scheduler"
     where = f" on {slurm['host']}" if slurm and slurm["host"] else ""
     job = f"{slurm['what'].lower()} {slurm['job']}{where}" if slurm else "the job"
     reason = found(r"DUE TO ([A-Z ]{1,40}[A-Z])", notice.text)
     if reason == "TIME LIMIT" or re.search(signals.WALLTIME, notice.text):
-        return Stop(
+        return StopReason(
             f"{who} stopped {job} at its {reason or 'time limit'}",
             "This is not your code, unless the job had stopped making progress before.",
-            (f"{RESUME} Ask for more time, or split the run.", NOTICE if slurm else ""),
-            MAY_BE_AN_ECHO,
+            (f"{RESUME} Ask for more time, or split the run.", ASK_FOR_NOTICE if slurm else ""),
+            MAY_FOLLOW,
         )
     if reason == "NODE FAILURE":
-        return Stop(
+        return StopReason(
             f"{who} stopped {job} for a NODE FAILURE",
             "This is not your code. The node named only printed the notice; any of the job's "
             "nodes may be the one that failed.",
             (RESUME, "Ask the administrators which node it was, and `--exclude` it."),
         )
     if reason in ("PREEMPTION", "JOB REQUEUE") or not slurm:
-        return Stop(
+        return StopReason(
             f"{who} took the machine back from {job}{f' ({reason})' if reason else ''}",
             "This is not your code: the job was preempted, evicted or put back in the queue.",
-            (f"{RESUME} Make the job do so by itself when it restarts.", NOTICE if slurm else ""),
+            (
+                f"{RESUME} Make the job do so by itself when it restarts.",
+                ASK_FOR_NOTICE if slurm else "",
+            ),
         )
-    return Stop(
+    return StopReason(
         f"{who} cancelled {job}",
         "Someone ran `scancel`, or `srun` ended the step because one of its tasks had failed.",
         ("`sacct -j JOB -o JobID,State%30,ExitCode` says who did, or which step failed.", RESUME),
-        MAY_BE_AN_ECHO,
+        MAY_FOLLOW,
     )
 
 
-def _by_signal(name: str) -> Stop:
+def _by_signal(name: str) -> StopReason:
     if name == "SIGHUP":
-        return Stop(
+        return StopReason(
             "the job was stopped by SIGHUP, most likely because its terminal closed",
             "This is not your code. A dropped SSH connection sends this signal.",
             (
@@ -211,15 +217,15 @@ def _by_signal(name: str) -> Stop:
             confidence="likely",
         )
     if name == "SIGXCPU":
-        return Stop(
+        return StopReason(
             "the job was stopped by SIGXCPU: it used up its limit of CPU time",
             "Login nodes often set such a limit; `ulimit -t` shows it.",
             ("Run it on a compute node, or raise the limit.",),
         )
-    return Stop(
+    return StopReason(
         f"the job was stopped by {name}",
         "A scheduler, a container runtime, a shutdown or a person sends this; nothing here says "
         "which. On several nodes, it also follows another node's failure.",
         ("Look for the reason in the scheduler's or the system's log.", RESUME),
-        MAY_BE_AN_ECHO,
+        MAY_FOLLOW,
     )

@@ -24,22 +24,22 @@ from torchmedic.rules.rule import rule
 
 TWICE = r"Expected to mark a variable ready only once|has been marked as ready twice"
 WHICH = r"Parameter at index (?P<index>\d+)(?: with name +(?P<name>\S+))? +has been marked"
-LONGEST_IN_TITLE = 40
+MAX_NAME_IN_TITLE = 40
 
 
 @rule("marked-ready-twice", anchors=("mark a variable ready only once", "marked as ready twice"))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for seen in error_matches(evidence, TWICE):
-        which = peer_errors.details(evidence, seen.fact, WHICH)
+    for error in error_matches(evidence, TWICE):
+        which = peer_errors.details(evidence, error.fact, WHICH)
         name = which["name"] or "" if which else ""
-        reduction = scene_of(seen).reduction
+        reduction = scene_of(error).reduction
         name = reduction.names[0] if reduction and reduction.names else name
         layers = reduction.layers if reduction else ()
         what = f"`{name}`" if name else f"parameter {which['index']}" if which else "a parameter"
-        long = len(name) > LONGEST_IN_TITLE
-        checkpointed = seen.passes("utils/checkpoint.py")
+        long = len(name) > MAX_NAME_IN_TITLE
+        checkpointed = error.passes("utils/checkpoint.py")
         yield claim(
-            *seen.cites,
+            *error.cites,
             title=f"DDP got two gradients for {'a parameter' if long else what} in one step",
             explanation=[
                 f"It is {what}." if long else "",

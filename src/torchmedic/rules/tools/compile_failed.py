@@ -19,7 +19,7 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.known_errors import KnownErrors, known_matches
 from torchmedic.analysis.message_text import found
 from torchmedic.model import wording
@@ -31,7 +31,7 @@ WRAPPER = (
     r"|InternalTorchDynamoError|backend='\w{1,40}' raised|^triton\.[\w.]{1,40}Error"
 )
 TRITON_STUB = r"Command '\['[^']{1,300}', '[^']{1,300}/(?:main|cuda_utils|__triton_launcher)\.c'"
-WITHOUT = (
+TRAIN_WITHOUT_IT = (
     "To train meanwhile, set `TORCHDYNAMO_DISABLE=1`. Avoid `suppress_errors`: it hides every "
     "later failure too."
 )
@@ -49,21 +49,21 @@ NOT_THE_MODEL = "The model is not at fault: this is the environment."
     last_resort=True,  # the compiler also relays errors that other rules know better
 )
 def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
-    wrapped = error_matches(evidence, WRAPPER)
-    # A missing header or library also stops other builds; it is ours if a compiler was running.
+    wrapped = error_matches(evidence, *anchored(("torch._", "Error", "backend"), WRAPPER))
+    # A missing header or library also stops other builds; it counts if torch.compile was running.
     compiling = wrapped or any(each.passes("triton/", "_inductor/") for each in evidence.failures())
-    lacking = [
+    missing_tools = [
         match.claim(*(fact for each in wrapped for fact in each.cites))
         for match in known_matches(evidence, known)
         if compiling or not re.search(r"Python\.h|-lcuda", match.error.match[0])
     ]
-    yield from lacking or map(_failed, wrapped)
+    yield from missing_tools or map(_failed, wrapped)
 
 
-def _failed(seen: ErrorMatch) -> Claim:
-    last = seen.last or seen.fact
-    inner = _inner_error(last.text if re.search(WRAPPER, last.text) else seen.fact.text)
-    if re.search(r"exc\.(?:Unsupported|UserError)|GuardOnDataDependent", seen.text):
+def _failed(error: ErrorMatch) -> Claim:
+    last = error.last or error.fact
+    inner = _inner_error(last.text if re.search(WRAPPER, last.text) else error.fact.text)
+    if re.search(r"exc\.(?:Unsupported|UserError)|GuardOnDataDependent", error.text):
         title = f"torch.compile cannot trace this code: {inner}"
         explanation = "With `fullgraph=True` or in an export, a graph break is an error."
         fix = [
@@ -71,19 +71,19 @@ def _failed(seen: ErrorMatch) -> Claim:
             "(`torch.where`, `torch.cond`).",
             "Or drop `fullgraph=True`, so that this part runs eagerly.",
         ]
-    elif "TorchRuntimeError" in seen.text:
+    elif "TorchRuntimeError" in error.text:
         title = f"an operation failed while torch.compile traced it: {inner}"
         explanation = "Tracing runs the model on fake tensors, so its own mistakes show here too."
         fix = [
             "Run once with `TORCHDYNAMO_DISABLE=1`: if it fails too, that error is the real one."
         ]
-    elif re.search(TRITON_STUB, seen.text):
+    elif re.search(TRITON_STUB, error.text):
         title = "the C compiler failed on the small launcher that Triton builds"
         explanation = f"{NOT_THE_MODEL} The compiler's own message is printed above the traceback."
         fix = [
             "Read that message. Usually Python's headers (`python3-dev`) or libcuda.so are "
             "missing, or the compiler is too old.",
-            WITHOUT,
+            TRAIN_WITHOUT_IT,
         ]
     else:
         title = f"torch.compile failed: {inner}"
@@ -93,14 +93,14 @@ def _failed(seen: ErrorMatch) -> Claim:
             "failing part with `torch.compiler.disable`.",
             "Avoid `suppress_errors`: it hides every later failure too.",
         ]
-    own_line = found(r'from user code:\s{1,20}File "([^"\n]{1,300}", line \d{1,9})', seen.text)
+    own_line = found(r'from user code:\s{1,20}File "([^"\n]{1,300}", line \d{1,9})', error.text)
     traced = own_line.replace('", line ', ":")
     return claim(
-        *seen.cites,
+        *error.cites,
         title=title,
         explanation=[explanation, f"It was tracing {traced}." if traced else ""],
         fix=fix,
-        at=seen.last.own_frame if seen.last else None,
+        at=error.last.own_frame if error.last else None,
         quotes=(),
     )
 

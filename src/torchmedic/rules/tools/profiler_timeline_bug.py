@@ -43,7 +43,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     for raised in failures:
         operator = found(r"(aten::\w{1,60})", raised.message)
         yield _claim(raised, operator=operator, certain=True)
-    # Told in prose, or from a screenshot: only the assertion's words and the call are left.
+    # A description or a screenshot may keep only the assertion's words and the call.
     mentions, calls = all_lines(evidence, DUPLICATES), all_lines(evidence, "export_memory_timeline")
     if mentions and not failures and not ended_well(evidence):
         about_profiler = calls or any("rofiler" in line.text for line in mentions)
