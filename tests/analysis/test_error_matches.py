@@ -39,10 +39,17 @@ def test_an_anchor_does_not_hide_an_error_that_was_retyped_in_another_case():
     assert error.match[0] == "disk FULL"
 
 
+def _is_one_letter(members):
+    literal = all(kind is regex_parser.LITERAL for kind, _ in members)
+    return literal and len({chr(value).casefold() for _, value in members}) == 1
+
+
 def always_holds(parsed, anchors):
     """Whether every match of a parsed pattern holds one of the anchors, by its literals."""
     run = ""
     for index, (kind, value) in enumerate(parsed):
+        if kind is regex_parser.IN and _is_one_letter(value):  # such as [Ee]
+            kind, value = value[0]
         if kind is regex_parser.LITERAL:
             run += chr(value).casefold()
             if any(anchor in run for anchor in anchors):
@@ -73,4 +80,4 @@ def test_no_rules_anchors_hide_a_match_of_its_patterns(monkeypatch):
         for each in patterns
         if not always_holds(regex_parser.parse(each.regex), [a.casefold() for a in each.anchors])
     ]
-    assert unanchored == []
+    assert not unanchored, "\n".join(unanchored)

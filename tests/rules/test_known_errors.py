@@ -24,7 +24,7 @@ def test_an_entry_explains_its_own_example(code, entry, monkeypatch):
 
     def fill_and_mark(self, error):
         match = fill(self, error)
-        return match._replace(title=marker * (self is entry) + match.title)
+        return match._replace(title=marker * (self == entry) + match.title)
 
     monkeypatch.setattr(KnownError, "fill", fill_and_mark)
     Path("job.log").write_text(entry.example + "\n")

@@ -31,7 +31,7 @@ LEAVE_LOOP = (
 )
 
 
-@rule("process-died", last_resort=True)
+@rule("process-died", refines=("other-exception",), last_resort=True)
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     stopped = any(ended.of == "job" and ended.status for ended in evidence.of(Exit))
     for died in () if stopped else evidence.of(ProcessDied):
