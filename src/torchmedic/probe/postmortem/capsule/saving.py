@@ -199,4 +199,4 @@ def source_digests() -> dict[str, str]:
 class Capsules(SessionState):
     def __init__(self) -> None:
         # Harmful non-finite values that the job has not got over. An error then gets no capsule.
-        self.non_finite: set[object] = set()
+        self.non_finite: set[Any] = set()
