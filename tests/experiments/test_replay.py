@@ -73,7 +73,7 @@ def failed(kept, monkeypatch):
 
 def test_a_failure_is_traced_harmlessly_without_a_step_and_is_gone_after_the_edit(failed):
     assert (failed.status, failed.stdout.split()[-1]) == (1, str(FAILS_AT - 1))
-    assert "1 batch, random state and the weights" in failed.stderr
+    assert "1 batch, the random state and the weights" in failed.stderr
     assert "torchmedic replay out" in failed.stderr
 
     for file in PRECIOUS:

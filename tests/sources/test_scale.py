@@ -8,12 +8,12 @@ import known_cases
 from texts import CRASH, PLACES, STEPS, only_error, own_places, prefixed, read
 from torchmedic.diagnosis.judge import read_options
 from torchmedic.model.facts import Line
-from torchmedic.model.settings import Settings
+from torchmedic.model.settings import SettingLines
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.text import blocks, search
 from torchmedic.sources.text.part_reader import other_readers
-from torchmedic.sources.text.reader import Cue
-from torchmedic.sources.text.scanner import LONGEST_LINE
+from torchmedic.sources.text.reader import Trigger
+from torchmedic.sources.text.scanner import MAX_LINE
 from torchmedic.sources.text.tracebacks.reader import Tracebacks
 
 
@@ -24,15 +24,15 @@ def cued_lines(block, hits):
 
 def test_hyperscan_and_the_plain_search_find_the_same_lines():
     pytest.importorskip("hyperscan")
-    anchors = (Cue(read_options(Settings()).anchors),)
-    cues = (Tracebacks.cues, anchors, *(reader.cues for reader in other_readers(())))
-    fast = search.fast_finder(cues)
+    anchors = (Trigger(read_options(SettingLines()).anchors),)
+    triggers = (Tracebacks.triggers, anchors, *(reader.triggers for reader in other_readers(())))
+    fast = search.fast_finder(triggers)
     assert fast is not None, "hyperscan refused a cue's pattern"
     logs = [known_cases.content(case.values[0]) for case in known_cases.load("log")]
     for log in [CRASH.encode(), *logs]:
         for block in (log + b"\n", log.replace(b"\n", b"\r\n") + b"\r\n"):
             assert cued_lines(block, fast(block)) == cued_lines(
-                block, search.plain_hits(cues, block)
+                block, search.plain_hits(triggers, block)
             )
 
 
@@ -55,11 +55,11 @@ def test_traceback_across_two_blocks(before):
     assert (raised.origin.line, own_places(raised)) == (lines + 10, PLACES)
 
 
-@pytest.mark.parametrize("at", [0, LONGEST_LINE - 3, blocks.CHUNK_BYTES * 2 - 3, 2_500_000])
+@pytest.mark.parametrize("at", [0, MAX_LINE - 3, blocks.CHUNK_BYTES * 2 - 3, 2_500_000])
 def test_anchor_anywhere_in_one_endless_line(at):
     lines = read("x" * at + "on fire" + "x" * 3_000_000, anchors=("on fire",)).of(Line)
     assert lines
-    assert all("on fire" in line.text and len(line.text) <= LONGEST_LINE for line in lines)
+    assert all("on fire" in line.text and len(line.text) <= MAX_LINE for line in lines)
 
 
 def test_flood_keeps_its_start_its_end_and_what_is_new_within_it():

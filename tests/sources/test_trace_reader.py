@@ -14,7 +14,7 @@ from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.usage import Timing
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.trace import read_trace, stream
-from torchmedic.sources.trace.spans import Cover
+from torchmedic.sources.trace.spans import SpanUnion
 from trace_jobs import AUTOGRAD, MAIN, SINGLE, Job, loading
 
 JOB = loading()
@@ -81,10 +81,10 @@ def test_standard_input_with_progress(monkeypatch):
 @given(st.sampled_from(["plain", "nested objects", "infinity", "sorted keys"]), st.integers(1, 900))
 def test_where_the_chunks_end_changes_nothing(form, size):
     text = FORMS[form] if isinstance(FORMS[form], bytes) else json.dumps(FORMS[form]).encode()
-    whole = [event for events in stream.Stream([text]) for event in events]
+    whole = [event for events in stream.EventStream([text]) for event in events]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stream, "SLICE_BYTES", size)
-        pieces = stream.Stream(text[at : at + size] for at in range(0, len(text), size))
+        pieces = stream.EventStream(text[at : at + size] for at in range(0, len(text), size))
         assert [event for events in pieces for event in events] == whole
     assert len(whole) == len(JOB.events)
     assert (pieces.cut_short, pieces.damaged) == (False, 0)
@@ -288,6 +288,6 @@ def test_covers_agree_with_sets(first, second, start, length):
         return {moment for span in spans for moment in range(*span) if 0 <= moment - start < length}
 
     window = start, start + length
-    assert Cover(first, second).within(*window) == len(moments(first) | moments(second))
-    rest = Cover(first).without(Cover(second))
+    assert SpanUnion(first, second).within(*window) == len(moments(first) | moments(second))
+    rest = SpanUnion(first).without(SpanUnion(second))
     assert rest.within(*window) == len(moments(first) - moments(second))

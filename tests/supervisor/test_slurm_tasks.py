@@ -151,7 +151,7 @@ def test_each_step_of_a_job_gets_a_record_and_a_single_line():
     ids=["batch script", "interactive shell", "one task"],
 )
 def test_a_lone_supervisor_in_an_allocation_is_no_task(variables):
-    assert tasks.seat_in({"SLURM_JOB_ID": "1", "SLURM_PROCID": "0", **variables}) is None
+    assert tasks.slurm_ids({"SLURM_JOB_ID": "1", "SLURM_PROCID": "0", **variables}) is None
 
 
 def test_between_its_turns_a_task_copies_only_last_words():

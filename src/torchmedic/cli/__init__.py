@@ -13,7 +13,7 @@ from torchmedic.cli import check, codes, explain, profile, replay, run
 from torchmedic.cli.parser import Parser
 from torchmedic.model.errors import TorchmedicError, unknown
 from torchmedic.model.version import __version__
-from torchmedic.reports.plain import inert
+from torchmedic.reports.control_characters import printable
 
 COMMANDS = {
     "run": run,
@@ -56,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise TorchmedicError("standard output is closed, so the report would be lost")
         status: int = COMMANDS[parsed.name].execute(parsed)
         if sys.stdout:
-            sys.stdout.flush()  # at exit, a failure could no longer be told
+            sys.stdout.flush()  # at exit, a failure could not be reported
         return status
     except TorchmedicError as error:
         return _failed(str(error), error.status)
@@ -72,19 +72,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _failed(message: str, status: int) -> int:
     try:
-        print(f"torchmedic: {inert(message)}", file=sys.stderr or io.StringIO(), flush=True)
+        print(f"torchmedic: {printable(message)}", file=sys.stderr or io.StringIO(), flush=True)
     except OSError:
         _discard(2)
     return status
 
 
 def _discard(descriptor: int) -> None:
-    """Keep Python from failing again when it flushes the stream at exit."""
+    """Points the descriptor at the null device, so that the flush at exit cannot fail again."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 def _buffer_stdout() -> None:
-    """Under PYTHONUNBUFFERED, Python drops the rest of a write that a full disk cut short."""
+    """Buffers stdout: unbuffered, Python drops the rest of a write that a full disk cut short."""
     if sys.stdout and isinstance(raw := sys.stdout.buffer, io.RawIOBase):
         sys.stdout = io.TextIOWrapper(
             io.BufferedWriter(raw), sys.stdout.encoding, sys.stdout.errors

@@ -6,11 +6,11 @@ import contextlib
 import sys
 
 from torchmedic.model.user import User
-from torchmedic.reports.plain import inert
+from torchmedic.reports.control_characters import printable
 
 
 def console_user(agrees: bool = False, reads_pipe: bool = True) -> User:
-    """Under `run`, piped input is the job's, and no answer to a question."""
+    """Returns the user at the console. Under `run`, piped input is the job's, not an answer."""
 
     def ask(question: str) -> bool:
         if not sys.stdin or not (reads_pipe or sys.stdin.isatty()):
@@ -27,4 +27,4 @@ def console_user(agrees: bool = False, reads_pipe: bool = True) -> User:
 def _tell(text: str) -> None:
     with contextlib.suppress(OSError):
         if sys.stderr:
-            print(f"torchmedic: {inert(text)}", file=sys.stderr, flush=True)
+            print(f"torchmedic: {printable(text)}", file=sys.stderr, flush=True)

@@ -59,7 +59,7 @@ def add_ignore(parser: argparse.ArgumentParser) -> None:
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:
-    """`--out`, and the job's own command line, which takes all that follows its first word."""
+    """Adds `--out`, and the job's command line, which takes all that follows its first word."""
     parser.usage = "%(prog)s [options] [--] COMMAND..."
     parser.add_argument("--out", metavar="DIR", help="the run folder (default: under .torchmedic/)")
     parser.add_argument(

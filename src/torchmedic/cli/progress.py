@@ -18,26 +18,26 @@ SHOWN_FROM_BYTES = 32 << 20  # less is read before a bar could be seen, or rich 
 
 @contextlib.contextmanager
 def reading_bar() -> Iterator[Callable[[int, int | None], None] | None]:
-    """Gives what to call with the bytes read and their total; None without a terminal."""
+    """Yields a callback for the bytes read and their total, or None without a terminal."""
 
     def advance(read: int, total: int | None) -> None:
         if max(read, total or 0) >= SHOWN_FROM_BYTES:
             bar.show(read, total)
 
-    with contextlib.closing(_Bar()) as bar:
+    with contextlib.closing(_ProgressBar()) as bar:
         yield advance if _has_terminal() else None
 
 
 @contextlib.contextmanager
 def scanning_bar() -> Iterator[Callable[[Scan], None] | None]:
-    """Gives what to call with the scan so far; None without a terminal."""
+    """Yields a callback for the dataset scan so far, or None without a terminal."""
 
     def advance(scan: Scan) -> None:
         bad = sum(len(each.samples) for loader in scan.loaders for each in loader.bad)
         words = f"{scan.samples:,}{f' of {scan.total:,}' if scan.total else ''} samples"
         bar.show(scan.samples, scan.total, words + f", {bad:,} bad" * bool(bad))
 
-    with contextlib.closing(_Bar()) as bar:
+    with contextlib.closing(_ProgressBar()) as bar:
         yield advance if _has_terminal() else None
 
 
@@ -45,14 +45,14 @@ def _has_terminal() -> bool:
     return sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 
 
-class _Bar:
-    """It appears when it is first shown."""
+class _ProgressBar:
+    """A progress bar that appears at its first update."""
 
     def __init__(self) -> None:
         self._drawn: Progress | None = None
 
     def show(self, done: int, total: int | None, words: str = "") -> None:
-        """Without `words`, the figures are shown as bytes."""
+        """Updates the bar. Without `words`, the figures are shown as bytes."""
         if self._drawn is None:
             from rich import progress
             from rich.console import Console

@@ -64,7 +64,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _end_as(status: int) -> int:
-    """Die of the job's signal: a shell stops its loop on that, and not on status 130."""
+    """Ends as the job did. A shell stops its loop when a command dies of SIGINT, not on 130."""
     if status >= 0:
         with contextlib.suppress(OSError):  # or a failed flush at exit would change the status
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -1,4 +1,4 @@
-"""What must be settled with the user before a recorded command is run again."""
+"""Asks the user's consent before a recorded command is run again, or run without a sandbox."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def trusted_launch(record: Path, user: User, just_recorded: bool = False) -> Lau
         if not (user.agrees or user.ask("Run that command?")):
             raise TorchmedicError("the command was not run; answer yes, or pass --yes")
     else:
-        # Only here: whoever is asked to agree to a command must see all of it.
+        # Redacted only here: a user who is asked to agree to a command must see all of it.
         shown = redacted(launch.command, Evidence([read_secrets(record, launch)]))
         user.tell(f"replaying `{shlex.join(shown)}` in {launch.directory}")
     for difference in differences(launch):
@@ -47,7 +47,7 @@ def trusted_launch(record: Path, user: User, just_recorded: bool = False) -> Lau
 
 
 def agreed_sandbox(user: User, allowed: Permissions, directory: str = ".") -> sandbox.Sandbox:
-    """The one policy of every command that launches the job."""
+    """Returns the sandbox for any command that launches the job, and asks if there is none."""
     found = sandbox.best_available(directory) if allowed.sandboxed else sandbox.NONE
     if found.limits:
         user.tell(found.limits)

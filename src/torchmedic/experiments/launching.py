@@ -22,9 +22,9 @@ from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder import read_record
 from torchmedic.sources.run_folder.files import content
 from torchmedic.supervisor import folder
-from torchmedic.supervisor.ending import kill_job, process_tree
 from torchmedic.supervisor.job import Job
 from torchmedic.supervisor.monitors import Monitor
+from torchmedic.supervisor.termination import kill_job, process_tree
 
 # Compiled code hides its operations, and compiling takes longer than a few steps.
 EAGER = {"TORCHDYNAMO_DISABLE": "1", "TORCH_COMPILE_DISABLE": "1"}
@@ -43,7 +43,7 @@ def run_enclosed(
     user: User,
     directory: str | None = None,
 ) -> End:
-    """Ctrl-C or SIGTERM ends the whole experiment, not only this launch."""
+    """Runs the job to its end. Ctrl-C or SIGTERM ends the whole experiment, not only this job."""
     record = place.record
     refusal = record / OBSTRUCTED_FILE
     with sandbox.enclose(list(command), variables, [record], refusal) as job:
@@ -62,12 +62,12 @@ def run_enclosed(
 
 
 def obstruction_in(record: Path) -> str:
-    """How the sandbox kept this launch from getting anywhere, if it did."""
+    """Returns how the sandbox made this launch fail, or "" if it did not."""
     return content(record / OBSTRUCTED_FILE).decode(errors="replace")
 
 
 def denial_in(record: Path) -> str:
-    """What the sandbox kept the job from reaching, whether or not it went on."""
+    """Returns what the sandbox kept the job from reaching, whether or not the job went on."""
     return content(record / DENIED_FILE).decode(errors="replace").strip()
 
 
@@ -78,7 +78,7 @@ class _SandboxMonitor:
         self._job, self._sandbox, self._refusal, self._user = job, sandbox, refusal, user
         self._next_search = time.monotonic() + SEARCH_SECONDS
         self._window: tuple[float, float] | None = None  # its start, and the CPU time by then
-        self._told = False
+        self._reported = False
 
     def __call__(self, pid: int) -> str:
         if awaited := self._awaited_fifo(pid) or self._retried(pid):
@@ -105,8 +105,8 @@ class _SandboxMonitor:
         retried = [target for target, when in denied.items() if when > previous[0]]
         if retried and 0 <= self._window[1] - previous[1] < MAX_IDLE_SHARE * RETRY_SECONDS:
             return retried
-        if not self._told:
-            self._told = True
+        if not self._reported:
+            self._reported = True
             self._user.tell(obstruction.denial(list(denied)))
         return []
 

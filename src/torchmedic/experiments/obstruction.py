@@ -33,11 +33,11 @@ _NO_WRITE_UNDER_LANDLOCK = r"Permission denied|unable to open database file|read
 
 
 class Obstructed(TorchmedicError):
-    """The sandbox kept the relaunch from getting anywhere."""
+    """The sandbox made the relaunch fail."""
 
 
 def denial(targets: Sequence[Target]) -> str:
-    """What the job was denied, and how to allow it."""
+    """Says what the job was denied, and how to allow it."""
     names = [target.name for target in targets[:MAX_NAMED]]
     names += [f"{len(targets) - MAX_NAMED:,} more"] * (len(targets) > MAX_NAMED)
     if any(target.is_server for target in targets):
@@ -52,7 +52,7 @@ def could_not_go_on(targets: Sequence[Target]) -> str:
 
 
 def cause(evidence: Evidence, sandbox: Sandbox, denied: Sequence[Target], directory: str) -> str:
-    """Why this launch says nothing about the job, or "" if it does."""
+    """Says how the sandbox caused this launch's failure, or returns "" if it did not."""
     errors = _errors(evidence)
     text = "\n".join(error.text for error in errors)
     if denied and (re.search(_NO_CONNECTION, text) or any(each.name in text for each in denied)):
@@ -78,9 +78,9 @@ def cause(evidence: Evidence, sandbox: Sandbox, denied: Sequence[Target], direct
 
 
 def _errors(evidence: Evidence) -> list[Raised]:
-    """Those that ended the job, and those that `check` met in its scan."""
-    flaws = (flaw for scanned in evidence.of(ScannedLoader) for flaw in scanned.flaws)
-    scanned = (link for flaw in flaws if flaw.error for link in flaw.error.chain())
+    """Returns the errors that ended the job, and those that `check` met in its scan."""
+    groups = (bad for scanned in evidence.of(ScannedLoader) for bad in scanned.flaws)
+    scanned = (link for bad in groups if bad.error for link in bad.error.chain())
     return [*evidence.failures(), *scanned]
 
 
@@ -91,7 +91,7 @@ def _got_to_train(evidence: Evidence, errors: Sequence[Raised]) -> bool:
 
 
 def _is_a_denied_write(message: str, sandbox: Sandbox, directory: str) -> bool:
-    """Outside the sandbox, the path that it names would have taken the write."""
+    """Whether the message reports a failed write that would succeed outside the sandbox."""
     patterns = {"overlay": _NO_WRITE, "landlock": f"{_NO_WRITE}|{_NO_WRITE_UNDER_LANDLOCK}"}
     if sandbox.kind == "none" or not re.search(patterns[sandbox.kind], message):
         return False

@@ -23,7 +23,7 @@ from torchmedic.supervisor import environment, folder
 from torchmedic.supervisor.monitors import time_limit
 
 # These belong to the allocation or the machine on which the job ran, which may now be another's.
-_OF_THE_ALLOCATION = ("SLURM_", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
+_ALLOCATION_VARIABLES = ("SLURM_", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME")
 _DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _NO_DEVICE = ("", "-1")
 
@@ -65,31 +65,31 @@ class Relauncher:
 
 
 def recorded_variables(launch: Launch) -> dict[str, str]:
-    """Through the allow-list again: the folder may be a stranger's."""
-    return _to_impose(environment.recorded(launch.environment))
+    """Returns the variables to restore. They are filtered again: the folder may be untrusted."""
+    return _restorable(environment.recorded(launch.environment))
 
 
-def _to_impose(variables: Mapping[str, str]) -> dict[str, str]:
+def _restorable(variables: Mapping[str, str]) -> dict[str, str]:
     return {
         name: value
         for name, value in variables.items()
-        if not name.startswith((probe.DISABLE, *_OF_THE_ALLOCATION))
+        if not name.startswith((probe.DISABLE, *_ALLOCATION_VARIABLES))
         and (name not in _DEVICES or value in _NO_DEVICE)
     }
 
 
 def differences(launch: Launch) -> list[str]:
-    """Where the caller's variables are not the recorded ones."""
+    """Describes how the current variables differ from the recorded ones."""
     then, now = recorded_variables(launch), environment.recorded(os.environ)
-    told = [
+    changes = [
         f"{name}={value} as recorded (now {now.get(name, 'unset')})"
         for name, value in then.items()
         if now.get(name) != value
     ]
-    told += [
+    changes += [
         f"{name} stays {now.get(name, 'unset')}, as it is now (then {launch.environment[name]})"
         for name in _DEVICES
         if name not in then and launch.environment.get(name, now.get(name)) != now.get(name)
     ]
-    added = sorted(set(_to_impose(now)) - set(launch.environment))
-    return [*told, *(f"{name}={now[name]} is set now, and was not then" for name in added)]
+    added = sorted(set(_restorable(now)) - set(launch.environment))
+    return [*changes, *(f"{name}={now[name]} is set now, and was not then" for name in added)]

@@ -1,4 +1,4 @@
-"""Runs a command that the user typed, in a sandbox, until the probe has what it came for."""
+"""Runs the user's command in a sandbox, until the probe has finished profiling or checking it."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ from torchmedic.model.record import END_FILE, PROBE_FOLDER, End
 from torchmedic.model.settings import Settings
 from torchmedic.model.user import User
 from torchmedic.supervisor import environment, folder
-from torchmedic.supervisor.ending import kill_job
 from torchmedic.supervisor.monitors import Monitor
+from torchmedic.supervisor.termination import kill_job
 
 LAST_RANK_SECONDS = 300.0  # the others may be on another node, or wait for the one that is done
-OTHER_TASKS_SECONDS = 20.0  # for them to write their results before this rank's end upsets them
+OTHER_TASKS_SECONDS = 20.0  # for them to write their results before this rank's exit fails them
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,13 @@ class Trial:
         monitors: Sequence[Monitor] = (),
         variables: Mapping[str, str] | None = None,
     ) -> End:
-        """A job that was ended as planned gives 0."""
+        """Runs the job with this plan. A job that was ended as planned gets the status 0."""
         record = place.record
         folder.save(record / PLAN_FILE, json.dumps(plan).encode())
         given = {**os.environ, **(variables or {})}
         given = environment.with_probe(given, record / PROBE_FOLDER, self.settings.own_packages)
         given.update({probe.TRIAL: str(record / PLAN_FILE), probe.CAPSULE_BYTES: "0"})
-        finish = _Finish(record / PROBE_FOLDER)
+        finish = _DoneMonitor(record / PROBE_FOLDER)
         end = run_enclosed(self.command, given, self.sandbox, place, [finish, *monitors], self.user)
         if finish.reached:
             end = End(status=0)
@@ -56,24 +56,24 @@ class Trial:
 
 
 def is_one_task_of_many() -> bool:
-    """Under `srun torchmedic ...` the other ranks report to supervisors of their own."""
+    """Whether other ranks run under supervisors of their own, as with `srun torchmedic`."""
     sizes = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
     return any(os.environ.get(name, "1") != "1" for name in sizes)
 
 
-class _Finish:
+class _DoneMonitor:
     """A monitor that kills the job once every rank on this node is done."""
 
     def __init__(self, probe_folder: Path) -> None:
         self._folder = probe_folder
         self._deadline = float("inf")
-        self._patience = OTHER_TASKS_SECONDS if is_one_task_of_many() else LAST_RANK_SECONDS
+        self._grace_seconds = OTHER_TASKS_SECONDS if is_one_task_of_many() else LAST_RANK_SECONDS
         self.reached = False
 
     def __call__(self, pid: int) -> str:
         done = [] if self.reached else list(self._folder.glob(f"*.{probe.DONE}"))
         if done:
-            self._deadline = min(self._deadline, time.monotonic() + self._patience)
+            self._deadline = min(self._deadline, time.monotonic() + self._grace_seconds)
             with contextlib.suppress(OSError, ValueError):
                 if len(done) >= int(done[0].read_text()) or time.monotonic() > self._deadline:
                     self.reached = True

@@ -1,4 +1,4 @@
-"""Where the ranks stood when a collective did not finish."""
+"""Facts from NCCL's watchdog about a collective that did not finish."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from torchmedic.probe.schema.base import Fact, Frame
 
 
 class Collective(Fact):
-    """An operation that timed out. `origin.ranks` are all that waited in this same one."""
+    """A collective timed out. `origin.ranks` are all the ranks that waited in it."""
 
-    operation: str  # as NCCL names it: "ALLREDUCE"; empty in old wordings
+    operation: str  # as NCCL names it: "ALLREDUCE"; empty if the log does not say
     sequence: int | None = None  # its number within the group
     group: str = ""  # its name on all ranks; empty if the text does not say
     in_subgroup: bool = False  # a rank's number in the group is not its global one
@@ -20,7 +20,7 @@ class Collective(Fact):
 
 
 class CollectiveCounters(Fact):
-    """How far ranks had come when another one told them of its timeout."""
+    """A rank's collective counts at the moment another rank notified it of a timeout."""
 
     enqueued: int
     completed: int

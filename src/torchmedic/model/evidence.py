@@ -1,4 +1,4 @@
-"""All the facts about one job, and the ways in which rules look through them."""
+"""Holds all the facts about one job, with the queries that rules make on them."""
 
 from __future__ import annotations
 
@@ -41,30 +41,30 @@ class Evidence:
 
     @property
     def shows_health(self) -> bool:
-        """Whether training was seen, the job exited with 0, and all that was recorded was read."""
+        """Whether training was seen, the job exited with 0, and every recorded file was read."""
         statuses = {ended.status for ended in self.of(Exit) if ended.of == "job"}
         return statuses == {0} and bool(self.of(Trained)) and not self.of(Unread)
 
     def failures(self) -> Iterator[Raised]:
-        """Every fatal exception and each of its causes."""
+        """Yields every fatal exception and each of its causes."""
         for raised in self.of(Raised):
             if raised.fatal:
                 yield from raised.chain()
 
     def errors(self, pattern: str) -> Iterator[tuple[Raised, re.Match[str]]]:
-        """The failures whose "Type: message" matches."""
+        """Yields the failures whose "Type: message" matches the pattern."""
         for raised in self.failures():
             if match := re.search(pattern, raised.text):
                 yield raised, match
 
     def lines(self, pattern: str) -> Iterator[tuple[Line, re.Match[str]]]:
-        """The anchored lines that match. An exception's own text is never among them."""
+        """Yields the kept log lines that match. An exception's own text is never among them."""
         for line in self.of(Line):
             if match := re.search(pattern, line.text):
                 yield line, match
 
     def mentions(self, pattern: str) -> Iterator[tuple[Raised | Line, re.Match[str]]]:
-        """The failures that match or, if there is none, the lines: a paste may be a fragment."""
+        """Yields the matching failures, or else the matching lines: a paste may be a fragment."""
         errors = list(self.errors(pattern))
         yield from errors or self.lines(pattern)
 

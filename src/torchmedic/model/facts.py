@@ -12,7 +12,7 @@ Rank = Annotated[int, Meta(lt=RANK_LIMIT)]
 
 
 class Line(Fact):
-    """A line that holds a rule's anchor or follows a log's last steps, without its prefixes."""
+    """A log line, without its prefixes, that holds a rule's anchor or follows the last steps."""
 
     text: str
     outlived: bool = False  # training steps follow its last appearance
@@ -23,13 +23,13 @@ class ErrorLine(Fact):
     """A line that may state an error, in a log that shows no fatal exception."""
 
     text: str
-    traceback: bool = False  # it ends one
+    traceback: bool = False  # it is the last line of a traceback
     at: Frame | None = None
-    after_steps: bool = False  # no step follows it, only a word that training is complete
+    after_steps: bool = False  # it stands between the last step and a "training complete" message
 
 
 class Stack(Fact):
-    """Where a thread stood, without an exception: what faulthandler prints."""
+    """A thread's stack that was printed without an exception, as by faulthandler."""
 
     frames: tuple[Frame, ...]  # outermost first
     reason: str = ""  # "Segmentation fault"
@@ -53,14 +53,14 @@ class Exit(Fact):
 
 
 class Attempt(Fact):
-    """The probe saw one of a job's several attempts begin."""
+    """The probe saw one attempt of a restarted job begin."""
 
     restarts: int = 0  # torchrun's count; 0 for a new command
     script: str = ""
 
 
 class RunStart(Fact):
-    """One of the runs of a log begins, even if it goes on to show nothing but steps."""
+    """A run begins in a log that holds several."""
 
 
 class Trained(Fact):

@@ -1,4 +1,4 @@
-"""What the facts mean. These classes are report.json, field for field."""
+"""The findings and the diagnosis. These classes are report.json, field for field."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Outcome = Literal["failed", "hung", "degraded", "healthy", "unknown"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 CONFIDENCES: tuple[Confidence, ...] = ("confirmed", "likely", "possible")
 OUTCOMES: tuple[Outcome, ...] = ("failed", "hung", "degraded", "unknown", "healthy")
-NO_RESULT = "no result: "  # begins a gap that leaves nothing to judge by
+NO_RESULT = "no result: "  # the prefix of a gap that says why the job could not be judged at all
 
 
 def worst(outcomes: Iterable[Outcome]) -> Outcome:
@@ -37,7 +37,7 @@ class Place(Record):
 
 
 class Quote(Record):
-    """Evidence in the job's own words."""
+    """A line of the job's output that supports a finding."""
 
     text: str
     source: str = ""
@@ -89,7 +89,7 @@ class SavedCapsule(Record):
     bytes: int
     batches: int
     weights: bool
-    no_weights: str = ""  # why not
+    no_weights: str = ""  # why the weights were not saved
 
 
 class ReplayResult(Record):
@@ -99,7 +99,7 @@ class ReplayResult(Record):
 
 
 class Verdict(Record):
-    """How one of several runs, jobs or attempts went."""
+    """The outcome of one of several runs, jobs or attempts."""
 
     source: str
     outcome: Outcome
@@ -127,8 +127,8 @@ class Diagnosis(Record):
 
     def reaches(self, severity: Severity) -> bool:
         """Whether any finding is at least this severe."""
-        bar = SEVERITIES.index(severity)
-        return any(SEVERITIES.index(finding.severity) <= bar for finding in self.findings)
+        threshold = SEVERITIES.index(severity)
+        return any(SEVERITIES.index(finding.severity) <= threshold for finding in self.findings)
 
 
 class Proved(Fact, file="proofs"):

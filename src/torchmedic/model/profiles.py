@@ -1,4 +1,4 @@
-"""Where the time went, whether a profiler printed it or saved it."""
+"""Facts from profiles, whether printed in a log or saved to a file."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torchmedic.probe.schema.record import Record
 
 
 class ProfileTable(Record):
-    """One measurement: a table or a file."""
+    """One profile, from a printed table or a file."""
 
     number: int  # within its source, from 1
     # functions: cProfile. operators: torch.profiler. phases: Lightning's actions.
@@ -36,6 +36,6 @@ class Recompiled(Fact):
 
     function: Frame | None
     reasons: tuple[str, ...] = ()  # the guards that failed, the latest first
-    limit: int | None = None  # set once it has given up
+    limit: int | None = None  # set once dynamo has hit its recompile limit
     setting: str = ""  # the limit's name in this version of torch
     text: str = ""

@@ -1,4 +1,4 @@
-"""A number that a job reports step after step."""
+"""Facts about a loss or gradient norm that a log prints step after step."""
 
 from __future__ import annotations
 
@@ -19,16 +19,16 @@ class MetricValue(Record):
 class Series(Fact):
     """A loss or a gradient norm that was not finite at some point.
 
-    A spell is an unbroken run of such readings. `origin` and `text` are those of `onset`.
+    A streak is an unbroken run of non-finite values. `origin` and `text` are those of `onset`.
     """
 
     name: str  # as printed: "test_loss", "grad_norm"
     quantity: Quantity
-    onset: MetricValue  # the first reading that was not finite
+    onset: MetricValue  # the first non-finite value
     earlier: tuple[MetricValue, ...] = ()  # the last few finite ones before it, oldest first
-    count: int = 1  # readings that were not finite
-    spell: int = 1  # those of the latest spell
-    relapse: MetricValue | None = None  # the start of the latest spell, if that is not the first
-    recovered: bool = False  # a finite reading followed the latest spell
-    loss_beside: str = ""  # the total loss, where it was finite beside the spell's last reading
+    count: int = 1  # of all non-finite values
+    spell: int = 1  # the length of the latest streak
+    relapse: MetricValue | None = None  # the start of the latest streak, unless it is the first
+    recovered: bool = False  # a finite value followed the latest streak
+    loss_beside: str = ""  # the total loss, if it was finite on the streak's last line
     text: str = ""

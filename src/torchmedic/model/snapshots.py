@@ -7,7 +7,7 @@ from torchmedic.probe.schema.base import Fact, Frame
 
 
 class FailedAllocation(Fact):
-    """The last request that the allocator could not meet, and its pool at that moment."""
+    """The last request that the allocator could not meet, and its state at that moment."""
 
     device: str
     request: int
@@ -20,7 +20,7 @@ class FailedAllocation(Fact):
     categories: dict[str, int]
     holders: tuple[Held, ...] = ()  # the largest first
     expandable: bool = False
-    steps_after: int = 0  # those that the job still finished
+    steps_after: int = 0  # steps that the job finished afterwards
 
 
 class Accumulation(Fact):
@@ -31,20 +31,20 @@ class Accumulation(Fact):
     frame: Frame | None = None
     caller: Frame | None = None  # the line of the training loop that led there
     step_bytes: float
-    steps: int  # those that were examined
-    steps_kept: int  # those of them that left blocks behind
+    steps: int  # the number of steps examined
+    steps_kept: int  # how many of them left blocks allocated
     total_step_bytes: float  # how fast all the allocated memory rose
 
 
 class Pool(Fact):
-    """How well the allocator's segments served the job."""
+    """Describes how fragmented the allocator's reserved memory was."""
 
     device: str
     most_reserved: int
     most_allocated: int
     reserved: int  # when the snapshot was taken
-    split_free: int  # unused then, inside segments that a live block pins
-    needless: int = 0  # segments taken after the first step, though enough was unused in all
+    split_free: int  # free at that time, but inside segments that hold a live block
+    needless: int = 0  # segments reserved after the first step, despite enough free memory
     frame: Frame | None = None  # the user's line that asked for most of those
     expandable: bool = False
     traced: bool = True

@@ -48,31 +48,31 @@ class Compile(Record):
 
 
 class Launches(Record):
-    """The kernels that compute."""
+    """Summarises the launches of compute kernels."""
 
     count: float = 0.0  # in one step
     median_seconds: float = 0.0
-    in_optimizer: float = 0.0  # their share
+    in_optimizer: float = 0.0  # the share of them that the optimizer launches
     commonest: tuple[Spent, ...] = ()  # by operator
 
 
 class ProfilerTrace(Fact):
-    """One process's trace."""
+    """The measurements from one process's trace."""
 
     steps: tuple[Step, ...]
-    marked: bool = True  # else the whole trace stands as one step
+    marked: bool = True  # if not, the whole trace counts as one step
     world: int | None = None
     on_gpu: bool = False  # the times are the GPU's
     gpu_unseen: bool = False  # the job seems to have used a GPU, of which the trace holds nothing
-    complete: bool = True  # else events are missing, and what looks idle may not have been
-    paused: bool = False  # the GPU stood still for much of it, in long pauses of no known kind
+    complete: bool = True  # if not, events are missing, so idle time is unreliable
+    paused: bool = False  # the GPU was idle for much of it, in long unexplained pauses
     overhead: float = 0.0  # a generous estimate of what profiling added to the host's step
     loader_overhead: float = 0.0  # the part of it that falls in the loader
-    loader: str = ""  # the name of the dearest span that fetches batches
+    loader: str = ""  # the name of the slowest span that fetches batches
     loader_caller: Caller | None = None
-    waits: tuple[Wait, ...] = ()  # the dearest first
+    waits: tuple[Wait, ...] = ()  # the slowest first
     launches: Launches = Launches()
-    collectives: tuple[Spent, ...] = ()  # by operator, the dearest first
+    collectives: tuple[Spent, ...] = ()  # by operator, the slowest first
     compiles: tuple[Compile, ...] = ()
 
     @property
@@ -80,5 +80,5 @@ class ProfilerTrace(Fact):
         return sum(step.seconds for step in self.steps) / len(self.steps)
 
     def part(self, name: str) -> float:
-        """Its seconds in a mean step."""
+        """Returns the mean seconds that a step spends in this part."""
         return sum(step.parts.get(name, 0.0) for step in self.steps) / len(self.steps)

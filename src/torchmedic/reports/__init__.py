@@ -1,1 +1,1 @@
-"""A diagnosis to text. Nothing here decides anything."""
+"""Formats a diagnosis as text, JSON, Markdown or HTML. Nothing here decides anything."""

@@ -1,4 +1,4 @@
-"""report.json."""
+"""Formats a diagnosis as report.json."""
 
 from __future__ import annotations
 

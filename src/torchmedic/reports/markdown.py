@@ -1,4 +1,4 @@
-"""A report to paste into an issue. Nothing in it is a secret, a link, a mention or markup."""
+"""Formats a report to paste into an issue, with no secret, link, mention or stray markup."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from torchmedic.model import wording
 from torchmedic.model.findings import Diagnosis, Finding, Place
 from torchmedic.reports import phrases
-from torchmedic.reports.homes import without_homes
+from torchmedic.reports.control_characters import printable
+from torchmedic.reports.home_folders import without_homes
 from torchmedic.reports.phrases import file_name
-from torchmedic.reports.plain import inert
 from torchmedic.reports.redaction import redacted
 
 _CODE_SPAN = re.compile(r"`([^`]+)`")
@@ -95,7 +95,7 @@ def _context(finding: Finding) -> str:
 
 
 def _where(place: Place) -> str:
-    """With the whole path, in which a home folder can still be recognised and redacted."""
+    """Formats a place with its whole path, in which a home folder can still be redacted."""
     function = phrases.function_of(place)
     return phrases.file_line(place.file, place.line) + (f" in {function}" if function else "")
 
@@ -106,11 +106,11 @@ def _section(heading: str, points: Iterable[str]) -> list[str]:
 
 
 def _safe(text: str) -> str:
-    return without_homes(inert(text))
+    return without_homes(printable(text))
 
 
 def _prose(text: str) -> str:
-    """Backticks keep their meaning, since what they hold is inert; all else is escaped."""
+    """Escapes everything but the spans in backticks, which stay code."""
     written: list[str] = []
     for at, part in enumerate(_CODE_SPAN.split(_safe(text).strip())):
         words = [(part, True)] if at % 2 else _words(part)

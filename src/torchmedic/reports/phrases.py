@@ -1,4 +1,4 @@
-"""What every kind of report says in the same words."""
+"""Holds the wording that all report formats share."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def function_of(place: Place | Site) -> str:
 
 
 def file_line(file: str, line: int) -> str:
-    """ "train.py:7", or as a notebook's traceback says it, "Cell In[3], line 7"."""
+    """Formats "train.py:7", or "Cell In[3], line 7" as a notebook's traceback does."""
     return f"{file}, line {line}" if _CELL.fullmatch(file) else f"{file}:{line}"
 
 
@@ -52,7 +52,7 @@ def where(place: Place | Site) -> str:
 
 
 def brief_where(site: Place | Site) -> str:
-    """For a table's narrow column."""
+    """Formats a place without its folder, for a table's narrow column."""
     return file_line(file_name(site.file), site.line)
 
 
@@ -71,7 +71,7 @@ def nothing_found(diagnosis: Diagnosis) -> str:
 
 
 def verdicts(sources: Sequence[Verdict]) -> list[tuple[Outcome, str]]:
-    """A line for the runs that went alike: ("failed", "a.log and b.log: non-finite")."""
+    """Groups the runs with equal results: ("failed", "a.log and b.log: non-finite")."""
     alike: dict[tuple[Outcome, tuple[str, ...]], list[str]] = {}
     for each in sources:
         alike.setdefault((each.outcome, each.codes), []).append(relative(each.source))
@@ -86,43 +86,43 @@ def verdicts(sources: Sequence[Verdict]) -> list[tuple[Outcome, str]]:
 
 
 def module(path: str) -> str:
-    """A Sequential numbers its children, and a bare number reads as a figure."""
+    """Names a module. A Sequential numbers its children, and a bare number would confuse."""
     return f"layer {path}" if path.isdigit() else path
 
 
-def gaps(told: Sequence[str]) -> Iterator[str]:
-    """Without the folder that their files share, and without a file that was just named."""
-    leads = [_FILES.match(gap) for gap in told]
-    files = [file for lead in leads if lead for file in lead.groups() if file]
+def gaps(texts: Sequence[str]) -> Iterator[str]:
+    """Yields the gaps without the folder that their files share, or a file that was just named."""
+    prefixes = [_FILES.match(gap) for gap in texts]
+    files = [file for prefix in prefixes if prefix for file in prefix.groups() if file]
     shared = os.path.commonprefix(files)  # noqa: RUF071 (cut back to a whole folder below)
     folder = shared.removesuffix(file_name(shared))
     previous = ""
-    for gap, lead in zip(told, leads, strict=True):
-        names = lead[0] if lead else ""
+    for gap, prefix in zip(texts, prefixes, strict=True):
+        names = prefix[0] if prefix else ""
         brief = re.sub(rf"(?<!\S){re.escape(folder)}", "", names)
         yield brief * (names != previous) + gap.removeprefix(names)
         previous = names
 
 
 def quotes(finding: Finding) -> list[Quote]:
-    """Those that add to the prose. One with a line number at least says where to look."""
+    """Returns the quotes that have a line number, or that the finding's text does not hold."""
     prose = finding.title + finding.explanation
     return [quote for quote in finding.evidence if quote.line or f"`{quote.text}`" not in prose]
 
 
-def samples(finding: Finding, most: int = 5) -> str:
+def samples(finding: Finding, limit: int = 5) -> str:
     found = finding.samples
-    return f"sample{'s' * (len(found) > 1)} {wording.listed(found, most)}" if found else ""
+    return f"sample{'s' * (len(found) > 1)} {wording.listed(found, limit)}" if found else ""
 
 
 def verdict(proof: Proof) -> str:
-    """ "2.9x faster, same weights"."""
+    """Summarises a proof: "2.9x faster, same weights"."""
     weights = {True: ", same weights", False: ", other weights", None: ""}[proof.same_weights]
     return proof.summary or ("proven" if proof.proven else "not proven") + weights
 
 
 def measured(proof: Proof, value: float, with_rate: bool = True) -> str:
-    """One of a proof's figures: "12.3 ms per step"."""
+    """Formats one of a proof's figures: "12.3 ms per step"."""
     unit, _, rate = proof.unit.replace("/", " per ").partition(" ")
     amount = units.time(value) if unit in ("s", "seconds") else f"{units.figure(value)} {unit}"
     return f"{amount} {rate * with_rate}".rstrip()
@@ -138,10 +138,12 @@ def proof_points(proof: Proof) -> list[str]:
 
 
 def saved(capsule: SavedCapsule) -> str:
-    held = wording.count(capsule.batches, "batch", "batches")
-    weights = "the weights" if capsule.weights else f"no weights: {capsule.no_weights}"
+    held = [wording.count(capsule.batches, "batch", "batches")] if capsule.batches else []
+    held += ["the random state", "the weights"] if capsule.weights else ["the random state"]
     size = f"{capsule.bytes / 2**20:,.0f} MiB" if capsule.bytes > 2**20 else "under 1 MiB"
-    return f"{held}, random state and {weights} ({size})"
+    why = capsule.no_weights.replace("not needed", "the replay does not need them")
+    without = "" if capsule.weights else f"; the weights were not saved: {why}"
+    return f"{wording.listed(held)} ({size}){without}"
 
 
 def replay_command(capsule: SavedCapsule) -> str:

@@ -12,8 +12,8 @@ from typing import TypeVar
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Line
+from torchmedic.model.map_strings import map_strings
 from torchmedic.model.record import Secrets
-from torchmedic.model.texts import with_texts
 from torchmedic.probe.core.credentials import MIN_LENGTH, fingerprint, is_secret, secrets_in
 from torchmedic.probe.schema.errors import Raised
 
@@ -30,7 +30,7 @@ _NAMES = {"file", "path", "folder", "repro", "source", "samples", "module", "fun
 _NAMES |= {"outcome", "severity", "confidence", "verdict", "activity", "kind"}
 
 # In each, the group is the secret.
-_SHAPES = (
+_SECRET_PATTERNS = (
     r"(?<![a-zA-Z\d])((?:hf_|api_org_|gh[pousr]_|dapi|npm_|gsk_|r8_|[sr]k_live_)"
     r"(?=[a-z]{0,40}[A-Z\d])[a-zA-Z\d]{16,}|(?:github_pat_|wandb_v1_)\w{16,})",
     r"\b((?:sk|glpat|xox[abeprs]|pypi|nvapi|xai)-"
@@ -59,14 +59,14 @@ _NAMED = (
 
 
 def redacted(data: T, evidence: Evidence | None = None) -> T:
-    """A copy without secrets. `evidence` knows those of a recorded job, beside this process's."""
+    """Returns a copy without the secrets of this process, or of the job in `evidence`."""
     texts: dict[str, str] = {}
 
     def note(field: str, text: str) -> str:
         texts[text] = "samples" if texts.get(text) == "samples" else field
         return text
 
-    with_texts(data, note)
+    map_strings(data, note)
     values = _known_values(evidence or Evidence(), texts)
     # What a source line calls a password is one in the message too.
     named = {text[start:end] for text in texts for start, end in _by_name(text, is_name=False)}
@@ -74,12 +74,12 @@ def redacted(data: T, evidence: Evidence | None = None) -> T:
 
     @functools.cache
     def hidden(text: str, is_name: bool) -> str:
-        spans = [*_by_value(text, values, is_name), *_by_shape(text), *_by_name(text, is_name)]
+        spans = [*_by_value(text, values, is_name), *_by_pattern(text), *_by_name(text, is_name)]
         keys = () if is_name else re.finditer(_HEX_KEY, text)
         spans += [key.span() for key in keys if texts.get(key[0]) != "samples"]
         return _without(text, spans)
 
-    return with_texts(data, lambda field, text: hidden(text, field in _NAMES))
+    return map_strings(data, lambda field, text: hidden(text, field in _NAMES))
 
 
 def _known_values(evidence: Evidence, texts: Iterable[str]) -> set[str]:
@@ -99,7 +99,7 @@ def _known_values(evidence: Evidence, texts: Iterable[str]) -> set[str]:
 
 
 def _is_word(value: str) -> bool:
-    """A password such as `train` is also ordinary text, and a folder."""
+    """Whether a secret could also be ordinary text or a folder, as the password `train` could."""
     return len(value) < (12 if value.isalpha() or value.isdigit() else 6)
 
 
@@ -116,8 +116,8 @@ def _by_value(text: str, values: set[str], is_name: bool) -> Iterator[Span]:
                 yield start, cut
 
 
-def _by_shape(text: str) -> Iterator[Span]:
-    return (found.span(1) for shape in _SHAPES for found in re.finditer(shape, text))
+def _by_pattern(text: str) -> Iterator[Span]:
+    return (found.span(1) for pattern in _SECRET_PATTERNS for found in re.finditer(pattern, text))
 
 
 def _by_name(text: str, is_name: bool) -> Iterator[Span]:
@@ -132,7 +132,7 @@ def _by_name(text: str, is_name: bool) -> Iterator[Span]:
 
 
 def _is_a_value(found: re.Match[str]) -> bool:
-    """As opposed to the next word of a sentence, or the code that fetches the value."""
+    """Whether the match is a value, and not a sentence's next word or code that fetches one."""
     name, sign, bare = found["name"], found["sign"], found["bare"]
     is_option = name.startswith("--")
     if "," in sign:  # in a list of arguments, or the default of a variable

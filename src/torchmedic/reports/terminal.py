@@ -1,4 +1,4 @@
-"""The one screen that a user reads."""
+"""Formats a diagnosis for the terminal, to fit one screen."""
 
 from __future__ import annotations
 
@@ -12,31 +12,31 @@ from typing import TYPE_CHECKING, TextIO
 from torchmedic.model import wording
 from torchmedic.model.findings import NO_RESULT, Diagnosis, Finding, Place, Verdict
 from torchmedic.reports import phrases
+from torchmedic.reports.control_characters import printable
 from torchmedic.reports.phrases import relative, where
-from torchmedic.reports.plain import inert
 from torchmedic.reports.redaction import redacted
 
 if TYPE_CHECKING:
     from torchmedic.reports.usage import Row, Section
 
 PIPE_WIDTH = 80
-WIDEST = 100  # longer lines are hard to read
-NARROWEST = 30
+MAX_WIDTH = 100  # longer lines are hard to read
+MIN_WIDTH = 30
 MAX_FINDINGS = 5
 MAX_CONSEQUENCES = 3
 MAX_QUOTES = 2
 MAX_VERDICTS = 8
 COLOURS = {"error": "1;31", "warning": "1;33", "note": "1;36"}
-GLUE = "\x00"  # stands for a space while lines are wrapped; `inert` leaves none in the text
+NO_BREAK = "\x00"  # stands for a space while lines are wrapped; `printable` leaves none in the text
 # No line ends within a shape, a short piece of code, or a figure and its unit.
-WHOLE = re.compile(r"\[[\d, -]+\]|\(\d[\d, ]*\)|`[^`]*`|\d (?:[KMGT]i?B|[mu]?s)\b")
+UNBREAKABLE = re.compile(r"\[[\d, -]+\]|\(\d[\d, ]*\)|`[^`]*`|\d (?:[KMGT]i?B|[mu]?s)\b")
 ITEM = re.compile(r"(?<![^ ])[^, ][^,]*")  # of a list: a name and its figure
 LONG_FOLDER = re.compile(r"(?<!\S)(?:[A-Z]:)?[/\\]\S{1,200}?-packages(?=[/\\])")
 BOLD, MARGIN, HELP, FAINT = "1", "1;34", "1;32", "2"
 
 
 def write(diagnosis: Diagnosis, stream: TextIO, report: str | None = None) -> None:
-    """Write the diagnosis as the stream can show it. `report` is where its file was saved."""
+    """Writes the diagnosis in the stream's width and colours. `report` is its file's path."""
     text = render(diagnosis, width=width_of(stream), colour=wants_colour(stream), report=report)
     encoding = stream.encoding or "utf-8"
     stream.write(text.encode(encoding, "replace").decode(encoding))
@@ -56,49 +56,49 @@ def width_of(stream: TextIO) -> int:
         columns = int(os.environ.get("COLUMNS") or os.get_terminal_size(stream.fileno()).columns)
     except (OSError, ValueError):
         columns = PIPE_WIDTH
-    return max(NARROWEST, min(columns or PIPE_WIDTH, WIDEST))
+    return max(MIN_WIDTH, min(columns or PIPE_WIDTH, MAX_WIDTH))
 
 
 def render(
     diagnosis: Diagnosis, width: int = PIPE_WIDTH, colour: bool = False, report: str | None = None
 ) -> str:
-    page, diagnosis = _Page(width, colour), redacted(diagnosis)
+    layout, diagnosis = _Layout(width, colour), redacted(diagnosis)
     measured = diagnosis.time or diagnosis.memory or diagnosis.scan
-    lines = [*page.verdicts(diagnosis.sources), ""] if diagnosis.sources else []
+    lines = [*layout.verdicts(diagnosis.sources), ""] if diagnosis.sources else []
     if not (diagnosis.findings or diagnosis.replay or diagnosis.sources):
         lines = [f"torchmedic: {phrases.nothing_found(diagnosis)}"]
         if measured:
             lines.append("")
         elif _ends_with_one_line(diagnosis, report):
-            return "; ".join([*lines, *map(inert, diagnosis.gaps)]) + "\n"
+            return "; ".join([*lines, *map(printable, diagnosis.gaps)]) + "\n"
     else:
         for finding in diagnosis.findings[:MAX_FINDINGS]:
-            lines += [*page.finding(finding), ""]
+            lines += [*layout.finding(finding), ""]
         if rest := diagnosis.findings[MAX_FINDINGS:]:
             codes = wording.listed(dict.fromkeys(finding.code for finding in rest))
-            lines += page.wrap("more    ", f"{len(rest)} in the JSON report: {codes}", FAINT)
+            lines += layout.wrap("more    ", f"{len(rest)} in the JSON report: {codes}", FAINT)
     if measured:
         from torchmedic.reports.usage import sections
 
-        lines += [*page.summary(sections(diagnosis)), ""]
+        lines += [*layout.summary(sections(diagnosis)), ""]
     for gap in phrases.gaps(diagnosis.gaps):
-        lines += page.wrap("unseen  ", gap, FAINT)
-    for lead, text in _footer(diagnosis):
-        lines += page.wrap(lead, text, FAINT)
+        lines += layout.wrap("unseen  ", gap, FAINT)
+    for prefix, text in _footer(diagnosis):
+        lines += layout.wrap(prefix, text, FAINT)
     if report:
-        lines.append(page.paint("report  ", FAINT) + inert(relative(report)))
+        lines.append(layout.paint("report  ", FAINT) + printable(relative(report)))
     return "\n".join(lines).rstrip("\n") + "\n"
 
 
 def _ends_with_one_line(diagnosis: Diagnosis, report: str | None) -> bool:
-    """A healthy run does, whatever was missed, and so does one that did not train."""
+    """Whether one line is enough: for a healthy run, or one that did not train."""
     judged = not any(gap.startswith(NO_RESULT) for gap in diagnosis.gaps)
     did_not_train = bool(report) and diagnosis.outcome == "unknown" and not diagnosis.steps
     return diagnosis.outcome == "healthy" or (judged and did_not_train)
 
 
 def headline(finding: Finding) -> str:
-    """For news that should not wait until the job ends."""
+    """Formats a finding as one line, to print while the job still runs."""
     return f"{finding.severity}[{finding.code}]: {finding.title} ({_context(finding)})"
 
 
@@ -112,7 +112,7 @@ def _footer(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
         yield "replay  ", phrases.replay_command(capsule)
 
 
-class _Page:
+class _Layout:
     def __init__(self, width: int, colour: bool) -> None:
         self.width = width
         self.colour = colour
@@ -122,30 +122,31 @@ class _Page:
 
     def wrap(
         self,
-        lead: str,
+        prefix: str,
         text: str,
-        lead_style: str = "",
+        prefix_style: str = "",
         style: str = "",
-        whole: re.Pattern[str] = WHOLE,
+        unbreakable: re.Pattern[str] = UNBREAKABLE,
     ) -> list[str]:
-        """The text beside its lead, hanging under itself where there is room."""
-        hang = " " * (len(lead) if len(lead) <= self.width // 4 else 4)
-        longest = (self.width - len(hang)) // 2
+        """Wraps the text after its prefix, with a hanging indent where there is room."""
+        indent = " " * (len(prefix) if len(prefix) <= self.width // 4 else 4)
+        longest = (self.width - len(indent)) // 2
+        glued = unbreakable.sub(
+            lambda m: m[0].replace(" ", NO_BREAK if len(m[0]) < longest else " "), printable(text)
+        )
         rows = textwrap.wrap(
-            whole.sub(
-                lambda m: m[0].replace(" ", GLUE if len(m[0]) < longest else " "), inert(text)
-            ),
+            glued,
             self.width,
-            initial_indent=" " * min(len(lead), self.width - 1),
-            subsequent_indent=hang,
+            initial_indent=" " * min(len(prefix), self.width - 1),
+            subsequent_indent=indent,
             break_on_hyphens=False,
-            break_long_words=len(lead) < self.width // 2,
+            break_long_words=len(prefix) < self.width // 2,
         ) or [""]
-        rows = [row.replace(GLUE, " ") for row in rows]
-        if len(lead) + len(rows[0].lstrip()) > self.width:
-            return [self.paint(lead.rstrip(), lead_style), *self.wrap(hang, text, "", style)]
-        first = self.paint(lead, lead_style) + self.paint(rows[0].lstrip(), style)
-        return [first, *(hang + self.paint(row.lstrip(), style) for row in rows[1:])]
+        rows = [row.replace(NO_BREAK, " ") for row in rows]
+        if len(prefix) + len(rows[0].lstrip()) > self.width:
+            return [self.paint(prefix.rstrip(), prefix_style), *self.wrap(indent, text, "", style)]
+        first = self.paint(prefix, prefix_style) + self.paint(rows[0].lstrip(), style)
+        return [first, *(indent + self.paint(row.lstrip(), style) for row in rows[1:])]
 
     def verdicts(self, sources: Sequence[Verdict]) -> Iterator[str]:
         lines = phrases.verdicts(sources)
@@ -169,54 +170,51 @@ class _Page:
             yield from itertools.islice(self._code(place, margin, MARGIN), bool(place.code))
         if any(place.code for place in places):
             yield self.paint(f"{margin} |", MARGIN)
-        for lead, text in _notes(finding):
-            yield from self.wrap(f"{margin} = {lead}: ", text, MARGIN)
+        for prefix, text in _notes(finding):
+            yield from self.wrap(f"{margin} = {prefix}: ", text, MARGIN)
         yield ""
         for number, point in enumerate(finding.fix.splitlines()):
             yield from self.wrap("      " if number else "help: ", point, HELP)
-        for number, point in enumerate(
-            phrases.proof_points(finding.proof) if finding.proof else ()
-        ):
-            yield from self.wrap(
-                "       " if number else "proof: ", point, HELP, "" if number else BOLD
-            )
+        for n, point in enumerate(phrases.proof_points(finding.proof) if finding.proof else ()):
+            yield from self.wrap("       " if n else "proof: ", point, HELP, "" if n else BOLD)
 
     def summary(self, sections: list[Section]) -> Iterator[str]:
         rows = [row for section in sections for row in section.rows]
         amounts = max((len(row.amount) for row in rows), default=0)
         for section in sections:
-            leads = itertools.chain([f"{section.label:8}"], itertools.repeat(" " * 8))
+            prefixes = itertools.chain([f"{section.label:8}"], itertools.repeat(" " * 8))
             for sentence in section.sentences:
-                yield from self.wrap(next(leads), sentence, MARGIN, whole=ITEM)
+                yield from self.wrap(next(prefixes), sentence, MARGIN, unbreakable=ITEM)
             column = _subject_column(section.rows, self.width - amounts - len(f"{'':8} 100%  "))
             for row in section.rows:
                 subject = _elided(row.subject, column).ljust(column) if row.detail else row.subject
                 text = f"{row.amount:>{amounts}} {row.share:>4}  {subject}  {row.detail}".rstrip()
                 yield (
-                    self.paint(next(leads), MARGIN) + _window(inert(text), None, self.width - 8)[0]
+                    self.paint(next(prefixes), MARGIN)
+                    + _window(printable(text), None, self.width - 8)[0]
                 )
 
     def _heading(self, finding: Finding, margin: str) -> list[str]:
-        lead = f"{margin}--> "
-        context = inert(_context(finding))
-        at = inert(where(finding.location)) if finding.location else "no source line"
-        room = self.width - len(lead) - len(at) - len(context)
+        prefix = f"{margin}--> "
+        context = printable(_context(finding))
+        at = printable(where(finding.location)) if finding.location else "no source line"
+        room = self.width - len(prefix) - len(at) - len(context)
         if room >= 2:
-            return [self.paint(lead, MARGIN) + at + " " * room + context]
+            return [self.paint(prefix, MARGIN) + at + " " * room + context]
         if not finding.location:
-            return self.wrap(lead, context, MARGIN)
-        return self.wrap(lead, at, MARGIN) + self.wrap(" " * len(lead), context)
+            return self.wrap(prefix, context, MARGIN)
+        return self.wrap(prefix, at, MARGIN) + self.wrap(" " * len(prefix), context)
 
     def _code(self, place: Place, margin: str, style: str) -> Iterator[str]:
         bar = self.paint(f"{margin} | ", MARGIN)
         room = self.width - len(margin) - 3
-        code, start, end = _window(inert(place.code), place.span, room)
+        code, start, end = _window(printable(place.code), place.span, room)
         if code:
             yield self.paint(f"{place.line:>{len(margin)}} | ", MARGIN) + code
         if not (place.label or place.span):
             return
         marks = " " * start + "^" * (end - start)
-        label = inert(place.label)
+        label = printable(place.label)
         if len(marks) + 1 + len(label) <= room:
             yield bar + self.paint(f"{marks} {label}".rstrip() if code else label, style)
             return
@@ -228,14 +226,14 @@ class _Page:
 
 
 def _subject_column(rows: Sequence[Row], room: int) -> int:
-    """As wide as the subjects, unless that leaves the details less than half of the room."""
+    """Returns the subjects' width, limited so that the details keep half of the room."""
     subjects = max((len(row.subject) for row in rows if row.detail), default=0)
     details = max((len(row.detail) for row in rows), default=0)
-    return min(subjects, max(room - 2 - details, room // 2, NARROWEST // 2))
+    return min(subjects, max(room - 2 - details, room // 2, MIN_WIDTH // 2))
 
 
 def _elided(name: str, room: int) -> str:
-    """Both ends stay: a place ends in its line number."""
+    """Shortens a name in its middle, since a place ends in its line number."""
     if len(name) <= room:
         return name
     tail = room // 4
@@ -243,7 +241,7 @@ def _elided(name: str, room: int) -> str:
 
 
 def _window(code: str, span: tuple[int, int] | None, room: int) -> tuple[str, int, int]:
-    """As much of the line as fits, with the span in view, and the span's columns in it."""
+    """Returns as much of the line as fits, with the span in view, and the span's columns in it."""
     start, end = span if span and 0 <= span[0] < span[1] <= len(code) else (0, len(code))
     if len(code) > room and end > room - 3 and start > 3:
         cut = min(start, end - room + 6)

@@ -1,4 +1,4 @@
-"""Where the time and the memory go, cut down to one screen."""
+"""Summarises where the time and the memory go, for one screen."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torchmedic.reports import phrases, units
 
 MAX_ROWS = 3
 MAX_LINES = 4
-MIN_SHARE = 0.01  # a row under this would push a dearer one off the screen
+MIN_SHARE = 0.01  # a smaller row is not worth a line of the screen
 WRAPPER_SHARE = 0.9  # a module with this much of its time in one child only passes it on
 ALIKE_SHARES, ALIKE_SIZES = 0.1, 0.05  # ranks that differ by less are one group
 MAX_GROUPS = 16
@@ -46,24 +46,24 @@ def sections(diagnosis: Diagnosis) -> list[Section]:
 def step_sentence(time: Time) -> str:
     seconds = units.time(time.step_seconds)
     if time.steps is None:
-        return f"{seconds} in all{whose(time)}; the trace marks no steps"
-    return f"{seconds} a step{whose(time)}, over {wording.count(time.steps, 'step')}"
+        return f"{seconds} in all{_on_rank_and_device(time)}; the trace marks no steps"
+    return f"{seconds} a step{_on_rank_and_device(time)}, over {wording.count(time.steps, 'step')}"
 
 
 def peak_sentence(memory: Memory) -> str:
-    return f"{units.size(memory.peak_bytes)} at the peak{whose(memory)}"
+    return f"{units.size(memory.peak_bytes)} at the peak{_on_rank_and_device(memory)}"
 
 
-def whose(usage: Time | Memory) -> str:
+def _on_rank_and_device(usage: Time | Memory) -> str:
     rank = f"rank {usage.rank}" if usage.rank is not None else ""
     if rank and usage.device:
         return f" on {rank} ({usage.device})"
     return f" on {rank or usage.device}" if rank or usage.device else ""
 
 
-def split(shares: dict[str, float], most: int | None = None) -> str:
-    """The largest first."""
-    ordered = sorted(shares.items(), key=lambda pair: -pair[1])[:most]
+def split(shares: dict[str, float], limit: int | None = None) -> str:
+    """Lists the shares as percentages, the largest first."""
+    ordered = sorted(shares.items(), key=lambda pair: -pair[1])[:limit]
     return ", ".join(
         f"{name.replace('_', ' ')} {units.percent(share)}"
         for name, share in ordered
@@ -97,7 +97,7 @@ def allocator_sentence(memory: Memory) -> str:
 
 
 def alike_times(ranks: Sequence[Time]) -> list[list[Time]]:
-    """The ranks whose steps split alike. The smallest group, which is the news, comes first."""
+    """Groups the ranks whose steps split alike. The smallest group, the outliers, comes first."""
     groups: list[list[Time]] = []
     for time in ranks:
         nearest = min(groups, key=lambda group: _distance(group[0], time), default=None)
@@ -109,7 +109,7 @@ def alike_times(ranks: Sequence[Time]) -> list[list[Time]]:
 
 
 def alike_memories(ranks: Sequence[Memory]) -> list[list[Memory]]:
-    """The fullest first, within each group too."""
+    """Groups the ranks with similar peaks, the fullest first."""
     groups: list[list[Memory]] = []
     for memory in sorted(ranks, key=lambda each: (each.device == "cpu", -each.peak_bytes)):
         head = groups[-1][0] if groups else None
@@ -141,7 +141,7 @@ def mean_time(group: Sequence[Time]) -> Time:
 
 
 def by_line(lines: Sequence[Spent]) -> list[Spent]:
-    """Each line once, however it was reached, under the name of the dearest thing that it calls."""
+    """Merges the rows of each source line, and names it after the slowest thing that it calls."""
     alike: dict[object, list[Spent]] = {}
     for each in sorted(lines, key=lambda each: -each.seconds):
         key = (each.stack[-1].file, each.stack[-1].line) if each.stack else each.name
@@ -156,16 +156,16 @@ def by_line(lines: Sequence[Spent]) -> list[Spent]:
     return merged
 
 
-def telling_modules(modules: Sequence[Spent]) -> list[Spent]:
-    """Without the whole model, and without those that only wrap another."""
-    dearest_child: dict[str, float] = {}
+def without_wrappers(modules: Sequence[Spent]) -> list[Spent]:
+    """Drops the whole model, and the modules that only wrap another."""
+    slowest_child: dict[str, float] = {}
     for module in modules:
         parent = module.name.rpartition(".")[0]
-        dearest_child[parent] = max(dearest_child.get(parent, 0.0), module.seconds)
+        slowest_child[parent] = max(slowest_child.get(parent, 0.0), module.seconds)
     kept = (
         module
         for module in modules
-        if module.name and dearest_child.get(module.name, 0.0) < WRAPPER_SHARE * module.seconds
+        if module.name and slowest_child.get(module.name, 0.0) < WRAPPER_SHARE * module.seconds
     )
     return sorted(kept, key=lambda module: -module.seconds)
 
@@ -178,8 +178,8 @@ def _distance(one: Time, other: Time) -> float:
 
 
 def _time(time: Time) -> Iterator[Section]:
-    def dearest(spent: Sequence[Spent], most: int) -> Iterator[tuple[Spent, str, str]]:
-        for each in sorted(spent, key=lambda each: -each.seconds)[:most]:
+    def slowest(spent: Sequence[Spent], limit: int) -> Iterator[tuple[Spent, str, str]]:
+        for each in sorted(spent, key=lambda each: -each.seconds)[:limit]:
             if each.seconds >= MIN_SHARE * time.step_seconds:
                 yield each, units.time(each.seconds), units.percent(each.seconds, time.step_seconds)
 
@@ -188,15 +188,15 @@ def _time(time: Time) -> Iterator[Section]:
     differs = abs(time.gpu.get("compute", 0.0) - time.shares.get("compute", 0.0)) > ALIKE_SHARES
     span = "from its first kernel to its last: " * differs
     yield Section("gpu", [span + gpu_sentence(time)] if time.gpu else [])
-    lines = dearest(by_line(time.lines), MAX_LINES)
+    lines = slowest(by_line(time.lines), MAX_LINES)
     yield Section("lines", rows=[Row(took, share, *_line(each)) for each, took, share in lines])
-    modules = dearest(telling_modules(time.modules), MAX_ROWS)
+    modules = slowest(without_wrappers(time.modules), MAX_ROWS)
     yield Section(
         "modules", rows=[Row(took, share, phrases.module(m.name)) for m, took, share in modules]
     )
     kernels = [
         Row(took, share, _kernel(each.name), each.operator)
-        for each, took, share in dearest(time.kernels, MAX_ROWS)
+        for each, took, share in slowest(time.kernels, MAX_ROWS)
     ]
     yield Section("kernels", rows=kernels)
     groups = alike_times(time.ranks)
@@ -209,7 +209,7 @@ def _time(time: Time) -> Iterator[Section]:
 
 
 def _kernel(name: str) -> str:
-    """Without its namespaces, unless they are all that tells it: `cutlass::Kernel`."""
+    """Drops a kernel's namespaces, unless its name needs them, as `cutlass::Kernel` does."""
     bare = re.sub(r"^(?:\w+::)+", "", name)
     return bare if "_" in bare else name
 
@@ -223,8 +223,8 @@ def _line(line: Spent) -> tuple[str, str]:
 
 def _memory(memory: Memory) -> Iterator[Section]:
     ordered = sorted(memory.at_peak.items(), key=lambda pair: -pair[1])
-    least = memory.peak_bytes * MIN_SHARE / 10
-    parts = ", ".join(f"{name} {units.size(held)}" for name, held in ordered if held > least)
+    min_bytes = memory.peak_bytes * MIN_SHARE / 10
+    parts = ", ".join(f"{name} {units.size(held)}" for name, held in ordered if held > min_bytes)
     others = ", ".join(
         f"{units.size(group[0].peak_bytes)} on {named(group, memory.device != 'cpu')}"
         for group in alike_memories(memory.ranks)[:MAX_ROWS]
@@ -234,7 +234,7 @@ def _memory(memory: Memory) -> Iterator[Section]:
     rows = [
         Row(units.size(held.bytes), units.percent(held.bytes, memory.peak_bytes), *_holder(held))
         for held in memory.largest[:MAX_ROWS]
-        if held.bytes > least
+        if held.bytes > min_bytes
     ]
     yield Section("largest", rows=rows)
 

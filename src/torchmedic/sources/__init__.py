@@ -1,1 +1,1 @@
-"""Bytes to facts. Nothing here names a diagnosis."""
+"""Turns files into facts. Nothing here names a diagnosis."""

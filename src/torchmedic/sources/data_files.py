@@ -1,4 +1,4 @@
-"""Tables and JSON that hold data. Their numbers are read, but their text only quotes errors."""
+"""Recognises CSV and JSON data files. Their numbers are read, but errors in their text are not."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.text.blocks import CHUNK_BYTES, whole_lines
 
-_PACKED = r"(?:\.(?:gz|bz2|xz))*$"
-_TABLE_NAME = re.compile(rf"(?i)\.[ct]sv{_PACKED}")
+_COMPRESSED = r"(?:\.(?:gz|bz2|xz))*$"
+_TABLE_NAME = re.compile(rf"(?i)\.[ct]sv{_COMPRESSED}")
 _TEXT_NAME = re.compile(
     r"(?i)^(?:(?:generated|train|val|eval|test)[_-])?(?:predictions|preds|generations|samples"
-    rf"|completions|prompts|hypotheses|corpus|dataset|vocab|merges)(?:[_.-]?\d+)*\.txt{_PACKED}"
+    rf"|completions|prompts|hypotheses|corpus|dataset|vocab|merges)(?:[_.-]?\d+)*\.txt{_COMPRESSED}"
 )
-_HEADING = re.compile(rb'"?[\w /.@-]{0,60}"?(?:[,;\t]"?[\w /.@-]{1,60}"?)+\r?\n')
+_HEADER = re.compile(rb'"?[\w /.@-]{0,60}"?(?:[,;\t]"?[\w /.@-]{1,60}"?)+\r?\n')
 _DATA_COLUMN = re.compile(
     rb'(?i)(?:^|[,;\t])"?(?:text|label|prompt|prediction|completion|question|answer)s?"?[,;\t\r\n]'
 )
@@ -31,7 +31,7 @@ MAX_KEY = 80
 
 
 class TracebackWatch:
-    """Passes chunks on, so that the report can say that a traceback in them was taken for data."""
+    """Passes chunks through, and notes whether they hold a traceback that will be ignored."""
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
         self._chunks = chunks
@@ -50,13 +50,13 @@ class TracebackWatch:
 
 
 def is_table(head: bytes, source: str) -> bool:
-    """A table of a time and a message is an exported log."""
-    heading = head[:4096].partition(b"\n")[0] + b"\n"
-    if _LOG_COLUMN.search(heading) and _TIME_COLUMN.search(heading):
-        return bool(_DATA_COLUMN.search(heading))
+    """Whether the file is a table of data. One with a time and a message column is a log."""
+    header = head[:4096].partition(b"\n")[0] + b"\n"
+    if _LOG_COLUMN.search(header) and _TIME_COLUMN.search(header):
+        return bool(_DATA_COLUMN.search(header))
     if _TABLE_NAME.search(source) or _TEXT_NAME.search(os.path.basename(source)):
         return True
-    return bool(_HEADING.match(heading) and _DATA_COLUMN.search(heading))
+    return bool(_HEADER.match(header) and _DATA_COLUMN.search(header))
 
 
 def is_json(head: bytes) -> bool:
@@ -64,22 +64,22 @@ def is_json(head: bytes) -> bool:
 
 
 def rows_without_text(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """The heading, and the rows that are only numbers."""
+    """Yields the header row, and the rows that hold only numbers."""
     for number, block in enumerate(whole_lines(chunks)):
-        heading = b"" if number else block[: block.find(b"\n") + 1]
-        heading = heading if _HEADING.match(heading) else b""
-        yield heading + _WORDS.sub(b"", block[len(heading) :])
+        header = b"" if number else block[: block.find(b"\n") + 1]
+        header = header if _HEADER.match(header) else b""
+        yield header + _WORDS.sub(b"", block[len(header) :])
 
 
 def lines_of_json(chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
-    """Of a line of JSON that is longer than a block, only the start: the rest cannot be parsed."""
-    within = False
+    """Yields each block's lines. Of a JSON line longer than a block, only the start is kept."""
+    in_long_line = False
     for block in whole_lines(chunks):
         lines = block.splitlines(keepends=True)
-        goes_on = len(lines[-1]) >= CHUNK_BYTES and not block.endswith((b"\n", b"\r"))
-        if within:
+        continues = len(lines[-1]) >= CHUNK_BYTES and not block.endswith((b"\n", b"\r"))
+        if in_long_line:
             lines[0] = b"\n" * lines[0].endswith(b"\n")
-        within = goes_on and (not lines[-1] or bool(_JSON_LINE.match(lines[-1])))
+        in_long_line = continues and (not lines[-1] or bool(_JSON_LINE.match(lines[-1])))
         yield lines
 
 

@@ -29,28 +29,28 @@ from torchmedic.sources import folders, isolation
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.ownership import brief, is_own, is_probe
 from torchmedic.sources.plain_pickle import load_plain
-from torchmedic.sources.refusals import NotALog, read_whole
+from torchmedic.sources.unreadable import NotALog, read_whole
 
-LARGEST_DUMP = 64 << 20  # bytes; 2,000 entries with their stacks take under 10 million
+MAX_DUMP_BYTES = 64 << 20  # 2,000 entries with their stacks take under 10 MB
 MAX_PENDING = 64  # a host can run thousands of collectives ahead of its stuck GPU
-MAX_KINDS = 8
+MAX_FINISHED = 8
 MAX_FRAMES = 200
 MAX_TENSORS = 16
 DEFAULT_GROUP = "0"
 
 _KEYS = (b"pg_config", b"pg_status", b"collective_seq_id", b"profiling_name", b"nccl_comm_state")
 _LINE = operator.itemgetter("line")
-_PAIRED = re.compile(r"(send|recv) \d{1,7}(?:->|<-)(\d{1,7})")
+_SEND_OR_RECV = re.compile(r"(send|recv) \d{1,7}(?:->|<-)(\d{1,7})")
 _RANK_IN_NAME = re.compile(r"(?<!\d)(\d{1,6})(?:\.[A-Za-z]\w*)*$")
 
 
-class _Frame(Struct, frozen=True, gc=False):
+class _DumpFrame(Struct, frozen=True, gc=False):
     filename: str
     line: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
     name: str = ""
 
 
-class _Entry(Struct, gc=False, kw_only=True):
+class _DumpEntry(Struct, gc=False, kw_only=True):
     process_group: tuple[str, str] | str = ""
     profiling_name: str = ""
     pg_id: int | None = None
@@ -75,24 +75,24 @@ class _Entry(Struct, gc=False, kw_only=True):
 
     @property
     def is_pending(self) -> bool:
-        """gloo leaves `state` at "scheduled" for ever; NCCL retires a call that timed out."""
+        # gloo leaves `state` at "scheduled" for ever; NCCL retires a call that timed out.
         if self.profiling_name.startswith("nccl") and self.state:
             return self.state != "completed"
         return not self.retired and self.state != "completed"
 
 
-class _Config(Struct):
+class _GroupConfig(Struct):
     ranks: str | list[int] = ""
 
 
-class _Status(Struct):
+class _GroupStatus(Struct):
     last_enqueued_collective: int = -1
 
 
 class Dump(Struct):
-    entries: list[_Entry] = []
-    pg_config: dict[str, _Config] = {}
-    pg_status: dict[str, _Status] = {}
+    entries: list[_DumpEntry] = []
+    pg_config: dict[str, _GroupConfig] = {}
+    pg_status: dict[str, _GroupStatus] = {}
 
 
 def is_dump(head: bytes) -> bool:
@@ -103,8 +103,8 @@ def is_dump(head: bytes) -> bool:
 
 
 def read_dump(chunks: Iterator[bytes], source: str, options: ReadOptions) -> Evidence:
-    too_large = f"{source}: a Flight Recorder dump of over {LARGEST_DUMP >> 20} MiB"
-    data = read_whole(chunks, LARGEST_DUMP, too_large)
+    too_large = f"{source}: a Flight Recorder dump of over {MAX_DUMP_BYTES >> 20} MiB"
+    data = read_whole(chunks, MAX_DUMP_BYTES, too_large)
     numbered = _RANK_IN_NAME.search(os.path.basename(source))
     rank = folders.rank_in(source)
     rank = int(numbered[1]) if rank is None and numbered else rank
@@ -126,7 +126,7 @@ def _read(data: bytearray, source: str, rank: int, own_packages: tuple[str, ...]
 
 
 def position_in(dump: Dump, own_packages: tuple[str, ...]) -> Position:
-    """Raises msgspec.ValidationError for an entry of the wrong form."""
+    """Returns the rank's position. Raises msgspec.ValidationError for a malformed entry."""
     # Under "cpu:gloo,cuda:nccl", each backend counts a group's collectives by itself.
     reached: dict[tuple[str, str], int] = {}
     descriptions: dict[str, str] = {}
@@ -154,14 +154,14 @@ def position_in(dump: Dump, own_packages: tuple[str, ...]) -> Position:
     )
     return Position(
         pending=tuple(_call(entry, dump, own_packages) for entry in pending[:MAX_PENDING]),
-        finished=_kinds(dump, own_packages),
+        finished=_finished_calls(dump, own_packages),
         groups=tuple(groups),
         counters=tuple(counters.values()),
     )
 
 
 def _unnamed_counters(dump: Dump) -> dict[str, int]:
-    """A dump of unfinished calls alone is silent about the groups in which the rank is idle."""
+    """Returns the collective counts of the groups that no entry of the dump belongs to."""
     named = {str(entry.pg_id) for entry in dump.entries}
     return {
         number: status.last_enqueued_collective
@@ -175,17 +175,19 @@ def _members(dump: Dump, group: str) -> tuple[RankRange, ...]:
     config = dump.pg_config.get(group) or dump.pg_config.get("" if group == DEFAULT_GROUP else "-")
     if config is None:
         return ()
-    return _parsed(config.ranks) if isinstance(config.ranks, str) else as_rank_ranges(config.ranks)
+    ranks = config.ranks
+    return _parse_ranks(ranks) if isinstance(ranks, str) else as_rank_ranges(ranks)
 
 
 @functools.lru_cache(maxsize=256)  # thousands of ranks repeat the same long list
-def _parsed(ranks: str) -> tuple[RankRange, ...]:
+def _parse_ranks(ranks: str) -> tuple[RankRange, ...]:
     return as_rank_ranges(map(int, re.findall(r"\d{1,7}", ranks)[:MAX_RANKS]))
 
 
-def _kinds(dump: Dump, own_packages: tuple[str, ...]) -> tuple[CollectiveCall, ...]:
+def _finished_calls(dump: Dump, own_packages: tuple[str, ...]) -> tuple[CollectiveCall, ...]:
+    """Returns the latest finished collective of each group, operation and call site."""
     kinds: dict[object, CollectiveCall] = {}
-    latest: dict[object, _Entry] = {}
+    latest: dict[object, _DumpEntry] = {}
     for entry in reversed(dump.entries):
         if not (entry.is_p2p or entry.is_pending):
             latest.setdefault((entry.group, entry.profiling_name, _lines(entry)), entry)
@@ -198,17 +200,17 @@ def _kinds(dump: Dump, own_packages: tuple[str, ...]) -> tuple[CollectiveCall, .
             kinds[kind] = replace(
                 call, frames=(site,) if site else (), timeout_seconds=None, backend=""
             )
-            if len(kinds) == MAX_KINDS:
+            if len(kinds) == MAX_FINISHED:
                 break
     return tuple(reversed(kinds.values()))
 
 
-def _call(entry: _Entry, dump: Dump, own_packages: tuple[str, ...]) -> CollectiveCall:
+def _call(entry: _DumpEntry, dump: Dump, own_packages: tuple[str, ...]) -> CollectiveCall:
     backend, _, operation = entry.profiling_name.rpartition(":")
     peer = None
-    if paired := _PAIRED.match(operation):
+    if p2p := _SEND_OR_RECV.match(operation):
         members = [rank for run in _members(dump, entry.group) for rank in range(*run)]
-        operation, peer = paired[1], next(iter(members[int(paired[2]) :]), None)
+        operation, peer = p2p[1], next(iter(members[int(p2p[2]) :]), None)
     shapes = msgspec.convert(_first(entry.input_sizes, MAX_TENSORS), tuple[tuple[int, ...], ...])
     dtypes = msgspec.convert(_first(entry.input_dtypes, 1), list[str])
     is_barrier = operation.endswith("barrier")  # NCCL's is "all_reduce_barrier"
@@ -225,25 +227,25 @@ def _call(entry: _Entry, dump: Dump, own_packages: tuple[str, ...]) -> Collectiv
     )
 
 
-def _lines(entry: _Entry) -> bytes:
-    """Tells two stacks apart far more cheaply than converting them."""
+def _lines(entry: _DumpEntry) -> bytes:
+    """Returns the stack's line numbers, a far cheaper key than the converted frames."""
     try:
         return array.array("q", map(_LINE, _first(entry.frames, MAX_FRAMES))).tobytes()
     except (TypeError, LookupError, OverflowError):
         raise msgspec.ValidationError("a frame has no line") from None
 
 
-def _first(items: Any, most: int) -> Any:
-    return items[:most] if isinstance(items, list | tuple) else ()
+def _first(items: Any, limit: int) -> Any:
+    return items[:limit] if isinstance(items, list | tuple) else ()
 
 
-def _frames(entry: _Entry, own_packages: tuple[str, ...]) -> tuple[Frame, ...]:
-    raw = msgspec.convert(_first(entry.frames, MAX_FRAMES), tuple[_Frame, ...])
+def _frames(entry: _DumpEntry, own_packages: tuple[str, ...]) -> tuple[Frame, ...]:
+    raw = msgspec.convert(_first(entry.frames, MAX_FRAMES), tuple[_DumpFrame, ...])
     return _stack(raw, own_packages)
 
 
 @functools.lru_cache(maxsize=4096)
-def _stack(raw: tuple[_Frame, ...], own_packages: tuple[str, ...]) -> tuple[Frame, ...]:
+def _stack(raw: tuple[_DumpFrame, ...], own_packages: tuple[str, ...]) -> tuple[Frame, ...]:
     return brief(
         Frame(
             file=frame.filename,

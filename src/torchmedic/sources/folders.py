@@ -1,4 +1,4 @@
-"""The logs in a folder, and the rank that a file's name or place gives it."""
+"""Lists the logs in a folder, and reads the rank and the attempt from a file's path."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from torchmedic.model.errors import TorchmedicError
 
 MAX_FILES = 20_000
-DEEPEST_FOLDER = 6
+MAX_FOLDER_DEPTH = 6
 
 # Code and prose quote errors that never happened, so within a folder they are not read.
 NOT_OUTPUT = (
@@ -18,7 +18,7 @@ NOT_OUTPUT = (
 )
 PROSE = ("README", "LICENSE", "CHANGELOG", "METADATA", "requirements")
 # The errors in these are those of wandb's own service.
-OTHERS_LOGS = ("debug-internal.log", "debug-core.log")
+WANDB_LOGS = ("debug-internal.log", "debug-core.log")
 NOT_OUTPUT_FOLDERS = {"__pycache__", "site-packages", "node_modules"}
 
 _RANK = re.compile(
@@ -49,10 +49,10 @@ def _number_in(path: str, pattern: re.Pattern[str]) -> int | None:
     return int(found[found.lastindex or 0]) if found else None
 
 
-def contents(folder: str, is_whole: Callable[[str], bool], gaps: list[str]) -> list[str]:
-    """Its files in natural order, with the folders that `is_whole` says are not to be entered."""
+def contents(folder: str, is_run_folder: Callable[[str], bool], gaps: list[str]) -> list[str]:
+    """Lists the files in natural order. A run folder counts as one file."""
     paths = []
-    for path in _walk(folder, is_whole, gaps, DEEPEST_FOLDER):
+    for path in _walk(folder, is_run_folder, gaps, MAX_FOLDER_DEPTH):
         paths.append(path)
         if len(paths) > MAX_FILES:
             raise TorchmedicError(f"{folder}: over {MAX_FILES:,} files; name the logs themselves")
@@ -60,12 +60,12 @@ def contents(folder: str, is_whole: Callable[[str], bool], gaps: list[str]) -> l
 
 
 def _walk(
-    folder: str, is_whole: Callable[[str], bool], gaps: list[str], levels: int
+    folder: str, is_run_folder: Callable[[str], bool], gaps: list[str], levels: int
 ) -> Iterator[str]:
     with os.scandir(folder) as entries:
         for entry in entries:
             if (
-                entry.name.startswith((".", *PROSE, *OTHERS_LOGS))
+                entry.name.startswith((".", *PROSE, *WANDB_LOGS))
                 or entry.name in NOT_OUTPUT_FOLDERS
             ):
                 continue
@@ -74,11 +74,11 @@ def _walk(
                     # Opening a pipe or a device could block for ever.
                     if entry.is_file() and not entry.name.endswith(NOT_OUTPUT):
                         yield entry.path
-                elif is_whole(entry.path):
+                elif is_run_folder(entry.path):
                     yield entry.path
                 elif levels > 1:
-                    yield from _walk(entry.path, is_whole, gaps, levels - 1)
+                    yield from _walk(entry.path, is_run_folder, gaps, levels - 1)
                 else:
-                    gaps.append(f"{folder}: folders over {DEEPEST_FOLDER} deep were not read")
+                    gaps.append(f"{folder}: folders over {MAX_FOLDER_DEPTH} deep were not read")
             except OSError as error:
                 gaps.append(f"{entry.path}: {error.strerror}")

@@ -9,12 +9,12 @@ from typing import Literal, NamedTuple
 from torchmedic.model.profiles import Hotspot, ProfileTable
 from torchmedic.probe.schema.base import Frame, Origin
 
-MAX_ROWS = 500  # of one table; what is cheaper than all of these explains no slowness
+MAX_ROWS = 500  # of one table; a row faster than all of these explains no slowness
 MAX_TABLES = 100  # Lightning's advanced profiler prints about 60
 ROW_CHARACTERS = 300
 
 
-class Row(NamedTuple):
+class HotspotRow(NamedTuple):
     name: str
     file: str
     calls: int
@@ -26,34 +26,34 @@ class Row(NamedTuple):
 
 
 @dataclass
-class Table:
+class HotspotTable:
     of: Literal["functions", "operators", "phases"]
     seconds: float | None = None
     section: str = ""
-    rows: list[Row] = field(default_factory=list)
+    rows: list[HotspotRow] = field(default_factory=list)
 
-    def add(self, row: Row) -> None:
+    def add(self, row: HotspotRow) -> None:
         self.rows.append(row._replace(text=" ".join(row.text.split())[:ROW_CHARACTERS]))
         if len(self.rows) >= 2 * MAX_ROWS:
-            self.rows = self._dearest()
+            self.rows = self._slowest()
 
     def hotspots(self, number: int) -> Iterator[Hotspot]:
         profile = ProfileTable(
             number=number, of=self.of, seconds=self.seconds or None, section=self.section
         )
-        for row in self._dearest():
+        for row in self._slowest():
             yield Hotspot(profile=profile, **row._asdict())
 
-    def _dearest(self) -> list[Row]:
+    def _slowest(self) -> list[HotspotRow]:
         return sorted(self.rows, key=lambda row: -row.seconds)[:MAX_ROWS]
 
 
-class Tables:
+class HotspotTables:
     def __init__(self) -> None:
-        self._tables: list[Table] = []
+        self._tables: list[HotspotTable] = []
 
-    def begin(self, table: Table) -> Table:
-        """Past the limit the last place is reused: a run's final profile is its fullest."""
+    def begin(self, table: HotspotTable) -> HotspotTable:
+        """Adds a table. At the limit it replaces the last: a run's final profile is its fullest."""
         self._tables = [kept for kept in self._tables if kept.rows][: MAX_TABLES - 1]
         self._tables.append(table)
         return table

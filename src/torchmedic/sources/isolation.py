@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from torchmedic.model.evidence import Evidence
-from torchmedic.sources.refusals import NotALog
+from torchmedic.sources.unreadable import NotALog
 
 # Real files take under 0.1 s for each MB, and about ten times their size in memory.
 BASE_SECONDS, SECONDS_PER_MB = 1.0, 0.5
@@ -35,7 +35,7 @@ _children: dict[int, subprocess.Popen[bytes]] = {}  # by parent, so that a fork 
 def call(
     reader: Callable[..., Evidence], data: bytes | bytearray, *arguments: Any, what: str
 ) -> Evidence:
-    """Returns `reader(data, *arguments)`. `what` starts the refusal if it passes a limit."""
+    """Returns `reader(data, *arguments)`. `what` starts the error if it exceeds a limit."""
     seconds = BASE_SECONDS + SECONDS_PER_MB * len(data) / 1e6
     memory = BASE_BYTES + BYTES_PER_BYTE * len(data)
     with _lock:
@@ -86,7 +86,7 @@ def _stop() -> None:
 
 
 def serve() -> None:
-    """The child's loop. It ends with an EOFError when the parent does."""
+    """Runs the child's loop, which ends with an EOFError when the parent exits."""
     gc.disable()  # it would walk the growing data again and again, and find no garbage
     while True:
         reader, arguments, seconds, memory = pickle.load(sys.stdin.buffer)
@@ -107,7 +107,7 @@ def serve() -> None:
 
 
 def _limit_time(seconds: float) -> None:
-    """Both end the process without needing the GIL. CPU time is the same on a busy machine."""
+    # Both end the process without needing the GIL. CPU time is the same on a busy machine.
     if sys.platform == "win32":
         faulthandler.dump_traceback_later(5 * seconds, exit=True)  # by the clock
     else:
@@ -115,7 +115,7 @@ def _limit_time(seconds: float) -> None:
 
 
 def _limit_memory(size: int) -> None:
-    """Only Linux enforces such a limit."""
+    """Limits the address space on Linux. No other system enforces such a limit."""
     if sys.platform == "linux":
         import resource
 

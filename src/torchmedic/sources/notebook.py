@@ -1,4 +1,4 @@
-"""A Jupyter notebook's outputs as a log. Its code and prose are not evidence, so are left out."""
+"""Reads a Jupyter notebook's outputs as a log. Its code and prose are left out."""
 
 from __future__ import annotations
 
@@ -7,31 +7,31 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from torchmedic.sources.refusals import Empty, NotALog, read_whole
+from torchmedic.sources.unreadable import Empty, NotALog, read_whole
 
-LARGEST_NOTEBOOK = 64 << 20  # bytes; it is one JSON value, and has to be held whole
+MAX_NOTEBOOK_BYTES = 64 << 20  # it is one JSON value, and has to be held whole
 
 Text = str | list[str]
 
 
-class _Shown(msgspec.Struct):
+class _DisplayData(msgspec.Struct):
     plain: Text = msgspec.field(default="", name="text/plain")
 
 
-class _Output(msgspec.Struct):
+class _CellOutput(msgspec.Struct):
     text: Text = ""
-    data: _Shown | None = None
+    data: _DisplayData | None = None
     ename: str = ""
     evalue: str = ""
     traceback: list[str] = []
 
 
-class _Cell(msgspec.Struct):
-    outputs: list[_Output] = []
+class _NotebookCell(msgspec.Struct):
+    outputs: list[_CellOutput] = []
 
 
 class _Notebook(msgspec.Struct):
-    cells: list[_Cell]
+    cells: list[_NotebookCell]
 
 
 def is_notebook(head: bytes) -> bool:
@@ -43,8 +43,8 @@ def is_notebook(head: bytes) -> bool:
 def notebook_outputs(chunks: Iterable[bytes], source: str) -> Iterator[bytes]:
     data = read_whole(
         chunks,
-        LARGEST_NOTEBOOK,
-        f"{source}: a notebook of over {LARGEST_NOTEBOOK >> 20} MiB; "
+        MAX_NOTEBOOK_BYTES,
+        f"{source}: a notebook of over {MAX_NOTEBOOK_BYTES >> 20} MiB; "
         "save the failing cell's output as text",
     )
     try:
@@ -59,7 +59,7 @@ def notebook_outputs(chunks: Iterable[bytes], source: str) -> Iterator[bytes]:
         yield _text_of(output).removesuffix("\n").encode(errors="replace") + b"\n"
 
 
-def _text_of(output: _Output) -> str:
+def _text_of(output: _CellOutput) -> str:
     if output.ename:
         # The blank lines end the message, which would otherwise take in the next cell's output.
         return "\n".join(output.traceback or [f"{output.ename}: {output.evalue}"]) + "\n" * 5

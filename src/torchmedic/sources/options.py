@@ -1,4 +1,4 @@
-"""What a caller tells the readers."""
+"""The options that all readers take."""
 
 from __future__ import annotations
 
@@ -10,8 +10,6 @@ from dataclasses import dataclass
 class ReadOptions:
     anchors: tuple[str, ...] = ()  # case-sensitive literals; a line that holds one becomes a fact
     own_packages: tuple[str, ...] = ()
-    one_node: bool = (
-        False  # the text is known to be of the first node, where local ranks are global
-    )
+    one_node: bool = False  # the log is known to be the first node's: local ranks are global
     # Called with the bytes read so far and the total, where that is known.
     progress: Callable[[int, int | None], None] | None = None

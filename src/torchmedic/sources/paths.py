@@ -15,46 +15,46 @@ from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
 from torchmedic.sources import folders, isolation
 from torchmedic.sources.data_files import TracebackWatch, is_json, is_table, rows_without_text
-from torchmedic.sources.exports import exported_text
 from torchmedic.sources.flight_recorder import is_dump, read_dump
-from torchmedic.sources.jobs import Kind, Source, as_jobs
+from torchmedic.sources.job_grouping import Kind, Source, as_jobs
+from torchmedic.sources.json_logs import exported_text
 from torchmedic.sources.notebook import is_notebook, notebook_outputs
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.pstats_file import is_pstats, read_pstats
-from torchmedic.sources.refusals import (
-    Empty,
-    NotALog,
-    read_whole,
-    refuse_binary,
-    refuse_other_formats,
-)
 from torchmedic.sources.run_folder import is_run_folder, read_run_folder
 from torchmedic.sources.snapshot import is_snapshot, read_snapshot
 from torchmedic.sources.text import read_text
 from torchmedic.sources.text.blocks import as_utf8, chunks_of, peeked
 from torchmedic.sources.trace import is_trace, read_trace
 from torchmedic.sources.unpacking import unpacked
+from torchmedic.sources.unreadable import (
+    Empty,
+    NotALog,
+    read_whole,
+    refuse_binary,
+    refuse_other_formats,
+)
 
 STANDARD_INPUT = "-"
-LARGEST_PROFILE = 32 << 20  # bytes; the profile of a whole training job has one or two million
+MAX_PROFILE_BYTES = 32 << 20  # a whole training job's profile takes 1 or 2 MB
 # A Markdown fence, a comment, or the command that printed what follows.
 _PREAMBLE = re.compile(rb"(?:```|#|//|\$ )[^\n]{0,500}(?=\n)")
 
 
 @isolation.closing()
 def read_jobs(paths: Sequence[str], options: ReadOptions) -> list[Evidence]:
-    """The evidence of each job that the paths hold. The first has the gaps of all."""
+    """Returns the evidence of each job that the paths hold. The first carries all the gaps."""
     if not paths:
         raise TorchmedicError("name a log, a folder, or - for standard input")
     gaps: list[str] = []
     named = list(dict.fromkeys(paths))
     files = list(dict.fromkeys(file for path in named for file in _files(path, gaps)))
-    progress = _Progress(files, options)
+    progress = _ReadProgress(files, options)
     parts: list[Source] = []
     refused: list[NotALog] = []
     for file in files:
         try:
-            with _explained(file, must_open=file in named):
+            with _read_errors(file, must_open=file in named):
                 parts.append(_read_path(file, options, progress))
         except NotALog as error:
             refused.append(error)
@@ -66,7 +66,7 @@ def read_jobs(paths: Sequence[str], options: ReadOptions) -> list[Evidence]:
     # A rank that printed nothing leaves an empty file, and nothing in it was missed.
     if unread := [error for error in refused if not isinstance(error, Empty)]:
         more = wording.count(len(unread) - 1, "other file")
-        gaps.append(f"{unread[0]}" + (f"; also passed over {more}" if unread[1:] else ""))
+        gaps.append(f"{unread[0]}" + (f"; also skipped {more}" if unread[1:] else ""))
     jobs = as_jobs(parts)
     gaps[:0] = (
         f"{part.path}: {gap}" if part.kind == "run folder" and jobs[1:] else gap
@@ -74,12 +74,12 @@ def read_jobs(paths: Sequence[str], options: ReadOptions) -> list[Evidence]:
         for gap in part.evidence.gaps
     )
     jobs = [Evidence(job.facts, (), job.steps, job.name) for job in jobs]
-    jobs[0].gaps = tuple(_said_once(list(dict.fromkeys(gaps)), set(files)))
+    jobs[0].gaps = tuple(_merge_gaps(list(dict.fromkeys(gaps)), set(files)))
     return jobs
 
 
-def _said_once(gaps: Sequence[str], files: set[str]) -> list[str]:
-    """The traces of a hundred ranks all lack the same things."""
+def _merge_gaps(gaps: Sequence[str], files: set[str]) -> list[str]:
+    """Merges the gaps that several files share, as the traces of a hundred ranks do."""
     sources: dict[str, list[str]] = {}
     for gap in gaps:
         source, _, text = gap.partition(": ")
@@ -95,14 +95,14 @@ def _said_once(gaps: Sequence[str], files: set[str]) -> list[str]:
 def _files(path: str, gaps: list[str]) -> list[str]:
     if path == STANDARD_INPUT:
         return [path]
-    with _explained(path, must_open=True):
+    with _read_errors(path, must_open=True):
         if stat.S_ISDIR(os.stat(path).st_mode) and not is_run_folder(path):
             return folders.contents(path, is_run_folder, gaps)
     return [path]
 
 
 @contextlib.contextmanager
-def _explained(path: str, must_open: bool) -> Iterator[None]:
+def _read_errors(path: str, must_open: bool) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -110,7 +110,7 @@ def _explained(path: str, must_open: bool) -> Iterator[None]:
         raise kind(f"cannot read {path}: {(error.strerror or str(error)).lower()}") from None
 
 
-def _read_path(path: str, options: ReadOptions, progress: _Progress) -> Source:
+def _read_path(path: str, options: ReadOptions, progress: _ReadProgress) -> Source:
     if path == STANDARD_INPUT:
         if sys.stdin is None:
             raise TorchmedicError("standard input is closed")
@@ -128,7 +128,7 @@ def _read_chunks(chunks: Iterator[bytes], source: str, options: ReadOptions) -> 
     gaps: list[str] = []
     head, chunks = peeked(_without_preamble(unpacked(chunks, source, gaps)))
     recognisers = is_pstats, is_snapshot, is_dump, is_trace
-    kind: Kind = "recording" if any(is_it(head) for is_it in recognisers) else "log"
+    kind: Kind = "recording" if any(recognises(head) for recognises in recognisers) else "log"
     evidence = _read_unpacked(head, chunks, source, options)
     return Source(source, kind, Evidence.joined([evidence, Evidence(gaps=gaps)]))
 
@@ -137,8 +137,8 @@ def _read_unpacked(
     head: bytes, chunks: Iterator[bytes], source: str, options: ReadOptions
 ) -> Evidence:
     if is_pstats(head):
-        too_large = f"{source}: a profile of over {LARGEST_PROFILE >> 20} MiB"
-        return read_pstats(bytes(read_whole(chunks, LARGEST_PROFILE, too_large)), source, options)
+        too_large = f"{source}: a profile of over {MAX_PROFILE_BYTES >> 20} MiB"
+        return read_pstats(bytes(read_whole(chunks, MAX_PROFILE_BYTES, too_large)), source, options)
     if is_snapshot(head):
         return read_snapshot(chunks, source, options)
     if is_dump(head):
@@ -148,7 +148,7 @@ def _read_unpacked(
     refuse_binary(head, source)
     if is_trace(head):
         return read_trace(chunks, source, options)
-    chunks, rank = _unless_blank(chunks, source), folders.rank_in(source)
+    chunks, rank = _require_content(chunks, source), folders.rank_in(source)
     if is_notebook(head):
         return read_text(notebook_outputs(chunks, source), source, options, rank)
     if not (is_json(head) or is_table(head, source)):
@@ -159,17 +159,17 @@ def _read_unpacked(
 
 
 def _without_preamble(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """JSON below such a line would be read as a log, in which nothing is ever found."""
+    """Drops a fence, comment or prompt line above JSON, which would make it look like a log."""
     head, chunks = peeked(chunks)
     if preamble := _PREAMBLE.match(head):
         rest = head[preamble.end() :]
-        if any(is_it(rest) for is_it in (is_trace, is_dump, is_notebook, is_json)):
+        if any(recognises(rest) for recognises in (is_trace, is_dump, is_notebook, is_json)):
             next(chunks)
             yield rest
     yield from chunks
 
 
-def _unless_blank(chunks: Iterator[bytes], source: str) -> Iterator[bytes]:
+def _require_content(chunks: Iterator[bytes], source: str) -> Iterator[bytes]:
     blank = True
     for chunk in chunks:
         blank = blank and not chunk.translate(None, b"\0 \t\r\n")
@@ -180,7 +180,7 @@ def _unless_blank(chunks: Iterator[bytes], source: str) -> Iterator[bytes]:
         )
 
 
-class _Progress:
+class _ReadProgress:
     def __init__(self, files: list[str], options: ReadOptions) -> None:
         self._report = options.progress
         self._read = 0

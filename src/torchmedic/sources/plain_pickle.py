@@ -20,7 +20,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 def load_plain(data: bytes) -> Any:
-    """Raises ValueError for anything else."""
+    """Returns the data. Raises ValueError if the pickle is damaged or would run code."""
     try:
         return _PlainUnpickler(io.BytesIO(data)).load()
     except (RunsCode, MemoryError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import importlib
 import io
 import itertools
 import zlib
@@ -10,18 +11,19 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from torchmedic.model.errors import TorchmedicError
-from torchmedic.sources.refusals import NotALog
 from torchmedic.sources.text.blocks import CHUNK_BYTES, peeked
+from torchmedic.sources.unreadable import NotALog
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-DEEPEST_NESTING = 2  # a download may compress a compressed log again
+MAX_NESTING = 2  # a download may compress a compressed log again
 ALWAYS_UNPACKED_BYTES = 256 << 20
-LARGEST_RATIO = 250  # training logs shrink 5 to 50 times; a bomb shrinks 1,000 times or more
+MAX_RATIO = 250  # training logs shrink 5 to 50 times; a bomb shrinks 1,000 times or more
 
-_PACKINGS = {b"\x1f\x8b\x08": "gzip", b"\xfd7zXZ\0": "xz"}
-_PACKINGS |= {b"BZh%d1AY&SY" % level: "bzip2" for level in range(1, 10)}
+_FORMATS = {b"\x1f\x8b\x08": "gzip", b"\xfd7zXZ\0": "xz"}
+_FORMATS |= {b"BZh%d1AY&SY" % level: "bzip2" for level in range(1, 10)}
+_MODULES = {"gzip": "gzip", "bzip2": "bz2", "xz": "lzma"}
 
 
 class _TooLarge(NotALog):
@@ -41,21 +43,21 @@ def unpacked(chunks: Iterator[bytes], source: str, gaps: list[str]) -> Iterator[
 
 
 def _unpacked(chunks: Iterator[bytes], source: str, gaps: list[str]) -> Iterator[bytes]:
-    outermost: _Stream | None = None
+    outermost: _ChunkStream | None = None
     for depth in itertools.count():
         head, chunks = peeked(chunks)
-        packing = next((name for mark, name in _PACKINGS.items() if head.startswith(mark)), None)
-        if packing is None:
+        codec = next((name for magic, name in _FORMATS.items() if head.startswith(magic)), None)
+        if codec is None:
             break
-        if depth == DEEPEST_NESTING:
-            raise NotALog(f"{source}: compressed more than {DEEPEST_NESTING} times over")
-        packed = _Stream(chunks)
+        if depth == MAX_NESTING:
+            raise NotALog(f"{source}: compressed more than {MAX_NESTING} times over")
+        packed = _ChunkStream(chunks)
         outermost = outermost or packed
-        chunks = _decompressed(packed, packing, outermost, source, gaps)
+        chunks = _decompressed(packed, codec, outermost, source, gaps)
     return chunks
 
 
-class _Stream(io.RawIOBase):
+class _ChunkStream(io.RawIOBase):
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self.consumed = 0
         self._chunks = chunks
@@ -74,46 +76,34 @@ class _Stream(io.RawIOBase):
 
 
 def _decompressed(
-    packed: _Stream, packing: str, outermost: _Stream, source: str, gaps: list[str]
+    packed: _ChunkStream, codec: str, outermost: _ChunkStream, source: str, gaps: list[str]
 ) -> Iterator[bytes]:
-    stream, errors = _opened(io.BufferedReader(packed), packing)
+    stream, format_error = _opened(packed, codec)
     size, pending = 0, bytearray()
     try:
         while part := stream.read1(CHUNK_BYTES):
             size += len(part)
-            if size > max(ALWAYS_UNPACKED_BYTES, LARGEST_RATIO * outermost.consumed):
+            if size > max(ALWAYS_UNPACKED_BYTES, MAX_RATIO * outermost.consumed):
                 raise _TooLarge(
-                    f"{source}: unpacks to over {LARGEST_RATIO} times its size; "
+                    f"{source}: unpacks to over {MAX_RATIO} times its size; "
                     "if you trust it, unpack it yourself"
                 )
             pending += part
             if len(pending) >= CHUNK_BYTES:
                 yield bytes(pending)
                 pending.clear()
-    except errors as error:
-        harm = "cut short" if isinstance(error, EOFError) else "damaged"
+    except (EOFError, OSError, zlib.error, format_error) as error:
+        problem = "cut short" if isinstance(error, EOFError) else "damaged"
         if not size:
-            raise NotALog(f"{source}: the {packing} data is {harm}") from None
-        gaps.append(f"{source}: the {packing} data is {harm} after {size:,} bytes of text")
+            raise NotALog(f"{source}: the {codec} data is {problem}") from None
+        gaps.append(f"{source}: the {codec} data is {problem} after {size:,} bytes of text")
     yield bytes(pending)
 
 
-def _opened(
-    packed: io.BufferedReader[_Stream], packing: str
-) -> tuple[io.BufferedIOBase, tuple[type[Exception], ...]]:
-    """The stream, and what it raises on bad data. A Python build may lack bz2 or lzma."""
-    errors = (EOFError, OSError, zlib.error)
+def _opened(packed: _ChunkStream, codec: str) -> tuple[io.BufferedIOBase, type[Exception]]:
+    """Returns the decompressing stream, and its own type of error."""
     try:
-        if packing == "gzip":
-            import gzip
-
-            return gzip.GzipFile(fileobj=packed), errors
-        if packing == "bzip2":
-            import bz2
-
-            return bz2.BZ2File(packed), errors
-        import lzma
-
-        return lzma.LZMAFile(packed), (*errors, lzma.LZMAError)
-    except ImportError:
-        raise TorchmedicError(f"this Python cannot read {packing}; unpack the file first") from None
+        module = importlib.import_module(_MODULES[codec])
+    except ImportError:  # Python can be built without bz2 or lzma
+        raise TorchmedicError(f"this Python cannot read {codec}; unpack the file first") from None
+    return module.open(io.BufferedReader(packed)), getattr(module, "LZMAError", zlib.error)

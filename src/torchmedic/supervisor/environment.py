@@ -36,7 +36,7 @@ def check_disabled(environment: Mapping[str, str]) -> None:
 def with_probe(
     environment: Mapping[str, str], folder: Path, own_packages: Iterable[str]
 ) -> dict[str, str]:
-    """Only `boot` goes on the path, so the job sees none of torchmedic's own packages."""
+    """Adds the probe's variables. Only `boot` goes on the path, not torchmedic's packages."""
     if probe.disabled(environment) >= set(probe.PARTS):
         return dict(environment)
     boot = str(Path(probe.__file__).with_name("boot"))

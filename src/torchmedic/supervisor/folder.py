@@ -21,7 +21,7 @@ PRIVATE_FOLDER, PRIVATE_FILE = 0o700, 0o600
 
 @dataclass
 class RunFolder:
-    """Its paths change if `record.finish` has to move it."""
+    """The paths of a run. They change if `record.finish` has to move the folder."""
 
     path: Path  # holds the reports
     record: Path  # holds this launch's evidence; a folder that is used again gets another
@@ -29,7 +29,7 @@ class RunFolder:
 
 
 def create(out: str | None) -> RunFolder | None:
-    """The folder asked for, else a temporary one, else none."""
+    """Makes the folder asked for, or else a temporary one. Returns None if both fail."""
     try:
         return _with_record(Path(out).absolute() if out else _next_numbered(home(), RUN_PREFIX))
     except OSError as error:
@@ -40,7 +40,7 @@ def create(out: str | None) -> RunFolder | None:
 
 
 def save(path: Path, content: bytes) -> bool:
-    """Returns whether it was written."""
+    """Writes the file, and returns whether that worked."""
     try:
         write(path, content)
     except OSError:
@@ -49,7 +49,7 @@ def save(path: Path, content: bytes) -> bool:
 
 
 def write(path: Path, content: bytes) -> None:
-    """A whole private file, or else what was there and an OSError."""
+    """Writes a private file atomically. On an OSError the old content stays."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")  # hosts share process ids
     try:
         with open(draft, "wb", opener=lambda at, flags: os.open(at, flags, PRIVATE_FILE)) as file:

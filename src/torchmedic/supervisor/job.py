@@ -16,12 +16,12 @@ from torchmedic.model.record import End
 from torchmedic.supervisor import record, secret_fingerprints
 from torchmedic.supervisor.command import NOT_EXECUTABLE, NOT_FOUND
 from torchmedic.supervisor.folder import RunFolder
-from torchmedic.supervisor.monitors import Monitor, Watch
+from torchmedic.supervisor.monitors import Monitor, MonitorLoop
 
 UNRECORDED = "the job's output was not recorded"
 
 # The job's status, the signals sent to it, and `Relay.losses`.
-_Outcome = tuple[int, set[int], tuple[dict[str, bytes], tuple[LostOutput, ...]]]
+_JobResult = tuple[int, set[int], tuple[dict[str, bytes], tuple[LostOutput, ...]]]
 
 
 @dataclass(frozen=True)
@@ -35,24 +35,24 @@ class Job:
     typed: Sequence[str] = ()  # the command to record, where `command` wraps it in a sandbox
 
     def run(self, meanwhile: Callable[[], object] = bool) -> End:
-        """`meanwhile` is called once the job has started, to hide slow work behind it."""
+        """Runs the job. `meanwhile` is called once it has started, to overlap slow work with it."""
 
         def started() -> None:
             if self.folder:
                 secret_fingerprints.save(self.folder.record, self.variables)
             meanwhile()
 
-        watch = Watch(self.monitors)
+        loop = MonitorLoop(self.monitors)
         run = self._run_relayed if os.name == "posix" else self._run_plain
-        status, signals, (files, lost) = run(started, watch)
+        status, signals, (files, lost) = run(started, loop)
         end = End(
-            status=status, signals=tuple(sorted(signals)), stopped=watch.stopped, lost_output=lost
+            status=status, signals=tuple(sorted(signals)), stopped=loop.stopped, lost_output=lost
         )
         if self.folder:
             record.finish(self.folder, end, files, may_move=not self.quiet)
         return end
 
-    def _run_relayed(self, meanwhile: Callable[[], object], watch: Watch) -> _Outcome:
+    def _run_relayed(self, meanwhile: Callable[[], object], loop: MonitorLoop) -> _JobResult:
         from torchmedic.supervisor.relay import Relay
         from torchmedic.supervisor.signals import Signals
 
@@ -70,23 +70,23 @@ class Job:
                 if relay:
                     relay.close_outputs()
             signals.pass_on_early(process)
-            with contextlib.suppress(Exception):  # it fails again, and is told, after the job
+            with contextlib.suppress(Exception):  # it fails again after the job, and is reported
                 meanwhile()
-            status = signals.wait(process, relay, watch)
+            status = signals.wait(process, relay, loop)
             if relay:
                 signals.drain(relay)
             return status, signals.received, relay.losses() if relay else ({}, ())
 
-    def _run_plain(self, meanwhile: Callable[[], object], watch: Watch) -> _Outcome:
+    def _run_plain(self, meanwhile: Callable[[], object], loop: MonitorLoop) -> _JobResult:
         process = self._start(None, f"{UNRECORDED} on this system")
         received: set[int] = set()
         with contextlib.suppress(Exception):
             meanwhile()
         while True:
             try:
-                return process.wait(watch.timeout()), received, ({}, ())
+                return process.wait(loop.timeout()), received, ({}, ())
             except subprocess.TimeoutExpired:
-                watch.look(process)
+                loop.poll(process)
             except KeyboardInterrupt:  # the console gives it to the job as well
                 received.add(int(signal.SIGINT))
 
@@ -126,7 +126,7 @@ class Job:
 
 
 def _occupy_closed_streams() -> None:
-    """After `>&-` one of our own pipes would get that number, and with it the job's output."""
+    """Reopens closed standard streams. After `>&-` one of our pipes would get that number."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)

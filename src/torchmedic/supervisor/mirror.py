@@ -1,4 +1,4 @@
-"""Copies a task's record to the folder that all tasks share, seldom enough for a thousand."""
+"""Copies a task's record to the folder that all Slurm tasks share, at a limited rate."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from torchmedic.supervisor import folder
 from torchmedic.supervisor.record import segments
 
 OUTPUT_BYTES = 64 << 10  # of each stream's end; Slurm's own log has all of it
-_WHILE_RUNNING = (".trail", ".draft", ".pulse", "")
-_LAST_WORDS = (".error.json", ".crash", ".secrets")  # the task may be killed next
+_TRANSIENT = (".trail", ".draft", ".pulse", "")
+_URGENT = (".error.json", ".crash", ".secrets")  # the task may be killed next
 
 
 class Mirror:
-    """A monitor. `phase` spreads the tasks' copies over the interval."""
+    """A monitor that copies changed files. `phase` spreads the tasks over the interval."""
 
     def __init__(self, source: Path, target: Path, interval: float, phase: float) -> None:
         self._source, self._target = source, target
@@ -29,12 +29,12 @@ class Mirror:
         if due:
             self._due = time.monotonic() + self._interval
         with contextlib.suppress(OSError):
-            self.copy(() if due else _LAST_WORDS)
+            self.copy(() if due else _URGENT)
         return ""
 
     def copy(self, only: tuple[str, ...] = ()) -> None:
         source, target = self._source / PROBE_FOLDER, self._target / PROBE_FOLDER
-        paths = {path.name: path for path in source.iterdir() if path.suffix not in _WHILE_RUNNING}
+        paths = {path.name: path for path in source.iterdir() if path.suffix not in _TRANSIENT}
         for name, path in paths.items():
             with contextlib.suppress(FileNotFoundError):
                 if name.endswith(only or ""):
@@ -48,8 +48,8 @@ class Mirror:
         version = status.st_mtime_ns, status.st_size
         if not status.st_size or self._copied.get(source.name) == version:
             return
-        is_everyones = source.name == "attached.json"
-        if (is_everyones and target.exists()) or folder.save(target, source.read_bytes()):
+        is_shared = source.name == "attached.json"
+        if (is_shared and target.exists()) or folder.save(target, source.read_bytes()):
             self._copied[source.name] = version
 
     def copy_output(self, target: Path) -> None:
@@ -64,6 +64,6 @@ class Mirror:
             folder.save(target, text)
 
     def ranks(self) -> tuple[int, ...]:
-        """Those that ran in this task."""
+        """Returns the ranks that ran in this task."""
         notes = (path.read_bytes().split() for path in self._source.glob("*/*.progress"))
         return tuple(sorted({int(rank) for note in notes for rank in note[2:3] if rank.isdigit()}))

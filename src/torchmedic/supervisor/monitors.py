@@ -1,4 +1,4 @@
-"""What the supervisor looks at while the job runs."""
+"""Calls the monitors that check on the job while it runs, and may end it."""
 
 from __future__ import annotations
 
@@ -11,25 +11,25 @@ from pathlib import Path
 
 from torchmedic import probe
 from torchmedic.model.record import PROBE_FOLDER
-from torchmedic.supervisor.ending import end_job
+from torchmedic.supervisor.termination import end_job
 
-LOOK_SECONDS = 0.25
+POLL_SECONDS = 0.25
 STOP_GRACE_SECONDS = 20.0  # for a job that the probe has stopped to clean up after itself
 
-# Called every LOOK_SECONDS with the job's process id. It returns why the job must end, or "".
+# Called every POLL_SECONDS with the job's process id. It returns why the job must end, or "".
 Monitor = Callable[[int], str]
 
 
-class Watch:
+class MonitorLoop:
     def __init__(self, monitors: Iterable[Monitor]) -> None:
         self._monitors = list(monitors)
-        self._next = time.monotonic() + LOOK_SECONDS
+        self._next = time.monotonic() + POLL_SECONDS
         self.stopped = ""
 
     def timeout(self) -> float | None:
         return max(0.0, self._next - time.monotonic()) if self._monitors else None
 
-    def look(self, job: subprocess.Popen[bytes]) -> None:
+    def poll(self, job: subprocess.Popen[bytes]) -> None:
         if time.monotonic() < self._next:
             return
         for monitor in list(self._monitors):
@@ -41,23 +41,26 @@ class Watch:
                 self._monitors.remove(monitor)  # its bug must not cost the job its supervisor
         if self.stopped and job.poll() is None:
             end_job(job)
-        self._next = time.monotonic() + LOOK_SECONDS
+        self._next = time.monotonic() + POLL_SECONDS
 
 
 class Bell:
-    """Calls `answer` when the probe has news. That says whether the probe is stopping the job."""
+    """Calls `answer` when the probe appends to its notification file.
+
+    `answer` returns whether the probe is stopping the job.
+    """
 
     def __init__(self, record: Path, answer: Callable[[], bool]) -> None:
         self._path = record / PROBE_FOLDER / probe.BELL
         self._answer = answer
-        self._rung = 0
+        self._size = 0
         self._deadline = float("inf")
 
     def __call__(self, _pid: int) -> str:
-        rung = self._rung
+        previous = self._size
         with contextlib.suppress(OSError):
-            self._rung = self._path.stat().st_size
-        if self._rung > rung and self._answer():
+            self._size = self._path.stat().st_size
+        if self._size > previous and self._answer():
             self._deadline = min(self._deadline, time.monotonic() + STOP_GRACE_SECONDS)
         return "a non-finite value" if time.monotonic() > self._deadline else ""
 

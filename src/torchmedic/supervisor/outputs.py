@@ -47,7 +47,7 @@ class _Report(msgspec.Struct):
 
 
 def refuse_overwriting(out: str | None, *patterns: str) -> None:
-    """Raise if the command would have to replace a file of the user's in `out`."""
+    """Raises if the command would have to replace one of the user's files in `out`."""
     with contextlib.suppress(OSError):
         for path in (path for pattern in patterns for path in _matching(out, pattern)):
             if not is_free(path):
@@ -76,7 +76,7 @@ def is_free(path: Path) -> bool:
 
 
 def archive_reports(place: Path) -> None:
-    """Move the last run's reports into its record. They would pass for those of a killed run."""
+    """Moves the last run's reports into its record, or they would pass for a killed run's."""
     with contextlib.suppress(OSError):
         ended = [path for _, path in numbered(place, RECORD_PREFIX) if (path / END_FILE).is_file()]
         for path in (place / name for name in REPORTS if ended):
@@ -85,14 +85,14 @@ def archive_reports(place: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """Remove what an earlier run left, which would pass for this one's."""
+    """Removes what an earlier run left, which would pass for this one's."""
     with contextlib.suppress(OSError):
         if is_free(path):
             path.unlink()
 
 
 def hand_out_repro(made: Path, target: Path) -> Path:
-    """Copy the repro from the replay's record. Returns the script to show the user."""
+    """Copies the repro from the replay's record, and returns the script to show the user."""
     with contextlib.suppress(OSError):
         script, data = ((made / name).read_bytes() for name in REPROS)
         if is_free(target / REPRO_SCRIPT) and is_free(target / REPRO_DATA):
@@ -103,7 +103,7 @@ def hand_out_repro(made: Path, target: Path) -> Path:
 
 
 def hand_out_traces(place: Path, traces: Mapping[str, Path]) -> tuple[str, ...]:
-    """Link the record's traces under these names. Returns the paths to show the user."""
+    """Links the record's traces under these names, and returns the paths to show the user."""
     for earlier in [path for pattern in TRACES for path in _matching(str(place), pattern)]:
         remove(earlier)  # its own record keeps it
     return tuple(str(_linked(trace, place / name)) for name, trace in traces.items())

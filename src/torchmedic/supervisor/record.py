@@ -1,4 +1,4 @@
-"""The supervisor's own files in a record: how the job was launched, and how it ended."""
+"""Writes the supervisor's files in a record: how the job was launched, and how it ended."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from torchmedic.supervisor.folder import RunFolder
 
 GAPS_FILE = f"{PROBE_FOLDER}/folder.gaps"
 MOVED = "{} could not be written when the job ended ({}), so its report went to {}"
-_SPARE_PLACES = (None, "/dev/shm")  # the temporary folder is often on the disk that is full
+_FALLBACK_FOLDERS = (None, "/dev/shm")  # the temporary folder is often on the disk that is full
 
 
 def begin(
@@ -50,10 +50,10 @@ def begin(
 
 
 def finish(run: RunFolder, end: End, files: Mapping[str, bytes], may_move: bool = False) -> None:
-    """Save the end and these last files, and remove what only a running job needs.
+    """Saves the end and these last files, and removes what only a running job needs.
 
-    `may_move`: if the folder is full, read-only or gone, `run` becomes a temporary copy of it. A
-    job that died of a full disk would otherwise leave nothing to diagnose.
+    With `may_move`, a folder that is full, read-only or gone is replaced by a temporary copy. A job
+    that died of a full disk would otherwise leave nothing to diagnose.
     """
     files = {**files, END_FILE: msgspec.json.encode(end)}
     _tidy(run.record)  # it may make room
@@ -62,13 +62,13 @@ def finish(run: RunFolder, end: End, files: Mapping[str, bytes], may_move: bool 
             folder.write(run.record / name, content)
         secret_fingerprints.drop_unseen(run.record)
     except OSError as error:
-        for place in _SPARE_PLACES if may_move else ():
+        for place in _FALLBACK_FOLDERS if may_move else ():
             with contextlib.suppress(OSError):
                 return _move(run, files, place, error)
 
 
 def segments(record: Path, stream: str) -> dict[int, Path]:
-    """A stream's logs by their numbers, the oldest first."""
+    """Returns a stream's log files by their numbers, the oldest first."""
     with contextlib.suppress(OSError, ValueError):
         logs = record.glob(f"{stream}.*.log")
         return dict(sorted((int(path.name.split(".")[1]), path) for path in logs))

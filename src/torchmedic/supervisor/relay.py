@@ -20,7 +20,7 @@ _STOPS_AND_SIZE = {signal.SIGTSTP, signal.SIGWINCH}
 
 
 class Relay:
-    """`outputs` are the job's ends. Raises OSError if the relay cannot be started."""
+    """Starts the relay, or raises OSError. The job writes to the descriptors in `outputs`."""
 
     def __init__(self, record: Path, signals: list[int], quiet: bool) -> None:
         # One channel for one destination keeps the order in which the job wrote.
@@ -57,13 +57,13 @@ class Relay:
         os.close(self._flush)
 
     def receive(self) -> list[int]:
-        """The signals that reached the relay. Call when `replies` is readable."""
+        """Returns the signals that reached the relay. Call it when `replies` is readable."""
         data = os.read(self.replies, 256)
         self.flowing = self.flowing - data.count(DONE) if data else 0
         return list(data.replace(DONE, b""))
 
     def losses(self) -> tuple[dict[str, bytes], tuple[LostOutput, ...]]:
-        """After the flush: files that make up for the record's logs, and what was not delivered."""
+        """Returns, after the flush, the unsaved log tails and the undelivered output."""
         files, lost = {}, []
         for name, descriptor in self._tails.items():
             with open(descriptor, "rb") as pipe:
@@ -79,7 +79,7 @@ class Relay:
 
 
 def _channel(target: int) -> tuple[int, int]:
-    """A terminal for a terminal, so that colours and progress bars stay; else a pipe."""
+    """Opens a pseudo-terminal for a terminal, so that colours and bars stay, or else a pipe."""
     if not os.isatty(target):
         return os.pipe()
     ours, theirs = os.openpty()

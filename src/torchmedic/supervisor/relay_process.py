@@ -20,17 +20,17 @@ from collections import deque
 CHUNK = 1 << 16
 SEGMENT_BYTES = 4 << 20  # a log keeps its first segment and its last two
 TAIL_BYTES = 1 << 20  # kept in memory too, in case the disk is full or the folder has gone
-PENDING_CHUNKS = 512  # more than a pipe or a terminal holds; ends a flush under a chatty orphan
+PENDING_CHUNKS = 512  # more than a pipe holds; ends the flush if a leftover process keeps writing
 DONE = b"\0"  # on the reply pipe: ready, or flushed. Any other byte is a signal's number.
 
 # A source, a target, a pipe for what could not be written, and the log's stem.
 Channel = tuple[int, int, int, str]
-REFUSED = (
+WRITE_FAILED = (
     "torchmedic: the job's output cannot be written ({}); it goes on, and will count as failed\n"
 )
 
 
-class Log:
+class RotatingLog:
     def __init__(self, stem: str) -> None:
         self.stem = stem
         self.segment = -1
@@ -69,8 +69,8 @@ class Log:
         self.room = SEGMENT_BYTES
 
 
-class Target:
-    """Where the job's output was going."""
+class Destination:
+    """The descriptor to which the job's output would go without torchmedic."""
 
     def __init__(self, descriptor: int, stderr: int) -> None:
         self.descriptor, self.stderr = descriptor, stderr
@@ -83,7 +83,7 @@ class Target:
         self.hangup = [descriptor] if is_pipe and mode == os.O_WRONLY else []
 
     def write(self, data: bytes) -> bool:
-        """False once the reader has gone, which the job must then find out as it would alone.
+        """Writes the data. Returns False once the reader has gone, so that the job's pipe closes.
 
         A pipe cannot pass any other error on, and closing it would kill a job that ignores them.
         """
@@ -92,13 +92,13 @@ class Target:
             return False
         if error and not self.error:
             self.error = error
-            deliver(REFUSED.format(os.strerror(error)).encode(), self.stderr)
+            deliver(WRITE_FAILED.format(os.strerror(error)).encode(), self.stderr)
         self.lost_bytes += left
         return True
 
 
 def deliver(data: bytes, target: int) -> tuple[int, int]:
-    """The error's number and how many bytes were not written, or zeros."""
+    """Writes all the data. Returns an error's number and the bytes not written, or zeros."""
     while data:
         try:
             data = data[os.write(target, data) :]
@@ -109,13 +109,13 @@ def deliver(data: bytes, target: int) -> tuple[int, int]:
     return 0, 0
 
 
-def hand_over(data: bytes, pipe: int) -> None:
+def send_and_close(data: bytes, pipe: int) -> None:
     deliver(data, pipe)
     os.close(pipe)
 
 
-def copy(source: int, target: Target, tail: int, stem: str, flush: int, reply: int) -> None:
-    log = Log(stem)
+def copy(source: int, target: Destination, tail: int, stem: str, flush: int, reply: int) -> None:
+    log = RotatingLog(stem)
 
     def step() -> bool:
         try:
@@ -137,20 +137,20 @@ def copy(source: int, target: Target, tail: int, stem: str, flush: int, reply: i
         os.write(reply, DONE)
     # It is read only when the job has ended, which a closed source may have to bring about.
     losses = b"%d %d\n%b" % (target.error, target.lost_bytes, log.lost_tail())
-    threading.Thread(target=hand_over, args=(losses, tail)).start()
+    threading.Thread(target=send_and_close, args=(losses, tail)).start()
     while flowing:
         flowing = step()
     os.close(source)
 
 
-def copy_window_size(terminal: int, imitation: int) -> None:
+def copy_window_size(terminal: int, pseudo_terminal: int) -> None:
     with contextlib.suppress(OSError):
         size = fcntl.ioctl(terminal, termios.TIOCGWINSZ, bytes(8))
-        fcntl.ioctl(imitation, termios.TIOCSWINSZ, size)
+        fcntl.ioctl(pseudo_terminal, termios.TIOCSWINSZ, size)
 
 
 def main(channels: list[Channel], flush: int, reply: int, signals: list[int]) -> None:
-    """`flush` closes when the job has ended."""
+    """Copies each channel until the job closes it. `flush` closes when the job has ended."""
 
     def resize(*_: object) -> None:
         for source, target, _tail, _stem in channels:
@@ -163,7 +163,9 @@ def main(channels: list[Channel], flush: int, reply: int, signals: list[int]) ->
     signal.signal(signal.SIGWINCH, resize)
     stderr = channels[-1][1]
     threads = [
-        threading.Thread(target=copy, args=(source, Target(to, stderr), tail, stem, flush, reply))
+        threading.Thread(
+            target=copy, args=(source, Destination(to, stderr), tail, stem, flush, reply)
+        )
         for source, to, tail, stem in channels
     ]
     os.write(reply, DONE)

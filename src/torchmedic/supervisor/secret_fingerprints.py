@@ -22,14 +22,14 @@ ENDING = f".supervisor.{FINGERPRINTS}"
 
 
 def save(record: Path, variables: Mapping[str, str]) -> None:
-    """As soon as the job has started, since torchmedic may be killed with it."""
+    """Saves them. Call it as soon as the job has started: torchmedic may be killed with it."""
     if secrets := secrets_in(variables, sys.argv):
         path = record / PROBE_FOLDER / f"{os.urandom(4).hex()}{ENDING}"  # one for each task
         folder.save(path, "\n".join(map(fingerprint, secrets)).encode())
 
 
 def drop_unseen(record: Path) -> None:
-    """Once the job has ended, a password that it never showed needs no fingerprint."""
+    """Drops, after the job, the fingerprints of weak passwords that its output never showed."""
     unseen = secrets_in(os.environ, sys.argv)
     with contextlib.suppress(OSError):
         files = [*record.glob("*.log"), *record.glob(f"{PROBE_FOLDER}/*.error*.json")]

@@ -1,7 +1,7 @@
 """Waits for the job, and sees that each signal reaches it exactly once.
 
 The job stays in torchmedic's process group, so Ctrl-C or a scheduler's signal to the group
-reaches it directly. The relay is in that group too and serves as a witness: a signal that came to
+reaches it directly. The relay is in that group too and reports its own: a signal that came to
 torchmedic but not to the relay was meant for this one process, and is passed on.
 """
 
@@ -15,22 +15,22 @@ import subprocess
 import time
 from types import TracebackType
 
-from torchmedic.supervisor.monitors import Watch
+from torchmedic.supervisor.monitors import MonitorLoop
 from torchmedic.supervisor.relay import Relay
 
-WITNESS_SECONDS = 0.1  # a scheduler signals a job's processes one after the other
+GROUP_SIGNAL_SECONDS = 0.1  # a scheduler signals a job's processes one after the other
 _PASSED_ON = ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "XCPU", "ABRT")
 
 
 class Signals:
-    """While entered, the signals that would end torchmedic are noted instead."""
+    """A context in which the signals that would end torchmedic are recorded instead."""
 
     def __init__(self) -> None:
         named = (int(getattr(signal, f"SIG{name}")) for name in _PASSED_ON)
         # One that is ignored, as under nohup, stays ignored for the job to inherit.
         self.caught = [number for number in named if signal.getsignal(number) != signal.SIG_IGN]
         self.received: set[int] = set()
-        self._witnessed: dict[int, float] = {}
+        self._seen_by_relay: dict[int, float] = {}
 
     def __enter__(self) -> Signals:
         self._wakeups, self._waker = os.pipe()
@@ -52,26 +52,26 @@ class Signals:
         os.close(self._waker)
 
     def pass_on_early(self, job: subprocess.Popen[bytes]) -> None:
-        """One that came before the job existed has missed it, even if the relay saw it."""
+        """Sends the job the signals that came before it existed, even if the relay saw them."""
         for number in self._listen(None, 0):
             job.send_signal(number)
 
-    def wait(self, job: subprocess.Popen[bytes], relay: Relay | None, watch: Watch) -> int:
+    def wait(self, job: subprocess.Popen[bytes], relay: Relay | None, loop: MonitorLoop) -> int:
         due: dict[int, float] = {}
         while job.poll() is None:
-            watch.look(job)
-            timeout = max(0, min(due.values()) - time.monotonic()) if due else watch.timeout()
+            loop.poll(job)
+            timeout = max(0, min(due.values()) - time.monotonic()) if due else loop.timeout()
             for number in self._listen(relay, timeout):
-                due.setdefault(number, time.monotonic() + WITNESS_SECONDS)
+                due.setdefault(number, time.monotonic() + GROUP_SIGNAL_SECONDS)
             for number in [number for number in due if due[number] <= time.monotonic()]:
-                arrived = due.pop(number) - WITNESS_SECONDS
+                arrived = due.pop(number) - GROUP_SIGNAL_SECONDS
                 if not self._reached(job, relay, number, arrived):
                     job.send_signal(number)
         self._listen(relay, 0)
         return job.returncode
 
     def drain(self, relay: Relay) -> None:
-        """Wait until the job's last words are out. A signal ends the wait: a pager may hold it."""
+        """Waits until the job's output is flushed. A signal ends the wait: a pager may block it."""
         relay.request_flush()
         while relay.flowing and not self._listen(relay, None):
             pass
@@ -80,7 +80,7 @@ class Signals:
         sources = [self._wakeups, *([relay.replies] if relay and relay.flowing else [])]
         ready = select.select(sources, [], [], timeout)[0]
         if relay and relay.replies in ready:
-            self._witnessed.update(dict.fromkeys(relay.receive(), time.monotonic()))
+            self._seen_by_relay.update(dict.fromkeys(relay.receive(), time.monotonic()))
         woken = os.read(self._wakeups, 256) if self._wakeups in ready else b""
         numbers = [number for number in woken if number in self.caught]
         self.received.update(numbers)
@@ -92,9 +92,10 @@ class Signals:
         with contextlib.suppress(OSError):
             if os.getpgid(job.pid) != os.getpgrp():
                 return False
-        if not (relay and relay.flowing):  # no witness: only a terminal's keys are known to
+        # without the relay, only a terminal's keys surely reach it
+        if not (relay and relay.flowing):
             return number in (signal.SIGINT, signal.SIGQUIT) and _in_foreground()
-        return self._witnessed.pop(number, float("-inf")) >= arrived - WITNESS_SECONDS
+        return self._seen_by_relay.pop(number, float("-inf")) >= arrived - GROUP_SIGNAL_SECONDS
 
 
 def _in_foreground() -> bool:

@@ -21,7 +21,7 @@ def sign(record: Path) -> None:
 
 
 def is_own(record: Path, launch: bytes) -> bool:
-    """`launch` is the content of run.json that the caller is about to act on."""
+    """Whether this user signed `launch`, the content of run.json that is about to be used."""
     try:
         signed = (record / SIGNATURE_FILE).read_bytes()
         return hmac.compare_digest(signed, _digest(launch, _key(create=False)))

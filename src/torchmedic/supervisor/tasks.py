@@ -1,4 +1,4 @@
-"""One of the many supervisors of `srun torchmedic run ...`, which share one run folder.
+"""Coordinates the supervisors of `srun torchmedic run ...`, which share one run folder.
 
 Each records on its own node, and copies what has changed to the shared folder at a bounded rate.
 The first to see its task fail reports for all. If none fails, the last to end does.
@@ -39,20 +39,20 @@ COPIES_A_SECOND, SHORTEST_INTERVAL = 20, 5.0  # all tasks together; each copy is
 POLLS_A_SECOND = 200  # likewise
 # Slurm kills a step 30 s after it has told it to end, and the diagnosis takes some of those.
 QUIET_SECONDS, GATHER_SECONDS, REPORT_SECONDS = 3.0, 10.0, 22.0
-_COMMON_NEWS = r"(?:error|warning|note)\[[\w-]+(?=\])|the job is moving again"
+_SHARED_HEADLINE = r"(?:error|warning|note)\[[\w-]+(?=\])|the job is moving again"
 _REPORTER, _REPORTED = "reporter", "reported"
 
 
 @dataclass(frozen=True)
-class Seat:
+class SlurmIds:
     job: int
     launch: int  # rises with each step and each requeue of the job
     task: int
     tasks: int
 
 
-def seat_in(environment: Mapping[str, str]) -> Seat | None:
-    """A batch script has most of these variables too, but no step."""
+def slurm_ids(environment: Mapping[str, str]) -> SlurmIds | None:
+    """Returns this task's place in a Slurm step of several tasks. A batch script has no step."""
 
     def number(*names: str) -> int | None:
         given = (environment.get(f"SLURM_{name}", "") for name in names)
@@ -62,47 +62,47 @@ def seat_in(environment: Mapping[str, str]) -> Seat | None:
     tasks = number("STEP_NUM_TASKS", "NTASKS") or 1
     if job is None or step is None or task is None or step >= SPECIAL_STEPS or tasks < 2:
         return None
-    return Seat(job, (number("RESTART_COUNT") or 0) * MAX_STEPS + step, task, tasks)
+    return SlurmIds(job, (number("RESTART_COUNT") or 0) * MAX_STEPS + step, task, tasks)
 
 
 def join(out: str | None) -> Task | None:
-    """None outside a step with several tasks, or where its folders cannot be made."""
+    """Returns this task, or None outside such a step or if its folders cannot be made."""
     with contextlib.suppress(OSError):
-        if seat := seat_in(os.environ):
-            return Task(seat, out)
+        if ids := slurm_ids(os.environ):
+            return Task(ids, out)
     return None
 
 
 class Task:
-    def __init__(self, seat: Seat, out: str | None) -> None:
-        self._seat = seat
-        path = Path(out).absolute() if out else folder.home() / f"{folder.JOB_PREFIX}{seat.job}"
+    def __init__(self, ids: SlurmIds, out: str | None) -> None:
+        self._ids = ids
+        path = Path(out).absolute() if out else folder.home() / f"{folder.JOB_PREFIX}{ids.job}"
         path.mkdir(folder.PRIVATE_FOLDER, parents=True, exist_ok=True)
-        self.shared = RunFolder(path, self._take_seat(path, by_job=bool(out)))
+        self.shared = RunFolder(path, self._claim_record(path, by_job=bool(out)))
         self._tasks = self.shared.record / TASKS_FOLDER
         self._local = Path(tempfile.mkdtemp(prefix=folder.TEMPORARY_PREFIX))
         self.own = RunFolder(self._local, folder.new_record(self._local, RECORD_PREFIX))
-        interval = max(SHORTEST_INTERVAL, seat.tasks / COPIES_A_SECOND)
-        self.mirror = Mirror(self.own.record, self.shared.record, interval, seat.task / seat.tasks)
-        self.leads = seat.task == 0
+        interval = max(SHORTEST_INTERVAL, ids.tasks / COPIES_A_SECOND)
+        self.mirror = Mirror(self.own.record, self.shared.record, interval, ids.task / ids.tasks)
+        self.leads = ids.task == 0
         self.reports = False
         # Slurm sends this to every task once one has failed. The job does not inherit a handler.
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, lambda *_: None)
 
-    def _take_seat(self, path: Path, by_job: bool) -> Path:
-        """Every task arrives at the same record without asking the others."""
-        launch = self._seat.launch + by_job * self._seat.job * MAX_STEPS * MAX_COMMANDS
+    def _claim_record(self, path: Path, by_job: bool) -> Path:
+        """Returns the shared record, which every task arrives at without asking the others."""
+        launch = self._ids.launch + by_job * self._ids.job * MAX_STEPS * MAX_COMMANDS
         for number in itertools.count(launch * MAX_COMMANDS + 1):  # a task may run several jobs
             record = path / f"{RECORD_PREFIX}{number}"
             for part in ("", TASKS_FOLDER, PROBE_FOLDER):
                 (record / part).mkdir(folder.PRIVATE_FOLDER, exist_ok=True)
-            if _claim(record / TASKS_FOLDER / f"{self._seat.task}.started"):
+            if _claim(record / TASKS_FOLDER / f"{self._ids.task}.started"):
                 break
         return record
 
     def describe_launch(self) -> bool:
-        """One task's command stands for all. Returns whether it was this one's."""
+        """Saves the command for all tasks if no other task has, and returns whether it did."""
         with contextlib.suppress(OSError):
             if _claim(self._tasks / "described"):
                 launch = (self.own.record / LAUNCH_FILE).read_bytes()
@@ -110,27 +110,30 @@ class Task:
         return False
 
     def once(self, tell: Callable[[str], None]) -> Callable[[str], None]:
-        """`tell`, without the headlines that another task has told."""
+        """Wraps `tell` so that it skips the headlines that another task has printed."""
 
         def tell_once(text: str) -> None:
-            news = re.match(_COMMON_NEWS, text)
+            match = re.match(_SHARED_HEADLINE, text)
             with contextlib.suppress(OSError):
-                if news and not _claim(self._tasks / re.sub(r"\W+", "-", f"told {news[0]}")):
+                if match and not _claim(self._tasks / re.sub(r"\W+", "-", f"told {match[0]}")):
                     return
             tell(text)
 
         return tell_once
 
     def hand_in(self, end: End) -> End | None:
-        """The whole step's end, if this task is to diagnose it. `reports`: also to print that."""
+        """Shares this task's results. Returns the step's end if this task is to diagnose it.
+
+        It sets `reports` if this task is also to print the diagnosis.
+        """
         failed = bool(end.status or end.stopped or end.lost_output)
         try:
             self.mirror.copy()
             if failed or self.leads:
-                self.mirror.copy_output(self._tasks / f"{self._seat.task}.log")
+                self.mirror.copy_output(self._tasks / f"{self._ids.task}.log")
             self.reports = failed and _claim(self._tasks / _REPORTER)
-            told = TaskEnd(end=end, ranks=self.mirror.ranks(), first=self.reports, time=time.time())
-            folder.write(self._tasks / f"{self._seat.task}.json", msgspec.json.encode(told))
+            mine = TaskEnd(end=end, ranks=self.mirror.ranks(), first=self.reports, time=time.time())
+            folder.write(self._tasks / f"{self._ids.task}.json", msgspec.json.encode(mine))
             return self._after_failure(end) if failed else self._after_success(end)
         except OSError:  # the shared folder is full or has gone, so each task speaks for itself
             self.shared, self.reports = self.own, True
@@ -138,27 +141,27 @@ class Task:
 
     def _after_failure(self, end: End) -> End | None:
         if not self.reports:
-            return self._refreshing(self._await_report())
+            return self._end_if_last(self._await_report())
         self._gather()
         # A signal that ended only this task is its rank's end, and not the job's.
         alone = not (end.signals or end.stopped) and (end.status < 0 or end.status > 128)
-        return self._conclude(replace(end, status=1) if alone else end)
+        return self._save_end(replace(end, status=1) if alone else end)
 
     def _after_success(self, end: End) -> End | None:
         if (self._tasks / _REPORTER).exists():
-            return self._refreshing((self._tasks / _REPORTED).exists())
+            return self._end_if_last((self._tasks / _REPORTED).exists())
         started, ended = self._count()
-        if started == ended < self._seat.tasks:  # the others are late, or have another disk
+        if started == ended < self._ids.tasks:  # the others are late, or have another disk
             time.sleep(QUIET_SECONDS)
             started, ended = self._count()
         if ended < started or (self._tasks / _REPORTER).exists():
             return None
         self.reports = _claim(self._tasks / "reporter-of-success")
-        return self._conclude(end) if self.reports else None
+        return self._save_end(end) if self.reports else None
 
-    def _refreshing(self, reported: bool) -> End | None:
-        """The last task brings report.json up to date, if the report was made without it."""
-        if not reported or self._count()[1] < self._seat.tasks:
+    def _end_if_last(self, reported: bool) -> End | None:
+        """Returns the step's end if this is the last task, and report.json was made without it."""
+        if not reported or self._count()[1] < self._ids.tasks:
             return None
         if not _claim(self._tasks / "complete"):
             return None
@@ -166,29 +169,29 @@ class Task:
             return msgspec.json.decode((self.shared.record / END_FILE).read_bytes(), type=End)
         return None
 
-    def _conclude(self, end: End) -> End:
+    def _save_end(self, end: End) -> End:
         folder.save(self.shared.record / END_FILE, msgspec.json.encode(end))
         return end
 
     def _gather(self) -> None:
-        """Those that wait in a collective will not end before this task has."""
+        """Waits briefly for the other tasks. Those in a collective will not end before this one."""
         began = changed = time.monotonic()
         ended = 0
         while time.monotonic() < min(changed + QUIET_SECONDS, began + GATHER_SECONDS):
             before, ended = ended, self._count()[1]
-            if ended >= self._seat.tasks:
+            if ended >= self._ids.tasks:
                 _claim(self._tasks / "complete")
                 return
             changed = time.monotonic() if ended > before else changed
             time.sleep(0.2)
 
     def _await_report(self) -> bool:
-        """This task's exit may make Slurm end the one that is reporting."""
+        """Waits for the reporting task, which Slurm may kill as soon as this one exits."""
         deadline = time.monotonic() + REPORT_SECONDS
         while not (self._tasks / _REPORTED).exists():
             if time.monotonic() > deadline:
                 return False
-            time.sleep(max(0.1, self._seat.tasks / POLLS_A_SECOND))
+            time.sleep(max(0.1, self._ids.tasks / POLLS_A_SECOND))
         return True
 
     def _count(self) -> tuple[int, int]:

@@ -52,7 +52,10 @@ class Sandbox:
         writable: Sequence[Path],
         refusal: Path | None = None,
     ) -> Iterator[Enclosed]:
-        """Only writes under `writable` persist. `refusal` is written if the job must be ended."""
+        """Yields the sandboxed command. Only writes under `writable` persist.
+
+        The file `refusal` is written if the job must be ended.
+        """
         with scratch_folder() as scratch:
             own = scratch / "job"
             own.mkdir()
@@ -86,7 +89,7 @@ NONE = Sandbox("none", "")
 
 
 def best_available(directory: str = ".") -> Sandbox:
-    """The first kind that works in a real trial, for a job that runs in this folder."""
+    """Returns the first kind of sandbox that passes a real test in the job's folder."""
     choice = os.environ.get(CHOICE, "").strip().lower()
     if choice and choice not in _KINDS:
         raise unknown(f"{CHOICE} value", choice, _KINDS)
@@ -94,24 +97,24 @@ def best_available(directory: str = ".") -> Sandbox:
         return Sandbox("none", f"There is no sandbox because {CHOICE} is none.")
     if sys.platform != "linux":
         return Sandbox("none", "There is no sandbox on this system: it needs Linux.")
-    overlay, refusals = Sandbox("overlay", ""), {}
+    overlay, failures = Sandbox("overlay", ""), {}
     for sandbox, must_write in (
         (overlay, os.access(directory, os.W_OK)),
         (Sandbox("landlock", _LANDLOCK_LIMITS), False),
         (replace(overlay, limits=_READ_ONLY_LIMITS), False),
     ):
         if choice in ("", sandbox.kind):
-            refusals[sandbox.kind] = _refusal(sandbox, directory, must_write)
-            if not refusals[sandbox.kind]:
+            failures[sandbox.kind] = _why_unusable(sandbox, directory, must_write)
+            if not failures[sandbox.kind]:
                 return sandbox
-    reasons = "; ".join(f"{kind}: {why}" for kind, why in refusals.items())
+    reasons = "; ".join(f"{kind}: {why}" for kind, why in failures.items())
     return Sandbox("none", f"There is no sandbox on this system ({reasons}).")
 
 
-def _refusal(sandbox: Sandbox, directory: str, must_write: bool) -> str:
-    """Why this kind does not work here, or "" if it does."""
+def _why_unusable(sandbox: Sandbox, directory: str, must_write: bool) -> str:
+    """Returns why this kind of sandbox does not work here, or "" if it does."""
     canary = Path(directory, f".torchmedic-trial-{secrets.token_hex(4)}").absolute()
-    script = f'(echo spoiled > "$0" && read -r line < "$0") || {"false" if must_write else "true"}'
+    script = f'(echo changed > "$0" && read -r line < "$0") || {"false" if must_write else "true"}'
     # The trial is of the sandbox itself, so the project is not shared even if the job's will be.
     variables = {**os.environ, SHARE: ""}
     try:
@@ -133,5 +136,5 @@ def _refusal(sandbox: Sandbox, directory: str, must_write: bool) -> str:
         return str(error)
     if trial.returncode == 0:
         return ""
-    said = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    return said.partition("not started: ")[2] or said or f"exit status {trial.returncode}"
+    last_line = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    return last_line.partition("not started: ")[2] or last_line or f"exit status {trial.returncode}"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 def private_temp(environment: Mapping[str, str], scratch: Path) -> dict[str, str]:
-    """Variables for a temp folder of the job's own. A warm compile cache stays where it is."""
+    """Returns variables that give the job its own temp folder, and keep a warm compile cache."""
     temp = scratch / "tmp"
     temp.mkdir()
     variables = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(temp))
@@ -25,7 +25,7 @@ def folders(environment: Mapping[str, str]) -> list[str]:
 
 
 def downloads(environment: Mapping[str, str]) -> list[str]:
-    """The job may add to these, but what they hold may be dear to fetch again."""
+    """Returns the download caches. The job may add to them, but not change what they hold."""
     get, cache = environment.get, _user_cache(environment)
     hugging_face = Path(get("HF_HOME") or cache / "huggingface")
     candidates = [
@@ -53,11 +53,11 @@ def _compile_caches(environment: Mapping[str, str]) -> dict[str, Path]:
 
 
 def _is_only_a_cache(folder: Path, environment: Mapping[str, str]) -> bool:
-    """`HF_HUB_CACHE=.` must not open the whole project to writes."""
+    """Whether it is safe to write to: `HF_HUB_CACHE=.` must not open the whole project."""
     if not os.path.isdir(folder):
         return False
-    precious = (Path.cwd(), _home(environment).resolve(), Path(tempfile.gettempdir()).resolve())
-    return not any(path.is_relative_to(folder.resolve()) for path in precious)
+    protected = (Path.cwd(), _home(environment).resolve(), Path(tempfile.gettempdir()).resolve())
+    return not any(path.is_relative_to(folder.resolve()) for path in protected)
 
 
 def _home(environment: Mapping[str, str]) -> Path:

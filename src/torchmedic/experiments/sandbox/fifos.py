@@ -1,4 +1,4 @@
-"""Finds a job that waits at another program's FIFO, of which an overlay shows a dead copy."""
+"""Finds a job that is blocked on another program's FIFO, which an overlay disconnects."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import contextlib
 from pathlib import Path
 
 from torchmedic.experiments.sandbox.guard.calls import Call, numbers
-from torchmedic.supervisor.ending import process_tree
+from torchmedic.supervisor.termination import process_tree
 
 _WAITING = ("wait_for_partner", "fifo_open")  # where the kernel holds such a process
 
 
 def awaited(job: int) -> str:
-    """The path of such a FIFO, or ""."""
+    """Returns the path of the FIFO that the job is blocked on, or ""."""
     for process in process_tree(job):
         with contextlib.suppress(OSError, ValueError):
             if Path(f"/proc/{process.pid}/wchan").read_text() in _WAITING:
@@ -26,5 +26,5 @@ def awaited(job: int) -> str:
 
 
 def _is_a_copy(path: str, pid: int) -> bool:
-    """One that the job has made is not there for us, and one in a shared folder is the same."""
+    """Whether the job sees an overlay's copy of the FIFO, and not its own or a shared one."""
     return Path(path).is_fifo() and not Path(path).samefile(f"/proc/{pid}/root{path}")

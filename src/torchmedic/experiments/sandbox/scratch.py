@@ -23,7 +23,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def _unlock(top: str) -> None:
-    """Overlayfs leaves folders of mode 000, and a job may too."""
+    """Makes all folders removable. Overlayfs leaves some of mode 000, and a job may too."""
     for parent, folders, _ in os.walk(top):
         for name in folders:
             path = os.path.join(parent, name)

@@ -29,12 +29,12 @@ _REMOTE = """
 
 
 def hub_is_offline() -> bool:
-    """By the user's own choice."""
+    """Whether the user has switched the Hugging Face hub off."""
     return os.environ.get(HUB_OFFLINE, "").upper() in ("1", "ON", "YES", "TRUE")
 
 
 def switched_off(environment: Mapping[str, str], scratch: Path, network: bool) -> dict[str, str]:
-    """A tracker that has no switch is pointed at `scratch`."""
+    """Returns the variables with trackers off. One that has no switch writes to `scratch`."""
     remote = _REMOTE.split()
     return {
         **{name: value for name, value in environment.items() if name not in remote},

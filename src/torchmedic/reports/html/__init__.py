@@ -1,4 +1,4 @@
-"""report.html, and the findings for a notebook's cell."""
+"""Renders report.html, and the findings for a notebook's cell."""
 
 from __future__ import annotations
 
@@ -34,29 +34,20 @@ from torchmedic.reports.redaction import redacted
 
 __all__ = ["Context", "as_fragment", "as_html", "prepare"]
 
-LONGEST_SUBJECT = 300
+MAX_SUBJECT_LENGTH = 300
 # The facts that a page shows. No other reaches its sections, since only these are redacted.
-DRAWN: tuple[type[Fact], ...] = (
-    Curve,
-    NonFinite,
-    Series,
-    Position,
-    Collective,
-    CollectiveCounters,
-    RankTiming,
-)
-DRAWN += (GrowingVariable, MemoryUse, MemoryTimeline, Timing, Setting)
+DRAWN: tuple[type[Fact], ...] = (Curve, NonFinite, Series, Position, Collective, CollectiveCounters)
+DRAWN += (RankTiming, GrowingVariable, MemoryUse, MemoryTimeline, Timing, Setting)
 
 
 def as_html(
     diagnosis: Diagnosis, evidence: Evidence, charts: bool = True, context: Context | None = None
 ) -> str:
-    """One file that needs no network. Without `charts` it holds no script."""
-    diagnosis, context, drawn = redacted(
-        (diagnosis, context or Context(), _drawn(evidence)), evidence
-    )
+    """Returns a page that needs no network. Without `charts` it holds no script."""
+    drawn = [fact for kind in DRAWN for fact in evidence.of(kind)]
+    diagnosis, context, drawn = redacted((diagnosis, context or Context(), drawn), evidence)
     evidence, plots, gaps = Evidence(drawn), Plots(charts), list(diagnosis.gaps)
-    sections = _sections(_only(diagnosis, context.pictured), evidence, plots, gaps)
+    sections = _sections(_for_source(diagnosis, context.pictured), evidence, plots, gaps)
     redraw = ""
     if plots.left_out and charts:
         gaps.append("the charts were left out, because plotly is not installed")
@@ -71,8 +62,8 @@ def as_html(
         verdict=verdict,
         tone=tone,
         version=__version__,
-        subject=wording.shortened(context.subject, LONGEST_SUBJECT),
-        particulars=heading.particulars(diagnosis, evidence, context),
+        subject=wording.shortened(context.subject, MAX_SUBJECT_LENGTH),
+        details=heading.details(diagnosis, evidence, context),
         listings=functools.partial(listings, excerpts=context.excerpts or {}),
         scanned=diagnosis.scan and coverage(diagnosis.scan),
         gaps=list(phrases.gaps(gaps)),
@@ -86,24 +77,20 @@ def as_html(
 
 
 def as_fragment(diagnosis: Diagnosis) -> str:
-    """The findings alone, with styles that touch nothing around them, and no script."""
+    """Returns the findings alone, with scoped styles and no script."""
     diagnosis, shown = redacted(diagnosis), functools.partial(listings, excerpts={})
     verdict = phrases.nothing_found(diagnosis)
     return str(render("fragment.html", diagnosis=diagnosis, listings=shown, verdict=verdict))
 
 
 def prepare() -> None:
-    """Compile what every page needs, for a caller who has time now and none later."""
+    """Compiles the common templates ahead, for a caller that has no time to spare later."""
     for name in ("page.html", "findings.html", "sources.html", "curves.html"):
         environment().get_template(name)
 
 
-def _drawn(evidence: Evidence) -> list[Fact]:
-    return [fact for kind in DRAWN for fact in evidence.of(kind)]
-
-
-def _only(diagnosis: Diagnosis, source: str) -> Diagnosis:
-    """Another run's fault must not be marked on this one's curve, nor blame its ranks."""
+def _for_source(diagnosis: Diagnosis, source: str) -> Diagnosis:
+    """Keeps one run's findings, so that another run's fault is not drawn on its charts."""
     for verdict in diagnosis.sources:
         if verdict.source == source:
             diagnosis = replace(diagnosis, outcome=verdict.outcome, steps=verdict.steps)
@@ -114,7 +101,7 @@ def _only(diagnosis: Diagnosis, source: str) -> Diagnosis:
 def _sections(
     diagnosis: Diagnosis, evidence: Evidence, plots: Plots, gaps: list[str]
 ) -> list[Markup]:
-    """The pictures that explain this case, the nearest to its first finding first."""
+    """Renders the chart sections, the one most relevant to the first finding first."""
     about_memory = any("memory" in finding.code for finding in diagnosis.findings[:1])
     parts = [ranks, memory, growth, timing] if about_memory else [ranks, timing, memory, growth]
     parts = [curves, *parts] if evidence.of(NonFinite) else [*parts, curves]

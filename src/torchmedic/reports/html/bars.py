@@ -15,8 +15,8 @@ class Segment(NamedTuple):
     amount: str
 
 
-class Bar(NamedTuple):
-    """One of several that are compared."""
+class StackedBar(NamedTuple):
+    """One of several bars that are compared."""
 
     name: str
     length: float  # against the longest

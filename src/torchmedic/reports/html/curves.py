@@ -1,4 +1,4 @@
-"""The loss and the learning rate, with the failing step marked."""
+"""Draws the loss and the learning rate, with the failing step marked."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from torchmedic.reports.html.palette import BLUE, GREEN, VERMILION, faded
 from torchmedic.reports.html.plots import Plots, Spec
 from torchmedic.reports.html.templating import render
 
-MIN_POINTS, MIN_BEFORE_NAN = 10, 2  # fewer show no course
+MIN_POINTS, MIN_BEFORE_NAN = 10, 2  # fewer show no trend
 MAX_MARKERS = 60
 LOG_RATIO = 200  # over a wider range a linear axis flattens all but the top
 CLOSE_UP_STEPS = 30
@@ -30,7 +30,7 @@ Mark = tuple[int, str]
 
 
 def section(diagnosis: Diagnosis, evidence: Evidence, charts: Plots) -> Markup:
-    """One chart for each model."""
+    """Renders one chart for each model."""
     blamed = {rank for finding in diagnosis.findings[:1] for rank in finding.ranks}
     curves = sorted(
         evidence.of(Curve), key=lambda each: (each.origin.rank in blamed, len(each.points))
@@ -87,7 +87,7 @@ def _chart(
 
 
 def _printed(series: Sequence[Series]) -> Markup:
-    """A log yields only the few readings before the first bad one, which a table shows best."""
+    """Renders a table of the few values that a log shows before the first non-finite one."""
     shown = [each for each in series if len(each.earlier) >= MIN_BEFORE_NAN][:MAX_SERIES]
     return render("curves.html", series=shown) if shown else Markup()
 
@@ -102,7 +102,7 @@ def _points(alert: NonFinite | None) -> list[Point]:
 
 
 def _mark(diagnosis: Diagnosis) -> Mark | None:
-    """A warning's step is only where it was noticed."""
+    """Returns the step to mark as the failure. A warning's step is only where it was noticed."""
     for finding in diagnosis.findings:
         if finding.step is not None and (
             finding.severity == "error" or finding.code == "non-finite"
@@ -113,11 +113,11 @@ def _mark(diagnosis: Diagnosis) -> Mark | None:
 
 
 def _ceiling(points: Sequence[Point]) -> float | None:
-    """Where to cut off a last explosion, so that the course before it can still be seen."""
+    """Returns where to clip a final explosion, so that the curve before it can still be seen."""
     if points[-1].step - points[0].step < 2 * CLOSE_UP_STEPS:
         return None
-    calm = [point for point in points if point.step < points[-1].step - CLOSE_UP_STEPS]
-    ceiling = HEADROOM * max(point.high for point in calm)
+    earlier = [point for point in points if point.step < points[-1].step - CLOSE_UP_STEPS]
+    ceiling = HEADROOM * max(point.high for point in earlier)
     is_cut = min(point.low for point in points) > 0 and points[-1].high > LOG_RATIO * ceiling
     return ceiling if is_cut else None
 

@@ -1,4 +1,4 @@
-"""Sets the ranks against the collectives in which they stopped."""
+"""Works out each rank's state in each of the collectives in which ranks stopped."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from torchmedic.probe.schema.positions import (
 
 WORLD = "0"  # the default group's name
 MAX_COLUMNS = 6
-MAX_EARLIER = 2  # finished collectives, shown for their rhythm where there is room
-MAX_WEIGHED = 8  # ranks at fault by which the columns are chosen
+MAX_EARLIER = 2  # finished collectives, shown for context where there is room
+MAX_BLAMED = 8  # ranks at fault by which the columns are chosen
 
 # other: waiting in a different call. outside: not a member of the group.
 State = Literal["finished", "waiting", "other", "absent", "unknown", "outside"]
@@ -57,14 +57,14 @@ class Grid:
                     self._lowest[group.name] = min(lowest, group.reached)
 
     def columns(self, blamed: Collection[int]) -> list[Column]:
-        """First those that a rank at fault is missing from, then those that any rank is."""
+        """Chooses the collectives: first those that lack a blamed rank, then any rank."""
         waiters = Counter(
-            column for position in self.at.values() for column in self._stops(position)
+            column for position in self.at.values() for column in self._blocking(position)
         )
-        weighed = sorted(blamed)[:MAX_WEIGHED]
+        considered = sorted(blamed)[:MAX_BLAMED]
 
         def weight(column: Column) -> tuple[bool, bool, bool, int]:
-            states = {self.cell(rank, column).state for rank in weighed}
+            states = {self.cell(rank, column).state for rank in considered}
             lacking = self._lowest.get(column.group, column.sequence) < column.sequence
             return "absent" in states, "waiting" in states, lacking, waiters[column]
 
@@ -108,8 +108,8 @@ class Grid:
             return group in (WORLD, "")
         return any(rank in range(first, stop, max(stride, 1)) for first, stop, stride in runs)
 
-    def _stops(self, position: Position) -> list[Column]:
-        """Its oldest unfinished collective, and in each group the first that lacks a member."""
+    def _blocking(self, position: Position) -> list[Column]:
+        """Returns the oldest unfinished collective, and each group's first that lacks a member."""
         numbered = [Column(call.group, call.sequence) for call in position.pending if call.sequence]
         lacking: dict[str, Column] = {}
         for column in numbered:
@@ -124,24 +124,24 @@ def _operands(call: CollectiveCall) -> str:
 
 
 def _from_log(evidence: Evidence) -> dict[int, Position]:
-    """A watchdog's lines say who waited in which collective, and how far the others had come."""
+    """Builds the ranks' positions from the lines of NCCL's watchdog."""
     timeouts = [each for each in evidence.of(Collective) if each.sequence and not each.in_subgroup]
     groups = {each.group for each in timeouts if each.group}
     sole = "" if len(groups) > 1 else min(groups, default="")  # not every line names its group
     found: dict[int, Position] = {}
-    # A standing names no group, so it counts only where there is a single one.
+    # The counters name no group, so they count only where there is a single one.
     if (
         timeouts
         and len(groups) < 2
         and not any(each.in_subgroup for each in evidence.of(Collective))
     ):
-        for standing in evidence.of(CollectiveCounters):
-            unfinished = CollectiveCall(operation="", group=sole, sequence=standing.completed + 1)
+        for counters in evidence.of(CollectiveCounters):
+            unfinished = CollectiveCall(operation="", group=sole, sequence=counters.completed + 1)
             position = Position(
-                pending=(unfinished,) * (standing.enqueued > standing.completed),
-                groups=(ProcessGroup(name=sole, reached=standing.enqueued),),
+                pending=(unfinished,) * (counters.enqueued > counters.completed),
+                groups=(ProcessGroup(name=sole, reached=counters.enqueued),),
             )
-            found.update(dict.fromkeys(standing.origin.ranks, position))
+            found.update(dict.fromkeys(counters.origin.ranks, position))
     for timeout in reversed(timeouts):  # a rank's first timeout prevails
         call = CollectiveCall(
             operation=timeout.operation,

@@ -1,4 +1,4 @@
-"""What `run` saw of the memory, for a job that leaked or ran out of it."""
+"""Draws the memory use that `run` recorded, for a job that leaked or ran out of memory."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from torchmedic.reports.html.templating import render
 
 CODES = ("memory-leak", "host-out-of-memory", "gpu-out-of-memory")
 MIN_READINGS = 3
-NEAR = 3  # a limit of more than this many times the use would flatten the line
+MAX_LIMIT_RATIO = 3  # a limit of more than this many times the use would flatten the line
 
 
 def section(diagnosis: Diagnosis, evidence: Evidence, charts: Plots) -> Markup:
@@ -27,36 +27,36 @@ def section(diagnosis: Diagnosis, evidence: Evidence, charts: Plots) -> Markup:
     on_host = finding.code == "host-out-of-memory" or (
         finding.code == "memory-leak" and (largest is None or largest.device == HOST)
     )
-    footprint = max(
+    use = max(
         (each for each in evidence.of(MemoryUse) if (each.device == HOST) == on_host),
         key=lambda each: (each.origin.rank in finding.ranks, each.used),
         default=None,
     )
-    if footprint is None or not footprint.used:
+    if use is None or not use.used:
         return Markup()
-    census, chart = footprint.census, _history(footprint, charts)
-    if not (chart or census):
+    breakdown, chart = use.census, _history(use, charts)
+    if not (chart or breakdown):
         return Markup()
     held = {}
-    if census:
-        held = {name: getattr(census, name) for name in ("parameters", "optimizer", "gradients")}
-        held["variables"] = sum(variable.bytes for variable in census.variables)
+    if breakdown:
+        held = {name: getattr(breakdown, name) for name in ("parameters", "optimizer", "gradients")}
+        held["variables"] = sum(variable.bytes for variable in breakdown.variables)
     return render(
         "growth.html",
-        footprint=footprint,
+        use=use,
         chart=chart,
-        census=census,
+        breakdown=breakdown,
         held=segments(held, lambda count: units.size(int(count))),
         total=sum(held.values()),
     )
 
 
-def _history(footprint: MemoryUse, charts: Plots) -> Markup:
-    readings = sorted(dict(footprint.history).items())
+def _history(use: MemoryUse, charts: Plots) -> Markup:
+    readings = sorted(dict(use.history).items())
     if len(readings) < MIN_READINGS:
         return Markup()
-    most = max(used for _, used in readings)
-    unit, scale = units.size_unit(most)
+    peak = max(used for _, used in readings)
+    unit, scale = units.size_unit(peak)
     trace = {
         "x": [step for step, _ in readings],
         "y": [round(used / scale, 3) for _, used in readings],
@@ -71,10 +71,10 @@ def _history(footprint: MemoryUse, charts: Plots) -> Markup:
         "xaxis": plots.step_axis(readings[0][0], readings[-1][0]),
         "yaxis": plots.axis(unit, rangemode="tozero", nticks=6),
     }
-    if footprint.room and 0 < footprint.room.limit < NEAR * most:
-        height = footprint.room.limit / scale
+    if use.room and 0 < use.room.limit < MAX_LIMIT_RATIO * peak:
+        height = use.room.limit / scale
         across = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": height, "y1": height}
         layout["shapes"] = [{**across, "line": {"color": VERMILION, "width": 1.5, "dash": "dash"}}]
-        words = plots.flag(0, f"limit {units.size(footprint.room.limit)}", VERMILION, False)
+        words = plots.flag(0, f"limit {units.size(use.room.limit)}", VERMILION, False)
         layout["annotations"] = [{**words, "xref": "paper", "yref": "y", "y": height}]
     return charts.add("the memory in use, by step", [trace], layout, 260)

@@ -1,4 +1,4 @@
-"""What the top of the page says."""
+"""Words the top of the page."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _STAMP = re.compile(r"T(\d\d:\d\d):\d\d.*")
 
 
 class Context(NamedTuple):
-    """What a page shows beside the diagnosis, and only its caller can find out."""
+    """What a page shows beside the diagnosis, which only its caller can know."""
 
     subject: str = ""  # the command, or the files that were read
     started: str = ""
@@ -26,7 +26,7 @@ class Context(NamedTuple):
 
 
 def verdict(diagnosis: Diagnosis, subject: str = "") -> tuple[str, str]:
-    """The headline, and its tone."""
+    """Returns the headline and its tone."""
     counts = Counter(finding.severity for finding in diagnosis.findings)
     found = wording.listed(wording.count(counts[s], s) for s in SEVERITIES if counts[s])
     if diagnosis.replay and not diagnosis.findings:
@@ -48,7 +48,7 @@ def verdict(diagnosis: Diagnosis, subject: str = "") -> tuple[str, str]:
     return nothing[0].upper() + nothing[1:], "note"
 
 
-def particulars(diagnosis: Diagnosis, evidence: Evidence, context: Context) -> list[str]:
+def details(diagnosis: Diagnosis, evidence: Evidence, context: Context) -> list[str]:
     versions = ((name, evidence.setting(name.lower())) for name in ("torch", "Python"))
     return [
         *([wording.count(diagnosis.steps, "step")] if diagnosis.steps is not None else ()),

@@ -1,4 +1,4 @@
-"""A step's time as a tree of the user's lines, each as wide as its share."""
+"""Builds an icicle chart of a step: a tree of the user's lines, each as wide as its time."""
 
 from __future__ import annotations
 
@@ -54,9 +54,9 @@ def icicle(time: Time, blamed: Collection[tuple[str, int]]) -> Tile | None:
     return root
 
 
-def _prune(tile: Tile, least: float) -> None:
+def _prune(tile: Tile, min_seconds: float) -> None:
     ordered = sorted(tile.children.items(), key=lambda pair: -pair[1].seconds)
-    tile.children = {key: child for key, child in ordered if child.seconds > least}
+    tile.children = {key: child for key, child in ordered if child.seconds > min_seconds}
     for child in tile.children.values():
         child.share = child.seconds / tile.seconds
-        _prune(child, least)
+        _prune(child, min_seconds)

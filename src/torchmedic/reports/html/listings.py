@@ -1,4 +1,4 @@
-"""A finding's source lines, one listing for each file."""
+"""Builds a finding's source listings, one for each file."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torchmedic.model.findings import Finding, Place
 from torchmedic.reports import phrases
 
-LONGEST_NEIGHBOUR = 200  # characters
+MAX_CONTEXT_LENGTH = 200  # characters
 
 # For a file and a line: the lines around it by number, with their indentation.
 Excerpts = Mapping[tuple[str, int], Mapping[int, str]]
@@ -45,7 +45,7 @@ def _listing(places: list[Place], location: Place | None, excerpts: Excerpts) ->
     texts: dict[int, str] = {}
     for place in places:
         for number, text in excerpts.get((place.file, place.line), {}).items():
-            texts[number] = text.expandtabs(4)[:LONGEST_NEIGHBOUR]
+            texts[number] = text.expandtabs(4)[:MAX_CONTEXT_LENGTH]
     margin = min((_indent(text) for text in texts.values() if text.strip()), default=0)
     lines = {number: SourceLine(number, text[margin:]) for number, text in texts.items()}
     for place in reversed(places):  # the location's mark prevails
@@ -55,7 +55,7 @@ def _listing(places: list[Place], location: Place | None, excerpts: Excerpts) ->
         role = "location" if place is location else "related"
         before, marked, after = _pieces(place)
         lines[place.line] = SourceLine(place.line, indent + before, marked, after, role, labels)
-    for number, line in list(lines.items()):  # a blank line at either end of a stretch says nothing
+    for number, line in list(lines.items()):  # drop blank lines at an excerpt's ends
         if not (line.role or line.before or (number - 1 in lines and number + 1 in lines)):
             del lines[number]
     shown = [

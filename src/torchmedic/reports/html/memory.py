@@ -1,4 +1,4 @@
-"""What holds the memory: at the peak, over time, by rank and by line."""
+"""Draws what holds the memory: at the peak, over time, by rank and by line."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torchmedic.model.findings import Diagnosis
 from torchmedic.model.usage import Memory, MemoryTimeline
 from torchmedic.reports import units, usage
 from torchmedic.reports.html import plots
-from torchmedic.reports.html.bars import Bar, Segment, segments
+from torchmedic.reports.html.bars import Segment, StackedBar, segments
 from torchmedic.reports.html.palette import VERMILION, colours, faded
 from torchmedic.reports.html.plots import Plots
 from torchmedic.reports.html.templating import render
@@ -34,6 +34,7 @@ def section(diagnosis: Diagnosis, evidence: Evidence, charts: Plots) -> Markup:
         if (each.memory.device, each.memory.peak_bytes) == own and len(each.moments) > 1
     )
     timeline = max(timelines, key=lambda each: each.origin.rank == memory.rank, default=None)
+    sizes = timeline.sizes if timeline else {}
     return render(
         "memory.html",
         memory=memory,
@@ -41,18 +42,10 @@ def section(diagnosis: Diagnosis, evidence: Evidence, charts: Plots) -> Markup:
         categories=_segments(memory.at_peak),
         chart=timeline and _timeline(timeline, charts),
         steps=timeline and 0 < len(timeline.step_starts) <= MAX_STEP_RULES,
-        layers=[name for name in _stacked(timeline.sizes) if any(timeline.sizes[name])]
-        if timeline
-        else [],
+        layers=[name for name in _stacked(sizes) if any(sizes[name])],
         ranks=_bars(memory),
         largest=memory.largest[:MAX_ROWS],
-        colours=colours(
-            [
-                *(timeline.sizes if timeline else ()),
-                *memory.at_peak,
-                *(held.category for held in memory.largest),
-            ]
-        ),
+        colours=colours([*sizes, *memory.at_peak, *(held.category for held in memory.largest)]),
     )
 
 
@@ -65,11 +58,11 @@ def _segments(at_peak: Mapping[str, int]) -> list[Segment]:
     return segments(parts, lambda held: units.size(int(held)))
 
 
-def _bars(memory: Memory) -> list[Bar]:
+def _bars(memory: Memory) -> list[StackedBar]:
     groups = usage.alike_memories(memory.ranks)[:MAX_BARS]
     fullest = max((group[0].peak_bytes for group in groups), default=0) or 1
     return [
-        Bar(
+        StackedBar(
             usage.named(group, memory.device != "cpu"),
             group[0].peak_bytes / fullest,
             units.size(group[0].peak_bytes),

@@ -19,7 +19,7 @@ _NAMED = {name: colour for colour, names in _MEANINGS.items() for name in names}
 
 
 def colours(names: Iterable[str]) -> dict[str, str]:
-    """A name keeps its colour from page to page; a new one takes a colour that is free."""
+    """Assigns colours. A known name always gets the same one, and a new name a free one."""
     names = list(dict.fromkeys(names))
     taken = {_NAMED.get(name) for name in names}
     free = (each for each in (BLUE, SKY, GREEN, PINK, YELLOW, VERMILION) if each not in taken)

@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 from markupsafe import Markup
 
+from torchmedic.reports.control_characters import printable
 from torchmedic.reports.html.templating import asset
-from torchmedic.reports.plain import inert
 
 Spec = dict[str, Any]
 
@@ -40,7 +40,7 @@ class Plots:
         self._figures: list[Spec] = []
 
     def add(self, description: str, traces: list[Spec], layout: Spec, height: int) -> Markup:
-        """Returns the element in which it will be drawn, or nothing on a page without charts."""
+        """Adds a chart, and returns its element, or nothing on a page without charts."""
         if self.library is None:
             self.left_out = True
             return Markup()
@@ -51,7 +51,7 @@ class Plots:
         ).format(len(self._figures) - 1, description, description)
 
     def scripts(self) -> tuple[Markup, str]:
-        """The elements for the page's end, and a policy that lets no other script run."""
+        """Returns the page's script elements, and a policy that lets no other script run."""
         if self.library is None or not self._figures:
             return Markup(), f"{_POLICY}; img-src data:"
         sources = [self.library.read_text(encoding="utf-8"), str(asset("charts.js"))]
@@ -64,8 +64,8 @@ class Plots:
 
 
 def label(text: str) -> str:
-    """plotly reads links and other tags in every label."""
-    return inert(text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    """Escapes the text, since plotly reads links and other tags in every label."""
+    return printable(text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
 def axis(title: str = "", **settings: object) -> Spec:
@@ -99,7 +99,7 @@ def rule_at(x: float, colour: str, dash: str = "dot", width: float = 1.0) -> Spe
 
 
 def flag(x: float, text: str, colour: str, leftwards: bool) -> Spec:
-    """A label at the top of a rule."""
+    """Returns a label for the top of a vertical line."""
     return {
         "x": x,
         "y": 1,
@@ -113,7 +113,7 @@ def flag(x: float, text: str, colour: str, leftwards: bool) -> Spec:
 
 
 def _library() -> Path | None:
-    """Found without importing plotly, which is slow."""
+    """Finds plotly's JavaScript without importing plotly, which is slow."""
     found = importlib.util.find_spec("plotly")
     folders = (found and found.submodule_search_locations) or ()
     paths = (Path(folder, "package_data", "plotly.min.js") for folder in folders)

@@ -1,4 +1,4 @@
-"""The grid of ranks by collective, in a size that does not grow with the job."""
+"""Draws the grid of ranks by collective, in a size that does not grow with the job."""
 
 from __future__ import annotations
 
@@ -34,15 +34,15 @@ ACTIVITIES = {
 }
 
 
-class Row(NamedTuple):
+class RankRow(NamedTuple):
     cells: tuple[Cell, ...]
     blamed: bool
-    doing: str
+    activity: str
     frame: Frame | None
 
 
-class Map(NamedTuple):
-    """One square for each rank, or for every few."""
+class RankMap(NamedTuple):
+    """A picture with one square for each rank, or for every few."""
 
     across: int
     down: int
@@ -59,32 +59,32 @@ def section(diagnosis: Diagnosis, evidence: Evidence, _charts: Plots) -> Markup:
     columns = grid.columns(blamed)
     ranks = sorted({*grid.at, *blamed})
     if len(blamed) == len(ranks):
-        blamed = set()  # pointing at all is pointing at none
+        blamed = set()  # blaming every rank tells nothing
     # Elsewhere sizes may rightly differ, and would give each rank a row of its own.
     with_operands = diagnosis.findings[0].code == "collective-mismatch"
-    rows: dict[Row, list[int]] = defaultdict(list)
+    rows: dict[RankRow, list[int]] = defaultdict(list)
     for rank in ranks:
         cells = tuple(grid.cell(rank, column, with_operands) for column in columns)
-        rows[Row(cells, rank in blamed, *_standing(grid.at.get(rank)))].append(rank)
+        rows[RankRow(cells, rank in blamed, *_activity_and_frame(grid.at.get(rank)))].append(rank)
     if len(rows) < 2 or not (columns or diagnosis.outcome == "hung") or not grid.at:
         return Markup()
     ordered = sorted(rows, key=lambda row: (not row.blamed, -len(rows[row])))
     kept = sorted(ordered[:MAX_ROWS], key=rows.__getitem__)
-    shown = [(rows[row], _set_apart(row, rows)) for row in kept]
+    shown = [(rows[row], _mark_mismatches(row, rows)) for row in kept]
     return render(
         "ranks.html",
         columns=[(column, _group_name(column, grid)) for column in columns],
         rows=shown,
         left_out=sum(len(rows[row]) for row in ordered[MAX_ROWS:]),
         count=len(ranks),
-        standings=any(row.doing or row.frame for row in rows),
+        has_locations=any(row.activity or row.frame for row in rows),
         states={cell.state for _, row in shown for cell in row.cells},
         map=_map(rows, ranks[-1] + 1, grid) if len(ranks) >= MIN_FOR_MAP else None,
     )
 
 
-def _set_apart(row: Row, rows: Iterable[Row]) -> Row:
-    """Mark where a rank at fault waits in another call than the ranks that are not."""
+def _mark_mismatches(row: RankRow, rows: Iterable[RankRow]) -> RankRow:
+    """Marks the cells in which a blamed rank waits in another call than the other ranks."""
     if not row.blamed:
         return row
     cells = list(row.cells)
@@ -103,18 +103,18 @@ def _group_name(column: Column, grid: Grid) -> tuple[str, str]:
     return f"group {column.group}", description.replace("_", " ")[:60]
 
 
-def _standing(position: Position | None) -> tuple[str, Frame | None]:
+def _activity_and_frame(position: Position | None) -> tuple[str, Frame | None]:
     if position is None:
         return "", None
     first = position.pending[0] if position.pending else None
     frame = position.own_frame or (deepest_own(first.frames) if first else None)
-    doing = ACTIVITIES.get(position.activity, "")
-    if first and not first.sequence and not doing:
-        doing = f"in {first.operation}"
-    return doing, frame and Frame(file=frame.file, line=frame.line, code=frame.code)
+    activity = ACTIVITIES.get(position.activity, "")
+    if first and not first.sequence and not activity:
+        activity = f"in {first.operation}"
+    return activity, frame and Frame(file=frame.file, line=frame.line, code=frame.code)
 
 
-def _map(rows: dict[Row, list[int]], world: int, grid: Grid) -> Map:
+def _map(rows: dict[RankRow, list[int]], world: int, grid: Grid) -> RankMap:
     each = math.ceil(world / MAX_SQUARES)
     across = 128 if world > 1024 else 64
     states = ("unknown", "finished", "waiting", "absent", "blamed")  # a square shows its worst
@@ -129,4 +129,4 @@ def _map(rows: dict[Row, list[int]], world: int, grid: Grid) -> Map:
     for at, worst in enumerate(squares):
         paths[states[worst]].append(f"M{at % across * 5} {at // across * 5}h4v4h-4z")
     joined = {state: "".join(paths[state]) for state in reversed(states) if state in paths}
-    return Map(across, math.ceil(len(squares) / across), each, joined)
+    return RankMap(across, math.ceil(len(squares) / across), each, joined)

@@ -11,8 +11,8 @@ from markupsafe import Markup
 
 from torchmedic.model import wording
 from torchmedic.reports import phrases, units
-from torchmedic.reports.homes import without_homes
-from torchmedic.reports.plain import inert
+from torchmedic.reports.control_characters import printable
+from torchmedic.reports.home_folders import without_homes
 
 FOLDER = Path(__file__).with_name("templates")
 _CODE_SPAN = re.compile(r"`([^`]+)`")
@@ -45,16 +45,16 @@ def environment() -> jinja2.Environment:
 
 
 def prose(text: str) -> Markup:
-    """Backticks mark code, and nothing else is markup."""
-    parts = enumerate(_CODE_SPAN.split(without_homes(inert(text))))
+    """Escapes the text, and turns backticks into code elements."""
+    parts = enumerate(_CODE_SPAN.split(without_homes(printable(text))))
     return Markup().join(Markup("<code>{}</code>").format(p) if at % 2 else p for at, p in parts)
 
 
 def width(part: float, whole: float = 1.0) -> str:
-    """A share as a length in CSS."""
+    """Formats a share as a CSS length."""
     return f"{min(max(0.0, 100 * part / whole if whole else 0.0), 100.0):.2f}%"
 
 
 def _shown(value: object) -> object:
-    """A direction override would reorder the page, and a lone surrogate cannot be saved."""
-    return without_homes(inert(value)) if type(value) is str else value
+    """Cleans each value: a direction override would reorder the page, a surrogate break it."""
+    return without_homes(printable(value)) if type(value) is str else value

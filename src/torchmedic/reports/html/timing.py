@@ -1,4 +1,4 @@
-"""Where a step's time goes: by phase, step, rank, line, module and kernel."""
+"""Draws where a step's time goes: by phase, step, rank, line, module and kernel."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torchmedic.model.usage import Spent, Time, Timing
 from torchmedic.probe.schema.replicas import RankTiming
 from torchmedic.reports import units, usage
 from torchmedic.reports.html import plots
-from torchmedic.reports.html.bars import Bar, segments
+from torchmedic.reports.html.bars import StackedBar, segments
 from torchmedic.reports.html.icicle import icicle
 from torchmedic.reports.html.palette import colours
 from torchmedic.reports.html.plots import Plots
@@ -29,7 +29,7 @@ def section(diagnosis: Diagnosis, evidence: Evidence, charts: Plots) -> Markup:
     blamed = {rank for finding in diagnosis.findings for rank in finding.ranks}
     time = diagnosis.time
     if time is None:
-        return _paces(diagnosis, evidence.of(RankTiming), blamed)
+        return _rank_timings(diagnosis, evidence.of(RankTiming), blamed)
     timing = next((each for each in evidence.of(Timing) if each.origin.rank == time.rank), None)
     places = {(f.location.file, f.location.line) for f in diagnosis.findings if f.location}
     return render(
@@ -41,23 +41,23 @@ def section(diagnosis: Diagnosis, evidence: Evidence, charts: Plots) -> Markup:
         colours=colours(time.shares),
         ranks=_bars(time.ranks, blamed),
         icicle=icicle(time, places),
-        lines=_dearest(usage.by_line(time.lines)),
-        modules=_dearest(usage.telling_modules(time.modules)),
-        kernels=_dearest(time.kernels),
+        lines=_slowest(usage.by_line(time.lines)),
+        modules=_slowest(usage.without_wrappers(time.modules)),
+        kernels=_slowest(time.kernels),
     )
 
 
-def _dearest(spent: Sequence[Spent]) -> list[Spent]:
+def _slowest(spent: Sequence[Spent]) -> list[Spent]:
     return sorted(spent, key=lambda each: -each.seconds)[:MAX_ROWS]
 
 
-def _bars(ranks: Sequence[Time], blamed: set[int]) -> list[Bar]:
+def _bars(ranks: Sequence[Time], blamed: set[int]) -> list[StackedBar]:
     few = len(ranks) <= MAX_SINGLE_RANKS
     groups = [[time] for time in ranks] if few else usage.alike_times(ranks)
     means = [usage.mean_time(group) for group in groups]
     longest = max((mean.step_seconds for mean in means), default=0.0) or 1.0
     return [
-        Bar(
+        StackedBar(
             usage.named(group),
             mean.step_seconds / longest,
             units.time(mean.step_seconds),
@@ -68,17 +68,17 @@ def _bars(ranks: Sequence[Time], blamed: set[int]) -> list[Bar]:
     ]
 
 
-def _paces(diagnosis: Diagnosis, paces: Sequence[RankTiming], blamed: set[int]) -> Markup:
-    """What `run` sampled of each rank, if one of them holds up the others."""
+def _rank_timings(diagnosis: Diagnosis, timings: Sequence[RankTiming], blamed: set[int]) -> Markup:
+    """Draws each rank's sampled step time, if there is a straggler."""
     if not any(finding.code == "straggler" for finding in diagnosis.findings):
         return Markup()
     times = {}
-    for pace in sorted(paces, key=lambda pace: pace.looks):  # a rank's longest launch prevails
-        doings = ("working", "loading", "waiting")
-        spent = {doing: sum(getattr(each, doing) for each in pace.stretches) for doing in doings}
-        total, steps = sum(spent.values()), sum(each.steps for each in pace.stretches)
-        if total and steps and (rank := pace.origin.rank) is not None:
-            shares = {doing: seconds / total for doing, seconds in spent.items()}
+    for timing in sorted(timings, key=lambda each: each.looks):  # a rank's longest launch wins
+        kinds = ("working", "loading", "waiting")
+        spent = {kind: sum(getattr(each, kind) for each in timing.stretches) for kind in kinds}
+        total, steps = sum(spent.values()), sum(each.steps for each in timing.stretches)
+        if total and steps and (rank := timing.origin.rank) is not None:
+            shares = {activity: seconds / total for activity, seconds in spent.items()}
             times[rank] = Time(step_seconds=total / steps, shares=shares, rank=rank)
     bars = _bars([times[rank] for rank in sorted(times)], blamed)
     return render("timing.html", time=None, ranks=bars) if len(bars) > 1 else Markup()

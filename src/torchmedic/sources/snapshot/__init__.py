@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from torchmedic.model.evidence import Evidence
 from torchmedic.sources.options import ReadOptions
 
-# A pickled dict by its first key or, before torch 2.0, a bare list by its first segment's keys.
+# A pickled dict by its first key, or `memory_snapshot()`'s list by its first segment's keys.
 _OPENING = re.compile(
     rb"\x80.(?:\x95.{8})?(?:\}.{1,12}(?:segments|device_traces|allocator_settings)"
     rb"|\].{1,200}total_size.{1,100}allocated_size)",

@@ -1,4 +1,4 @@
-"""The forms that a snapshot has had since torch 1.13, and one device's part of it."""
+"""The schema of a CUDA memory snapshot, split by device."""
 
 from __future__ import annotations
 
@@ -13,22 +13,22 @@ ROUNDING = 512  # the allocator hands out multiples of this
 Amount = Annotated[int, Meta(ge=0, le=2**63 - 1)]  # bytes or microseconds, in torch's 64 bits
 
 
-class Block(Struct, gc=False):
+class SegmentBlock(Struct, gc=False):
     size: Amount
     state: str
     address: int
     frames: Any = ()
 
 
-class Segment(Struct, gc=False):
+class MemorySegment(Struct, gc=False):
     address: int
     total_size: Amount
-    blocks: list[Block]
+    blocks: list[SegmentBlock]
     device: int = 0
     is_expandable: bool = False
 
 
-class Entry(Struct, gc=False):
+class TraceEntry(Struct, gc=False):
     action: str
     addr: int = 0
     size: Amount = 0
@@ -45,28 +45,28 @@ class Annotation(Struct, gc=False):
 
 
 class _Snapshot(Struct):
-    segments: list[Segment]
-    device_traces: list[list[Entry]] = []
+    segments: list[MemorySegment]
+    device_traces: list[list[TraceEntry]] = []
     external_annotations: list[Annotation] = []
 
 
-class Device(NamedTuple):
+class DeviceData(NamedTuple):
     name: str
-    segments: list[Segment]
-    trace: list[Entry]
+    segments: list[MemorySegment]
+    trace: list[TraceEntry]
     annotations: list[Annotation]
 
 
-def devices_in(plain: Any) -> list[Device]:
-    """Those that were used. Raises msgspec.ValidationError for another form."""
+def devices_in(plain: Any) -> list[DeviceData]:
+    """Returns the devices that were used. Raises msgspec.ValidationError for malformed data."""
     plain = {"segments": plain} if isinstance(plain, list) else plain
     snapshot = msgspec.convert(plain, _Snapshot)
     traces = {number: trace for number, trace in enumerate(snapshot.device_traces) if trace}
-    segments: dict[int, list[Segment]] = {}
+    segments: dict[int, list[MemorySegment]] = {}
     for segment in snapshot.segments:
         segments.setdefault(segment.device, []).append(segment)
     return [
-        Device(
+        DeviceData(
             f"cuda:{number}",
             segments.get(number, []),
             traces.get(number, []),

@@ -1,4 +1,4 @@
-"""From a snapshot's bytes to each device's facts."""
+"""Turns a snapshot's bytes into each device's facts."""
 
 from __future__ import annotations
 
@@ -13,23 +13,23 @@ from torchmedic.probe.schema.base import Fact, Origin, as_ranks
 from torchmedic.sources import allocations, folders, isolation
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.plain_pickle import RunsCode, load_plain
-from torchmedic.sources.refusals import NotALog, read_whole
-from torchmedic.sources.snapshot import growth, pool
-from torchmedic.sources.snapshot.format import ALIVE, Device, devices_in
-from torchmedic.sources.snapshot.lives import BEFORE, FREES, Life, label, lives_of, step_ends
-from torchmedic.sources.snapshot.stacks import Stack, Stacks
+from torchmedic.sources.snapshot import growth, lifetimes, pool
+from torchmedic.sources.snapshot.format import ALIVE, DeviceData, devices_in
+from torchmedic.sources.snapshot.lifetimes import BEFORE, FREES, Lifetime
+from torchmedic.sources.snapshot.stacks import BlockStack, StackReader
+from torchmedic.sources.unreadable import NotALog, read_whole
 
-LARGEST_SNAPSHOT = 1 << 30  # bytes; loading one takes about ten times its size
+MAX_SNAPSHOT_BYTES = 1 << 30  # loading one takes about ten times its size
 MIN_STEPS = growth.MIN_STEPS + 2
-UNPLACED_SHARE = 0.25  # of the peak
+MAX_STACKLESS_SHARE = 0.25  # of the peak
 RECORD = "`torch.cuda.memory._record_memory_history()`"
 
 
 def evidence_of(chunks: Iterator[bytes], source: str, options: ReadOptions) -> Evidence:
     data = read_whole(
         chunks,
-        LARGEST_SNAPSHOT,
-        f"{source}: a CUDA memory snapshot of over {LARGEST_SNAPSHOT >> 30} GiB; record "
+        MAX_SNAPSHOT_BYTES,
+        f"{source}: a CUDA memory snapshot of over {MAX_SNAPSHOT_BYTES >> 30} GiB; record "
         "it again with `max_entries=1_000_000`",
     )
     what = f"{source}: not a readable CUDA memory snapshot"
@@ -42,7 +42,7 @@ def _read(data: bytearray, source: str, own_packages: tuple[str, ...]) -> Eviden
         raise NotALog(f"{source}: a CUDA memory snapshot of a process that had allocated nothing")
     rank = folders.rank_in(source)
     origin = Origin(source=source, ranks=as_ranks(rank))
-    stacks = Stacks(own_packages)
+    stacks = StackReader(own_packages)
     gaps: list[str] = []
     facts = [fact for device in devices for fact in _facts(device, stacks, gaps)]
     return Evidence(
@@ -51,7 +51,7 @@ def _read(data: bytearray, source: str, own_packages: tuple[str, ...]) -> Eviden
     )
 
 
-def _loaded(data: bytearray, source: str) -> list[Device]:
+def _loaded(data: bytearray, source: str) -> list[DeviceData]:
     try:
         return devices_in(load_plain(bytes(data)))
     except RunsCode:
@@ -63,53 +63,50 @@ def _loaded(data: bytearray, source: str) -> list[Device]:
         raise NotALog(f"{source}: not a readable CUDA memory snapshot: {error}") from None
 
 
-def _facts(device: Device, stacks: Stacks, gaps: list[str]) -> Iterator[Fact]:
+def _facts(device: DeviceData, stacks: StackReader, gaps: list[str]) -> Iterator[Fact]:
     length = len(device.trace)
-    lives = lives_of(device, stacks)
-    ends = step_ends(device, lives)
-    label(lives, ends, length)
-    allocated, reserved = (
-        pool.allocated_before_each(lives, length),
-        pool.reserved_before_each(device),
-    )
-    gaps += _gaps(device, lives, ends)
-    timeline = _timeline(device, lives, ends)
-    unplaced = sum(life.size for life in lives if life.born == BEFORE and life.stack == Stack())
-    if device.trace and unplaced > UNPLACED_SHARE * timeline.memory.peak_bytes:
+    blocks = lifetimes.lifetimes_of(device, stacks)
+    ends = lifetimes.step_ends(device, blocks)
+    lifetimes.label_blocks(blocks, ends, length)
+    allocated = pool.allocated_before_each(blocks, length)
+    gaps += _gaps(device, blocks, ends)
+    timeline = _timeline(device, blocks, ends)
+    stackless = sum(b.size for b in blocks if b.start == BEFORE and b.stack == BlockStack())
+    if device.trace and stackless > MAX_STACKLESS_SHARE * timeline.memory.peak_bytes:
         gaps.append(f"the oldest blocks have no stack; call {RECORD} before building the model")
     yield timeline
-    yield pool.pool_of(device, stacks, ends, allocated, reserved)
+    yield pool.pool_of(device, stacks, ends, allocated)
     until = length
-    if refused := [at for at, entry in enumerate(device.trace) if entry.action == "oom"]:
-        refusal = pool.refusal_at(refused[-1], device, stacks, lives, ends, reserved[refused[-1]])
-        until = length if refusal.steps_after else refused[-1]
-        yield refusal
+    if ooms := [at for at, entry in enumerate(device.trace) if entry.action == "oom"]:
+        failure = pool.failed_allocation(ooms[-1], device, stacks, blocks, ends)
+        until = length if failure.steps_after else ooms[-1]
+        yield failure
     if any(entry.action in FREES for entry in device.trace):
-        yield from growth.accumulations(device.name, lives, ends, allocated, until)
+        yield from growth.accumulations(device.name, blocks, ends, allocated, until)
 
 
-def _timeline(device: Device, lives: list[Life], ends: list[int]) -> MemoryTimeline:
+def _timeline(device: DeviceData, blocks: list[Lifetime], ends: list[int]) -> MemoryTimeline:
     trace = device.trace
     timed = bool(trace) and all(entry.time_us for entry in trace)
     first = trace[0].time_us or 0 if timed else 0
     moments = [((e.time_us or 0) - first) / 1e6 if timed else at for at, e in enumerate(trace)]
-    changes = [(life.born, life.size, life) for life in lives if life.born != BEFORE]
-    changes += [(life.died, allocations.FREE, life) for life in lives if life.died < len(trace)]
+    changes = [(block.start, block.size, block) for block in blocks if block.start != BEFORE]
+    changes += [(block.end, allocations.FREE, block) for block in blocks if block.end < len(trace)]
     changes.sort(key=lambda change: change[:2])
-    blocks = (block for segment in device.segments for block in segment.blocks)
+    final = (block for segment in device.segments for block in segment.blocks)
     return allocations.replay(
-        [(moments[at], life.address, size, life.label) for at, size, life in changes],
-        [(life.address, life.size, life.label) for life in lives if life.born == BEFORE],
+        [(moments[at], block.address, size, block.label) for at, size, block in changes],
+        [(block.address, block.size, block.label) for block in blocks if block.start == BEFORE],
         device=device.name,
         timed=timed,
         start=0.0,
         step_starts=[moments[at] for at in (0, *ends[:-1]) if ends and at < len(trace)],
         reserved_bytes=sum(segment.total_size for segment in device.segments),
-        allocated_bytes=sum(block.size for block in blocks if block.state == ALIVE),
+        allocated_bytes=sum(block.size for block in final if block.state == ALIVE),
     )
 
 
-def _gaps(device: Device, lives: list[Life], ends: list[int]) -> Iterator[str]:
+def _gaps(device: DeviceData, blocks: list[Lifetime], ends: list[int]) -> Iterator[str]:
     actions = {entry.action for entry in device.trace}
     if "alloc" not in actions:
         yield f"it has no history, so only the final state is shown; call {RECORD} first"
@@ -117,6 +114,6 @@ def _gaps(device: Device, lives: list[Life], ends: list[int]) -> Iterator[str]:
     if actions.isdisjoint(FREES):
         yield "it records no frees, so its peak may be too high"
     elif len(ends) < MIN_STEPS:
-        yield (f"leaks: finding one needs {MIN_STEPS} training steps, and it has {len(ends)}")
-    if not any(life.stack.frame for life in lives):
+        yield f"leaks: finding one needs {MIN_STEPS} training steps, and it has {len(ends)}"
+    if not any(block.stack.frame for block in blocks):
         yield "no stack in it has a line of your own code"

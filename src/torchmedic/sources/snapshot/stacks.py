@@ -1,4 +1,4 @@
-"""What an allocation's stack says: the user's line, the operator, and the phase of the step."""
+"""Reads the user's line, the operator and the step's phase from an allocation's stack."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _TO_DEVICE = ("send_to_device", "move_data_to_device", "_prepare_input")
 _LOADING = ("_apply", "load_state_dict", "from_pretrained", "default_restore_location")
 
 
-class Stack(NamedTuple):
+class BlockStack(NamedTuple):
     # "forward", "backward", "optimizer", "loading", "inputs", "zero_grad", "workspace"; or unknown
     phase: str = ""
     operator: str = ""
@@ -26,64 +26,64 @@ class Stack(NamedTuple):
     caller: Frame | None = None  # the user's innermost outside every module's call
 
 
-class _Clue(NamedTuple):
+class _FrameInfo(NamedTuple):
     phase: str = ""
     operator: str = ""
     frame: Frame | None = None
 
 
-class Stacks:
-    """Frames are shared between a snapshot's stacks, so each is read only once."""
+class StackReader:
+    """Reads stacks, and caches each frame's result, since a snapshot's stacks share frames."""
 
     def __init__(self, own_packages: tuple[str, ...]) -> None:
         self._own_packages = own_packages
-        self._stacks: dict[tuple[int, ...], Stack] = {}
-        self._clues: dict[int, _Clue] = {}
+        self._stacks: dict[tuple[int, ...], BlockStack] = {}
+        self._frames: dict[int, _FrameInfo] = {}
 
-    def read(self, frames: Any) -> Stack:
-        """`frames` are innermost first, and must stay alive for as long as this object."""
+    def read(self, frames: Any) -> BlockStack:
+        """Reads `frames`, innermost first. They must outlive this object, which caches by id."""
         if not frames or not isinstance(frames, list | tuple):
-            return Stack()
+            return BlockStack()
         frames = frames[:MAX_FRAMES]
         key = tuple(map(id, frames))
         if key not in self._stacks:
-            self._stacks[key] = _stack([self._clue(frame) for frame in frames])
+            self._stacks[key] = _stack([self._frame_info(frame) for frame in frames])
         return self._stacks[key]
 
-    def _clue(self, frame: Any) -> _Clue:
-        if id(frame) not in self._clues:
-            self._clues[id(frame)] = _clue(frame, self._own_packages)
-        return self._clues[id(frame)]
+    def _frame_info(self, frame: Any) -> _FrameInfo:
+        if id(frame) not in self._frames:
+            self._frames[id(frame)] = _frame_info(frame, self._own_packages)
+        return self._frames[id(frame)]
 
 
-def _stack(clues: list[_Clue]) -> Stack:
-    phases = [clue.phase for clue in clues if clue.phase]
+def _stack(infos: list[_FrameInfo]) -> BlockStack:
+    phases = [info.phase for info in infos if info.phase]
     phase = phases[0] if phases else ""
     if phase == "forward" and "backward" in phases:  # a checkpoint runs it again
         phase = "backward"
-    calls = [at for at, clue in enumerate(clues) if clue.phase == "forward"]
-    frame = next((clue.frame for clue in clues if clue.frame), None)
-    outside = (clue.frame for clue in clues[calls[-1] :] if clue.frame) if calls else iter(())
-    operator = next((clue.operator for clue in reversed(clues) if clue.operator), "")
-    return Stack("" if phase == "closure" else phase, operator, frame, next(outside, None))
+    calls = [at for at, info in enumerate(infos) if info.phase == "forward"]
+    frame = next((info.frame for info in infos if info.frame), None)
+    outside = (info.frame for info in infos[calls[-1] :] if info.frame) if calls else iter(())
+    operator = next((info.operator for info in reversed(infos) if info.operator), "")
+    return BlockStack("" if phase == "closure" else phase, operator, frame, next(outside, None))
 
 
-def _clue(frame: Any, own_packages: tuple[str, ...]) -> _Clue:
+def _frame_info(frame: Any, own_packages: tuple[str, ...]) -> _FrameInfo:
     if not isinstance(frame, dict):
-        return _Clue()
+        return _FrameInfo()
     file, name, line = frame.get("filename"), frame.get("name"), frame.get("line")
     if not (isinstance(file, str) and isinstance(name, str) and isinstance(line, int)):
-        return _Clue()
+        return _FrameInfo()
     if not _PYTHON.search(file) or line.bit_length() > 64:
         if operator := _OPERATOR.match(name):
-            return _Clue(operator=f"aten::{operator[1]}")
+            return _FrameInfo(operator=f"aten::{operator[1]}")
         if node := _NODE.match(name):
-            return _Clue("backward", node[1])
+            return _FrameInfo("backward", node[1])
         phase = "backward" if _ENGINE in name else "workspace" if _WORKSPACE.search(name) else ""
-        return _Clue(phase)
+        return _FrameInfo(phase)
     if is_own(file, own_packages):
-        return _Clue(frame=Frame(file=file, line=line, function=name, own=True))
-    return _Clue(_phase(file.replace("\\", "/"), name))
+        return _FrameInfo(frame=Frame(file=file, line=line, function=name, own=True))
+    return _FrameInfo(_phase(file.replace("\\", "/"), name))
 
 
 def _phase(file: str, function: str) -> str:

@@ -15,39 +15,39 @@ from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources import folders
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.text import local_ranks
-from torchmedic.sources.text.attempts import Part, runs_of
-from torchmedic.sources.text.attribution import attributed
+from torchmedic.sources.text.attempts import LogPart, runs_of
 from torchmedic.sources.text.blocks import as_utf8, blocks_of, chunks_of
 from torchmedic.sources.text.floods import scan
+from torchmedic.sources.text.line_splitting import Splitter
 from torchmedic.sources.text.local_ranks import LocalRanks
 from torchmedic.sources.text.part_reader import PartReader
-from torchmedic.sources.text.repair import respelled
+from torchmedic.sources.text.paste_repair import repair_paste
+from torchmedic.sources.text.rank_attribution import attributed
 from torchmedic.sources.text.restarts import Restarts
 from torchmedic.sources.text.search import search_for
-from torchmedic.sources.text.splitting import Splitter
 
-# A text this short may be a paste, whose damage can hide a cue; mending it whole costs little.
-LARGEST_PASTE = 200_000
+# A text this short may be a paste whose damage hides a trigger, and is cheap to repair whole.
+MAX_PASTE_BYTES = 200_000
 MAX_RUNS = 1000  # in one file; the later ones count as one
 
 
 def read_log(stream: BinaryIO, source: str, options: ReadOptions) -> Evidence:
-    """The output of one attempt, whose end is known from elsewhere."""
-    log = _Log(source, options, None, is_a_file=False)
+    """Reads the output of one attempt, whose exit status is known from elsewhere."""
+    log = _LogReader(source, options, None, is_a_file=False)
     return log.read(as_utf8(chunks_of(stream)))
 
 
 def read_text(
     chunks: Iterable[bytes], source: str, options: ReadOptions, rank: int | None = None
 ) -> Evidence:
-    """`chunks` are UTF-8. `rank` is the writer of every line that does not name another."""
+    """Reads a log from UTF-8 chunks. `rank` wrote every line that names no other rank."""
     if rank is None and (local := folders.local_rank_in(source)) is not None:
         rank = local_ranks.placeholder(local_ranks.UNNAMED, local)
-    return _Log(source, options, rank, is_a_file=True).read(chunks)
+    return _LogReader(source, options, rank, is_a_file=True).read(chunks)
 
 
-class _Log:
-    """Gives each run in the text to readers of its own."""
+class _LogReader:
+    """Splits a log into runs, and gives each run its own readers."""
 
     def __init__(
         self, source: str, options: ReadOptions, rank: int | None, is_a_file: bool
@@ -58,16 +58,16 @@ class _Log:
         self._ranks = LocalRanks(options.one_node)
         self._splitter = Splitter(source, self._ranks, rank)
         self._restarts = Restarts(self._splitter)
-        self._parts: list[Part] = []
+        self._parts: list[LogPart] = []
         self._gaps: list[str] = []
         self._reader = PartReader(self._splitter, options, 1, is_a_file)
-        self._search = search_for((*self._reader.scanner.cues, Restarts.cues))
+        self._search = search_for((*self._reader.scanner.triggers, Restarts.triggers))
 
     def read(self, chunks: Iterable[bytes]) -> Evidence:
-        if skipped := scan(_mended(blocks_of(chunks)), self):
+        if skipped := scan(_repaired(blocks_of(chunks)), self):
             self._gaps.append(
                 f"{max(1, skipped // 10**6):,} MB of lines that repeat others with changed"
-                " numbers were passed over, so counts are too low"
+                " numbers were skipped, so counts are too low"
             )
         self._finish_part()
         parts = [part._replace(facts=self._with_global_ranks(part.facts)) for part in self._parts]
@@ -86,8 +86,8 @@ class _Log:
         self._reader.skip(block)
 
     def feed(self, block: bytes) -> int:
-        """Returns how many of its lines were read."""
-        found, readers = self._search.hits(block), len(self._reader.scanner.cues)
+        """Scans a block, and returns how many of its lines were read."""
+        found, readers = self._search.hits(block), len(self._reader.scanner.triggers)
         hits = [hit for hit in found if hit[1] < readers]
         starts = []
         if self._is_a_file and len(self._parts) < MAX_RUNS:
@@ -131,8 +131,9 @@ def _is_a_failure(fact: Fact) -> bool:
     return isinstance(fact, Raised) and fact.fatal
 
 
-def _mended(blocks: Iterable[bytes]) -> Iterator[bytes]:
+def _repaired(blocks: Iterable[bytes]) -> Iterator[bytes]:
     size = 0
     for block in blocks:
         size += len(block)
-        yield respelled(block.decode(errors="replace")).encode() if size <= LARGEST_PASTE else block
+        is_paste = size <= MAX_PASTE_BYTES
+        yield repair_paste(block.decode(errors="replace")).encode() if is_paste else block

@@ -13,11 +13,11 @@ from torchmedic.probe.schema.base import Fact
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.probe.schema.positions import Position
 
-_TROUBLE = re.compile(r"(?i)error|fatal|not found|can't open")
+_ERROR_WORD = re.compile(r"(?i)error|fatal|not found|can't open")
 
 
-class Part(NamedTuple):
-    """The log from one possible start of a run to the next."""
+class LogPart(NamedTuple):
+    """The facts of a log from one possible start of a run to the next."""
 
     line: int
     facts: list[Fact]  # in the order of their lines
@@ -26,30 +26,30 @@ class Part(NamedTuple):
     crash_pairs: list[tuple[int, int]]
 
 
-def runs_of(parts: list[Part]) -> list[tuple[int, list[Fact]]]:
-    """Each run's first line and facts."""
+def runs_of(parts: list[LogPart]) -> list[tuple[int, list[Fact]]]:
+    """Returns each run's first line and facts."""
     runs: list[tuple[int, list[Fact]]] = []
     for part in parts:
         for line, facts in _split(part):
-            if runs and line == part.line and _goes_on(runs[-1][1], part):
+            if runs and line == part.line and _continues_run(runs[-1][1], part):
                 runs[-1][1].extend(facts)
             else:
                 runs.append((line, facts))
     return runs
 
 
-def _goes_on(earlier: list[Fact], part: Part) -> bool:
+def _continues_run(earlier: list[Fact], part: LogPart) -> bool:
     """Whether what looked like a start was only a rank that printed late, or a next command."""
     before, after = _exits(earlier), _exits(part.facts)
     crashed = any(isinstance(fact, Raised) and fact.fatal for fact in earlier)
-    if crashed and not before and any(map(_is_a_report, after)):
+    if crashed and not before and any(map(_is_exit_report, after)):
         return True  # this launcher would have reported the earlier crash too
     # The logs of one job's nodes, put one after the other.
-    for writers in (_slurm_tasks, _nodes, _positioned_ranks):
+    for writers in (_slurm_tasks, _nodes, _ranks_with_positions):
         ended, ending = writers(earlier), writers(part.facts)
         if ended and ending and ended.isdisjoint(ending):
             return True
-    return not (part.has_steps or after or any(map(_is_trouble, part.facts)))
+    return not (part.has_steps or after or any(map(_shows_error, part.facts)))
 
 
 def _exits(facts: list[Fact]) -> list[Exit]:
@@ -62,7 +62,7 @@ def _slurm_tasks(facts: list[Fact]) -> set[object]:
 
 
 def _nodes(facts: list[Fact]) -> set[object]:
-    """The first rank of each node whose torchrun reports a root cause."""
+    """Returns the first rank of each node whose torchrun reports a root cause."""
     ranked = ((end.origin.rank, end.text) for end in _exits(facts) if end.first)
     return {
         rank - int(local)
@@ -72,19 +72,19 @@ def _nodes(facts: list[Fact]) -> set[object]:
     }
 
 
-def _positioned_ranks(facts: list[Fact]) -> set[object]:
+def _ranks_with_positions(facts: list[Fact]) -> set[object]:
     return {rank for fact in facts if isinstance(fact, Position) for rank in fact.origin.ranks}
 
 
-def _is_trouble(fact: Fact) -> bool:
+def _shows_error(fact: Fact) -> bool:
     if isinstance(fact, Line):
-        return bool(_TROUBLE.search(fact.text))
+        return bool(_ERROR_WORD.search(fact.text))
     return isinstance(fact, Series) or (isinstance(fact, Raised) and fact.fatal)
 
 
-def _split(part: Part) -> Iterator[tuple[int, list[Fact]]]:
-    """Runs that printed nothing but their tracebacks."""
-    reports = [fact.origin.line or 0 for fact in part.facts if _is_a_report(fact)]
+def _split(part: LogPart) -> Iterator[tuple[int, list[Fact]]]:
+    """Splits a part into the runs that printed nothing but their tracebacks."""
+    reports = [fact.origin.line or 0 for fact in part.facts if _is_exit_report(fact)]
     starts = [part.line]
     for first, second in part.crash_pairs:
         between = reports[bisect.bisect(reports, first) : bisect.bisect(reports, second)]
@@ -96,8 +96,8 @@ def _split(part: Part) -> Iterator[tuple[int, list[Fact]]]:
     return zip(starts, runs, strict=True)
 
 
-def _is_a_report(fact: Fact) -> bool:
-    """A launcher's, that a process has ended."""
+def _is_exit_report(fact: Fact) -> bool:
+    """Whether it is a launcher's report that a process has ended."""
     if isinstance(fact, Raised):
         return fact.is_launchers
     return isinstance(fact, Exit) and bool(

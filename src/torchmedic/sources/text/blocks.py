@@ -26,7 +26,7 @@ def chunks_of(stream: BinaryIO) -> Iterator[bytes]:
 
 
 def peeked(chunks: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:
-    """The first bytes, and all the chunks again."""
+    """Returns the first bytes, and an iterator that still gives all the chunks."""
     rest = iter(chunks)
     head = b""
     while len(head) < SNIFF_BYTES and (chunk := next(rest, None)) is not None:
@@ -41,9 +41,9 @@ def as_utf8(chunks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def blocks_of(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Without terminal codes, which may stand in the middle of any word that is looked for."""
+    """Yields whole lines without terminal codes, which could split a word that is searched for."""
     for block in whole_lines(chunks):
-        if b"\0" in block:  # holes on a network disk, or UTF-16 appended to a UTF-8 file
+        if b"\0" in block:  # holes on a network disk, or UTF-16 without a byte order mark
             block = block.replace(b"\0", b"")
         yield _TERMINAL_CODE.sub(b"", block) if b"\x1b" in block else block
 

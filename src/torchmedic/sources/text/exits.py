@@ -1,4 +1,4 @@
-"""How processes ended, as launchers, schedulers and shells report it."""
+"""Reads how processes ended, as launchers, schedulers and shells report it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torchmedic.model.facts import Exit
 from torchmedic.probe.schema.base import Origin
 from torchmedic.sources.text import local_ranks
 from torchmedic.sources.text.prefixes import TORCHRUN_MARKS
-from torchmedic.sources.text.reader import Cue, LogLine, LookBack
+from torchmedic.sources.text.reader import LogLine, LookBack, Trigger
 from torchmedic.sources.text.repeats import Repeats
 from torchmedic.sources.text.torchrun import TorchrunReport
 
@@ -34,30 +34,15 @@ _DESCRIPTIONS = {
 }
 _WORDS = {text.lower(): number for text, number in _DESCRIPTIONS.items()}
 _WORDS |= {"abort": 6, "out of memory": 9, "illegal hardware instruction": 4}
-# Shells speak the user's language.
+# Shells translate these messages.
 _TRANSLATED = {
-    9: (
-        "已杀死",
-        "強制終了",
-        "죽었음",
-        "Getötet",
-        "Processus arrêté",
-        "Terminado (killed)",
-        "Убито",
-    ),
-    11: (
-        *("段错误", "세그멘테이션 오류", "Speicherzugriffsfehler", "Erreur de segmentation"),
-        *("Violación de segmento", "Falha de segmentação", "Ошибка сегментирования"),
-    ),
-    6: (
-        "已放弃 (核心已转储)",
-        "已中止 (核心已转储)",
-        "Abandon (core dumped)",
-        "Abgebrochen (Speicher",
-    ),
+    9: "已杀死|強制終了|죽었음|Getötet|Processus arrêté|Terminado (killed)|Убито",
+    11: "段错误|세그멘테이션 오류|Speicherzugriffsfehler|Erreur de segmentation"
+    "|Violación de segmento|Falha de segmentação|Ошибка сегментирования",
+    6: "已放弃 (核心已转储)|已中止 (核心已转储)|Abandon (core dumped)|Abgebrochen (Speicher",
 }
-_FOREIGN = {words: number for number, every in _TRANSLATED.items() for words in every}
-_WORDS |= {words.lower(): number for words, number in _FOREIGN.items()}
+_LOCALISED = {words: number for number, every in _TRANSLATED.items() for words in every.split("|")}
+_WORDS |= {words.lower(): number for words, number in _LOCALISED.items()}
 # An access violation and a stack overflow on Windows, signed and unsigned.
 _WINDOWS = {-1073741819: -11, 3221225477: -11, -1073741571: -11, 3221225725: -11}
 
@@ -87,7 +72,7 @@ _FORMS = [
         # Only a launcher's script, and only a status that no `sys.exit` gives: it means a crash.
         r"\.py'.{0,8000}returned non-zero exit status (?P<status>322122\d{4}|13[4679])\b",
         r"(?:^|\]|: [^:]{1,12}[:\uff1a] *\d+ +)"
-        rf"(?P<words>{'|'.join(map(re.escape, _FOREIGN))})(?:$| +\(| {{2}}|abzug)",
+        rf"(?P<words>{'|'.join(map(re.escape, _LOCALISED))})(?:$| +\(| {{2}}|abzug)",
         rf"^(?P<job>Process finished|command terminated) with exit code {_STATUS}",
         rf"(?P<job>Process completed|Job entrypoint command failed) with exit code {_STATUS}",
         rf"^Exited with exit code {_STATUS}\.$",  # LSF
@@ -110,15 +95,15 @@ _CLEANING_UP = ("srun: Terminating", "srun: Job step aborted", "srun: forcing jo
 
 
 class Exits:
-    cues: tuple[Cue, ...] = (
-        Cue(tuple(_DESCRIPTIONS)),
-        Cue(("srun: error", "exited on signal", "terminated with", "exits with return code")),
-        Cue(("died with <Signals", "with exit code", "exited with code", "Process name: [[")),
-        Cue((*_FOREIGN, "exit status 322122", "exit status 13")),
-        Cue(("exit with status code", "MPI_ABORT was", "KILLED BY SIGNAL", "WITH THE EXIT STRING")),
-        Cue((_TERMINATE, "zsh: ", "segmentation fault  ", " killed  ", "bus error  ", " abort  ")),
-        Cue((*_CLEANING_UP, *TORCHRUN_MARKS[:2], *TorchrunReport.LITERALS)),
-        Cue(local_ranks.CUES),  # the prefixes learn from each line that is read
+    triggers: tuple[Trigger, ...] = (
+        Trigger(tuple(_DESCRIPTIONS)),
+        Trigger(("srun: error", "exited on signal", "terminated with", "exits with return code")),
+        Trigger(("died with <Signals", "with exit code", "exited with code", "Process name: [[")),
+        Trigger((*_LOCALISED, "exit status 322122", "exit status 13", "WITH THE EXIT STRING")),
+        Trigger(("exit with status code", "MPI_ABORT was", "KILLED BY SIGNAL", _TERMINATE)),
+        Trigger(("zsh: ", "segmentation fault  ", " killed  ", "bus error  ", " abort  ")),
+        Trigger((*_CLEANING_UP, *TORCHRUN_MARKS[:2], *TorchrunReport.LITERALS)),
+        Trigger(local_ranks.TRIGGERS),  # `LocalRanks` sees only the lines that some reader asks for
     )
 
     def __init__(self) -> None:
@@ -187,7 +172,7 @@ def _status(parts: dict[str, str]) -> int | None:
 
 
 def _numbers(ranges: str) -> tuple[int, ...]:
-    """Slurm's "0-3,7"."""
+    """Expands Slurm's ranges, such as "0-3,7"."""
     numbers: set[int] = set()
     for low, high in re.findall(r"(\d{1,7})(?:-(\d{1,7}))?", ranges):
         numbers.update(range(int(low), int(high or low) + 1)[: MAX_TASKS - len(numbers)])
@@ -199,7 +184,7 @@ def _unranked(ended: Exit) -> Exit:
 
 
 def _grouped(exits: Iterable[Exit]) -> Iterable[Exit]:
-    """One fact for the ranks of a host that ended alike."""
+    """Merges the exits of a host's ranks that ended in the same way."""
     groups: dict[str | None, Repeats[Exit]] = defaultdict(lambda: Repeats(MAX_EXITS, 0))
     for ended in exits:
         groups[ended.origin.host].add((ended.status, ended.first, ended.requested), ended)

@@ -1,4 +1,4 @@
-"""Passes over the middle of a flood: megabytes of matching lines that differ only in numbers."""
+"""Skips the middle of a flood: megabytes of matching lines that differ only in their numbers."""
 
 from __future__ import annotations
 
@@ -19,22 +19,22 @@ _RANKS = [
 ]
 
 
-class Scanner(Protocol):
+class BlockScanner(Protocol):
     def skip(self, block: bytes) -> None: ...
 
     def feed(self, block: bytes) -> int:
-        """Returns how many of its lines were read."""
+        """Scans a block, and returns how many of its lines were read."""
 
 
-def scan(blocks: Iterable[bytes], scanner: Scanner) -> int:
-    """Feeds the scanner all but those middles, and returns how many bytes they had."""
+def scan(blocks: Iterable[bytes], scanner: BlockScanner) -> int:
+    """Feeds the scanner everything but the middles of floods, and returns the bytes skipped."""
     flood = _Flood()
     skipped = 0
     held = b""  # the latest block of a flood: if the flood ends here, its end is read
-    resume_at = b""  # the shape of the first line that was passed over
+    resume_at = b""  # the shape of the first line that was skipped
     dense = False
     for block in blocks:
-        if dense and flood.goes_on_in(block):
+        if dense and flood.continues_in(block):
             resume_at = resume_at if held else _shape(block[: block.find(b"\n") + 1])
             skipped += len(held)
             scanner.skip(held)
@@ -49,8 +49,8 @@ def scan(blocks: Iterable[bytes], scanner: Scanner) -> int:
     return skipped + (_resume(scanner, held, resume_at) if held else 0)
 
 
-def _resume(scanner: Scanner, block: bytes, shape: bytes) -> int:
-    """From a line like the one where reading stopped, so that no traceback is cut in two."""
+def _resume(scanner: BlockScanner, block: bytes, shape: bytes) -> int:
+    """Resumes at a line like the one where reading stopped, so that no traceback is cut."""
     start = 0
     for line in block.splitlines(keepends=True):
         if _shape(line) == shape:
@@ -64,7 +64,8 @@ def _resume(scanner: Scanner, block: bytes, shape: bytes) -> int:
 
 
 def _shape(text: bytes) -> bytes:
-    return text.translate(None, DIGITS + b" ")  # columns are padded to their numbers' widths
+    """Returns the text without digits and spaces: columns are padded to their numbers' widths."""
+    return text.translate(None, DIGITS + b" ")
 
 
 class _Flood:
@@ -72,7 +73,7 @@ class _Flood:
         self._shapes: set[int] = set()
         self._ranks: set[bytes] = set()
 
-    def goes_on_in(self, block: bytes) -> bool:
+    def continues_in(self, block: bytes) -> bool:
         """Whether the block has no new kind of line, and no rank that has not yet shown them."""
         shapes = set(map(hash, set(_shape(block).splitlines())))
         ranks = {rank for pattern in _RANKS for rank in pattern.findall(block)}

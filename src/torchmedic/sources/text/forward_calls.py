@@ -7,19 +7,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchmedic.model.facts import Stack
-from torchmedic.probe.schema.base import Fact, Frame
-from torchmedic.sources.ownership import is_own
-from torchmedic.sources.text.reader import Cue, LogLine, LookBack
+from torchmedic.probe.schema.base import Fact
+from torchmedic.sources.text.reader import LogLine, LookBack, Trigger
+from torchmedic.sources.text.tracebacks.frames import frame_at
 
 MAX_STACKS = 20
 MAX_FRAMES = 200
-LONGEST_LINE = 1000
+MAX_LINE = 1000
 HEADING = r"(?:Error detected in (\w{1,100})\. )?Traceback of forward call that caused the error"
 FRAME = r'\s*File "([^"]+)", line (\d{1,9}), in (\S+)'
 
 
 class ForwardCalls:
-    cues: tuple[Cue, ...] = (Cue(("Traceback of forward call",)),)
+    triggers: tuple[Trigger, ...] = (Trigger(("Traceback of forward call",)),)
 
     def __init__(self, own_packages: tuple[str, ...] = ()) -> None:
         self._own_packages = own_packages
@@ -29,7 +29,7 @@ class ForwardCalls:
         self._wants_code = False
 
     def read(self, line: LogLine, before: LookBack) -> bool:
-        text = line.text[:LONGEST_LINE]
+        text = line.text[:MAX_LINE]
         if heading := re.search(HEADING, text):
             if len(self._stacks) >= MAX_STACKS:
                 return False
@@ -42,8 +42,7 @@ class ForwardCalls:
             return bool(self._stacks) and self._others < MAX_FRAMES
         frames = self._stacks[-1].frames
         if called := re.match(FRAME, text):
-            own = is_own(called[1], self._own_packages)
-            frames += (Frame(file=called[1], line=int(called[2]), function=called[3], own=own),)
+            frames += (frame_at(called[1], int(called[2]), called[3], self._own_packages),)
         elif self._wants_code and not text.lstrip().startswith(("(", "Traceback")):
             frames = (*frames[:-1], replace(frames[-1], code=text.strip()))
         else:

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.probe.schema.base import Fact
-from torchmedic.sources.hotspots import ROW_CHARACTERS, Row, Table
-from torchmedic.sources.text.reader import Cue, LogLine
-from torchmedic.sources.text.tables import TableReader
+from torchmedic.sources.hotspots import ROW_CHARACTERS, HotspotRow, HotspotTable
+from torchmedic.sources.text.reader import LogLine, Trigger
+from torchmedic.sources.text.table_reader import TableReader
 
 SECONDS = r"\d{1,9}\.\d{1,9}"
 SECTION = r"Profile stats for:? (\S+)"
@@ -20,17 +20,17 @@ ROW = (
 
 
 class FunctionTables(TableReader):
-    cues: tuple[Cue, ...] = (
-        Cue(("Profile stats for", " function calls ", "filename:lineno(function)")),
+    triggers: tuple[Trigger, ...] = (
+        Trigger(("Profile stats for", " function calls ", "filename:lineno(function)")),
         # A paste of a few rows has no heading.
-        Cue(("{built-in method ", "{method '"), r"\d\.\d+\s+\{(?:built-in )?method "),
-        Cue((".py:",), r"\d\.\d\d\d +\d+\.\d\d\d +\S*\.py:\d+\("),
+        Trigger(("{built-in method ", "{method '"), r"\d\.\d+\s+\{(?:built-in )?method "),
+        Trigger((".py:",), r"\d\.\d\d\d +\d+\.\d\d\d +\S*\.py:\d+\("),
     )
-    patience = 8  # a heading has five lines, and pastes double blank ones
+    max_other_lines = 8  # a heading has five lines, and pastes double blank ones
 
     def __init__(self) -> None:
         super().__init__()
-        self._phases = Table("phases")
+        self._phases = HotspotTable("phases")
         self._section = ""
 
     def _take(self, text: str, line: LogLine) -> bool:
@@ -57,15 +57,15 @@ class FunctionTables(TableReader):
 
     def _begin(self, seconds: float, line: LogLine) -> None:
         section, self._section = self._section, ""
-        self._table = self._tables.begin(Table("functions", seconds, section))
+        self._table = self._tables.begin(HotspotTable("functions", seconds, section))
         if section:
             text = f"{section}: {line.text}"
-            self._phases.add(Row(section, "", 0, seconds, seconds, text, line.origin))
+            self._phases.add(HotspotRow(section, "", 0, seconds, seconds, text, line.origin))
 
     def _add(self, row: re.Match[str], line: LogLine) -> None:
         if self._table is None:
-            self._table = self._tables.begin(Table("functions"))
+            self._table = self._tables.begin(HotspotTable("functions"))
         name = row["function"] or row["builtin"]
         file = (row["file"] or "").replace("\\", "/")
         times = float(row["own"]), float(row["all"])
-        self._table.add(Row(name, file, int(row["calls"]), *times, row[0], line.origin))
+        self._table.add(HotspotRow(name, file, int(row["calls"]), *times, row[0], line.origin))

@@ -1,6 +1,6 @@
 """Turns the ranks that count within one node into global ones, where the log shows how.
 
-What shows it may come last, as torchrun's closing table does. So while a log is read, a local
+The mapping may come last, as in torchrun's closing table. So while a log is read, a local
 rank is a negative number that also holds its node, and `resolved` replaces it at the end.
 """
 
@@ -19,7 +19,7 @@ UNNAMED = 0  # the node of lines whose prefixes name none
 SLURM_STEP = 1  # srun's labels count through a whole step, as if it were one node
 SPAWNED = MAX_NODES + 2  # the node of `mp.spawn`'s processes, where no prefix names one
 
-CUES = (
+TRIGGERS = (
     *("nnodes", "max_nodes", "num_machines", "--standalone", "partition count [1]"),
     *("num_nodes", "node_rank", "machine_rank"),
 )
@@ -40,7 +40,7 @@ def placeholder(node: int, local: int) -> int:
 
 
 def spawned(node: int, index: int) -> int:
-    """`mp.spawn` counts within its node. That is the only one, unless the log shows others."""
+    """Returns the placeholder for an `mp.spawn` index, which counts within its node."""
     return placeholder(SPAWNED if node == UNNAMED else node, index)
 
 
@@ -75,12 +75,12 @@ class LocalRanks:
             self._failed[failed[2]] = int(failed[1])
         elif "closing signal" in text and len(self._signalled) < MAX_NODES:
             self._signalled.update(re.findall(r"process (\d+)", text))
-        elif any(map(text.__contains__, CUES)):
+        elif any(map(text.__contains__, TRIGGERS)):
             self._one_node |= bool(_ONE_NODE.search(text))
             self._several_nodes |= bool(_SEVERAL_NODES.search(text))
 
     def resolved(self, fact: Fact) -> Fact:
-        """Without any rank, if one of its ranks stays unknown."""
+        """Returns the fact with global ranks, or with none if one of them stays unknown."""
         if all(map(is_global, fact.origin.ranks)):
             return fact
         ranks = {self._global(rank) for rank in fact.origin.ranks}
@@ -93,7 +93,7 @@ class LocalRanks:
         return replace(fact, origin=origin)
 
     def _is_first_node(self) -> bool:
-        """One launcher reports, and each global rank in the log is below its count of processes."""
+        """Whether one launcher reports, and every global rank is below its number of processes."""
         if len(self._failed) != 1 or self.highest_rank < 0:
             return False
         return self.highest_rank <= max(*self._failed.values(), len(self._signalled))

@@ -22,7 +22,7 @@ QUALIFIER = (
 )
 TERM = r"(?<![\w.])(?!INFO|DEBUG|WARNING|[Tt]he )([A-Za-z][A-Za-z-]{1,30}) $"  # "lm loss"
 # Settings and records that start at infinity by design.
-NO_READING = (
+NOT_A_METRIC = (
     r"(?i)best|(?<![a-z])(?:min|max)|lowest|prev|initial|scal|weight|thresh|clip|limit|type"
     r"|coef|accum|gloss|upgrad|degrad"
 )
@@ -45,12 +45,12 @@ def is_finite(value: str) -> bool:
 
 
 def readings(text: str) -> dict[str, str]:
-    """The value of each loss and gradient norm that the line names."""
+    """Returns the value of each loss and gradient norm that the line names."""
     values: dict[str, str] = {}
     for pair in re.finditer(PAIR, text):
         name, start = pair["name"].lstrip("-."), pair.start()
-        lead = text[max(0, start - 40) : start]
-        if word := re.search(QUALIFIER, lead) or (name.lower() == "loss" and re.search(TERM, lead)):
+        left = text[max(0, start - 40) : start]
+        if word := re.search(QUALIFIER, left) or (name.lower() == "loss" and re.search(TERM, left)):
             name = f"{word[1]} {name}"
         if quantity_of(name):
             values.setdefault(name, pair["value"])
@@ -59,7 +59,7 @@ def readings(text: str) -> dict[str, str]:
 
 @functools.lru_cache(maxsize=1024)
 def quantity_of(name: str) -> Quantity | None:
-    if re.search(NO_READING, name):
+    if re.search(NOT_A_METRIC, name):
         return None
     if "loss" in name.lower():
         return "evaluation loss" if re.search(EVALUATION, name) else "loss"
@@ -81,7 +81,7 @@ def epoch_in(text: str) -> str:
 
 
 def heading(text: str) -> list[str]:
-    """The columns of a table that has one row for each epoch or step, and a loss among them."""
+    """Returns the columns, if the line heads a table of epochs or steps with a loss column."""
     if not re.match(r"(?i)[\s|]*(?:epoch|step|iter)\D*$", text) or "loss" not in text.lower():
         return []
     columns = re.split(CELL_GAP, text.strip(" |\t"))
@@ -90,7 +90,7 @@ def heading(text: str) -> list[str]:
 
 
 def row(text: str, columns: list[str]) -> dict[str, str]:
-    """A row's cells by their column, or nothing if the line is no row."""
+    """Returns a row's cells by column, or nothing if the line is not a row."""
     cells = text.replace("|", " ").replace("No log", "-").split()
     if len(cells) < 2 or not re.fullmatch(r"\d{1,12}(?:/\d{1,12})?", cells[0]):
         return {}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from torchmedic.sources.hotspots import Row, Table
-from torchmedic.sources.text.reader import Cue, LogLine
-from torchmedic.sources.text.tables import TableReader
+from torchmedic.sources.hotspots import HotspotRow, HotspotTable
+from torchmedic.sources.text.reader import LogLine, Trigger
+from torchmedic.sources.text.table_reader import TableReader
 
 UNIT_SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 TIME = r"\d{1,12}\.\d{1,6} ?[mun]?s"
@@ -21,23 +21,23 @@ TOTAL = rf"Self CPU time total: ({TIME})"
 
 
 class OperatorTables(TableReader):
-    cues: tuple[Cue, ...] = (
-        Cue(("Self CPU",)),
+    triggers: tuple[Trigger, ...] = (
+        Trigger(("Self CPU",)),
         # A paste of a few rows has no heading.
-        Cue(("enumerate(DataLoader)#", "aten::", "Synchronize"), r"\d% +\d+\.\d+[mu]?s +\d"),
+        Trigger(("enumerate(DataLoader)#", "aten::", "Synchronize"), r"\d% +\d+\.\d+[mu]?s +\d"),
     )
     _largest_share = 0.0
 
     def _take(self, text: str, line: LogLine) -> bool:
         text = " ".join(text.replace("|", " ").split())
         if row := re.search(ROW, text):
-            self._add(self._lead.removed(text[: row.start()]), row, line)
+            self._add(self._prefix.removed(text[: row.start()]), row, line)
         elif total := re.search(TOTAL, text):
             if self._table:
                 self._table.seconds = _seconds(total[1])
             self._end()
         elif "Self CPU" in text:
-            self._lead.learn(text, "Name Self CPU")
+            self._prefix.learn(text, "Name Self CPU")
             self._end()
         else:
             return False
@@ -45,7 +45,7 @@ class OperatorTables(TableReader):
 
     def _add(self, name: str, row: re.Match[str], line: LogLine) -> None:
         if self._table is None:
-            self._table = self._tables.begin(Table("operators"))
+            self._table = self._tables.begin(HotspotTable("operators"))
             self._largest_share = 0.0
         own, seconds, mean = (_seconds(row[column]) for column in ("own", "all", "mean"))
         # The total is the last line and often cut off; the largest share gives it most exactly.
@@ -54,7 +54,7 @@ class OperatorTables(TableReader):
             self._largest_share, self._table.seconds = share, 100 * own / share
         counted = re.search(CALLS, row["rest"] or "")
         calls = int(counted[1]) if counted else round(seconds / mean) if mean else 0
-        self._table.add(Row(name, "", calls, own, seconds, row.string, line.origin))
+        self._table.add(HotspotRow(name, "", calls, own, seconds, row.string, line.origin))
 
 
 def _seconds(time: str) -> float:

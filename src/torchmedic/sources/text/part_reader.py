@@ -1,4 +1,4 @@
-"""All the readers of one run's part of a log."""
+"""Runs all the readers over one run's part of a log, and combines their facts."""
 
 from __future__ import annotations
 
@@ -9,36 +9,36 @@ from torchmedic.model.facts import Exit, Line
 from torchmedic.probe.schema.base import Fact
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.options import ReadOptions
-from torchmedic.sources.text.anchored import AnchoredLines
-from torchmedic.sources.text.attempts import Part
+from torchmedic.sources.text.anchored_lines import AnchoredLines
+from torchmedic.sources.text.attempts import LogPart
 from torchmedic.sources.text.error_lines import ErrorLines
 from torchmedic.sources.text.exits import Exits
 from torchmedic.sources.text.forward_calls import ForwardCalls
 from torchmedic.sources.text.function_tables import FunctionTables
-from torchmedic.sources.text.layers import Layers
+from torchmedic.sources.text.line_splitting import Splitter
+from torchmedic.sources.text.nccl_watchdog import Watchdog
 from torchmedic.sources.text.operator_tables import OperatorTables
 from torchmedic.sources.text.phase_tables import PhaseTables
 from torchmedic.sources.text.position_lines import PositionLines
+from torchmedic.sources.text.printed_models import PrintedModels
 from torchmedic.sources.text.reader import Reader
 from torchmedic.sources.text.recompiles import Recompiles
 from torchmedic.sources.text.restarts import Crash
 from torchmedic.sources.text.scanner import Scanner
 from torchmedic.sources.text.search import DIGITS, Hit
 from torchmedic.sources.text.series import NonFiniteValues
-from torchmedic.sources.text.settings import Settings
-from torchmedic.sources.text.splitting import Splitter
-from torchmedic.sources.text.stacks import Stacks
+from torchmedic.sources.text.settings import SettingLines
+from torchmedic.sources.text.stack_dumps import StackDumps
 from torchmedic.sources.text.tail import Tail
 from torchmedic.sources.text.tracebacks.reader import Tracebacks
-from torchmedic.sources.text.watchdog import Watchdog
 
 
 def other_readers(own_packages: tuple[str, ...]) -> list[Reader]:
     return [
-        Stacks(own_packages),
+        StackDumps(own_packages),
         Exits(),
-        Layers(),
-        Settings(),
+        PrintedModels(),
+        SettingLines(),
         FunctionTables(),
         OperatorTables(),
         PhaseTables(),
@@ -77,26 +77,28 @@ class PartReader:
             self._tail.add(block)
         return self.scanner.feed(block, hits)
 
-    def finish(self, crashes: list[Crash], gaps: list[str]) -> Part:
-        ledger = self._tracebacks.ledger
+    def finish(self, crashes: list[Crash], gaps: list[str]) -> LogPart:
+        exceptions = self._tracebacks.exceptions
         self._tracebacks.end(self.scanner.last_lines())
         others = [fact for reader in self._others for fact in reader.facts()]
         errors = list(self._tracebacks.facts())
-        pairs = ledger.crash_pairs
+        pairs = exceptions.crash_pairs
         if not any(isinstance(fact, Exit) and fact.status for fact in others):
             own = crashes[bisect.bisect(crashes, (self._first_line,)) :]
             own = own[: bisect.bisect(own, (self.scanner.number,))]
             pairs = [pair for pair in pairs if not _crash_at(pair[0], own).survived]
-            errors = [_settled(raised, own) for raised in errors]
+            errors = [_with_survival(raised, own) for raised in errors]
         trailing: list[Line | Raised] = []
-        self._anchored.trained_at = ledger.last_steps.printed
+        self._anchored.survived_line = exceptions.last_steps.printed
         if self._tail:
-            # What began like a traceback and came to nothing is left to the rules.
-            taken = set(self._tracebacks.taken_lines) if errors or ledger.has_quoted else set()
+            # Lines that began like a traceback but gave no exception are left to the rules.
+            taken = set(self._tracebacks.taken_lines) if errors or exceptions.has_quoted else set()
             trailing = self._tail.facts(self.scanner.number, taken)
-            self._anchored.trained_at = max(self._anchored.trained_at, self._tail.trained_at)
+            self._anchored.survived_line = max(
+                self._anchored.survived_line, self._tail.survived_line
+            )
             if not any(raised.fatal for raised in errors):
-                others = _without_helpers(others, ledger.last_steps.printed, gaps)
+                others = _without_survived_kills(others, exceptions.last_steps.printed, gaps)
                 for raised in errors:
                     self._error_lines.add(raised)
                 self._error_lines.closing = self._tail.closing(self.scanner.number)
@@ -111,22 +113,22 @@ class PartReader:
         # Within one line, as after a progress bar, an anchored line came before the exception.
         facts: list[Fact] = [*lines, *errors, *others, *trailing]
         facts.sort(key=lambda fact: fact.origin.line or float("inf"))
-        if ledger.dropped:
-            count = wording.count(ledger.dropped, "exception")
+        if exceptions.dropped:
+            count = wording.count(exceptions.dropped, "exception")
             gaps.append(f"{count} between its first and its last ones were not kept")
-        if ledger.cut_at:
+        if exceptions.cut_at:
             gaps.append(
-                f"the traceback at line {ledger.cut_at} is cut short; its end names the error"
+                f"the traceback at line {exceptions.cut_at} is cut short; its end names the error"
             )
-        return Part(self._first_line, facts, bool(self._tail and self._tail.has_steps), pairs)
+        return LogPart(self._first_line, facts, bool(self._tail and self._tail.has_steps), pairs)
 
 
-def _without_helpers(facts: list[Fact], trained_at: int, gaps: list[str]) -> list[Fact]:
-    """A shell's word that a process was killed is not about the job, if its steps go on."""
+def _without_survived_kills(facts: list[Fact], survived_line: int, gaps: list[str]) -> list[Fact]:
+    """Drops a shell's reports of killed processes if training steps follow them."""
     exits = [fact for fact in facts if isinstance(fact, Exit)]
     if not exits or not all(
         ended.status < 0
-        and (ended.origin.line or 0) < trained_at
+        and (ended.origin.line or 0) < survived_line
         and ended.origin.count == 1
         and not (ended.first or ended.origin.ranks or ended.origin.host)
         for ended in exits
@@ -136,8 +138,8 @@ def _without_helpers(facts: list[Fact], trained_at: int, gaps: list[str]) -> lis
     return [fact for fact in facts if not isinstance(fact, Exit)]
 
 
-def _settled(raised: Raised, crashes: list[Crash]) -> Raised:
-    """A traceback that was printed more than once counts as survived only if the last one was."""
+def _with_survival(raised: Raised, crashes: list[Crash]) -> Raised:
+    """Marks an exception as survived if the job survived its first and its last traceback."""
     first = _crash_at(raised.origin.line or 0, crashes)
     survived = first.survived and (raised.origin.count == 1 or crashes[-1].survived)
     from_the_top = bool(raised.frames) and raised.frames[0].function == "<module>"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from torchmedic.sources.hotspots import Row, Table
-from torchmedic.sources.text.reader import Cue, LogLine
-from torchmedic.sources.text.tables import TableReader
+from torchmedic.sources.hotspots import HotspotRow, HotspotTable
+from torchmedic.sources.text.reader import LogLine, Trigger
+from torchmedic.sources.text.table_reader import TableReader
 
 NUMBER = r"\d{1,12}(?:\.\d{1,12})?(?:e[-+]\d\d)?"
 # Action, mean and total; the extended report adds the calls and a percentage.
@@ -18,17 +18,19 @@ ROW = (
 
 
 class PhaseTables(TableReader):
-    cues: tuple[Cue, ...] = (
-        Cue(("Mean duration (s)",)),
+    triggers: tuple[Trigger, ...] = (
+        Trigger(("Mean duration (s)",)),
         # A paste of a few rows has no heading.
-        Cue(("run_training_", "get_train_batch", "_dataloader_next"), r"(?:epoch|batch|next)\s*\|"),
+        Trigger(
+            ("run_training_", "get_train_batch", "_dataloader_next"), r"(?:epoch|batch|next)\s*\|"
+        ),
     )
 
     def _take(self, text: str, line: LogLine) -> bool:
         if "Mean duration (s)" in text:
-            self._lead.learn(text, "Action")
+            self._prefix.learn(text, "Action")
             self._end()
-        elif row := re.match(ROW, self._lead.removed(text)):
+        elif row := re.match(ROW, self._prefix.removed(text)):
             self._add(row, line)
         else:
             return False
@@ -36,9 +38,11 @@ class PhaseTables(TableReader):
 
     def _add(self, row: re.Match[str], line: LogLine) -> None:
         if self._table is None:
-            self._table = self._tables.begin(Table("phases"))
+            self._table = self._tables.begin(HotspotTable("phases"))
         seconds = float(row["all"] or row["only"])
         if self._table.seconds is None and (share := float(row["share"] or 0)):
             self._table.seconds = 100 * seconds / share
         calls = int(float((row["calls"] or "0").replace("_", "0")))
-        self._table.add(Row(row["name"], "", calls, seconds, seconds, line.text, line.origin))
+        self._table.add(
+            HotspotRow(row["name"], "", calls, seconds, seconds, line.text, line.origin)
+        )

@@ -1,4 +1,4 @@
-"""The lines in which `run` leaves its ranks' positions in the log, for `explain` to find."""
+"""Writes the ranks' positions into a log as compressed lines, and reads them back."""
 
 from __future__ import annotations
 
@@ -12,23 +12,23 @@ from dataclasses import replace
 import msgspec
 
 from torchmedic.model import wording
-from torchmedic.model.texts import with_texts
+from torchmedic.model.map_strings import map_strings
 from torchmedic.probe.schema.positions import MAX_RANKS, Position, merge_alike
 from torchmedic.sources import own_json
-from torchmedic.sources.text.reader import Cue, LogLine, LookBack
+from torchmedic.sources.text.reader import LogLine, LookBack, Trigger
 
 TAG = "evidence for `torchmedic explain`"
-LONGEST_LINE = 3900  # a pipe keeps a write of up to 4,096 bytes in one piece
-LARGEST_UNPACKED = 1 << 20
+MAX_LINE = 3900  # a pipe keeps a write of up to 4,096 bytes in one piece
+MAX_UNPACKED_BYTES = 1 << 20
 MAX_POSITIONS = 20_000
 IN_PLAIN_TEXT = ("code", "file", "host")
 REFERENCE = "\0"  # and then the number of a text in the list that ends the line
 
 
 def as_lines(positions: Sequence[Position]) -> Iterator[str]:
-    """Compressed JSON, which as plain text would push the diagnosis off the screen.
+    """Yields the positions as compressed JSON, which takes far less of the screen.
 
-    Source lines, paths and hosts follow it as a plain list, for a filter or a reader to see.
+    Source lines, paths and hosts follow as a plain list, so that a user can see and redact them.
     """
     plain: dict[str, int] = {}
 
@@ -36,9 +36,9 @@ def as_lines(positions: Sequence[Position]) -> Iterator[str]:
         is_listed = text and field in IN_PLAIN_TEXT
         return f"{REFERENCE}{plain.setdefault(text, len(plain))}" if is_listed else text
 
-    packed = zlib.compress(msgspec.json.encode(with_texts(positions, referred_to)), 9)
+    packed = zlib.compress(msgspec.json.encode(map_strings(positions, referred_to)), 9)
     line = f"{base64.b64encode(packed).decode()} {json.dumps(list(plain))}"
-    if len(line) > LONGEST_LINE and len(positions) > 1:
+    if len(line) > MAX_LINE and len(positions) > 1:
         half = len(positions) // 2
         yield from (*as_lines(positions[:half]), *as_lines(positions[half:]))
     elif positions:
@@ -47,7 +47,7 @@ def as_lines(positions: Sequence[Position]) -> Iterator[str]:
 
 
 class PositionLines:
-    cues: tuple[Cue, ...] = (Cue((TAG,)),)
+    triggers: tuple[Trigger, ...] = (Trigger((TAG,)),)
 
     def __init__(self) -> None:
         self._positions: list[Position] = []
@@ -66,7 +66,7 @@ class PositionLines:
 
 
 def _with_plain_texts(positions: list[Position], rest: str) -> list[Position]:
-    """The ranks and collectives stand even where a filter has spoilt the list."""
+    """Puts the listed texts back. Ranks and collectives survive even if the list is damaged."""
     listed = re.match(r'\[(?:"(?:[^"\\]|\\.)*"(?:, )?)*\]', rest)
     texts = (listed and own_json.decode(listed[0].encode(errors="replace"), list[str])) or []
     by_reference = {f"{REFERENCE}{number}": text for number, text in enumerate(texts)}
@@ -75,12 +75,12 @@ def _with_plain_texts(positions: list[Position], rest: str) -> list[Position]:
         unknown = "?" * (field == "file")
         return by_reference.get(text, unknown) if text.startswith(REFERENCE) else text
 
-    return with_texts(positions, resolved)
+    return map_strings(positions, resolved)
 
 
 def _unpacked(packed: str) -> list[Position]:
     try:
-        text = zlib.decompressobj().decompress(base64.b64decode(packed), LARGEST_UNPACKED)
+        text = zlib.decompressobj().decompress(base64.b64decode(packed), MAX_UNPACKED_BYTES)
     except (ValueError, zlib.error):
         return []  # another process wrote into the line
     return own_json.decode(text, list[Position]) or []

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from torchmedic.sources.text.local_ranks import SLURM_STEP, LocalRanks, is_global, placeholder
 from torchmedic.sources.text.reader import LogLine
 
-DEEPEST_NESTING = 8
+MAX_NESTING = 8
 MAX_LABELS = 10_000
 
 MPI = r"\[\d{1,9},(?:mpirank:)?(?P<rank>\d{1,7})(?:,(?P<host>[\w.-]{1,80}))?\]<std(?:out|err)>:"
@@ -56,7 +56,7 @@ TORCHRUN_MARKS = ("torch/distributed/run.py:", "torch.distributed.run:", "distri
 
 
 class Prefixes:
-    """One for each log, since it learns that log's labels."""
+    """Strips prefixes. Each log needs its own, since it learns that log's host labels."""
 
     def __init__(self, ranks: LocalRanks) -> None:
         self._labels: set[str] = set()
@@ -64,7 +64,7 @@ class Prefixes:
 
     def strip(self, line: LogLine) -> None:
         """Moves the prefixes of `line.text` into its rank, host and writer."""
-        found = dict(self._peeled(line))
+        found = dict(self._pop_prefixes(line))
         text, ranks = line.text, self._ranks
         if found:
             line.host = found.get("host", line.host)
@@ -81,7 +81,7 @@ class Prefixes:
             if "local" in found:
                 ranks.pair(line.node, line.rank, int(found["local"]))
         elif ("ank" in text or "ANK" in text) and (tag := _RANK_TAG.search(text, 0, 300)):
-            # Within a subgroup the tag counts from that group's start, so a prefix is surer.
+            # Within a subgroup the tag counts from that group's start, so a prefix wins.
             line.rank = line.rank if is_global(line.rank) else int(tag[1])
         elif "local" in found and not is_global(line.rank):
             line.rank = placeholder(line.node, int(found["local"]))
@@ -90,8 +90,8 @@ class Prefixes:
         if " NCCL " in text and (nccl := _NCCL_HOST.match(text)):
             line.host = nccl[1]
 
-    def _peeled(self, line: LogLine) -> Iterator[tuple[str, str]]:
-        for _ in range(DEEPEST_NESTING):
+    def _pop_prefixes(self, line: LogLine) -> Iterator[tuple[str, str]]:
+        for _ in range(MAX_NESTING):
             if form := _ANY_FORM.match(line.text):
                 parts = _PATTERNS[(form.lastindex or 1) - 1].match(line.text) or form
                 yield from ((name, value) for name, value in parts.groupdict().items() if value)

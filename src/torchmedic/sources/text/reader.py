@@ -1,4 +1,4 @@
-"""How a reader of one kind of text plugs into the scanner."""
+"""Defines how a reader of one kind of text plugs into the scanner."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from typing import NamedTuple, Protocol
 from torchmedic.probe.schema.base import Fact, Origin, as_ranks
 
 
-class Cue(NamedTuple):
-    """What makes a line worth reading: one of the literals and, if given, the pattern too.
+class Trigger(NamedTuple):
+    """Selects the lines that a reader sees: they hold a literal and, if given, match the pattern.
 
-    Both are matched against the raw line, prefixes included. The pattern must be one that
-    hyperscan takes (no lookaround, no back-reference, no `^`), must not match across a line
-    break, and must only match text that holds one of the literals.
+    Both are matched against the raw line, prefixes included. The pattern must be one that hyperscan
+    takes (no lookaround, no back-reference, no `^`), must not match across a line break, and must
+    only match text that holds one of the literals.
     """
 
     literals: tuple[str, ...]
@@ -42,12 +42,12 @@ LookBack = Callable[[], Iterator[LogLine]]
 
 
 class Reader(Protocol):
-    """Made anew for each log. Its memory must stay bounded however much it is shown."""
+    """Reads one kind of text from one log, in bounded memory however long the log is."""
 
-    cues: tuple[Cue, ...]  # emptied by a reader that has seen enough
+    triggers: tuple[Trigger, ...]  # a reader that has seen enough empties this
 
     def read(self, line: LogLine, before: LookBack) -> bool:
-        """Take a line with a cue. While it returns True, it is shown the next line too."""
+        """Reads a line with a trigger, and returns True to be shown the next line too."""
 
     def facts(self) -> Iterable[Fact]:
-        """What it found, once the log has ended."""
+        """Returns what it found, once the log has ended."""

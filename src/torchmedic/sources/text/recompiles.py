@@ -8,22 +8,22 @@ from dataclasses import replace
 
 from torchmedic.model.profiles import Recompiled
 from torchmedic.probe.schema.base import Fact, Frame
-from torchmedic.sources.ownership import is_own
-from torchmedic.sources.text.reader import Cue, LogLine, LookBack
+from torchmedic.sources.text.reader import LogLine, LookBack, Trigger
+from torchmedic.sources.text.tracebacks.frames import frame_at
 
 MAX_FUNCTIONS = 50
 MAX_REASONS = 8
 FOLLOWED_LINES = 6
-LONGEST_LINE = 1000
-GAVE_UP = r"hit (?:config\.(\w+_limit)|recompilation cache limit) \((\d{1,9})\)"
-AGAIN = r"Recompiling function (?P<name>\S+) in (?P<file>.+?):(?P<line>\d{1,9})\b"
+MAX_LINE = 1000
+HIT_LIMIT = r"hit (?:config\.(\w+_limit)|recompilation cache limit) \((\d{1,9})\)"
+RECOMPILING = r"Recompiling function (?P<name>\S+) in (?P<file>.+?):(?P<line>\d{1,9})\b"
 FUNCTION = r"(?:function:?|for) '(?P<name>[^']+)' \((?P<file>.+?):(?P<line>\d{1,9})\)"
 REASON = r"(?:last reason:|reasons:|guard failure(?:\(s\)|s):|(?:^|\s)- ) *(?:\d+/\d+: )?(\S.*)"
 
 
 class Recompiles:
-    cues: tuple[Cue, ...] = (
-        Cue(("dynamo hit config.", "hit recompilation cache limit", "Recompiling function ")),
+    triggers: tuple[Trigger, ...] = (
+        Trigger(("dynamo hit config.", "hit recompilation cache limit", "Recompiling function ")),
     )
 
     def __init__(self, own_packages: tuple[str, ...] = ()) -> None:
@@ -33,9 +33,9 @@ class Recompiles:
         self._lines_left = 0
 
     def read(self, line: LogLine, before: LookBack) -> bool:
-        text = line.text[:LONGEST_LINE]
-        limit, again = re.search(GAVE_UP, text), re.search(AGAIN, text)
-        if start := limit or again:
+        text = line.text[:MAX_LINE]
+        limit, recompiling = re.search(HIT_LIMIT, text), re.search(RECOMPILING, text)
+        if start := limit or recompiling:
             self._close()
             self._lines_left = FOLLOWED_LINES
             self._open = Recompiled(function=None, text=start[0], origin=line.origin)
@@ -44,13 +44,10 @@ class Recompiles:
                 self._open = replace(self._open, limit=int(limit[2]), setting=setting)
         if self._open is None:
             return False
-        if not self._open.function and (named := again or re.search(FUNCTION, text)):
-            own = is_own(named["file"], self._own_packages)
-            frame = Frame(
-                file=named["file"], line=int(named["line"]), function=named["name"], own=own
-            )
+        if not self._open.function and (named := recompiling or re.search(FUNCTION, text)):
+            frame = frame_at(named["file"], int(named["line"]), named["name"], self._own_packages)
             self._open = replace(self._open, function=frame)
-        if not again and (reason := re.search(REASON, text)):
+        if not recompiling and (reason := re.search(REASON, text)):
             self._open = replace(self._open, reasons=(*self._open.reasons, reason[1].strip()))
         self._lines_left -= 1
         if self._lines_left <= 0:

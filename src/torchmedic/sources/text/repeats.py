@@ -1,4 +1,4 @@
-"""Merges the repeats of a fact, and keeps memory flat when there is no end to them."""
+"""Merges the repeats of a fact, in bounded memory."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ F = TypeVar("F", bound=Fact)
 
 
 class Repeated(Generic[F]):
-    """A fact where it was first seen, with everyone who has shown it since."""
+    """A fact as it was first seen, with its count and the ranks that have printed it since."""
 
     __slots__ = ("count", "fact", "host", "last_line", "ranks")
 
@@ -24,12 +24,12 @@ class Repeated(Generic[F]):
         self.last_line = fact.origin.line or 0
         self.ranks = set(fact.origin.ranks)
 
-    def again(self, ranks: tuple[int, ...], host: str | None, count: int = 1) -> None:
+    def add_repeat(self, ranks: tuple[int, ...], host: str | None, count: int = 1) -> None:
         self.count += count
         if len(self.ranks) < MAX_RANKS:
             self.ranks.update(ranks)
         if host is not None and host != self.host:
-            self.host = host if self.host is None else ""  # on several hosts: on none in particular
+            self.host = host if self.host is None else ""  # "" stands for several hosts
 
     def merged(self) -> F:
         ranks = tuple(sorted(self.ranks))
@@ -42,7 +42,7 @@ class Repeats(Generic[F]):
 
     def __init__(self, first: int, last: int) -> None:
         self.dropped = 0
-        self._room = first, last
+        self._limits = first, last
         self._first: dict[Hashable, Repeated[F]] = {}
         self._last: dict[Hashable, Repeated[F]] = {}
 
@@ -50,14 +50,14 @@ class Repeats(Generic[F]):
         return self._first.get(key) or self._last.get(key)
 
     def add(self, key: Hashable, fact: F, *, expendable: bool = False) -> None:
-        """An expendable fact never takes one of the first places."""
+        """Adds a fact or counts its repeat. An expendable one is never among the first kept."""
         if known := self.get(key):
-            known.again(fact.origin.ranks, fact.origin.host, fact.origin.count)
-        elif len(self._first) < self._room[0] and not expendable:
+            known.add_repeat(fact.origin.ranks, fact.origin.host, fact.origin.count)
+        elif len(self._first) < self._limits[0] and not expendable:
             self._first[key] = Repeated(fact)
         else:
             self._last[key] = Repeated(fact)
-            if len(self._last) > self._room[1]:
+            if len(self._last) > self._limits[1]:
                 del self._last[next(iter(self._last))]
                 self.dropped += 1
 

@@ -12,25 +12,25 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from torchmedic.sources.text import metrics
-from torchmedic.sources.text.reader import Cue, LogLine
-from torchmedic.sources.text.splitting import Splitter
+from torchmedic.sources.text.line_splitting import Splitter
+from torchmedic.sources.text.reader import LogLine, Trigger
 from torchmedic.sources.text.tracebacks.survival import (
     BUFFER_CHARACTERS,
     FINISHED,
     FLUSHED,
-    STEPS_AS_PROOF,
+    MIN_LATER_STEPS,
 )
 
 MAX_LINES_READ = 100_000  # over the whole log; past that, the rest is one run
-MAX_TRIES = 20  # times that the first line may come again in vain
-MAX_LOOKALIKES = 1000  # other lines that share its words; past that, it marks no start
+MAX_TRIES = 20  # repeats of the first line that may turn out not to start a run
+MAX_LOOKALIKES = 1000  # other lines that share its words; past that, the first line is not used
 MAX_LINE = 2000
 STEPS_COMPARED = 40  # on either side
-REACH = 1 << 16  # bytes in which those are looked for
+SEARCH_BYTES = 1 << 16  # bytes in which those steps are searched for
 MIN_BANNER = 6  # characters in a row that are no digits
 FINISHED_WORDS = "raining complete|raining finished|'train_runtime'"
 # Hydra and argparse end a process without a traceback from its outermost frame.
-LAST_WORDS = "HYDRA_FULL_ERROR=1 for|: error: argument|: error: unrecognized|: error: the following"
+CLI_ERRORS = "HYDRA_FULL_ERROR=1 for|: error: argument|: error: unrecognized|: error: the following"
 
 _STEP = re.compile(rb"(?:poch|POCH|tep|TEP|ter|teration|atch|oss|/\d+ \[(?=[\d:]+<))\W{0,5}\d")
 _OUTERMOST = re.compile(rb"[^\n]*\n[^\n]*, line \d+, in (?:<module>|_run_module_as_main)")
@@ -40,7 +40,7 @@ _ROOT_CAUSE = re.compile(
     rb"(?s).{0,600}?rank +: (?P<rank>\d{1,7}) \(local_rank: (?P<local>\d{1,7})\).{0,200}?"
     + _PID.pattern
 )
-_ENDS: dict[Kind, re.Pattern[str]] = {
+_ENDS: dict[EndKind, re.Pattern[str]] = {
     "failed": re.compile(r"failed \(exitcode"),
     "stop": re.compile(r"CANCELLED AT|srun: error"),
     "exit": re.compile(
@@ -48,7 +48,7 @@ _ENDS: dict[Kind, re.Pattern[str]] = {
         r"|(?:finished|exited) with (?:exit )?code"
     ),
     "part": re.compile(
-        rf"{FINISHED_WORDS}|{LAST_WORDS}|(?:^|[\]\d] *)"
+        rf"{FINISHED_WORDS}|{CLI_ERRORS}|(?:^|[\]\d] *)"
         r"(?:Killed|Terminated|Aborted|Segmentation fault|Bus error)(?:$| \(core|  )"
     ),
 }
@@ -64,30 +64,30 @@ _BAR_TOTAL = re.compile(r"/(\d+) \[[\d:]+<")
 _LINE_END = re.compile(rb"\r*\n|\r")
 
 # crash: an uncaught exception. failed: torchrun has ended its ranks, and may start them again.
-# exit: a launcher reports the end. part: a process or a training ended, maybe only one of several.
-# stop: Slurm's word, after which the tasks may still print.
-Kind = Literal["crash", "failed", "exit", "part", "stop"]
+# exit: a launcher reports the end. part: one process or training ended, maybe of several.
+# stop: Slurm reports the end, after which the tasks may still print.
+EndKind = Literal["crash", "failed", "exit", "part", "stop"]
 
 
-class End(NamedTuple):
-    kind: Kind
+class RunEnd(NamedTuple):
+    kind: EndKind
     writer: str
     offset: int  # of the next line
 
 
 class Crash(NamedTuple):
-    """A traceback that looks uncaught, as one that a script catches outside any function does."""
+    """A traceback that looks uncaught, as one caught at a script's top level also does."""
 
     line: int  # of its header
     survived: bool = False  # the same steps went on
 
 
-class Table(NamedTuple):
+class FailureTable(NamedTuple):
     node: int  # its first rank
     end: int
 
 
-class Step(NamedTuple):
+class StepLine(NamedTuple):
     offset: int
     series: tuple[str, str]  # who prints it, and in which form
     position: tuple[float, int]  # epoch and step
@@ -96,12 +96,12 @@ class Step(NamedTuple):
 
 
 class Restarts:
-    cues: tuple[Cue, ...] = (
-        Cue(("Traceback (most recent call last)", "failed (exitcode", "ChildFailedError")),
-        Cue(("CANCELLED AT", "srun: error", "exits with return code", "exited on signal")),
-        Cue(("with exit code", "exited with code", "Killed", "Terminated", "Aborted")),
-        Cue(("Segmentation fault", "Bus error", *FINISHED_WORDS.split("|"))),
-        Cue(tuple(LAST_WORDS.split("|"))),
+    triggers: tuple[Trigger, ...] = (
+        Trigger(("Traceback (most recent call last)", "failed (exitcode", "ChildFailedError")),
+        Trigger(("CANCELLED AT", "srun: error", "exits with return code", "exited on signal")),
+        Trigger(("with exit code", "exited with code", "Killed", "Terminated", "Aborted")),
+        Trigger(("Segmentation fault", "Bus error", *FINISHED_WORDS.split("|"))),
+        Trigger(tuple(CLI_ERRORS.split("|"))),
     )
 
     def __init__(self, splitter: Splitter) -> None:
@@ -112,13 +112,13 @@ class Restarts:
         self._tries = MAX_TRIES
         self._lookalikes = 0
         self._is_first = True
-        self._end: End | None = None
+        self._end: RunEnd | None = None
         self._reached: dict[tuple[str, str], tuple[float, int]] = {}  # when the run ended
         self._earlier = b""  # the end of the previous block, as far as it is of this run
         self._begin = 0  # of this run, in the current block
 
     def starts_in(self, block: bytes, hits: list[int], number: int) -> list[int]:
-        """The offsets at which runs start. `hits` are of `cues`; `number` is the first line's."""
+        """Returns the offsets at which runs start. `number` is that of the block's first line."""
         low = counted = self._begin = 0
         if self._is_first:
             self._is_first, low = False, self._learn_banner(block)
@@ -154,11 +154,11 @@ class Restarts:
             if end.kind != "crash" or not self._end or self._end.kind == "crash":
                 self._end = end
             low = max(low, end.offset)
-        self._earlier = block[max(self._begin, len(block) - REACH) :]
+        self._earlier = block[max(self._begin, len(block) - SEARCH_BYTES) :]
         return starts
 
     def _learn_banner(self, block: bytes) -> int:
-        """The first line that is fit to be known again. Returns its end."""
+        """Remembers the first line distinctive enough to recognise again, and returns its end."""
         for found in itertools.islice(re.finditer(rb"[^\r\n]+", block), 10):
             raw = found[0][:MAX_LINE]
             line = self._line(raw)
@@ -171,7 +171,7 @@ class Restarts:
                 return found.end()
         return 0
 
-    def _ends(self, block: bytes, hits: list[int]) -> Iterator[tuple[int, End]]:
+    def _ends(self, block: bytes, hits: list[int]) -> Iterator[tuple[int, RunEnd]]:
         following = 0
         for hit in hits:
             if hit < following or self._budget <= 0:
@@ -180,18 +180,18 @@ class Restarts:
             raw = block[start:following]
             if b"Traceback (" in raw:
                 if _OUTERMOST.match(block, hit, hit + MAX_LINE):
-                    is_launchers = _LAUNCHER.search(block, hit, hit + MAX_LINE // 2)
-                    kind: Kind = "exit" if is_launchers else "crash"
-                    yield start, End(kind, self._line(raw).writer, following)
+                    is_launcher = _LAUNCHER.search(block, hit, hit + MAX_LINE // 2)
+                    kind: EndKind = "exit" if is_launcher else "crash"
+                    yield start, RunEnd(kind, self._line(raw).writer, following)
                 continue
             line = self._line(raw)
             for kind, pattern in _ENDS.items():
                 if pattern.search(line.text):
-                    yield start, End(kind, line.writer, following)
+                    yield start, RunEnd(kind, line.writer, following)
                     break
 
     def _next_start(self, block: bytes, low: int, high: int, dies: bool) -> int | None:
-        """`dies`: a process ends at `high`."""
+        """Returns where the next run starts, if any. With `dies`, a process ends at `high`."""
         if end := self._end:
             steps = self._steps(block, low, high)
             start = self._start_among(steps, end, block, high, dies)
@@ -215,15 +215,15 @@ class Restarts:
                 if positions == sorted(positions):
                     self._tries = MAX_TRIES
                     return banner
-            elif first and first.position > reached[first.series] and len(steps) > STEPS_AS_PROOF:
+            elif first and first.position > reached[first.series] and len(steps) > MIN_LATER_STEPS:
                 self._tries = 0  # the job prints that line as it goes
                 break
         return None
 
     def _start_among(
-        self, steps: list[Step], end: End, block: bytes, high: int, dies: bool
+        self, steps: list[StepLine], end: RunEnd, block: bytes, high: int, dies: bool
     ) -> int | None:
-        """Forgets the end, if the steps show that the same run went on."""
+        """Returns the offset of a step that starts a run. Forgets the end if the run went on."""
         reached = dict(self._reached)
         if end.kind == "crash":
             steps = [step for step in steps if step.writer == end.writer]
@@ -238,11 +238,11 @@ class Restarts:
             if step.position == before and is_early and not at and not step.flushed and steps[2:]:
                 return step.offset
             reached[step.series] = step.position
-        if len({step.position for step in steps}) < STEPS_AS_PROOF:
+        if len({step.position for step in steps}) < MIN_LATER_STEPS:
             return None
         # Plain steps may have waited in a buffer, and come out after the end.
         first = steps[0].offset
-        rest = block[first : min(high, first + REACH)]
+        rest = block[first : min(high, first + SEARCH_BYTES)]
         is_proven = (
             end.kind == "failed"
             or steps[-1].flushed
@@ -275,16 +275,16 @@ class Restarts:
     def _positions_before(
         self, block: bytes, offset: int
     ) -> dict[tuple[str, str], tuple[float, int]]:
-        text = block[max(self._begin, offset - REACH) : offset]
-        lines = reversed(((self._earlier if len(text) < REACH else b"") + text).splitlines())
+        text = block[max(self._begin, offset - SEARCH_BYTES) : offset]
+        lines = reversed(((self._earlier if len(text) < SEARCH_BYTES else b"") + text).splitlines())
         self._budget -= len(text) // 1000
         steps = (self._step(raw, 0) for raw in lines if _STEP.search(raw, 0, MAX_LINE))
         latest = list(filter(None, itertools.islice(steps, STEPS_COMPARED)))
         return {step.series: step.position for step in reversed(latest)}
 
-    def _steps(self, block: bytes, low: int, high: int) -> list[Step]:
-        steps: list[Step] = []
-        high = min(high, low + REACH)
+    def _steps(self, block: bytes, low: int, high: int) -> list[StepLine]:
+        steps: list[StepLine] = []
+        high = min(high, low + SEARCH_BYTES)
         while len(steps) < STEPS_COMPARED and self._budget > 0:
             if not (found := _STEP.search(block, low, high)):
                 break
@@ -292,8 +292,8 @@ class Restarts:
             steps += filter(None, [self._step(block[start:low], start)])
         return steps
 
-    def _step(self, raw: bytes, offset: int) -> Step | None:
-        """A training step; not an evaluation's, and not a line of a traceback."""
+    def _step(self, raw: bytes, offset: int) -> StepLine | None:
+        """Parses a line that shows a training step, and not an evaluation or a traceback."""
         line = self._line(raw)
         text = line.text
         step, epoch = metrics.step_in(text), metrics.epoch_in(text)
@@ -309,26 +309,26 @@ class Restarts:
             form = "".join([*re.findall(r"[A-Za-z]{3,}", text)[:2], *_BAR_TOTAL.findall(text)])
         position = float(epoch or -1), -1 if step is None else step
         series = f"{_identity(line)[1]} {step is None} {not epoch}", form
-        return Step(offset, series, position, bool(FLUSHED.search(text)), line.writer)
+        return StepLine(offset, series, position, bool(FLUSHED.search(text)), line.writer)
 
     def _line(self, raw: bytes) -> LogLine:
         self._budget -= 1
         return self._splitter.split(raw.strip(b"\r\n")[:MAX_LINE], 0)[-1]
 
 
-def _closing_table(block: bytes, failed_at: int) -> Table | None:
-    """The table that names as its root cause the process which torchrun reported there."""
+def _closing_table(block: bytes, failed_at: int) -> FailureTable | None:
+    """Finds the torchrun table whose root cause is the process reported at `failed_at`."""
     pid = _PID.search(block, failed_at, _line_end(block, failed_at))
-    cause = block.find(b"Root Cause", failed_at, failed_at + REACH)
-    row = _ROOT_CAUSE.match(block, cause, cause + REACH) if cause >= 0 else None
+    cause = block.find(b"Root Cause", failed_at, failed_at + SEARCH_BYTES)
+    row = _ROOT_CAUSE.match(block, cause, cause + SEARCH_BYTES) if cause >= 0 else None
     if not (pid and row and row["pid"] == pid["pid"]):
         return None
-    end = block.find(b"====", row.end(), row.end() + REACH)
-    return Table(int(row["rank"]) - int(row["local"]), _line_end(block, max(end, row.end())))
+    end = block.find(b"====", row.end(), row.end() + SEARCH_BYTES)
+    return FailureTable(int(row["rank"]) - int(row["local"]), _line_end(block, max(end, row.end())))
 
 
 def _identity(line: LogLine) -> tuple[bytes, str]:
-    """Its words, and who wrote them. A process id changes from run to run; a rank does not."""
+    """Returns the line's words and its rank, which unlike a process id is the same in each run."""
     who = re.findall(r"(?:rank|local|task)=\d+", line.writer) + _RANK.findall(line.text)[:1]
     return _CHANGING.sub("", line.text).replace(" ", "").encode(), " ".join(who)
 

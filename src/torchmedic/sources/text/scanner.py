@@ -6,19 +6,19 @@ import functools
 import re
 from collections.abc import Iterator, Sequence
 
+from torchmedic.sources.text.line_splitting import Splitter
 from torchmedic.sources.text.reader import LogLine, Reader
 from torchmedic.sources.text.search import Hit
-from torchmedic.sources.text.splitting import Splitter
 
-LONGEST_LINE = 16_384  # bytes; of a longer one, its start and the parts around cues are read
-LEAD_IN = 300  # bytes kept before a cue that stands far into a long line
+MAX_LINE = 16_384  # bytes; of a longer line, the start and the parts around triggers are read
+CONTEXT_BYTES = 300  # bytes kept before a trigger that stands far into a long line
 
 _LINE_END = re.compile(rb"\r*\n|\r+")
 
 
 class Scanner:
     def __init__(self, readers: Sequence[Reader], splitter: Splitter, number: int) -> None:
-        self.cues = tuple(reader.cues for reader in readers)
+        self.triggers = tuple(reader.triggers for reader in readers)
         self._readers = readers
         self._splitter = splitter
         self._following: set[int] = set()  # the readers that asked for the next line
@@ -31,8 +31,8 @@ class Scanner:
             self._previous = block
 
     def feed(self, block: bytes, hits: list[Hit]) -> int:
-        """`hits` are those of `cues`. Returns how many of the lines were read."""
-        hits = [hit for hit in hits if self._readers[hit[1]].cues]
+        """Shows the readers the lines at `hits`, and returns how many lines were read."""
+        hits = [hit for hit in hits if self._readers[hit[1]].triggers]
         hits.append((len(block), -1))
         position = counted = next_hit = shown = 0
         while position < len(block):
@@ -43,34 +43,34 @@ class Scanner:
                 start = _start_of_line(block, position, hits[next_hit][0])
             end, position = _end_of_line(block, start)
             if end is None:
-                end = start + LONGEST_LINE
-                position = _resumption(block, end, position, hits, next_hit)
-            cued = set()
+                end = start + MAX_LINE
+                position = _resume_at(block, end, position, hits, next_hit)
+            triggered = set()
             while hits[next_hit][0] < position:
-                cued.add(hits[next_hit][1])
+                triggered.add(hits[next_hit][1])
                 next_hit += 1
             self.number += _line_feeds(block, counted, start)
             counted = start
             if end > start or block[position - 1] != ord("\r"):
-                self._show(block, start, end, cued)
+                self._show(block, start, end, triggered)
                 shown += 1
         self.number += _line_feeds(block, counted, len(block))
         self._previous = block
         return shown
 
     def last_lines(self) -> Iterator[LogLine]:
-        """From the end of what was fed, backwards."""
+        """Yields the lines that were fed, from the last one backwards."""
         return self._before([], 0, (self._previous, len(self._previous)), b"", self.number)
 
-    def _show(self, block: bytes, start: int, end: int, cued: set[int]) -> None:
+    def _show(self, block: bytes, start: int, end: int, triggered: set[int]) -> None:
         lines = self._splitter.split(block[start:end], self.number)
         for at, line in enumerate(lines):
             before = functools.partial(
                 self._before, lines, at, (block, start), self._previous, self.number
             )
-            for index in sorted(cued | self._following):
+            for index in sorted(triggered | self._following):
                 reader = self._readers[index]
-                if len(lines) > 1 and index not in self._following and not _cues(reader, line):
+                if len(lines) > 1 and index not in self._following and not _wants(reader, line):
                     continue
                 if reader.read(line, before):
                     self._following.add(index)
@@ -87,33 +87,33 @@ class Scanner:
                 number -= ends_line
                 end -= block[end - 1] in b"\r\n"
                 end -= ends_line and block[end - 1 : end] == b"\r"
-                start = _start_of_line(block, max(0, end - LONGEST_LINE), end)
+                start = _start_of_line(block, max(0, end - MAX_LINE), end)
                 if end > start or ends_line:
                     yield from reversed(self._splitter.split(block[start:end], number))
                 end = start
 
 
 def _line_feeds(block: bytes, start: int, end: int) -> int:
-    if end - start < LONGEST_LINE:
+    if end - start < MAX_LINE:
         return block.count(b"\n", start, end)
     # `replace` finds bytes with memchr, which on a log's long lines beats `count` fourfold.
     return end - start - len(block[start:end].replace(b"\n", b""))
 
 
-def _cues(reader: Reader, line: LogLine) -> bool:
-    return any(literal in line.text for cue in reader.cues for literal in cue.literals)
+def _wants(reader: Reader, line: LogLine) -> bool:
+    return any(literal in line.text for trigger in reader.triggers for literal in trigger.literals)
 
 
 def _start_of_line(block: bytes, low: int, at: int) -> int:
     start = max(low, block.rfind(b"\n", low, at) + 1)
     start = max(start, block.rfind(b"\r", start, at) + 1)
-    return start if at - start <= LONGEST_LINE else at - LEAD_IN
+    return start if at - start <= MAX_LINE else at - CONTEXT_BYTES
 
 
 def _end_of_line(block: bytes, start: int) -> tuple[int | None, int]:
-    """Where the text ends (None if the line is too long), and where the next line starts."""
-    end = block.find(b"\n", start, start + LONGEST_LINE)
-    redraw = block.find(b"\r", start, start + LONGEST_LINE if end < 0 else end)
+    """Returns where the text ends (None if the line is too long) and the next line starts."""
+    end = block.find(b"\n", start, start + MAX_LINE)
+    redraw = block.find(b"\r", start, start + MAX_LINE if end < 0 else end)
     if redraw < 0 <= end:
         return end, end + 1
     if redraw < 0:  # a long line; `find` crosses it far faster than a pattern
@@ -121,11 +121,11 @@ def _end_of_line(block: bytes, start: int) -> tuple[int | None, int]:
         redraw = block.find(b"\r", start, end)
     ending = _LINE_END.match(block, end if redraw < 0 else redraw)
     end, following = ending.span() if ending else (len(block), len(block))
-    return (end if end - start <= LONGEST_LINE else None), following
+    return (end if end - start <= MAX_LINE else None), following
 
 
-def _resumption(block: bytes, cut: int, line_end: int, hits: list[tuple[int, int]], at: int) -> int:
-    """Where to go on after the part of a long line that ends at `cut`."""
+def _resume_at(block: bytes, cut: int, line_end: int, hits: list[tuple[int, int]], at: int) -> int:
+    """Returns where to go on after the part of a long line that ends at `cut`."""
     while hits[at][0] < cut:
         at += 1
-    return hits[at][0] - LEAD_IN if hits[at][0] < line_end else line_end
+    return hits[at][0] - CONTEXT_BYTES if hits[at][0] < line_end else line_end

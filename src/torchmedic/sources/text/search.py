@@ -1,4 +1,4 @@
-"""Finds the places in a block where a reader's cue stands."""
+"""Finds the readers' triggers in a block, with hyperscan or with plain `bytes.find`."""
 
 from __future__ import annotations
 
@@ -6,59 +6,59 @@ import functools
 import re
 from collections.abc import Callable, Iterator
 
-from torchmedic.sources.text.reader import Cue
+from torchmedic.sources.text.reader import Trigger
 
-# Importing hyperscan and compiling the cues takes as long as the plain search of this much.
+# Importing hyperscan and compiling the triggers takes as long as a plain search of this much.
 PLAIN_UP_TO_BYTES = 6 << 20
 PATTERN_REACH = 1000  # bytes on either side of a literal in which its pattern is tried
 RARE_LITERAL = 6  # characters
 DIGITS = b"0123456789"
 
-Cues = tuple[tuple[Cue, ...], ...]  # for each reader
+Triggers = tuple[tuple[Trigger, ...], ...]  # for each reader
 Hit = tuple[int, int]  # an offset within the line, and the reader's index
 Find = Callable[[bytes], list[Hit]]
 
 
 class Search:
-    """Starts plain, and changes to hyperscan once it has been shown enough to repay that."""
+    """Starts with the plain search, and switches to hyperscan once the input is large enough."""
 
-    def __init__(self, cues: Cues) -> None:
-        self._cues = cues
-        self._find: Find = functools.partial(plain_hits, cues)
+    def __init__(self, triggers: Triggers) -> None:
+        self._triggers = triggers
+        self._find: Find = functools.partial(plain_hits, triggers)
         self._searched = 0
 
     def hits(self, block: bytes) -> list[Hit]:
-        """In rising order."""
+        """Returns the hits in order of their offsets."""
         if self._searched <= PLAIN_UP_TO_BYTES < self._searched + len(block):
-            self._find = fast_finder(self._cues) or self._find
+            self._find = fast_finder(self._triggers) or self._find
         self._searched += len(block)
         return self._find(block)
 
 
 @functools.lru_cache(maxsize=4)
-def search_for(cues: Cues) -> Search:
-    """Shared, so that a folder of many small logs counts as one large one."""
-    return Search(cues)
+def search_for(triggers: Triggers) -> Search:
+    """Returns a shared search, so that a folder of many small logs counts as one large log."""
+    return Search(triggers)
 
 
-def plain_hits(cues: Cues, block: bytes) -> list[Hit]:
+def plain_hits(triggers: Triggers, block: bytes) -> list[Hit]:
     # A log repeats a few lines with changing numbers, so most literals can be ruled out in a
     # digest that is far shorter than the block.
     digest = b"\n".join(set(block.translate(None, DIGITS).splitlines()))
     hits: list[Hit] = []
-    for shape, literal, pattern, reader in _literals(cues):
+    for shape, literal, pattern, reader in _literals(triggers):
         if shape in digest:
             hits += ((at, reader) for at in _places(block, literal, pattern))
     return sorted(hits)
 
 
 @functools.lru_cache(maxsize=4)
-def _literals(cues: Cues) -> list[tuple[bytes, bytes, str, int]]:
+def _literals(triggers: Triggers) -> list[tuple[bytes, bytes, str, int]]:
     return [
-        (literal.translate(None, DIGITS), literal, cue.pattern, reader)
-        for reader, its_cues in enumerate(cues)
-        for cue in its_cues
-        for literal in map(str.encode, cue.literals)
+        (literal.translate(None, DIGITS), literal, trigger.pattern, reader)
+        for reader, own_triggers in enumerate(triggers)
+        for trigger in own_triggers
+        for literal in map(str.encode, trigger.literals)
     ]
 
 
@@ -77,7 +77,7 @@ def _places(block: bytes, literal: bytes, pattern: str) -> Iterator[int]:
 
 
 def _match_near(block: bytes, at: int, pattern: str) -> tuple[int | None, int]:
-    """A place in the same line where the pattern matches, and how far the answer holds."""
+    """Returns where the pattern matches in the line at `at`, and how far that line was tried."""
     low, high = max(0, at - PATTERN_REACH), at + 2 * PATTERN_REACH
     for ending in (b"\n", b"\r"):
         low = max(low, block.rfind(ending, low, at) + 1)
@@ -91,23 +91,23 @@ def _compiled(pattern: str) -> re.Pattern[bytes]:
     return re.compile(pattern.encode(), re.MULTILINE)
 
 
-def fast_finder(cues: Cues) -> Find | None:
-    """None where hyperscan is not installed, or does not run on this processor."""
+def fast_finder(triggers: Triggers) -> Find | None:
+    """Returns a hyperscan search, or None if hyperscan is missing or cannot run here."""
     try:
         import hyperscan
     except ImportError:
         return None
-    gates = [
+    prefilters = [
         (expression, reader, unchecked)
-        for reader, its_cues in enumerate(cues)
-        for cue in its_cues
-        for expression, unchecked in _gates(cue)
+        for reader, own_triggers in enumerate(triggers)
+        for trigger in own_triggers
+        for expression, unchecked in _prefilters(trigger)
     ]
     try:
         database = hyperscan.Database()
         database.compile(
-            expressions=[expression for expression, _, _ in gates],
-            ids=list(range(len(gates))),
+            expressions=[expression for expression, _, _ in prefilters],
+            ids=list(range(len(prefilters))),
             flags=hyperscan.HS_FLAG_MULTILINE,
         )
     except hyperscan.error:
@@ -117,8 +117,8 @@ def fast_finder(cues: Cues) -> Find | None:
         hits: list[Hit] = []
         tried_until: dict[str, int] = {}
 
-        def note(gate: int, _start: int, end: int, _flags: int, _context: object) -> None:
-            _, reader, unchecked = gates[gate]
+        def on_match(index: int, _start: int, end: int, _flags: int, _context: object) -> None:
+            _, reader, unchecked = prefilters[index]
             place: int | None = end - 1
             if unchecked:
                 if end <= tried_until.get(unchecked, 0):
@@ -128,24 +128,24 @@ def fast_finder(cues: Cues) -> Find | None:
                 hits.append((place, reader))
 
         # A scratch space of its own lets two threads read logs at once.
-        database.scan(block, note, scratch=hyperscan.Scratch(database))
+        database.scan(block, on_match, scratch=hyperscan.Scratch(database))
         return sorted(hits)
 
     return find
 
 
-def _gates(cue: Cue) -> list[tuple[bytes, str]]:
-    """What hyperscan looks for, each with the pattern that its matches have yet to pass.
+def _prefilters(trigger: Trigger) -> list[tuple[bytes, str]]:
+    """Returns the expressions for hyperscan, each with the pattern that a match must still pass.
 
-    One pattern that starts with digits halves the speed on a log, which is mostly digits. So
-    rare literals stand in for their pattern, and a pattern is searched from its literal on.
+    One pattern that starts with digits halves the speed on a log, which is mostly digits. So rare
+    literals stand in for their pattern, and a pattern is searched from its literal on.
     """
-    if not cue.pattern or min(map(len, cue.literals)) >= RARE_LITERAL:
-        return [(_escaped(literal), cue.pattern) for literal in cue.literals]
-    head, literal, tail = cue.pattern.partition(re.escape(cue.literals[0]))
+    if not trigger.pattern or min(map(len, trigger.literals)) >= RARE_LITERAL:
+        return [(_escaped(literal), trigger.pattern) for literal in trigger.literals]
+    head, literal, tail = trigger.pattern.partition(re.escape(trigger.literals[0]))
     if head and literal and not set("([|") & set(head) and "|" not in tail:
-        return [((literal + tail).encode(), cue.pattern)]
-    return [(cue.pattern.encode(), "")]
+        return [((literal + tail).encode(), trigger.pattern)]
+    return [(trigger.pattern.encode(), "")]
 
 
 def _escaped(literal: str) -> bytes:

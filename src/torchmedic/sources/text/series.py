@@ -1,93 +1,76 @@
 """Follows losses and gradient norms around the places where they are not finite.
 
-A healthy log has a loss on every line, so only a non-finite value is a cue. The reader then looks
-back for the last finite readings, and reads on for a while to see whether the series recovers.
+A healthy log has a loss on every line, so only a non-finite value triggers the reader. It looks
+back for the last finite values, and reads on for a while to see whether the series recovers.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from torchmedic.model.series import MetricValue, Series
 from torchmedic.probe.schema.base import Fact
 from torchmedic.sources.text import metrics
-from torchmedic.sources.text.reader import Cue, LogLine, LookBack
+from torchmedic.sources.text.reader import LogLine, LookBack, Trigger
 
-LONGEST_LINE = 2000
+MAX_LINE = 2000
 MAX_SERIES = 40
 EARLIER_READINGS = 4
 LINES_BACK = 2000
 LINES_AHEAD = 300
-MAX_LOOKS = 60  # looking back is dear, and a log may ask for it on every line
-MAX_HEADING_LOOKS = 10  # so that tables of other metrics do not use up all looks
-# After this many readings in a row the verdict stands, and only one line in so many is read.
-SETTLED = 200
-
-
-@dataclass
-class Track:
-    series: Series
-    last: MetricValue
-    count: int = 1
-    spell: int = 1
-    relapse: MetricValue | None = None
-    loss_beside: str = ""
-    recovered: bool = False
+MAX_LOOKBACKS = 60  # looking back is slow, and a log may ask for it on every line
+MAX_HEADING_LOOKBACKS = 10  # so that tables of other metrics do not use them all up
+# After this many non-finite values in a row, only one line in this many is read.
+LONG_STREAK = 200
 
 
 class NonFiniteValues:
     # Two characters tell a value from "number of nan iterations". Requiring the loss's name here
     # too makes the scan of a healthy log eight times slower.
-    cues: tuple[Cue, ...] = (
-        Cue(("nan", "NaN", "NAN"), r"(?:[:=(\['\"\t|-]|[:=\t|sSgm\dGM) ] )(?:nan|NaN|NAN)\b"),
-        Cue(("inf", "Inf"), r"(?:[:=(\['\"-]|[:=sSm] )[iI]nf(?:inity)?\b"),
+    triggers: tuple[Trigger, ...] = (
+        Trigger(("nan", "NaN", "NAN"), r"(?:[:=(\['\"\t|-]|[:=\t|sSgm\dGM) ] )(?:nan|NaN|NAN)\b"),
+        Trigger(("inf", "Inf"), r"(?:[:=(\['\"-]|[:=sSm] )[iI]nf(?:inity)?\b"),
     )
 
     def __init__(self) -> None:
-        self._tracks: dict[str, Track] = {}
+        self._series: dict[str, Series] = {}
+        self._latest: dict[str, MetricValue] = {}  # each series' last non-finite value
         self._columns: list[str] = []
-        self._looks = 0
+        self._lookbacks = 0
         self._lines_ahead = 0
-        self._unread = 0
+        self._lines_to_skip = 0
 
     def read(self, line: LogLine, before: LookBack) -> bool:
-        text = line.text[:LONGEST_LINE]
+        text = line.text[:MAX_LINE]
         suspect = "nan" in text or "NaN" in text
-        if suspect and self._unread:
-            self._unread -= 1
+        if suspect and self._lines_to_skip:
+            self._lines_to_skip -= 1
             return True
         self._lines_ahead -= 1
         values = self._values(text)
         unnamed = suspect and not values and not self._columns
-        if unnamed and self._looks < MAX_HEADING_LOOKS and metrics.row(text, ["step"]):
-            self._columns = next(filter(None, map(metrics.heading, self._look(before))), [])
+        if unnamed and self._lookbacks < MAX_HEADING_LOOKBACKS and metrics.row(text, ["step"]):
+            self._columns = next(filter(None, map(metrics.heading, self._look_back(before))), [])
             values = self._values(text)
         for name, value in values.items():
             if not metrics.is_finite(value):
-                self._note(name, values, line, before)
-            elif name in self._tracks and float(value):  # 0.0 is how some trainers print NaN
+                self._add_value(name, values, line, before)
+            elif name in self._series and float(value):  # 0.0 is how some trainers print NaN
                 self._recover(name)
-        return self._lines_ahead > 0 and any(not t.recovered for t in self._tracks.values())
+        return self._lines_ahead > 0 and any(not s.recovered for s in self._series.values())
 
     def facts(self) -> Iterator[Fact]:
-        for track in self._tracks.values():
-            yield replace(
-                track.series,
-                count=track.count,
-                spell=track.spell,
-                relapse=track.relapse,
-                recovered=track.recovered,
-                loss_beside=track.loss_beside,
-            )
+        return iter(self._series.values())
 
     def _recover(self, name: str) -> None:
-        track = self._tracks[name]
-        track.recovered = True
+        series = self._series[name]
         # A running mean is NaN until it has a value, and a GradScaler starts too high.
-        if track.relapse is None and (track.series.onset.step == 0 or not track.series.earlier):
-            del self._tracks[name]
+        if series.relapse is None and (series.onset.step == 0 or not series.earlier):
+            del self._series[name], self._latest[name]
+        elif not series.recovered:
+            self._series[name] = replace(series, recovered=True)
 
     def _values(self, text: str) -> dict[str, str]:
         cells = metrics.row(text, self._columns) if self._columns else {}
@@ -101,32 +84,33 @@ class NonFiniteValues:
             text = " ".join(*cells.items())
         return MetricValue(value=value, step=metrics.step_in(text), epoch=metrics.epoch_in(text))
 
-    def _look(self, before: LookBack) -> list[str]:
-        self._looks += 1
-        lines = itertools.islice(before(), LINES_BACK if self._looks <= MAX_LOOKS else 0)
-        return [line.text[:LONGEST_LINE] for line in lines]
+    def _look_back(self, before: LookBack) -> list[str]:
+        self._lookbacks += 1
+        lines = itertools.islice(before(), LINES_BACK if self._lookbacks <= MAX_LOOKBACKS else 0)
+        return [line.text[:MAX_LINE] for line in lines]
 
-    def _note(self, name: str, values: dict[str, str], line: LogLine, before: LookBack) -> None:
-        text = line.text[:LONGEST_LINE]
+    def _add_value(
+        self, name: str, values: dict[str, str], line: LogLine, before: LookBack
+    ) -> None:
+        text = line.text[:MAX_LINE]
         reading = self._reading(values[name], text)
-        track = self._tracks.get(name)
-        if track is None and len(self._tracks) >= MAX_SERIES:
+        series = self._series.get(name)
+        if series is None and len(self._series) >= MAX_SERIES:
             return
-        if track is None:
-            series = self._begin(name, reading, line, self._look(before))
-            track = self._tracks[name] = Track(series, reading)
-        elif track.recovered:
-            track.recovered, track.relapse, track.last, track.spell = False, reading, reading, 1
-            track.count += 1
-        elif reading != track.last or reading.step is None:  # ranks and redraws repeat a step
-            track.last = reading
-            track.spell += 1
-            track.count += 1
+        if series is None:
+            series = self._begin(name, reading, line, self._look_back(before))
+        elif series.recovered:
+            count = series.count + 1
+            series = replace(series, count=count, spell=1, relapse=reading, recovered=False)
+        elif reading != self._latest[name] or reading.step is None:  # ranks and redraws repeat one
+            series = replace(series, count=series.count + 1, spell=series.spell + 1)
         totals = (value for other, value in values.items() if metrics.is_total(other))
-        track.loss_beside = next(filter(metrics.is_finite, totals), "")
+        if (total := next(filter(metrics.is_finite, totals), "")) != series.loss_beside:
+            series = replace(series, loss_beside=total)
+        self._series[name], self._latest[name] = series, reading
         self._lines_ahead = LINES_AHEAD
-        if track.spell >= SETTLED and track.series.quantity == "loss" and not track.loss_beside:
-            self._unread = SETTLED
+        if series.spell >= LONG_STREAK and series.quantity == "loss" and not total:
+            self._lines_to_skip = LONG_STREAK
 
     def _begin(self, name: str, onset: MetricValue, line: LogLine, past: list[str]) -> Series:
         quantity = metrics.quantity_of(name) or "loss"
@@ -147,6 +131,6 @@ class NonFiniteValues:
             quantity=quantity,
             onset=onset,
             earlier=tuple(reversed(earlier)),
-            text=" ".join(line.text[:LONGEST_LINE].split()),
+            text=" ".join(line.text[:MAX_LINE].split()),
             origin=line.origin,
         )

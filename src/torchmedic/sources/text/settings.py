@@ -1,4 +1,4 @@
-"""The versions and switches that a log mentions."""
+"""Reads the library versions and environment variables that a log mentions."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable
 
 from torchmedic.model.facts import Setting
-from torchmedic.sources.text.reader import Cue, LogLine, LookBack
+from torchmedic.sources.text.reader import LogLine, LookBack, Trigger
 
-SWITCHES = (
+VARIABLES = (
     "CUDA_LAUNCH_BLOCKING",
     "CUDA_VISIBLE_DEVICES",
     "PYTORCH_CUDA_ALLOC_CONF",
@@ -26,8 +26,8 @@ _VERSION = re.compile(
     r"(?<![\w/.-])(?:[Pp]y)?(?P<name>[Tt]orch|CUDA|NCCL|[Dd]river|transformers)"
     rf"{_BETWEEN}(?P<value>\d{{1,3}}\.\d{{1,3}}(?:\.\d{{1,3}})?(?:(?:[a+]|\.dev)[\w.+]{{0,30}}\w)?)"
 )
-_SWITCH = re.compile(
-    rf"\b(?P<name>{'|'.join(SWITCHES)})(?:['\"]\]?)? ?[=:] ?['\"]?"
+_VARIABLE = re.compile(
+    rf"\b(?P<name>{'|'.join(VARIABLES)})(?:['\"]\]?)? ?[=:] ?['\"]?"
     r"(?P<value>\w[\w:,.^]{0,100}(?<![.,:]))"
 )
 # torch's messages and forum replies name settings that were never set, and other versions.
@@ -37,10 +37,10 @@ _ADVICE = re.compile(
 )
 
 
-class Settings:
-    cues: tuple[Cue, ...] = (
-        Cue(SWITCHES),
-        Cue(_VERSIONED, rf"(?:{'|'.join(_VERSIONED)}){_BETWEEN}\d+\.\d"),
+class SettingLines:
+    triggers: tuple[Trigger, ...] = (
+        Trigger(VARIABLES),
+        Trigger(_VERSIONED, rf"(?:{'|'.join(_VERSIONED)}){_BETWEEN}\d+\.\d"),
     )
 
     def __init__(self) -> None:
@@ -48,9 +48,9 @@ class Settings:
 
     def read(self, line: LogLine, before: LookBack) -> bool:
         text = line.text[:2000]
-        for pattern in (_VERSION, _SWITCH):
+        for pattern in (_VERSION, _VARIABLE):
             for found in pattern.finditer(text):
-                name = found["name"] if pattern is _SWITCH else found["name"].lower()
+                name = found["name"] if pattern is _VARIABLE else found["name"].lower()
                 if name in self._settings:
                     continue
                 if not _ADVICE.search(text, max(0, found.start() - 60), found.end()):

@@ -1,5 +1,6 @@
-"""The lines after a log's last training steps. Nothing shows that the job survived what they say,
-so the rules see them all, with or without an anchor.
+"""Keeps the lines after a log's last training steps.
+
+Nothing shows that the job survived them, so the rules see them all, with or without an anchor.
 """
 
 from __future__ import annotations
@@ -11,23 +12,23 @@ from collections.abc import Container, Iterable, Iterator
 
 from torchmedic.model.facts import Line
 from torchmedic.probe.schema.errors import Raised
-from torchmedic.sources.text.generated import label_end
+from torchmedic.sources.text.generated_text import label_end
+from torchmedic.sources.text.line_splitting import Splitter
 from torchmedic.sources.text.reader import LogLine
 from torchmedic.sources.text.repeats import Repeats
 from torchmedic.sources.text.search import DIGITS
-from torchmedic.sources.text.splitting import Splitter
-from torchmedic.sources.text.tracebacks.messages import GLUED_ERROR, is_logged, stands_alone
+from torchmedic.sources.text.tracebacks.messages import INLINE_ERROR, is_logged, stands_alone
 from torchmedic.sources.text.tracebacks.survival import FINISHED, says_it_goes_on, step_in
 
 MAX_BLOCKS = 4  # of about 1 MiB
 MAX_LINES = 200_000
-MAX_KINDS = 1000  # of lines, numbers aside; further back only those with a word of trouble count
+MAX_KINDS = 1000  # distinct lines, ignoring numbers; past that, only those with an error word
 MAX_REPEATS = 256  # of one kind, read for their ranks
 MAX_LINE = 4000
 MAX_CLOSING_LINES = 100
-STEPS_AS_PROOF = 2
+MIN_LATER_STEPS = 2
 
-_TROUBLE = re.compile(rb"(?i)error|fatal|fail|not found")
+_ERROR_WORD = re.compile(rb"(?i)error|fatal|fail|not found")
 _ERROR_LINE = re.compile(r"\bERROR\b|[a-z]Error: \D|\bFATAL\b")
 # What may stand before a quoted error: only punctuation, or words that report it.
 _REPORTED = re.compile(
@@ -43,12 +44,12 @@ _CODE = re.compile(r"\s*(?:#|//|(?:raise|except|assert|if|elif|print|with)\b.*[(
 _RAISE = re.compile(r"^raise (\w+)\([^\"']{0,200}? (?=[\w.]{0,80}\1: )")
 _QUOTES = "\"'`"
 
-Numbered = tuple[int, bytes]
+NumberedLine = tuple[int, bytes]
 
 
 class Tail:
     def __init__(self, splitter: Splitter) -> None:
-        self.trained_at = 0  # the line after which steps were still shown
+        self.survived_line = 0  # training steps follow this line
         self.has_steps = False
         self._splitter = splitter
         self._blocks: deque[bytes] = deque(maxlen=MAX_BLOCKS)
@@ -57,12 +58,12 @@ class Tail:
         self._blocks.append(block)
 
     def facts(self, end: int, taken: Container[int]) -> list[Line | Raised]:
-        """`end` is the number of the line after the last; `taken` are lines of tracebacks."""
+        """Returns the tail's facts. `end` follows the last line; `taken` are tracebacks' lines."""
         raw = [each for each in self._after_steps(end) if each[0] not in taken][::-1]
         kept: Repeats[Line] = Repeats(2 * MAX_KINDS * MAX_REPEATS, 0)
         for line in self._without_generated(raw):
             text = _RAISE.sub("", line.text.strip())
-            if text and not is_talk(text):
+            if text and not only_mentions_error(text):
                 fact = Line(text=text, anchored=False, origin=line.origin)
                 kept.add(text.encode().translate(None, DIGITS), fact)
         lines = list(kept)
@@ -70,16 +71,18 @@ class Tail:
         return [errors[0]] if errors else [*lines]
 
     def closing(self, end: int) -> range:
-        """The lines between the last step and a word that training is complete. After `facts`."""
-        earlier = (each for each in self._backwards(end) if each[0] <= self.trained_at)
-        for number, raw in itertools.islice(earlier if self.trained_at else (), MAX_CLOSING_LINES):
+        """Returns the lines between the last step and "training complete". Call `facts` first."""
+        earlier = (each for each in self._backwards(end) if each[0] <= self.survived_line)
+        for number, raw in itertools.islice(
+            earlier if self.survived_line else (), MAX_CLOSING_LINES
+        ):
             text = raw.decode(errors="replace")
             if step_in(text) and not FINISHED.search(text):
-                return range(number + 1, self.trained_at)
+                return range(number + 1, self.survived_line)
         return range(0)
 
-    def _after_steps(self, end: int) -> Iterator[Numbered]:
-        """From the last line backwards, without most repeats."""
+    def _after_steps(self, end: int) -> Iterator[NumberedLine]:
+        """Yields the lines after the last steps, backwards and without most repeats."""
         seen: Counter[bytes] = Counter()
         step_shapes: set[bytes] = set()
         steps: set[str] = set()
@@ -91,15 +94,15 @@ class Tail:
                     self.has_steps = True
                     step_shapes.add(shape)
                     steps.add(step)
-                if len(steps) >= STEPS_AS_PROOF or FINISHED.search(text):
-                    self.trained_at, self.has_steps = number, True
+                if len(steps) >= MIN_LATER_STEPS or FINISHED.search(text):
+                    self.survived_line, self.has_steps = number, True
                     return
             seen[shape] += 1
-            wanted = len(seen) <= MAX_KINDS or _TROUBLE.search(raw)
+            wanted = len(seen) <= MAX_KINDS or _ERROR_WORD.search(raw)
             if seen[shape] <= MAX_REPEATS and wanted:
                 yield number, raw
 
-    def _backwards(self, number: int) -> Iterator[Numbered]:
+    def _backwards(self, number: int) -> Iterator[NumberedLine]:
         for block in reversed(self._blocks):
             number += 1
             for line in reversed(block.split(b"\n")):
@@ -108,8 +111,8 @@ class Tail:
                     if part:
                         yield number, part[:MAX_LINE]
 
-    def _without_generated(self, lines: Iterable[Numbered]) -> Iterator[LogLine]:
-        """Below a label that stands alone, generated text goes on up to a blank line."""
+    def _without_generated(self, lines: Iterable[NumberedLine]) -> Iterator[LogLine]:
+        """Drops generated text, which runs from a label on its own line to a blank line."""
         quoted = -2  # the latest line of such text
         for number, raw in lines:
             for line in self._splitter.split(raw, number):
@@ -122,23 +125,23 @@ class Tail:
                     yield line
 
 
-def is_talk(text: str) -> bool:
-    """Source code, or a remark about an error that did not happen here."""
-    error = GLUED_ERROR.search(text)
+def only_mentions_error(text: str) -> bool:
+    """Whether the line is source code, or a remark about an error that did not happen here."""
+    error = INLINE_ERROR.search(text)
     return bool(_CODE.match(text) or (error and _NOT_REPORTED.search(text, 0, error.start())))
 
 
 def _quoted_error(line: Line) -> Raised | None:
-    """An exception behind a logger's prefix, or within the sentence of someone who reports it."""
+    """Finds an exception behind a logger's prefix, or in the sentence of a bug report."""
     # Some scripts put no space between words.
-    found = GLUED_ERROR.search(line.text.encode("ascii", "replace").decode())
+    found = INLINE_ERROR.search(line.text.encode("ascii", "replace").decode())
     if found is None:
         return None
-    lead, message = line.text[: found.start()].rstrip(), line.text[found.end() :].strip()
-    if not _REPORTED.search(lead) or says_it_goes_on(line.text):
+    before, message = line.text[: found.start()].rstrip(), line.text[found.end() :].strip()
+    if not _REPORTED.search(before) or says_it_goes_on(line.text):
         return None
-    if lead and lead[-1] in _QUOTES and lead[-1] in message:
-        message = message.rpartition(lead[-1])[0]
+    if before and before[-1] in _QUOTES and before[-1] in message:
+        message = message.rpartition(before[-1])[0]
     kind = found[0].removesuffix(": ")
     if not stands_alone(kind, message):
         return None

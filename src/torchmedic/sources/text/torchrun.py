@@ -1,4 +1,4 @@
-"""torchrun tells of one exit in up to three places: two log lines and its closing table."""
+"""Merges torchrun's reports of one exit: up to two log lines and its closing table."""
 
 from __future__ import annotations
 
@@ -18,20 +18,14 @@ _SIGNALLED = re.compile(r"Sending process (\d{1,9}) closing signal")
 _FAILED = re.compile(
     r"failed \(exitcode: (-?\d{1,10})\) local_rank: (\d{1,7})(?: \(pid: (\d{1,9}))?"
 )
+_HOST_LABELS = ("host      :", "host :")
 _HOST = re.compile(r"\s*host +: (\S{1,200})")
 _RANK = re.compile(r"\s*rank *: (\d{1,7}) \(local_rank")
 _EXIT_CODE = re.compile(r"\s*exitcode *: (-?\d{1,10}) \(pid: (\d{1,9})")
 
 
 class TorchrunReport:
-    LITERALS = (
-        "closing signal",
-        "exitcode",
-        "(local_rank: ",
-        "host      :",
-        "host :",
-        "Root Cause",
-    )
+    LITERALS = ("closing signal", "exitcode", "(local_rank: ", "Root Cause", *_HOST_LABELS)
 
     def __init__(self) -> None:
         self.is_present = False
@@ -40,7 +34,7 @@ class TorchrunReport:
         self._rows: dict[str, dict[str, str]] = {}  # the table entry that each writer is in
 
     def read(self, line: LogLine) -> bool:
-        """Whether the line was torchrun's."""
+        """Reads the line, and returns whether torchrun wrote it."""
         text = line.text
         if len(self._exits) + len(self._signalled) + len(self._rows) > MAX_PROCESSES:
             self._signalled.clear()

@@ -22,7 +22,7 @@ def is_trace(head: bytes) -> bool:
 
 
 def read_trace(chunks: Iterable[bytes], source: str, options: ReadOptions) -> Evidence:
-    """`chunks` are the uncompressed JSON. Raises `NotALog` if it holds nothing from PyTorch."""
+    """Reads uncompressed JSON. Raises `NotALog` if the trace holds nothing from PyTorch."""
     from torchmedic.sources.trace.reader import evidence_of
 
     return evidence_of(chunks, source, options)

@@ -1,4 +1,4 @@
-"""The user's frames and modules, as a trace with `with_stack=True` names them."""
+"""Finds the user's frames and modules in a trace that was recorded with `with_stack=True`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torchmedic.model.usage import Site
 from torchmedic.sources.ownership import is_own
 
 MODULE = "nn.Module: "
-DEEPEST = 40  # frames or modules; recursion must not make every place a long one
+MAX_DEPTH = 40  # frames or modules; recursion would make every stack huge
 
 _FRAME = re.compile(r"(.+)\((\d{1,9})\): (.+)")
 # The profiler cuts `site-packages` off a path, so a library is known only by its name.
@@ -26,7 +26,7 @@ _LIBRARY = re.compile(
 )
 
 
-class Where(NamedTuple):
+class CodeContext(NamedTuple):
     modules: tuple[str, ...] = ()  # outermost first, like `sites`
     sites: tuple[Site, ...] = ()
     exact: bool = False  # the sites are a whole stack, and their lines are the calls' own
@@ -35,28 +35,28 @@ class Where(NamedTuple):
     def module(self) -> str | None:
         return ".".join(self.modules) or None
 
-    def enter(self, inner: Where) -> Where:
-        sites = inner.sites if inner.exact else (self.sites + inner.sites)[-DEEPEST:]
-        return Where((self.modules + inner.modules)[:DEEPEST], sites, inner.exact)
+    def enter(self, inner: CodeContext) -> CodeContext:
+        sites = inner.sites if inner.exact else (self.sites + inner.sites)[-MAX_DEPTH:]
+        return CodeContext((self.modules + inner.modules)[:MAX_DEPTH], sites, inner.exact)
 
 
-NOWHERE = Where()
+NO_CONTEXT = CodeContext()
 
 
-def of_function(name: str, own_packages: tuple[str, ...]) -> Where | None:
-    """None for a library's function."""
+def of_function(name: str, own_packages: tuple[str, ...]) -> CodeContext | None:
+    """Returns the context of a Python function event, or None for a library's function."""
     if name.startswith(MODULE):
-        return Where(modules=(name.removeprefix(MODULE).replace(".", "_"),))
+        return CodeContext(modules=(name.removeprefix(MODULE).replace(".", "_"),))
     site = _own_site(name, own_packages)
-    return Where(sites=(site,)) if site else None
+    return CodeContext(sites=(site,)) if site else None
 
 
-def of_stack(stack: str, own_packages: tuple[str, ...]) -> Where | None:
-    """An operator's "Call stack", which starts with the innermost frame."""
+def of_stack(stack: str, own_packages: tuple[str, ...]) -> CodeContext | None:
+    """Parses an operator's "Call stack", which starts with the innermost frame."""
     if MODULE in stack or "<built-in" in stack:  # only a copy of the Python tracer's own events
         return None
     sites = filter(None, (_own_site(frame, own_packages) for frame in stack.split(";")[::-1]))
-    return Where(sites=tuple(sites)[-DEEPEST:], exact=True)
+    return CodeContext(sites=tuple(sites)[-MAX_DEPTH:], exact=True)
 
 
 def _own_site(frame: str, own_packages: tuple[str, ...]) -> Site | None:

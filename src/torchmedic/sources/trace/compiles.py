@@ -7,19 +7,19 @@ from bisect import bisect_left
 
 from torchmedic.model.traces import Compile
 from torchmedic.probe.schema.base import Frame
-from torchmedic.sources.trace.host import Host
+from torchmedic.sources.trace.host import HostActivity
 from torchmedic.sources.trace.names import Role
 from torchmedic.sources.trace.steps import Steps
-from torchmedic.sources.trace.tables import Thread
+from torchmedic.sources.trace.tables import TraceThread
 
 _ID = re.compile(r"(\d{1,9})/(\d{1,9})")  # "2/5": the third function's sixth compilation
 
 
-def find_compiles(host: Host, steps: Steps) -> tuple[Compile, ...]:
+def find_compiles(host: HostActivity, steps: Steps) -> tuple[Compile, ...]:
     ids = sorted(host.tables.compile_ids)
     found = []
     for thread in host.threads:
-        spans = list(host.cover(Role.COMPILE, [thread]))
+        spans = list(host.union(Role.COMPILE, [thread]))
         nexts = [start for start, _ in spans[1:]] + [float("inf")]
         for (start, end), following in zip(spans, nexts, strict=False):
             # The code that was just compiled runs next, in a region that is named after it.
@@ -41,12 +41,12 @@ def find_compiles(host: Host, steps: Steps) -> tuple[Compile, ...]:
     return tuple(found)
 
 
-def _function(host: Host, thread: Thread, region: int) -> Frame | None:
+def _function(host: HostActivity, thread: TraceThread, region: int) -> Frame | None:
     regions, code = thread.roles[Role.COMPILED], thread.code
     index = bisect_left(code.starts, regions.starts[region])
     if index == len(code) or code.starts[index] >= regions.ends[region]:
         return None
-    sites = host.tables.wheres[code.tags[index]].sites
+    sites = host.tables.contexts[code.tags[index]].sites
     if not sites:
         return None
     return Frame(file=sites[-1].file, line=sites[-1].line, function=sites[-1].function, own=True)

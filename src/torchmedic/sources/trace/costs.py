@@ -3,64 +3,61 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from statistics import median
 
 from torchmedic.model.traces import Launches
-from torchmedic.model.usage import Site, Spent
-from torchmedic.sources.trace.gpu import Gpu
-from torchmedic.sources.trace.host import Host
+from torchmedic.model.usage import Spent
+from torchmedic.sources.trace.gpu import GpuActivity
+from torchmedic.sources.trace.host import HostActivity
 from torchmedic.sources.trace.names import COLLECTIVE, Role, Work
 from torchmedic.sources.trace.spans import Span
 from torchmedic.sources.trace.tables import NONE
 
 MAX_KERNELS, MAX_LINES, MAX_MODULES, MAX_OPERATORS = 30, 100, 300, 3
 
-Item = tuple[int, int, int, float]  # a name, its operator's name or NONE, a `where`, microseconds
+TimedCall = tuple[int, int, int, float]  # name, operator name or NONE, context, microseconds
 
 
 class Costs:
-    def __init__(self, host: Host, items: Iterable[Item], steps: int) -> None:
+    def __init__(self, host: HostActivity, items: Iterable[TimedCall], steps: int) -> None:
         self._host, self._steps = host, steps
         self._sums: dict[tuple[int, int, int], list[float]] = defaultdict(lambda: [0.0, 0.0])
-        for name, operator, where, length in items:
-            total = self._sums[name, operator, where]
+        for name, operator, context, length in items:
+            total = self._sums[name, operator, context]
             total[0] += length
             total[1] += 1
 
     def _rows(self) -> Iterator[Spent]:
         names = self._host.tables.names
         for (name, operator, number), (length, calls) in self._sums.items():
-            where = self._host.wheres[number]
+            context = self._host.contexts[number]
+            is_other = operator != NONE and names[operator] != names[name]
             yield Spent(
                 seconds=length / 1e6 / self._steps,
                 name=names[name],
-                operator=""
-                if operator == NONE or names[operator] == names[name]
-                else names[operator],
-                module=where.module,
+                operator=names[operator] if is_other else "",
+                module=context.module,
                 calls=calls / self._steps,
-                stack=where.sites,
+                stack=context.sites,
             )
 
-    def kernels(self) -> tuple[Spent, ...]:
-        groups: dict[tuple[str, str], list[Spent]] = defaultdict(list)
+    def _grouped(self, key: Callable[[Spent], Hashable]) -> Iterable[list[Spent]]:
+        groups: dict[Hashable, list[Spent]] = defaultdict(list)
         for row in self._rows():
-            groups[row.name, row.operator].append(row)
-        return _dearest((_sum(rows, *key) for key, rows in groups.items()), MAX_KERNELS)
+            groups[key(row)].append(row)
+        return groups.values()
 
-    def operators(self) -> list[Spent]:
-        groups: dict[str, list[Spent]] = defaultdict(list)
-        for row in self._rows():
-            groups[row.operator or row.name].append(row)
-        return list(_dearest((_sum(rows, name) for name, rows in groups.items()), len(groups)))
+    def kernels(self) -> tuple[Spent, ...]:
+        groups = self._grouped(lambda row: (row.name, row.operator))
+        return _slowest((_sum(g, g[0].name, g[0].operator) for g in groups), MAX_KERNELS)
+
+    def operators(self) -> tuple[Spent, ...]:
+        return _slowest(map(_sum, self._grouped(lambda row: row.operator or row.name)))
 
     def lines(self) -> tuple[Spent, ...]:
-        groups: dict[tuple[tuple[Site, ...], str], list[Spent]] = defaultdict(list)
-        for row in self._rows():
-            if row.stack:
-                groups[row.stack, row.operator or row.name].append(row)
-        return _dearest((_sum(rows, name) for (_, name), rows in groups.items()), MAX_LINES)
+        groups = self._grouped(lambda row: (row.stack, row.operator or row.name))
+        return _slowest((_sum(rows) for rows in groups if rows[0].stack), MAX_LINES)
 
     def modules(self) -> tuple[Spent, ...]:
         seconds: dict[str, float] = defaultdict(float)
@@ -70,15 +67,15 @@ class Costs:
                 seconds[path] += row.seconds
                 path = path.rpartition(".")[0]
         by_depth = sorted(seconds.items())  # so that a parent outranks a child that is all of it
-        return _dearest((Spent(seconds=total, name=path) for path, total in by_depth), MAX_MODULES)
+        return _slowest((Spent(seconds=total, name=path) for path, total in by_depth), MAX_MODULES)
 
 
-def _sum(rows: list[Spent], name: str, operator: str = "") -> Spent:
-    """A sum has a module or a stack only if all of it comes from there."""
+def _sum(rows: list[Spent], name: str | None = None, operator: str = "") -> Spent:
+    """Adds up rows. The sum keeps a module or a stack only if all the rows share it."""
     modules, stacks = {row.module for row in rows}, {row.stack for row in rows}
     return Spent(
         seconds=sum(row.seconds for row in rows),
-        name=name,
+        name=rows[0].operator or rows[0].name if name is None else name,
         operator=operator,
         module=modules.pop() if len(modules) == 1 else None,
         calls=round(sum(row.calls for row in rows), 3),
@@ -86,49 +83,49 @@ def _sum(rows: list[Spent], name: str, operator: str = "") -> Spent:
     )
 
 
-def _dearest(rows: Iterable[Spent], most: int) -> tuple[Spent, ...]:
-    return tuple(sorted(rows, key=lambda row: -row.seconds)[:most])
+def _slowest(rows: Iterable[Spent], limit: int | None = None) -> tuple[Spent, ...]:
+    return tuple(sorted(rows, key=lambda row: -row.seconds)[:limit])
 
 
-def gpu_items(gpu: Gpu, kinds: Iterable[Work], window: Span) -> Iterator[Item]:
+def gpu_items(gpu: GpuActivity, kinds: Iterable[Work], window: Span) -> Iterator[TimedCall]:
     host, names = gpu.host, gpu.tables.names
     for kind in kinds:
         collective = kind is Work.COMMUNICATION
-        for start, end, work in gpu.lanes[kind]:
+        for start, end, work in gpu.tracks[kind]:
             if not window[0] <= start < window[1]:
                 continue
-            operator, where = NONE, 0
+            operator, context = NONE, 0
             if thread := gpu.launchers[work]:
-                lane, moment = thread.operators, gpu.launched[work]
+                track, moment = thread.operators, gpu.launched[work]
                 index = host.operator_at(thread, moment)
                 if collective:
-                    around = lane.around(moment)
+                    around = track.around(moment)
                     index = next(
-                        (i for i in around if COLLECTIVE.match(names[lane.tags[i]])), index
+                        (i for i in around if COLLECTIVE.match(names[track.tags[i]])), index
                     )
-                operator = NONE if index == NONE else lane.tags[index]
-                where = host.where_at(thread, moment)
-            yield gpu.tables.work_names[work], operator, where, end - start
+                operator = NONE if index == NONE else track.tags[index]
+                context = host.context_at(thread, moment)
+            yield gpu.tables.work_names[work], operator, context, end - start
 
 
-def host_items(host: Host, window: Span) -> Iterator[Item]:
+def host_items(host: HostActivity, window: Span) -> Iterator[TimedCall]:
     compiling = host.compiling  # the compiler runs operators on tensors that hold no data
     for thread in host.working:
         for start, end, name in host.outermost_operators(thread):
             if window[0] <= start < window[1] and not (compiling and start in compiling):
-                yield name, name, host.where_at(thread, (start + end) / 2), end - start
+                yield name, name, host.context_at(thread, (start + end) / 2), end - start
 
 
-def host_collectives(host: Host, window: Span) -> Iterator[Item]:
+def host_collectives(host: HostActivity, window: Span) -> Iterator[TimedCall]:
     for thread in host.threads:
         for start, end, name in thread.roles[Role.HOST_COLLECTIVE]:
             if window[0] <= start < window[1]:
                 yield name, name, 0, end - start
 
 
-def launches(gpu: Gpu, costs: Costs, window: Span, steps: int) -> Launches:
+def launches(gpu: GpuActivity, costs: Costs, window: Span, steps: int) -> Launches:
     lengths, in_optimizer, optimizer = [], 0, gpu.host.optimizer
-    for start, end, work in gpu.lanes[Work.COMPUTE]:
+    for start, end, work in gpu.tracks[Work.COMPUTE]:
         if window[0] <= start < window[1]:
             lengths.append(end - start)
             in_optimizer += gpu.launched[work] in optimizer

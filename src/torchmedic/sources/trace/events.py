@@ -1,4 +1,4 @@
-"""The few fields of a Chrome trace that we use, and how to decode them."""
+"""Decodes the few fields of a Chrome trace that are used."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ class Arguments(Struct, frozen=True, gc=False):
     device_id: int | None = field(name="Device Id", default=None)
 
 
-class Event(Struct, gc=False):
-    """Times are microseconds."""
+class TraceEvent(Struct, gc=False):
+    """One event of the trace. Its times are microseconds."""
 
     ph: str = ""
     cat: str | None = None
@@ -44,7 +44,7 @@ class Event(Struct, gc=False):
     args: Arguments | None = None
 
 
-class Device(Struct):
+class DeviceProperties(Struct):
     id: int = 0
     name: str = ""
 
@@ -54,16 +54,16 @@ class Distributed(Struct):
     world_size: int | None = None
 
 
-class Header(Struct):
-    """What stands beside the events."""
+class TraceHeader(Struct):
+    """The trace's metadata, beside its events."""
 
-    devices: list[Device] = []
+    devices: list[DeviceProperties] = []
     distributed: Distributed = field(default_factory=Distributed)
 
     def take(self, key: bytes, value: bytes) -> None:
         try:
             if key == b"deviceProperties":
-                self.devices = msgspec.json.decode(value, type=list[Device], strict=False)
+                self.devices = msgspec.json.decode(value, type=list[DeviceProperties], strict=False)
             elif key == b"distributedInfo":
                 self.distributed = msgspec.json.decode(value, type=Distributed, strict=False)
         except UNREADABLE:
@@ -72,12 +72,12 @@ class Header(Struct):
 
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
-decode_many = msgspec.json.Decoder(list[Event], strict=False).decode
-decode_one = msgspec.json.Decoder(Event, strict=False).decode
+decode_many = msgspec.json.Decoder(list[TraceEvent], strict=False).decode
+decode_one = msgspec.json.Decoder(TraceEvent, strict=False).decode
 
 
-def repaired(text: bytes) -> Event | None:
-    """An event with `inf`, a Windows path, a torn character or quotes in its name."""
+def repaired(text: bytes) -> TraceEvent | None:
+    """Decodes an event with `inf`, a Windows path, invalid UTF-8 or quotes in its name."""
     text = text.decode(errors="replace").encode().translate(_CONTROLS_TO_SPACES)
     text = _ESCAPE.sub(lambda found: b"/" if found[1] else found[0], text)
     text = _NAME.sub(

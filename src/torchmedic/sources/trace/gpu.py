@@ -1,4 +1,4 @@
-"""What the GPU did, and the calls that asked for it. Several GPUs of one process count as one."""
+"""Joins the GPU's work to the calls that launched it. A process's GPUs count as one."""
 
 from __future__ import annotations
 
@@ -6,37 +6,37 @@ from array import array
 from bisect import bisect_left, bisect_right
 from functools import cached_property
 
-from torchmedic.sources.trace.host import Host
+from torchmedic.sources.trace.host import HostActivity
 from torchmedic.sources.trace.names import KERNEL_LAUNCH, Work
-from torchmedic.sources.trace.spans import Cover, Span
-from torchmedic.sources.trace.tables import NONE, Thread
+from torchmedic.sources.trace.spans import Span, SpanUnion
+from torchmedic.sources.trace.tables import NONE, TraceThread
 
-LONGEST_STARVATION = 500.0  # microseconds; Python does something else in a longer pause
+MAX_LAUNCH_GAP = 500.0  # microseconds; Python does something else in a longer pause
 LAUNCH_LATENCY = 20.0  # microseconds from launch to start on an idle GPU, with room for skew
 QUEUED = 1000.0  # microseconds from launch to start; only other work explains so long a delay
 
 
-class Gpu:
-    def __init__(self, host: Host) -> None:
+class GpuActivity:
+    def __init__(self, host: HostActivity) -> None:
         self.host, self.tables = host, host.tables
-        self.lanes = host.tables.work
+        self.tracks = host.tables.work
         self.compute, self.communication, self.copies = (
-            Cover(self.lanes[kind].spans()) for kind in Work
+            SpanUnion(self.tracks[kind].spans()) for kind in Work
         )
-        covers = [cover for cover in (self.compute, self.communication, self.copies) if cover]
-        self.busy = covers[0] if len(covers) == 1 else Cover(*covers)
+        unions = [union for union in (self.compute, self.communication, self.copies) if union]
+        self.busy = unions[0] if len(unions) == 1 else SpanUnion(*unions)
         # For each piece of work, who launched it and when; without a launch, its own start.
-        self.launchers: list[Thread | None] = [None] * len(self.tables.work_names)
+        self.launchers: list[TraceThread | None] = [None] * len(self.tables.work_names)
         self.launched = array("d", bytes(8 * len(self.launchers)))
         self.lost_share = self._join_launches()
 
     def _join_launches(self) -> float:
-        """Returns the share of launches whose kernel is not in the trace."""
+        """Finds each kernel's launch, and returns the share of launches that lack their kernel."""
         correlations, names = self.tables.work_correlations, self.tables.names
         # A CUDA graph's kernels share one launch, so the first of them stands for all.
         first: dict[int, int] = {}
-        for lane in self.lanes.values():
-            for start, _, work in lane:
+        for track in self.tracks.values():
+            for start, _, work in track:
                 self.launched[work] = start
                 first.setdefault(correlations[work], work)
         first.pop(NONE, None)
@@ -62,16 +62,16 @@ class Gpu:
         return lost / launches if launches else 0.0
 
     def edges(self, marks: list[float]) -> list[float]:
-        """Moves each of the host's marks to where the GPU had done all that was asked before."""
+        """Moves each step boundary to when the GPU finished the work launched before it."""
         done = [float("-inf")] * (len(marks) + 1)
         first_start, first_launch = float("inf"), 0.0
-        for lane in self.lanes.values():
-            for start, end, work in lane:
+        for track in self.tracks.values():
+            for start, end, work in track:
                 launched = self.launched[work]
                 mark = bisect_left(marks, launched)
                 if end > done[mark]:
                     done[mark] = end
-                if mark == 1 and start < first_start and lane is self.lanes[Work.COMPUTE]:
+                if mark == 1 and start < first_start and track is self.tracks[Work.COMPUTE]:
                     first_start, first_launch = start, launched
         # The first kernel queued behind work from before the trace, which it does not show.
         if first_start - first_launch > QUEUED and first_start != float("inf"):
@@ -81,17 +81,17 @@ class Gpu:
             edges.append(reach := max(reach, moment, finished))
         return edges
 
-    def layers(self) -> dict[str, Cover]:
-        """In the order of their claims on a moment."""
+    def layers(self) -> dict[str, SpanUnion]:
+        """Returns the time spent on each kind of work. Where they overlap, the earlier one wins."""
         return {
             "compute": self.compute,
-            "communication": Cover(self.communication, self.host.collectives),
+            "communication": SpanUnion(self.communication, self.host.collectives),
             "copies": self.copies,
             "data": self.host.loading,
         }
 
     def breakdown(self, window: Span) -> dict[str, float]:
-        """HolisticTraceAnalysis's figures: from the first of the GPU's work to the last."""
+        """Returns HolisticTraceAnalysis's figures, from the GPU's first work to its last."""
         first = bisect_right(self.busy.ends, window[0])
         last = bisect_left(self.busy.starts, window[1]) - 1
         if first > last:
@@ -105,37 +105,37 @@ class Gpu:
             "compute": compute / (end - start),
             "non_compute": (busy - compute) / (end - start),
         }
-        if talking := self.communication.within(start, end):
+        if communicating := self.communication.within(start, end):
             exposed = self.communication.without(self.compute).within(start, end)
-            figures["overlap"] = 1 - exposed / talking
+            figures["overlap"] = 1 - exposed / communicating
         return {name: round(min(max(share, 0.0), 1.0), 4) for name, share in figures.items()}
 
     @cached_property
-    def starved(self) -> Cover:
-        """The short pauses that end with work which had not been launched when they began."""
+    def starved(self) -> SpanUnion:
+        """The short pauses in which the GPU waited for the host to launch its next work."""
         loading = self.host.loading
-        return Cover(
+        return SpanUnion(
             (start, end)
             for start, end in self.busy.gaps()
-            if end - start <= LONGEST_STARVATION
+            if end - start <= MAX_LAUNCH_GAP
             and self._launch_of(end) > start - LAUNCH_LATENCY
             and (start + end) / 2 not in loading
         )
 
     @cached_property
-    def unaccounted(self) -> Cover:
-        """The long pauses through which work was queued. The GPU did something unrecorded."""
+    def unaccounted(self) -> SpanUnion:
+        """The long pauses during which work was queued, so the GPU did something unrecorded."""
         pauses = (
             (start, end)
             for start, end in self.busy.gaps()
             if end - start > QUEUED and self._launch_of(end) < start
         )
-        return Cover(pauses).without(self.host.collectives)
+        return SpanUnion(pauses).without(self.host.collectives)
 
     def _launch_of(self, start: float) -> float:
-        """When the work that starts at that moment was launched."""
-        for lane in self.lanes.values():
-            index = bisect_left(lane.starts, start)
-            if index < len(lane.starts) and lane.starts[index] == start:
-                return self.launched[lane.tags[index]]
+        """Returns when the work that starts at that moment was launched."""
+        for track in self.tracks.values():
+            index = bisect_left(track.starts, start)
+            if index < len(track.starts) and track.starts[index] == start:
+                return self.launched[track.tags[index]]
         return start

@@ -15,11 +15,11 @@ from typing import NamedTuple, overload
 from torchmedic.model.profiled import Label
 from torchmedic.model.usage import MemoryTimeline
 from torchmedic.sources.allocations import FREE, Block, Event, replay
-from torchmedic.sources.trace.host import Host
+from torchmedic.sources.trace.host import HostActivity
 from torchmedic.sources.trace.names import Role
-from torchmedic.sources.trace.spans import Cover
+from torchmedic.sources.trace.spans import SpanUnion
 from torchmedic.sources.trace.steps import Steps
-from torchmedic.sources.trace.tables import NONE, Allocations
+from torchmedic.sources.trace.tables import NONE, AllocationColumns
 
 DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "cuda", 12: "xpu", 13: "mps"}  # c10::DeviceType
 NEVER = float("inf")
@@ -30,15 +30,15 @@ _LABELS = {
 }
 
 
-def timeline(host: Host, steps: Steps | None, gaps: list[str]) -> MemoryTimeline | None:
-    """Of the fullest GPU, or of the CPU if there is none."""
+def timeline(host: HostActivity, steps: Steps | None, gaps: list[str]) -> MemoryTimeline | None:
+    """Returns the timeline of the fullest GPU, or of the CPU if there is no GPU."""
     devices = host.tables.allocations
     if not devices:
         return None
     kind, number = max(
         devices, key=lambda key: (key[0] != 0, max(devices[key].totals), len(devices[key].sizes))
     )
-    events = _Events(host, _in_order(devices[kind, number]))
+    events = _MemoryEvents(host, _in_order(devices[kind, number]))
     counted = events.rows.totals[0] != NONE
     if kind == 0 or not counted:
         gaps.append(
@@ -55,7 +55,7 @@ def timeline(host: Host, steps: Steps | None, gaps: list[str]) -> MemoryTimeline
     )
 
 
-def _in_order(rows: Allocations) -> Allocations:
+def _in_order(rows: AllocationColumns) -> AllocationColumns:
     if any(earlier > later for earlier, later in pairwise(rows.moments)):
         order = sorted(range(len(rows.moments)), key=rows.moments.__getitem__)
         rows.moments = array("d", map(rows.moments.__getitem__, order))
@@ -66,8 +66,8 @@ def _in_order(rows: Allocations) -> Allocations:
     return rows
 
 
-class _Fate(NamedTuple):
-    """What is allocated before `until` gets the label if it is freed between the two moments."""
+class _LifetimeRule(NamedTuple):
+    """A block allocated before `until` gets `label` if it is freed from `earliest` to `latest`."""
 
     until: float
     label: Label
@@ -75,37 +75,37 @@ class _Fate(NamedTuple):
     latest: float
 
 
-def _fate_at(host: Host, moment: float) -> _Fate:
+def _rule_at(host: HostActivity, moment: float) -> _LifetimeRule:
     phases = {"inputs": host.loading, "optimizer": host.optimizer, "gradients": host.backward}
     until = NEVER
     for category, phase in phases.items():
         start, end = phase.at_or_after(moment)
         if start <= moment:  # what does not outlive its phase is scratch space
             earliest = -NEVER if category == "inputs" else end
-            return _Fate(min(until, end), _LABELS[category], earliest, NEVER)
+            return _LifetimeRule(min(until, end), _LABELS[category], earliest, NEVER)
         until = min(until, start)
     # What the next backward pass frees had been kept for it.
     start, end = host.backward.at_or_after(moment)
-    return _Fate(until, _LABELS["activations" if start < NEVER else "other"], start, end)
+    return _LifetimeRule(until, _LABELS["activations" if start < NEVER else "other"], start, end)
 
 
-class _Events(Sequence[Event]):
-    """Made as they are asked for. A block's address is the number of the event that made it."""
+class _MemoryEvents(Sequence[Event]):
+    """Makes `replay`'s events on demand. A block's address is the index of its allocation."""
 
-    def __init__(self, host: Host, rows: Allocations) -> None:
+    def __init__(self, host: HostActivity, rows: AllocationColumns) -> None:
         self.rows, self._host = rows, host
         self.before: list[Block] = []
         self._blocks = array("q", range(len(rows.sizes)))
         self._freed = array("d", [NEVER]) * len(rows.sizes)
         self._pair()
-        self._fate = _Fate(-NEVER, _LABELS["other"], NEVER, NEVER)
+        self._rule = _LifetimeRule(-NEVER, _LABELS["other"], NEVER, NEVER)
         self._labels = [self._category(index) for index in range(len(rows.sizes))]
-        self._name_those_at_the_peak()
+        self._label_blocks_at_peak()
 
     def _pair(self) -> None:
-        """Old traces have no addresses: there a free closes the latest block of its size."""
+        """Pairs frees with allocations: by address, or by size in a trace that has no addresses."""
         rows = self.rows
-        zeroing = Cover(self._host.main.roles[Role.ZERO_GRAD].spans())
+        zeroing = SpanUnion(self._host.main.roles[Role.ZERO_GRAD].spans())
         live: dict[int, int] = {}
         by_size: dict[int, list[int]] = defaultdict(list)
         for index, (address, size) in enumerate(zip(rows.addresses, rows.sizes, strict=True)):
@@ -132,24 +132,24 @@ class _Events(Sequence[Event]):
         host, moment, freed = self._host, self.rows.moments[index], self._freed[index]
         if self.rows.sizes[index] < 0:
             return _LABELS["other"]
-        if moment >= self._fate.until:
-            self._fate = _fate_at(host, moment)
-        _, label, earliest, latest = self._fate
+        if moment >= self._rule.until:
+            self._rule = _rule_at(host, moment)
+        _, label, earliest, latest = self._rule
         return label if earliest <= freed <= latest else _LABELS["other"]
 
-    def _name_those_at_the_peak(self) -> None:
+    def _label_blocks_at_peak(self) -> None:
         host, rows = self._host, self.rows
         peak = max(enumerate(accumulate(rows.sizes)), key=lambda pair: pair[1])[0]
         for index in range(peak + 1):
             if rows.sizes[index] > 0 and self._freed[index] >= rows.moments[peak]:
                 thread, moment = rows.threads[index], rows.moments[index]
                 operator = host.operator_at(thread, moment)
-                where = host.wheres[host.where_at(thread, moment)]
+                context = host.contexts[host.context_at(thread, moment)]
                 self._labels[index] = Label(
                     self._labels[index].category,
                     "" if operator == NONE else host.tables.names[thread.operators.tags[operator]],
-                    where.module,
-                    where.sites[-1] if where.sites else None,
+                    context.module,
+                    context.sites[-1] if context.sites else None,
                 )
 
     def __len__(self) -> int:

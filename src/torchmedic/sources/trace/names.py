@@ -1,4 +1,4 @@
-"""What an event's name says about it."""
+"""Classifies trace events by their names."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Role(enum.Enum):
 
 
 class Work(enum.IntEnum):
-    """What a GPU does."""
+    """The kinds of work that a GPU does."""
 
     COMPUTE = 0
     COMMUNICATION = 1
@@ -41,8 +41,8 @@ _COLLECTIVE_KERNEL = re.compile(
     r"(?:void )?(?:[nr]ccl|msccl|oneccl)|.*(?:[nr]ccl(?:Dev)?Kernel|deep_ep::|cross_device_reduce)"
 )
 _BRACKETS = re.compile(r"<[^<>]*>|\([^()]*\)")
-_PLUMBING = ("autograd::", "torch::autograd", "torch::jit", "c10d", "_c10d")
-LONGEST_NAME = 120
+_INTERNAL = ("autograd::", "torch::autograd", "torch::jit", "c10d", "_c10d")
+MAX_NAME_LENGTH = 120
 
 COLLECTIVE = re.compile(r"(?:nccl|rccl|xccl|gloo|mpi|ucc|ccl):\w")
 # Most calls of the runtime only ask it something. Old CUPTI calls new entry points INVALID.
@@ -56,22 +56,22 @@ def role_of(name: str) -> Role | None:
 
 
 def work_of(name: str) -> Work:
-    """For an event that the trace calls a kernel."""
+    """Classifies an event that the trace calls a kernel."""
     if _COLLECTIVE_KERNEL.match(name):
         return Work.COMMUNICATION
     return Work.COPY if name.startswith(("Memcpy", "Memset", "dma")) else Work.COMPUTE
 
 
 def is_operator(name: str) -> bool:
-    """One that computes: `aten::mm` or a library's own, but not autograd's or c10d's plumbing."""
-    return "::" in name and not name.startswith(_PLUMBING)
+    """Whether it computes, like `aten::mm`, and is not an internal of autograd or c10d."""
+    return "::" in name and not name.startswith(_INTERNAL)
 
 
 def short_kernel(name: str) -> str:
-    """Without its C++ types, which can run to thousands of characters."""
+    """Returns the name without its C++ types, which can run to thousands of characters."""
     if name.startswith(("Memcpy", "Memset")):
-        return name[:LONGEST_NAME]
+        return name[:MAX_NAME_LENGTH]
     short, changes = name[:20_000].removeprefix("void "), 1
     while changes:
         short, changes = _BRACKETS.subn("", short)
-    return (short.replace("::::", "::").strip(": ") or name)[:LONGEST_NAME]
+    return (short.replace("::::", "::").strip(": ") or name)[:MAX_NAME_LENGTH]

@@ -1,4 +1,4 @@
-"""From a trace's bytes to its facts, with a gap for whatever the trace cannot show."""
+"""Turns a trace's bytes into facts, with a gap for whatever the trace cannot show."""
 
 from __future__ import annotations
 
@@ -10,39 +10,39 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Fact, Origin, as_ranks
 from torchmedic.sources.folders import rank_in
 from torchmedic.sources.options import ReadOptions
-from torchmedic.sources.refusals import NotALog
 from torchmedic.sources.trace import memory
-from torchmedic.sources.trace.events import Header
-from torchmedic.sources.trace.gpu import Gpu
-from torchmedic.sources.trace.host import Host
+from torchmedic.sources.trace.events import TraceHeader
+from torchmedic.sources.trace.gpu import GpuActivity
+from torchmedic.sources.trace.host import HostActivity
 from torchmedic.sources.trace.names import Role
 from torchmedic.sources.trace.pauses import unexplained_pauses
 from torchmedic.sources.trace.steps import Steps, find_steps, whole_steps
-from torchmedic.sources.trace.stream import Stream
-from torchmedic.sources.trace.tables import Tables
+from torchmedic.sources.trace.stream import EventStream
+from torchmedic.sources.trace.tables import EventTables
 from torchmedic.sources.trace.timing import measure
+from torchmedic.sources.unreadable import NotALog
 
 MAX_LOST = 0.1  # of the kernels; a few are always still queued when the profiler stops
 MAX_UNACCOUNTED = 0.1  # of the time
-PROFILERS_CALLS = 2  # it waits for the GPU as it starts and stops, whatever the job uses
-FILTERED = 0.2  # of the host's events; whole traces skip some numbers too
+PROFILER_OWN_CALLS = 2  # it waits for the GPU as it starts and stops, whatever the job uses
+MIN_EVENT_SHARE = 0.2  # of the host's events; whole traces skip some numbers too
 NO_IDLE_WARNINGS = "time that looks idle may not have been, and is not judged"
 
 
 def evidence_of(chunks: Iterable[bytes], source: str, options: ReadOptions) -> Evidence:
-    stream, tables = Stream(chunks), Tables(options.own_packages)
+    stream, tables = EventStream(chunks), EventTables(options.own_packages)
     for events in stream:
         tables.add(events)
     tables.finish()
-    host = Host(tables)
+    host = HostActivity(tables)
     steps = find_steps(host)
     gaps = []
     if stream.cut_short:
         read = wording.count(tables.events, "event")
         gaps.append(f"the trace is cut short; it was read as far as it goes ({read})")
     if stream.damaged:
-        gaps.append(f"passed over {wording.count(stream.damaged, 'damaged event')}")
-    facts = _timed(host, steps, stream, gaps) if steps else []
+        gaps.append(f"skipped {wording.count(stream.damaged, 'damaged event')}")
+    facts = _timings(host, steps, stream, gaps) if steps else []
     if timeline := memory.timeline(host, steps, gaps):
         facts.append(timeline)
     if not facts:
@@ -54,9 +54,9 @@ def evidence_of(chunks: Iterable[bytes], source: str, options: ReadOptions) -> E
     )
 
 
-def _timed(host: Host, steps: Steps, stream: Stream, gaps: list[str]) -> list[Fact]:
+def _timings(host: HostActivity, steps: Steps, stream: EventStream, gaps: list[str]) -> list[Fact]:
     tables = host.tables
-    gpu = Gpu(host) if tables.work_names else None
+    gpu = GpuActivity(host) if tables.work_names else None
     complete = True
     if stream.cut_short or (gpu and gpu.lost_share > MAX_LOST):
         if gpu and not stream.cut_short:
@@ -65,11 +65,11 @@ def _timed(host: Host, steps: Steps, stream: Stream, gaps: list[str]) -> list[Fa
         if whole is None and gpu and stream.cut_short and host.main.operators:
             gpu, whole = None, whole_steps(host, None, steps)  # the host's part comes first
         if whole and len(whole.numbers) < len(steps.numbers):
-            gaps.append(f"only steps {whole.numbers[0]}-{whole.numbers[-1]} are whole, and count")
+            gaps.append(f"only the complete steps {whole.numbers[0]}-{whole.numbers[-1]} were used")
         elif whole is None and gpu:
             gaps.append(NO_IDLE_WARNINGS)
         steps, complete = whole or steps, whole is not None
-    elif 0 < tables.indexed < FILTERED * tables.last_index:
+    elif 0 < tables.indexed < MIN_EVENT_SHARE * tables.last_index:
         complete = False
         gaps.append(f"most events were filtered out of it, so {NO_IDLE_WARNINGS}")
     measured = measure(host, gpu, steps, _device(stream.header, tables) if gpu else "cpu")
@@ -101,23 +101,23 @@ def _timed(host: Host, steps: Steps, stream: Stream, gaps: list[str]) -> list[Fa
     return [timing, replace(traced, complete=complete, gpu_unseen=unseen, world=world)]
 
 
-def _used_a_gpu(host: Host, stream: Stream) -> bool:
+def _used_a_gpu(host: HostActivity, stream: EventStream) -> bool:
     return (
         bool(host.tables.work_names)
         or len(host.working) > 1  # autograd has a thread of its own only for a device
-        or len(host.main.calls) > PROFILERS_CALLS
+        or len(host.main.calls) > PROFILER_OWN_CALLS
         or any(kind for kind, _ in host.tables.allocations)
         or (stream.cut_short and bool(stream.header.devices))
     )
 
 
-def _device(header: Header, tables: Tables) -> str:
+def _device(header: TraceHeader, tables: EventTables) -> str:
     named = {device.id: device.name for device in header.devices}
     kinds = sorted({named.get(number) or "GPU" for number in tables.devices})
     return (f"{len(tables.devices)} x " if len(tables.devices) > 1 else "") + ", ".join(kinds)
 
 
-def _ranks(header: Header, source: str) -> tuple[int, ...]:
+def _ranks(header: TraceHeader, source: str) -> tuple[int, ...]:
     rank, world = header.distributed.rank, header.distributed.world_size
     if world == 1:
         return ()

@@ -1,4 +1,4 @@
-"""Stretches of time, in arrays: a large trace has millions, and a tuple takes 100 bytes."""
+"""Stores time intervals in arrays: a large trace has millions, and a tuple takes 100 bytes."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from math import inf
 Span = tuple[float, float]
 
 
-class Lane:
-    """Spans that may nest, each with a number that its owner gives a meaning to."""
+class SpanList:
+    """A list of spans that may nest, each with an integer tag."""
 
     def __init__(self) -> None:
         self.starts, self.ends, self.tags = array("d"), array("d"), array("q")
@@ -35,7 +35,7 @@ class Lane:
         return zip(self.starts, self.ends, strict=True)
 
     def sort(self) -> None:
-        """By start, and parents before their children. Everything below relies on it."""
+        """Sorts by start, parents before their children. The queries below rely on this order."""
         if self._is_sorted():
             return
         order = sorted(range(len(self)), key=self.ends.__getitem__, reverse=True)
@@ -60,14 +60,14 @@ class Lane:
         return parents
 
     def innermost(self, moment: float) -> int:
-        """The index of the shortest span around the moment, or -1."""
+        """Returns the index of the shortest span around the moment, or -1."""
         index = bisect_right(self.starts, moment) - 1
         while index >= 0 and self.ends[index] <= moment:
             index = self.parents[index]
         return index
 
     def around(self, moment: float) -> list[int]:
-        """The indices of the spans around the moment, the innermost first."""
+        """Returns the indices of the spans around the moment, the innermost first."""
         found, index = [], self.innermost(moment)
         while index >= 0:
             found.append(index)
@@ -78,8 +78,8 @@ class Lane:
         return bisect_right(self.starts, end) - bisect_right(self.starts, start)
 
 
-class Cover:
-    """The time that some spans cover. Each source is sorted by start."""
+class SpanUnion:
+    """The union of some spans. Each source must be sorted by start."""
 
     def __init__(self, *sources: Iterable[Span], bridging: float = 0.0) -> None:
         self.starts, self.ends = starts, ends = array("d"), array("d")
@@ -103,7 +103,7 @@ class Cover:
         return index >= 0 and moment <= self.ends[index]
 
     def at_or_after(self, moment: float) -> Span:
-        """The span around the moment, or else the next one; infinitely late if there is none."""
+        """Returns the span around the moment, or else the next one, or else (inf, inf)."""
         index = bisect_right(self.ends, moment)
         return (self.starts[index], self.ends[index]) if index < len(self) else (inf, inf)
 
@@ -117,10 +117,10 @@ class Cover:
     def gaps(self) -> Iterator[Span]:
         return zip(self.ends, islice(self.starts, 1, None), strict=False)
 
-    def without(self, other: Cover) -> Cover:
+    def without(self, other: SpanUnion) -> SpanUnion:
         if not other:
             return self
-        return Cover(piece for span in self for piece in other._outside(*span))
+        return SpanUnion(piece for span in self for piece in other._outside(*span))
 
     def _outside(self, start: float, end: float) -> Iterator[Span]:
         index = bisect_right(self.ends, start)
@@ -133,12 +133,12 @@ class Cover:
             yield start, end
 
 
-def divided(layers: dict[str, Cover], rest: str, steps: list[Span]) -> list[dict[str, float]]:
-    """Each step's seconds by layer. A moment belongs to the first layer that covers it."""
+def divided(layers: dict[str, SpanUnion], rest: str, steps: list[Span]) -> list[dict[str, float]]:
+    """Returns each step's seconds by layer. A moment belongs to the first layer that covers it."""
     parts: list[dict[str, float]] = [{} for _ in steps]
-    earlier: list[Cover] = []
+    earlier: list[SpanUnion] = []
     for name, layer in layers.items():
-        own = reduce(Cover.without, earlier, layer)
+        own = reduce(SpanUnion.without, earlier, layer)
         earlier.append(layer)
         for part, step in zip(parts, steps, strict=True):
             part[name] = max(own.within(*step), 0.0) / 1e6

@@ -7,15 +7,15 @@ from collections.abc import Iterable, Iterator
 
 from torchmedic.sources.trace.events import (
     UNREADABLE,
-    Event,
-    Header,
+    TraceEvent,
+    TraceHeader,
     decode_many,
     decode_one,
     repaired,
 )
 
 SLICE_BYTES = 1 << 20
-LARGEST_VALUE = 64 << 20  # the process groups of a job on many thousands of GPUs take a few MiB
+MAX_VALUE_BYTES = 64 << 20  # the process groups of a job on many thousands of GPUs take a few MiB
 MAX_NESTED = 200  # objects in the lists of one event; Kineto writes none
 MAX_DEPTH = 1000
 TAIL_BYTES = 1 << 14  # where a slice's last boundary is looked for first
@@ -29,18 +29,18 @@ _SCALAR = re.compile(rb"[^,}]*(?=[,}])")
 _TOKEN = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?\Z)|[\[\]{}]', re.DOTALL)
 
 
-class Stream:
-    """Iterate once for the events; the other fields hold their values after that."""
+class EventStream:
+    """Yields a trace's events in lists. Its other fields are valid once it has been iterated."""
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
-        self.header = Header()
+        self.header = TraceHeader()
         self.cut_short = True  # until the list of events is seen to end
         self.damaged = 0  # events that could not be decoded
         self._chunks = iter(chunks)
         self._buffer = b""
         self._at = 0
 
-    def __iter__(self) -> Iterator[list[Event]]:
+    def __iter__(self) -> Iterator[list[TraceEvent]]:
         if self._next_byte() == b"[":
             yield from self._events()
         else:
@@ -50,9 +50,9 @@ class Stream:
             pass
 
     def _more(self) -> bool:
-        """At least doubles what is buffered, so that a long value is not scanned too often."""
+        """Reads on, at least doubling the buffer, so that a long value is not scanned too often."""
         parts = [self._buffer[self._at :]]
-        if len(parts[0]) > LARGEST_VALUE:
+        if len(parts[0]) > MAX_VALUE_BYTES:
             return False
         added = 0
         for chunk in self._chunks:
@@ -70,7 +70,7 @@ class Stream:
             if self._at < len(self._buffer) or not self._more():
                 return self._buffer[self._at : self._at + 1]
 
-    def _members(self) -> Iterator[list[Event]]:
+    def _members(self) -> Iterator[list[TraceEvent]]:
         while self._next_byte() == b'"':
             key = _KEY.match(self._buffer, self._at)
             if key and key[1] == b"traceEvents" and self._buffer.startswith(b"[", key.end()):
@@ -85,7 +85,7 @@ class Stream:
             self._at = found  # past metadata that is not JSON
             yield from self._events()
 
-    def _events(self) -> Iterator[list[Event]]:
+    def _events(self) -> Iterator[list[TraceEvent]]:
         self._at += 1
         while self._next_byte() not in (b"]", b""):
             before = self._at
@@ -97,8 +97,8 @@ class Stream:
             self._at += 1
             self.cut_short = False
 
-    def _in_one_call(self) -> list[Event]:
-        """A boundary inside a string or a nested list cannot decode, so success proves the cut."""
+    def _in_one_call(self) -> list[TraceEvent]:
+        """Decodes up to the last event boundary. A false boundary fails to decode, and gives []."""
         limit = min(len(self._buffer), self._at + 4 * SLICE_BYTES)
         for start in (max(self._at, limit - TAIL_BYTES), self._at):
             if cuts := list(_BETWEEN.finditer(self._buffer, start, limit)):
@@ -111,7 +111,7 @@ class Stream:
                 return events
         return []
 
-    def _one_by_one(self) -> Iterator[Event]:
+    def _one_by_one(self) -> Iterator[TraceEvent]:
         buffer, limit = self._buffer, self._at + 4 * SLICE_BYTES
         while self._at < limit and (boundary := _EVENT_END.search(buffer, self._at)):
             event, end = self._event_up_to(boundary.end())
@@ -126,8 +126,8 @@ class Stream:
             if buffer.startswith(b"]", self._at):
                 return
 
-    def _event_up_to(self, first: int) -> tuple[Event | None, int | None]:
-        """The next event and its end, which is None if the buffer does not reach that far."""
+    def _event_up_to(self, first: int) -> tuple[TraceEvent | None, int | None]:
+        """Returns the next event and its end, which is None if the buffer ends first."""
         end = first
         for _ in range(MAX_NESTED):
             try:
@@ -141,8 +141,8 @@ class Stream:
             end = boundary.end()
         return repaired(self._buffer[self._at : first]), first
 
-    def _last(self) -> list[Event]:
-        """The file may end just after a whole event."""
+    def _last(self) -> list[TraceEvent]:
+        """Decodes the last event of a file that ends without closing its list."""
         is_short = len(self._buffer) - self._at <= SLICE_BYTES
         end = _end_of_value(self._buffer, self._at) if is_short else None
         event = _leniently(self._buffer[self._at : end]) if end else None
@@ -150,7 +150,7 @@ class Stream:
         return [event] if event else []
 
 
-def _leniently(text: bytes) -> Event | None:
+def _leniently(text: bytes) -> TraceEvent | None:
     try:
         return decode_one(text)
     except UNREADABLE:
@@ -163,7 +163,7 @@ def _find_events(buffer: bytes, start: int) -> int | None:
 
 
 def _end_of_value(buffer: bytes, start: int) -> int | None:
-    """None if the buffer ends first."""
+    """Returns where the JSON value ends, or None if the buffer ends first."""
     if buffer[start : start + 1] not in b'"[{':
         scalar = _SCALAR.match(buffer, start)
         return scalar.end() if scalar else None

@@ -10,10 +10,10 @@ from torchmedic.model.traces import Caller, ProfilerTrace, Step
 from torchmedic.model.usage import PHASES, Time, Timing
 from torchmedic.sources.trace import costs
 from torchmedic.sources.trace.compiles import find_compiles
-from torchmedic.sources.trace.gpu import Gpu
-from torchmedic.sources.trace.host import Host
+from torchmedic.sources.trace.gpu import GpuActivity
+from torchmedic.sources.trace.host import HostActivity
 from torchmedic.sources.trace.names import Role, Work
-from torchmedic.sources.trace.spans import Cover, Span, divided
+from torchmedic.sources.trace.spans import Span, SpanUnion, divided
 from torchmedic.sources.trace.steps import Steps
 from torchmedic.sources.trace.waits import find_waits
 
@@ -24,9 +24,9 @@ OPERATOR_COST, STACK_COST, FUNCTION_COST, RUNTIME_COST = 3.0, 20.0, 1.0, 2.0
 
 
 def measure(
-    host: Host, gpu: Gpu | None, steps: Steps, device: str
+    host: HostActivity, gpu: GpuActivity | None, steps: Steps, device: str
 ) -> tuple[Timing, ProfilerTrace] | None:
-    """None if the steps took no time."""
+    """Returns the trace's timing facts, or None if its steps took no time."""
     edges = gpu.edges(steps.marks) if gpu else steps.marks
     window, spans, count = (edges[0], edges[-1]), list(pairwise(edges)), len(steps.numbers)
     seconds = (window[1] - window[0]) / 1e6
@@ -52,7 +52,7 @@ def measure(
         kernels=spent.kernels(),
     )
     blocked, waits = find_waits(gpu, steps) if gpu else ([0.0] * count, ())
-    starved = gpu.starved if gpu else Cover()
+    starved = gpu.starved if gpu else SpanUnion()
     loader, loader_caller = _loader(host)
     collectives = [*costs.host_collectives(host, window)]
     collectives += costs.gpu_items(gpu, [Work.COMMUNICATION], window) if gpu else ()
@@ -78,7 +78,7 @@ def measure(
         loader=loader,
         loader_caller=loader_caller,
         waits=waits,
-        collectives=tuple(costs.Costs(host, collectives, count).operators()),
+        collectives=costs.Costs(host, collectives, count).operators(),
         compiles=find_compiles(host, steps),
     )
     if gpu:
@@ -86,20 +86,20 @@ def measure(
     return Timing(time=time, by_step=tuple(parts)), traced
 
 
-def _loader(host: Host) -> tuple[str, Caller | None]:
-    """PyTorch's own span says whether there are workers, so it wins over one around it."""
-    lane, names = host.main.roles[Role.LOADER], host.tables.names
+def _loader(host: HostActivity) -> tuple[str, Caller | None]:
+    """Returns the slowest loader span and its caller. PyTorch's own wins: it shows the workers."""
+    track, names = host.main.roles[Role.LOADER], host.tables.names
     lengths: Counter[int] = Counter()
-    for start, end, name in lane:
+    for start, end, name in track:
         lengths[name] += round(end - start)
     if not lengths:
         return "", None
-    dearest = max(lengths, key=lambda name: lengths[name] * (1 + ("DataLoader)" in names[name])))
-    return names[dearest], host.caller_at(host.main, lane.starts[lane.tags.index(dearest)])
+    slowest = max(lengths, key=lambda name: lengths[name] * (1 + ("DataLoader)" in names[name])))
+    return names[slowest], host.caller_at(host.main, track.starts[track.tags.index(slowest)])
 
 
-def _overhead(host: Host, spans: list[Span]) -> float:
-    """Shared out by the number of operators, since the other events are only counted."""
+def _overhead(host: HostActivity, spans: list[Span]) -> float:
+    """Estimates the profiler's cost within the spans, by their share of the operators."""
     tables = host.tables
     operators = sum(len(thread.operators) for thread in host.threads)
     measured = sum(thread.operators.count(*span) for thread in host.working for span in spans)

@@ -54,7 +54,7 @@ class Guard:
         self._deadline = float("inf")
 
     def denied(self) -> dict[Target, float]:
-        """What the job has tried to reach outside the sandbox, and when it last did."""
+        """Returns what the job has tried to reach outside the sandbox, and when it last did."""
         reached = self._sockets.reached
         return {
             target: when for target, when in self._denied.copy().items() if target not in reached

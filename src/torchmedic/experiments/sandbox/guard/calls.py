@@ -57,7 +57,7 @@ def numbers() -> dict[str, int]:
 
 
 def seccomp_filter(names: Iterable[str]) -> bytes:
-    """A BPF program that holds these calls. io_uring would get round it, so that is absent."""
+    """Builds a BPF program that holds these calls, and disables io_uring, which bypasses it."""
     known = numbers()
     program = [
         (_LOAD, 0, 0, _ARCH_AT),
@@ -104,7 +104,7 @@ class Call:
         return (self.arguments[position] + 2**31) % 2**32 - 2**31
 
     def read(self, address: int, size: int) -> bytes:
-        """Less, where the mapping ends sooner."""
+        """Reads the caller's memory. It returns fewer bytes where the mapping ends sooner."""
         memory = os.open(f"/proc/{self.pid}/mem", os.O_RDONLY)
         try:
             return os.pread(memory, size, address)
@@ -129,7 +129,7 @@ class Call:
         return os.path.normpath(path)
 
     def resolved(self, path: str) -> str:
-        """Without links, as the caller has them."""
+        """Resolves symbolic links in the caller's view of the file system."""
         names, found = path.replace("/proc/self/", f"/proc/{self.pid}/", 1).split("/"), "/"
         for _ in range(_PAGE):  # links may go round in a circle
             if not names:

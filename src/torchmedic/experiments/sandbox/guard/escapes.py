@@ -17,7 +17,7 @@ _LAUNCHERS = """
     ssh rsh pdsh pssh parallel-ssh clush
     docker docker-compose podman nerdctl kubectl systemd-run tmux screen at
 """
-_ONLY_ASKS = (["--version"], ["-V"], ["--help"], ["version"])
+_INFO_ONLY = (["--version"], ["-V"], ["--help"], ["version"])
 _COPY_OVER_SSH = ("git", "git-lfs", "rsync", "scp", "sftp")
 _DAEMON_SOCKETS = {
     "docker.sock": "Docker",
@@ -35,7 +35,7 @@ def check_program(call: Call, network: bool) -> None:
         return
     name, arguments = os.path.basename(path), call.strings(call.arguments[1])[1:]
     line = " ".join([name, *arguments])
-    if name in _LAUNCHERS.split() and arguments not in _ONLY_ASKS and not _is_a_copy(call, name):
+    if name in _LAUNCHERS.split() and arguments not in _INFO_ONLY and not _is_ssh_copy(call, name):
         raise Denied(errno.EPERM, refusal=escape_refusal(f"`{name}`"))
     if re.search(_RAY_REMOTE, line):
         raise Denied(errno.EPERM, refusal=escape_refusal(_DAEMON_SOCKETS["raylet"]))
@@ -49,6 +49,6 @@ def check_socket(path: str) -> None:
         raise Denied(errno.ECONNREFUSED, refusal=escape_refusal(daemon))
 
 
-def _is_a_copy(call: Call, name: str) -> bool:
-    """That starts no task, and is a use of the network like any other."""
+def _is_ssh_copy(call: Call, name: str) -> bool:
+    """Whether this is ssh copying files, which starts no task and only uses the network."""
     return name == "ssh" and psutil.Process(call.pid).name() in _COPY_OVER_SSH

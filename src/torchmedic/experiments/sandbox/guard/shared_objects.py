@@ -32,7 +32,7 @@ CALLS = (*_PATHS, *_SYSTEM_V, "mq_open", "mq_unlink")
 
 
 def existing() -> list[str]:
-    """The job must be able to make entries beside these, so Landlock cannot protect them."""
+    """Lists other programs' shared objects. Landlock leaves their folders open to the job."""
     return [str(path) for folder in _FOLDERS for path in Path(folder).glob("*")]
 
 

@@ -17,7 +17,7 @@ CALLS = ("kill", "pidfd_send_signal")
 
 
 def check(call: Call, job: int, scratch: str) -> None:
-    """The sender is not told, as with a write that is thrown away."""
+    """Drops a signal to a process outside the job. To the sender it seems to succeed."""
     target = call.integer(0)
     if call.integer(1) == 0:  # only asks whether it is there
         return
@@ -31,7 +31,7 @@ def check(call: Call, job: int, scratch: str) -> None:
 
 
 def end_leftovers(scratch: str) -> None:
-    """What the job started in the background would keep its ports and its GPU."""
+    """Kills the job's background processes, which would keep its ports and its GPU."""
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             if _has_plan(process, scratch):
@@ -39,7 +39,7 @@ def end_leftovers(scratch: str) -> None:
 
 
 def _has_plan(process: psutil.Process, scratch: str) -> bool:
-    """A daemon of the job's has lost its parent, but not its variables."""
+    """Whether the process has this sandbox's variable, which even a detached daemon keeps."""
     plan = process.environ().get(PLAN, "")
     return json.dumps(f"{scratch}/job") in plan
 

@@ -139,7 +139,7 @@ def _addresses(call: Call) -> list[bytes]:
 
 
 def _receivers(call: Call, protocol: str, host: Address, port: int) -> Iterator[str]:
-    """The inodes of the sockets that may take what is sent there."""
+    """Yields the inodes of the sockets that may receive what is sent to this address."""
     for row in (*_table(call, protocol), *_table(call, f"{protocol}6")):
         if row[1].endswith(f":{port:04X}") and (protocol == "udp" or row[3] == _LISTENING):
             words = re.findall(".{8}", row[1].partition(":")[0])

@@ -18,7 +18,7 @@ _ENTRIES_PER_FOLDER = 200
 
 
 def likely_folders(command: Sequence[str]) -> list[str]:
-    """The working folder, and those that the command names. Looking also wakes automounts."""
+    """Returns the working folder and those that the command names, and wakes their automounts."""
     folders = [os.getcwd()]
     for word in command[1:]:
         if "/" in word:
@@ -30,11 +30,12 @@ def likely_folders(command: Sequence[str]) -> list[str]:
 
 
 def entries(likely: Sequence[str]) -> list[str]:
-    """Call it outside the namespace, where owners can still be told apart. Smallest first."""
+    """Lists such entries, smallest first. Call it outside the namespace, which hides owners."""
     own = (os.geteuid(), os.getegid())
     if own[0] == 0:
         return []
-    sizes = dict.fromkeys(map(os.path.realpath, (os.path.expanduser("~"), *_temp(), *likely)), 0)
+    usual = (os.path.expanduser("~"), "/var/tmp", os.environ.get("TMPDIR") or "/tmp")
+    sizes = dict.fromkeys(map(os.path.realpath, (*usual, *likely)), 0)
     for folder in likely:
         for entry in itertools.islice(_breadth_first(folder), _ENTRIES_SEARCHED):
             with contextlib.suppress(OSError):
@@ -42,10 +43,6 @@ def entries(likely: Sequence[str]) -> list[str]:
                 if (status.st_uid, status.st_gid) != own and os.access(entry, os.W_OK):
                     sizes[entry.path] = 0 if stat.S_ISDIR(status.st_mode) else status.st_size
     return sorted(sizes, key=sizes.__getitem__)
-
-
-def _temp() -> tuple[str, ...]:
-    return ("/var/tmp", os.environ.get("TMPDIR") or "/tmp")
 
 
 def _breadth_first(top: str) -> Iterator[os.DirEntry[str]]:

@@ -18,7 +18,7 @@ _PR_SET_NO_NEW_PRIVS = 38
 
 
 def abi() -> int:
-    """0 where the kernel has no Landlock."""
+    """Returns the kernel's Landlock version, or 0 if it has none."""
     try:
         return call("landlock_create_ruleset", None, 0, _ASK_VERSION)
     except OSError:

@@ -14,7 +14,7 @@ _DETACH = 2
 
 
 def points() -> dict[str, bool]:
-    """Each mount point, and whether it is writable. Of stacked mounts the last one shows."""
+    """Returns whether each mount point is writable. Of stacked mounts the last one counts."""
     with open("/proc/self/mountinfo", "rb") as table:
         rows = [line.split(b" ") for line in table]
     return {_unescaped(row[4]): row[5].startswith(b"rw") for row in rows}
@@ -25,7 +25,7 @@ def _unescaped(field: bytes) -> str:
 
 
 def make_private() -> None:
-    """A mount that arrived from outside later on would be unprotected."""
+    """Stops later mounts from propagating in, where they would be unprotected."""
     call("mount", None, "/", None, _RECURSIVE | _PRIVATE, None)
 
 

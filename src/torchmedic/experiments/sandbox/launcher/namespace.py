@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 
 from . import mounts
 from .kernel import call
@@ -17,40 +18,30 @@ def enter() -> None:
     else:
         call("unshare", _NEW_USER | _NEW_MOUNT | _NEW_IPC)
     for name, own in (("uid_map", uid), ("gid_map", gid)):
-        if not _read(f"/proc/self/{name}"):
+        if not Path(f"/proc/self/{name}").read_text():
             if name == "gid_map":
-                _write("/proc/self/setgroups", "deny")
-            _write(f"/proc/self/{name}", f"{own} {own} 1")
+                Path("/proc/self/setgroups").write_text("deny")
+            Path(f"/proc/self/{name}").write_text(f"{own} {own} 1")
     mounts.make_private()
 
 
 def _unshare_with_all_ids() -> None:
-    """Root must still reach other users' files, and only a process outside can grant that."""
-    job = os.getpid()
+    """Unshares with every id mapped, so that root still reaches other users' files."""
+    job = os.getpid()  # only a process outside the namespace may write such a map
     wait, release = os.pipe()
-    outsider = os.fork()
-    if outsider == 0:
+    helper = os.fork()
+    if helper == 0:
         try:
             os.close(release)
             os.read(wait, 1)
             for name in ("uid_map", "gid_map"):
-                ranges = map(str.split, _read(f"/proc/self/{name}").splitlines())
+                ranges = map(str.split, Path(f"/proc/self/{name}").read_text().splitlines())
                 lines = [f"{first} {first} {count}\n" for first, _, count in ranges]
-                _write(f"/proc/{job}/{name}", "".join(lines))
+                Path(f"/proc/{job}/{name}").write_text("".join(lines))
         finally:
             os._exit(0)
     try:
         call("unshare", _NEW_USER | _NEW_MOUNT | _NEW_IPC)
     finally:
         os.close(release)
-        os.waitpid(outsider, 0)
-
-
-def _read(path: str) -> str:
-    with open(path) as file:
-        return file.read()
-
-
-def _write(path: str, text: str) -> None:
-    with open(path, "w") as file:
-        file.write(text)
+        os.waitpid(helper, 0)

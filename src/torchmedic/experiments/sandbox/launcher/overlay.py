@@ -101,13 +101,13 @@ class _View:
                 self.show(path, writable_mount)
 
     def cover_shown(self, directory: str) -> None:
-        """Overlays may run out, so the job's own folders come first and a crowd's last."""
+        """Mounts the limited overlays: first on the job's folders, last on crowded parents'."""
         siblings = Counter(map(os.path.dirname, self._uncovered))
 
-        def turn(folder: str) -> tuple[bool, int]:
+        def priority(folder: str) -> tuple[bool, int]:
             return not folder.startswith(directory + "/"), siblings[os.path.dirname(folder)]
 
-        for folder in sorted(self._uncovered, key=turn):
+        for folder in sorted(self._uncovered, key=priority):
             with contextlib.suppress(FileNotFoundError):  # gone by now
                 self.cover(folder)
 
@@ -125,7 +125,7 @@ class _View:
         mounts.bind_read_only(folder, self.root + folder)
 
     def cover_shared_memory(self) -> None:
-        """The job's own is in memory, with as much room as outside. It can read the others'."""
+        """Gives the job a private /dev/shm of the same size, in which it can read the real one."""
         for folder in filter(os.path.isdir, _OTHER_SHARED):
             mounts.memory(self.root + folder)
         if not os.path.isdir(_SHARED_MEMORY) or os.path.islink(_SHARED_MEMORY):
@@ -154,7 +154,7 @@ class _View:
                             self._copy(path, copy)
 
     def _copy(self, path: str, target: str) -> bool:
-        """Copies a file that the job could change, while the allowance lasts."""
+        """Copies a file that the job could change, while the byte budget lasts."""
         try:
             status = os.lstat(path)
             if not stat.S_ISREG(status.st_mode) or status.st_size > self._bytes_left:
@@ -178,7 +178,7 @@ def _listening_sockets() -> set[str]:
 
 
 def _prepare_layers(layers: str) -> None:
-    """On disk where the temp folder can hold an upper layer (not NFS, not overlayfs)."""
+    """Makes the layers' folder: on disk, or in memory if the disk (NFS, overlayfs) cannot."""
     os.mkdir(layers)
     try:
         _try_overlay(layers)
@@ -207,6 +207,6 @@ def _make_like(folder: str, copy: str) -> None:
 
 
 def _ancestors(path: str) -> list[str]:
-    """From "/" down, without the path itself."""
+    """Returns the folders above the path, from "/" down."""
     names = path.split("/")
     return ["/".join(names[:depth]) or "/" for depth in range(1, len(names))]

@@ -10,56 +10,56 @@ from torchmedic.probe.schema.base import Origin
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.text.reader import LogLine
 from torchmedic.sources.text.tracebacks import chain, messages
-from torchmedic.sources.text.tracebacks.frames import Frames, is_boxed_frame, is_notebook_frame
-from torchmedic.sources.text.tracebacks.messages import Message
-from torchmedic.sources.text.tracebacks.survival import Aftermath, Fate, fate_of
+from torchmedic.sources.text.tracebacks.frames import FrameParser, is_boxed_frame, is_notebook_frame
+from torchmedic.sources.text.tracebacks.messages import MessageBuilder
+from torchmedic.sources.text.tracebacks.survival import Fate, LaterOutput, fate_of
 
 # Lines of other output that may come between the lines of one traceback.
-PATIENCE = 150
-PATIENCE_WITHOUT_HEADER = 8
+MAX_OTHER_LINES = 150
+MAX_OTHER_LINES_WITHOUT_HEADER = 8
 BARS_IN_A_ROW = 2
 INTERLEAVED_WITHIN = 2  # a header this close to a frame is another rank's, not a new start
 
-_AN_ERROR_WITHOUT_ITS_TYPE = re.compile(r"(?i)\berror\b.{0,40}:|out of memory")
+_UNTYPED_ERROR = re.compile(r"(?i)\berror\b.{0,40}:|out of memory")
 
 
 @dataclass
 class _Draft:
-    frames: Frames
+    frames: FrameParser
     origin: Origin
     headers: int = 0
-    lead: str = ""
-    intro: str = ""
+    prefix: str = ""
+    line_above: str = ""
     announced_type: str = ""
-    last_words: str = ""
+    untyped_error: str = ""
     follows_message: bool = False
-    doubtful: bool = False  # only a type so far: the next line shows whether it is an exception
+    tentative: bool = False  # only a type so far; the next line shows whether it is an exception
     type: str = ""
-    message: Message | None = None
+    message: MessageBuilder | None = None
 
 
 @dataclass
-class _Done:
-    """Held back, since a later line may chain to it or show that the job went on."""
+class _Finished:
+    """A complete exception, held back since a later line may chain to it or show survival."""
 
     raised: Raised
     fate: Fate
-    aftermath: Aftermath = field(default_factory=Aftermath)
-    headed: bool = True
+    later_output: LaterOutput = field(default_factory=LaterOutput)
+    has_header: bool = True
 
 
 class Assembler:
     def __init__(self, own_packages: tuple[str, ...], emit: Callable[[Raised, Fate], None]) -> None:
         self.deepest_first = False  # as a debugger prints the frames after its message
-        self.console = 0  # the width at which a frame was wrapped
+        self.wrap_width = 0  # the width at which a frame was wrapped
         self._own_packages = own_packages
         self._emit = emit
         self._draft: _Draft | None = None
-        self._done: _Done | None = None
+        self._done: _Finished | None = None
         self._explicit_link: bool | None = None  # not None: `_done` caused the next exception
-        self._carriers: list[_Done] = []
+        self._wrappers: list[_Finished] = []
         self._child_rank: int | None = None  # whose traceback a parent is quoting
-        self._strays = 0
+        self._other_lines = 0
         self._bars = 0
         self._in_user_code = False
 
@@ -73,20 +73,21 @@ class Assembler:
 
     @property
     def is_waiting(self) -> bool:
-        """Whether lines without a cue may matter."""
+        """Whether lines without a trigger may matter."""
         caught = self._done is not None and self._done.fate is Fate.CAUGHT
-        return self._draft is not None or (caught and self._strays <= PATIENCE)
+        return self._draft is not None or (caught and self._other_lines <= MAX_OTHER_LINES)
 
-    def header(self, line: LogLine, lead: str, intro: str, kind: str, boxed: bool) -> None:
+    def header(self, line: LogLine, prefix: str, line_above: str, kind: str, boxed: bool) -> None:
         draft = self._draft
-        if self.in_frames and draft and draft.headers and self._strays <= INTERLEAVED_WITHIN:
+        if self.in_frames and draft and draft.headers and self._other_lines <= INTERLEAVED_WITHIN:
             draft.headers += 1
         else:
             draft = self._begin(line)
-            draft.headers, draft.lead, draft.intro, draft.announced_type = 1, lead, intro, kind
+            draft.headers, draft.announced_type = 1, kind
+            draft.prefix, draft.line_above = prefix, line_above
             draft.frames.boxed = boxed
             self.deepest_first = False
-        self._strays = 0
+        self._other_lines = 0
 
     def python_frame(self, line: LogLine, found: re.Match[str], indent: int, code: str) -> None:
         frames, self._bars = self._frames(line), 0
@@ -98,10 +99,10 @@ class Assembler:
         self._finish_draft()
         if self._done is not None:
             self._explicit_link = explicit
-        self._strays = 0
+        self._other_lines = 0
 
     def quote_child(self, rank: int) -> None:
-        """`mp.spawn` names the process whose traceback comes next."""
+        """Notes the rank that `mp.spawn` names before it prints a child's traceback."""
         draft = self._draft
         if draft and draft.type == "Exception":  # its name before torch 1.8
             draft.type = "ProcessRaisedException"
@@ -112,11 +113,13 @@ class Assembler:
     def exception(self, line: LogLine, kind: str, message: str, indent: int = 0) -> None:
         draft = self._draft if self._draft and self.in_frames else self._begin(line)
         draft.type, draft.origin = kind, line.origin
-        draft.message = Message(message, indent, line.text, draft.frames.boxed, self.console)
-        self._strays = 0
+        draft.message = MessageBuilder(
+            message, indent, line.text, draft.frames.boxed, self.wrap_width
+        )
+        self._other_lines = 0
 
     def other(self, line: LogLine, text: str, indent: int) -> bool:
-        """Any line that is no header, link or Python frame. True if it is part of a traceback."""
+        """Reads any line but a header, link or Python frame. Returns whether it took the line."""
         draft, self._bars = self._draft, 0
         if not text:
             if draft and draft.message and not draft.message.skip_blank():
@@ -133,25 +136,25 @@ class Assembler:
         if is_boxed_frame(text):
             self._frames(line).boxed = True
         if self._take_detail(line, text, indent):
-            self._strays = 0
+            self._other_lines = 0
             return True
-        self._stray(text)
+        self._skip_line(text)
         return False
 
     def bar(self, text: str) -> None:
-        """A progress bar is redrawn between any two lines, and so ends nothing by itself."""
+        """Reads a progress bar, which can be redrawn between any two lines of a traceback."""
         self._bars += 1
         if self._draft is None or self._bars > BARS_IN_A_ROW:
-            self._stray(text)
+            self._skip_line(text)
 
     def close(self) -> None:
         self._finish_draft()
         self._release()
-        self._release_carriers()
+        self._release_wrappers()
 
     def _take_exception(self, line: LogLine, text: str, indent: int) -> bool:
         draft = self._draft
-        found = messages.sure_exception(text)
+        found = messages.certain_exception(text)
         if draft and draft.message:
             if found and draft.message.awaits_an_error:
                 return draft.message.take(text, indent)
@@ -162,7 +165,7 @@ class Assembler:
             if not found and ends_frames and not messages.is_logged(text):
                 found = messages.likely_exception(text, frames.last_code)
                 # After other output, only a name with its module is not just more of the same.
-                found = found if found and (not self._strays or "." in found[0]) else None
+                found = found if found and (not self._other_lines or "." in found[0]) else None
         expected = self.in_frames or self._explicit_link is not None
         if not found:
             return False
@@ -171,7 +174,7 @@ class Assembler:
             return False
         self.exception(line, *found, indent)
         if self._draft:
-            self._draft.doubtful = not sure
+            self._draft.tentative = not sure
         return True
 
     def _take_detail(self, line: LogLine, text: str, indent: int) -> bool:
@@ -194,36 +197,37 @@ class Assembler:
             and draft.message.take(text, indent)
         )
 
-    def _stray(self, text: str) -> None:
-        self._strays += 1
+    def _skip_line(self, text: str) -> None:
+        self._other_lines += 1
         draft = self._draft
         if draft and draft.message and draft.message.hold(text):
             return
         if draft and draft.message is None:
-            if self._strays == 1 and _AN_ERROR_WITHOUT_ITS_TYPE.search(text[:300]):
-                draft.last_words = "" if messages.is_logged(text) else text
-            if self._strays <= (PATIENCE if draft.headers else PATIENCE_WITHOUT_HEADER):
+            if self._other_lines == 1 and _UNTYPED_ERROR.search(text[:300]):
+                draft.untyped_error = "" if messages.is_logged(text) else text
+            limit = MAX_OTHER_LINES if draft.headers else MAX_OTHER_LINES_WITHOUT_HEADER
+            if self._other_lines <= limit:
                 return
         self._finish_draft()
         if self._done and self._done.fate is Fate.CAUGHT and self._explicit_link is None:
-            self._done.aftermath.see(text, self._done.raised)
-            if self._done.aftermath.went_on:
+            self._done.later_output.see(text, self._done.raised)
+            if self._done.later_output.went_on:
                 self._release()
 
-    def _frames(self, line: LogLine) -> Frames:
+    def _frames(self, line: LogLine) -> FrameParser:
         draft = self._draft
         if draft is None or (draft.message and not self._in_user_code):
             follows_message = draft is not None and not draft.frames
             draft = self._begin(line)
             draft.follows_message = follows_message
-        self._strays = 0
+        self._other_lines = 0
         return draft.frames
 
     def _begin(self, line: LogLine) -> _Draft:
         self._finish_draft()
-        if self._strays > PATIENCE:
+        if self._other_lines > MAX_OTHER_LINES:
             self.close()
-        self._draft = _Draft(Frames(self._own_packages), line.origin)
+        self._draft = _Draft(FrameParser(self._own_packages), line.origin)
         return self._draft
 
     def _finish_draft(self) -> None:
@@ -234,43 +238,43 @@ class Assembler:
         if self.deepest_first and frames:
             frames, self.deepest_first = frames[::-1], False
         done = self._done
-        if draft.doubtful and draft.message and not messages.stands_alone("", draft.message.text):
+        if draft.tentative and draft.message and not messages.stands_alone("", draft.message.text):
             return
         if draft.message is None:
             if draft.follows_message and done and not done.raised.frames:
-                self._done = _Done(replace(done.raised, frames=frames), Fate.FATAL)
+                self._done = _Finished(replace(done.raised, frames=frames), Fate.FATAL)
                 return
-            if not frames or not (draft.headers or draft.last_words or self._carriers):
+            if not frames or not (draft.headers or draft.untyped_error or self._wrappers):
                 return
         raised = Raised(
             type=draft.type or draft.announced_type,
-            message=draft.message.text if draft.message else draft.last_words,
+            message=draft.message.text if draft.message else draft.untyped_error,
             frames=frames,
             origin=draft.origin,
         )
-        headed = draft.headers > 0 and not draft.frames.interactive
-        fate = fate_of(raised, headed, draft.lead, draft.intro)
-        aftermath = Aftermath(draft.intro, draft.lead)
-        self._accept(_Done(raised, fate, aftermath, headed=draft.headers > 0))
+        has_header = draft.headers > 0 and not draft.frames.interactive
+        fate = fate_of(raised, has_header, draft.prefix, draft.line_above)
+        later_output = LaterOutput(draft.line_above, draft.prefix)
+        self._accept(_Finished(raised, fate, later_output, has_header=draft.headers > 0))
 
-    def _accept(self, new: _Done) -> None:
+    def _accept(self, new: _Finished) -> None:
         done, explicit = self._done, self._explicit_link
-        if self._child_rank is not None and not chain.carries_another(new.raised):
+        if self._child_rank is not None and not chain.wraps_another(new.raised):
             origin = replace(new.raised.origin, ranks=(self._child_rank,))
             new.raised = replace(new.raised, origin=origin)
         if done and chain.repeats(new.raised, done.raised):
             new.raised = replace(done.raised, message=new.raised.message, origin=new.raised.origin)
-            if new.fate is Fate.CAUGHT or (not new.headed and new.raised.frames):
+            if new.fate is Fate.CAUGHT or (not new.has_header and new.raised.frames):
                 new.fate = done.fate
             if explicit is not None:  # the rank in front has moved on to the next link
                 return
-            done.aftermath = new.aftermath  # what it was waiting to see, only the repeat can
+            done.later_output = new.later_output  # survival can only show after the repeat
             self._release()
         elif done and explicit is not None:
-            if self._carriers and not chain.starts_in_child(done.raised):
-                cause = chain.via_of(self._carriers[-1].raised, done.raised)
+            if self._wrappers and not chain.starts_in_child(done.raised):
+                cause = chain.via_of(self._wrappers[-1].raised, done.raised)
             else:
-                cause = self._with_carriers(done).raised
+                cause = self._unwrap(done).raised
             new.raised = chain.caused(new.raised, cause, explicit)
             # The line that says so stands above the first traceback of the chain.
             if done.fate is Fate.SURVIVED and not (new.fate is Fate.FATAL and new.raised.frames):
@@ -279,36 +283,37 @@ class Assembler:
         else:
             self._release()
         self._explicit_link = None
-        if chain.carries_another(new.raised) and len(self._carriers) < chain.LONGEST_CHAIN:
-            if new.headed and self._carriers and self._carriers[-1].raised.type == new.raised.type:
-                self._carriers.pop()  # another rank's, interleaved
-            self._carriers.append(new)
+        if chain.wraps_another(new.raised) and len(self._wrappers) < chain.MAX_CHAIN_LENGTH:
+            outer = self._wrappers[-1].raised.type if self._wrappers else None
+            if new.has_header and outer == new.raised.type:
+                self._wrappers.pop()  # another rank's, interleaved
+            self._wrappers.append(new)
         else:
             self._done = new
 
-    def _with_carriers(self, done: _Done) -> _Done:
-        while self._carriers:
-            carrier = self._carriers.pop()
+    def _unwrap(self, done: _Finished) -> _Finished:
+        while self._wrappers:
+            wrapper = self._wrappers.pop()
             original = done.raised
-            if not original.type:  # cut short: the carrier still tells the type
+            if not original.type:  # cut short: the wrapper still gives the type
                 original = replace(
-                    original, type=carrier.raised.type, message=carrier.raised.message
+                    original, type=wrapper.raised.type, message=wrapper.raised.message
                 )
-            fate = carrier.fate if carrier.raised.frames else Fate.FATAL
-            done = _Done(chain.carried(carrier.raised, original), fate, done.aftermath)
+            fate = wrapper.fate if wrapper.raised.frames else Fate.FATAL
+            done = _Finished(chain.unwrapped(wrapper.raised, original), fate, done.later_output)
         return done
 
     def _release(self) -> None:
         done, self._done, self._explicit_link = self._done, None, None
         if done is not None:
-            done = self._with_carriers(done)
-            went_on = done.fate is Fate.CAUGHT and done.aftermath.went_on
-            survived = Fate.QUOTED if done.aftermath.is_quoted else Fate.SURVIVED
+            done = self._unwrap(done)
+            went_on = done.fate is Fate.CAUGHT and done.later_output.went_on
+            survived = Fate.QUOTED if done.later_output.is_quoted else Fate.SURVIVED
             self._emit(done.raised, survived if went_on else done.fate)
             self._child_rank = None
 
-    def _release_carriers(self) -> None:
-        if self._carriers:
-            last = self._carriers.pop()
-            self._done = _Done(chain.via_of(last.raised, last.raised), last.fate)
+    def _release_wrappers(self) -> None:
+        if self._wrappers:
+            last = self._wrappers.pop()
+            self._done = _Finished(chain.via_of(last.raised, last.raised), last.fate)
             self._release()

@@ -8,7 +8,7 @@ from typing import Literal
 
 from torchmedic.probe.schema.errors import Raised
 
-LONGEST_CHAIN = 20
+MAX_CHAIN_LENGTH = 20
 
 _CAUGHT = re.compile(
     r"'?Caught \w+ in (?:DataLoader worker process (?P<worker>\d{1,6})"
@@ -18,27 +18,28 @@ _QUOTES_A_TRACEBACK = re.compile(
     r"'?Traceback \(most|ray::|The following operation failed in the"
     r"|The actor with name \w+ failed to import on the worker"
 )
-_CARRIERS = {"ProcessRaisedException", "RemoteTraceback", "_RemoteTraceback", "ExceptionGroup"}
+_WRAPPER_TYPES = {"ProcessRaisedException", "RemoteTraceback", "_RemoteTraceback", "ExceptionGroup"}
 _CHILD_ENTRIES = {"_worker_loop", "_worker", "_wrap", "_pin_memory_loop", "do_one_step"}
 
 
-def carries_another(raised: Raised) -> bool:
+def wraps_another(raised: Raised) -> bool:
     """Whether its message is the traceback of an exception raised elsewhere."""
     message = raised.message
-    if raised.name in _CARRIERS or message.endswith("(most recent call last):"):
+    if raised.name in _WRAPPER_TYPES or message.endswith("(most recent call last):"):
         return True
     return bool(_CAUGHT.match(message) or _QUOTES_A_TRACEBACK.match(message))
 
 
 def starts_in_child(raised: Raised) -> bool:
-    """The last link of a child's chain is the one that reached the child's outermost frame."""
+    """Whether it reached a child's outermost frame, as the last link of a child's chain does."""
     return bool(raised.frames) and raised.frames[0].function in _CHILD_ENTRIES
 
 
-def via_of(carrier: Raised, original: Raised) -> Raised:
+def via_of(wrapper: Raised, original: Raised) -> Raised:
+    """Notes on the original exception the loader worker or replica that raised it."""
     via: Literal["worker", "replica"] | None = None
     number = None
-    if (caught := _CAUGHT.match(carrier.message)) and caught.lastgroup:
+    if (caught := _CAUGHT.match(wrapper.message)) and caught.lastgroup:
         via = "worker" if caught["worker"] else "replica"
         number = int(caught[caught.lastgroup])
     elif original.calls("_worker_loop"):
@@ -46,18 +47,19 @@ def via_of(carrier: Raised, original: Raised) -> Raised:
     return replace(original, via=via, via_id=number) if via else original
 
 
-def carried(carrier: Raised, original: Raised) -> Raised:
-    original = replace(via_of(carrier, original), frames=carrier.frames + original.frames)
-    if original.cause is None and carrier.cause is not None:
-        return replace(original, cause=carrier.cause, explicit_cause=carrier.explicit_cause)
+def unwrapped(wrapper: Raised, original: Raised) -> Raised:
+    """Returns the original exception with the wrapper's frames before its own."""
+    original = replace(via_of(wrapper, original), frames=wrapper.frames + original.frames)
+    if original.cause is None and wrapper.cause is not None:
+        return replace(original, cause=wrapper.cause, explicit_cause=wrapper.explicit_cause)
     return original
 
 
 def caused(raised: Raised, cause: Raised, explicit: bool) -> Raised:
-    if not cause.text and cause.cause:  # frames without an end, torn from another rank's
+    if not cause.text and cause.cause:  # frames without an error, left over from another rank's
         cause = cause.cause
     links = list(cause.chain())
-    if len(links) >= LONGEST_CHAIN:  # the first causes say most
+    if len(links) >= MAX_CHAIN_LENGTH:  # the first causes say most
         cause = links[1]
     return replace(raised, cause=cause, explicit_cause=explicit)
 

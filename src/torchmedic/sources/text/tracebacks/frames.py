@@ -1,4 +1,4 @@
-"""The frames of one traceback, in whichever style they are printed."""
+"""Parses the frames of one traceback, in Python's, IPython's or rich's style."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torchmedic.probe.schema.base import Frame
 from torchmedic.sources.ownership import is_own
 
 MAX_FRAMES = 400  # of a deeper stack, the middle is dropped
-LONGEST_CODE = 500
+MAX_CODE_LENGTH = 500
 
 PYTHON_FRAME = re.compile(
     r'File "?(?P<file>[^"]{1,500}?)"?, line (?P<line>\d{1,9})(?!\d| in )'
@@ -45,7 +45,7 @@ def is_boxed_frame(text: str) -> bool:
     return ".py:" in text and bool(_BOXED_FRAME.match(text.strip(_BORDERS + " ")))
 
 
-class Frames:
+class FrameParser:
     def __init__(self, own_packages: tuple[str, ...]) -> None:
         self.indent = 0  # of the latest `File` line
         self.interactive = False  # printed by IPython
@@ -77,12 +77,12 @@ class Frames:
         frames = [frame for frame in self._frames if frame.line or not self.interactive]
         if not interleaved:
             return tuple(frames)
-        # Ranks print the same frames, so the order of first sightings is each one's order. The
+        # Ranks print the same frames, so their first occurrences give each one's order. The
         # line below a frame may be another rank's, and only agreement shows that it is not.
         seen: dict[tuple[str, int], list[Frame]] = {}
         for frame in frames:
             seen.setdefault((frame.file, frame.line), []).append(frame)
-        return tuple(_agreed(sightings) for sightings in seen.values())
+        return tuple(_merge_copies(copies) for copies in seen.values())
 
     def add_python(self, found: re.Match[str], indent: int) -> None:
         self._add(found["file"], found["line"], found["function"] or "")
@@ -99,7 +99,7 @@ class Frames:
             self.interactive = True
 
     def take(self, text: str, indent: int) -> bool:
-        """Whether the line is a detail of the frames: code, carets, a row of a box."""
+        """Reads code, carets or a row of rich's box, and returns whether the line was one."""
         if self.boxed and self._take_row(text):
             return True
         if not self._frames:
@@ -116,7 +116,7 @@ class Frames:
         return indent > self.indent > 0
 
     def take_code(self, text: str, indent: int = 0) -> None:
-        self._frames[-1] = replace(self._frames[-1], code=text[:LONGEST_CODE])
+        self._frames[-1] = replace(self._frames[-1], code=text[:MAX_CODE_LENGTH])
         self._wants_code = False
         # Where the indentation is lost, so is the carets' alignment.
         self._code_indent = indent if indent > self.indent else None
@@ -136,7 +136,7 @@ class Frames:
 
     def _take_listing(self, text: str) -> bool:
         if pointer := _POINTER.match(text):
-            code = (pointer[2] or "").replace("\u2502", " ").strip()[:LONGEST_CODE]
+            code = (pointer[2] or "").replace("\u2502", " ").strip()[:MAX_CODE_LENGTH]
             self._frames[-1] = replace(self._frames[-1], line=int(pointer[1]), code=code)
             return True
         return bool(_CONTEXT.match(text))
@@ -145,22 +145,22 @@ class Frames:
         bordered = text[0] in _BORDERS + _BOX_EDGES
         row = text.removeprefix(text[0] if text[0] in _BORDERS else "").rstrip(_BORDERS).strip()
         wrapped, self._rows = self._rows, ""
-        if len(row) > LONGEST_CODE:
+        if len(row) > MAX_CODE_LENGTH:
             return bordered
         if found := _BOXED_FRAME.match(wrapped + row):
             self._add(found[1], found[2], found[3])
         elif not row or row[0] in _BOX_EDGES or (self._frames and self._take_listing(row)):
             pass
         elif wrapped or re.match(r"[/~<.]|[A-Za-z]:[\\/]|\S+\.py", row):
-            self._rows = (wrapped + row)[:LONGEST_CODE] if bordered or "Error" not in row else ""
+            self._rows = (wrapped + row)[:MAX_CODE_LENGTH] if bordered or "Error" not in row else ""
             return bordered or bool(self._rows)
         else:
             return bordered
         return True
 
 
-def _agreed(sightings: list[Frame]) -> Frame:
-    codes = {frame.code for frame in sightings} - {""}
+def _merge_copies(copies: list[Frame]) -> Frame:
+    codes = {frame.code for frame in copies} - {""}
     if len(codes) == 1:
-        return next(frame for frame in sightings if frame.code)
-    return replace(sightings[0], code="", span=None)
+        return next(frame for frame in copies if frame.code)
+    return replace(copies[0], code="", span=None)

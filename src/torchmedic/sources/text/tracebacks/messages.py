@@ -1,24 +1,24 @@
-"""Which line names an exception, and which of the lines after it are still its message."""
+"""Decides which line names an exception, and which of the later lines belong to its message."""
 
 from __future__ import annotations
 
 import re
 
-LONGEST_MESSAGE = 20_000
+MAX_MESSAGE_LENGTH = 20_000
 MAX_BLANKS = 2
-MAX_DOUBTFUL = 20  # lines within a long message that may or may not be part of it
+MAX_HELD_LINES = 20  # lines within a long message that may or may not be part of it
 WRAP_WIDTHS = (80, 100, 120)
 
 _NAME = r"(?:[A-Za-z_][\w<>]{0,60}\.){0,12}"
-_SURE = (
+_ERROR_TYPE = (
     rf"{_NAME}(?:[A-Z_]\w{{0,60}}(?:Error|Exception)|Exception|(?:KeyboardInterrupt){{1,64}}"
     r"|SystemExit|StopIteration|BackendCompilerFailed)|(?:\w{1,60}\.){1,12}(?:Error|error)"
 )
 _RAY_CAUSE = r"(?:\(\w{1,80}\))?"
-_SURE_LINE = re.compile(rf"({_SURE}){_RAY_CAUSE}(?: ?:\s*(.*))?$")
+_ERROR_LINE = re.compile(rf"({_ERROR_TYPE}){_RAY_CAUSE}(?: ?:\s*(.*))?$")
 _DOUBLED = re.compile(r"(.{6,}?)\1+$")
 _ANY_LINE = re.compile(rf"({_NAME}[A-Za-z_]\w{{0,80}})(?::\s*(.*))?$")
-GLUED_ERROR = re.compile(rf"(?<![\w.])(?:{_SURE}): ")
+INLINE_ERROR = re.compile(rf"(?<![\w.])(?:{_ERROR_TYPE}): ")
 _LIKE_A_CLASS = re.compile(r"(?:.*\.(?:[A-Z]\w+|\w*error|timeout)|(?:[A-Z]+[a-z\d]+){2,})$")
 _A_METRIC = re.compile(r"(?:tensor\()?(?:[-+]?\d*\.\d(?!\d* is )|nan\b|inf\b|\d+ ?%)")
 
@@ -32,7 +32,7 @@ _LOGGED = re.compile(
     r"|.{0,200}?(?:\d%\||it/s|s/it|\] Assertion |\w+Warning: )|(?i:epoch|step|iter\w*)\W{1,4}\d"
 )
 # How the later lines of well-known messages start.
-_SEQUEL = re.compile(
+_CONTINUATION = re.compile(
     r"(?:CUDA|HIP) kernel errors|For debugging consider|Compile with|Search for|Device-side assert"
     r"|nccl[A-Z]\w+:|Last error|Parameters? (?:indices )?which|Parameter at index|In addition, you"
     r"|Missing key|Unexpected key|size mismatch for|While copying|\(\d\) |WeightsUnpickler"
@@ -45,26 +45,26 @@ _SEQUEL = re.compile(
 )
 
 
-def sure_exception(text: str) -> tuple[str, str] | None:
-    """The type and the message, if the line names an exception whatever stands around it."""
-    found = _SURE_LINE.match(text)
+def certain_exception(text: str) -> tuple[str, str] | None:
+    """Returns the type and the message, if the line names an exception in any context."""
+    found = _ERROR_LINE.match(text)
     if found is None:
         return None
     # Ranks write the type, the colon and the message apart, and so can double each.
     if doubled := _DOUBLED.match(found[1]):
-        return doubled[1], _once((found[2] or "").lstrip(": "))
-    return found[1], _once(found[2] or "")
+        return doubled[1], _deduplicate((found[2] or "").lstrip(": "))
+    return found[1], _deduplicate(found[2] or "")
 
 
-def _once(message: str) -> str:
-    """One copy of a sentence that several ranks wrote onto one line."""
+def _deduplicate(message: str) -> str:
+    """Returns one copy of a sentence that several ranks wrote onto one line."""
     period = (message * 2).find(message, 1)
     is_a_sentence = " " in message[:period] and message[period - 1 : period] not in " ,"
     return message[:period] if period > 0 and is_a_sentence else message
 
 
 def likely_exception(text: str, raising_code: str) -> tuple[str, str] | None:
-    """The same for the line that ends a list of frames, where any class may stand."""
+    """Returns the type and the message of the line that ends the frames: any class will do."""
     if found := _ANY_LINE.match(text):
         raised_here = re.match(rf"raise (?:\w+\.)*{found[1].rpartition('.')[2]}\b", raising_code)
         if raised_here or _LIKE_A_CLASS.match(found[1]):
@@ -83,67 +83,65 @@ def is_logged(text: str) -> bool:
     return bool(_LOGGED.match(text))
 
 
-class Message:
+class MessageBuilder:
     def __init__(
-        self, first: str, indent: int, line: str, word_wrapped: bool = False, console: int = 0
+        self, first: str, indent: int, line: str, word_wrapped: bool = False, wrap_width: int = 0
     ) -> None:
-        """`line` is the whole line that `first` ends; `console` the width, if known."""
-        self._console = console
+        """`line` is the whole line that `first` ends; `wrap_width` the width, if known."""
+        self._wrap_width = wrap_width
         self.text = first
         self._indent = indent
         self._width = len(line)
         self._word_wrapped = word_wrapped
-        self._announced = line.endswith(":") or (
-            not first and ": " in line
-        )  # more lines are sure to come
+        self._expects_more = line.endswith(":") or (not first and ": " in line)
         self._blanks = 0
-        self._doubtful: list[str] = []
+        self._held: list[str] = []
 
     def skip_blank(self) -> bool:
-        """Whether the message may still go on."""
+        """Counts a blank line, and returns whether the message may still go on."""
         self._blanks += 1
         return self._blanks <= MAX_BLANKS
 
     def hold(self, text: str) -> bool:
-        """Keep a line that `take` refused, in case a known later line shows that it belongs."""
-        if "\n" not in self.text or is_logged(text) or len(self._doubtful) >= MAX_DOUBTFUL:
+        """Keeps a line that `take` refused, in case a known later line shows that it belongs."""
+        if "\n" not in self.text or is_logged(text) or len(self._held) >= MAX_HELD_LINES:
             return False
-        self._doubtful.append(text)
+        self._held.append(text)
         self._blanks = 0
         return True
 
     @property
     def awaits_an_error(self) -> bool:
-        return self.text.endswith(":") and not (self._blanks or self._doubtful)
+        return self.text.endswith(":") and not (self._blanks or self._held)
 
     def take(self, text: str, indent: int) -> bool:
-        """Add the line if it belongs to the message."""
+        """Adds the line to the message if it belongs there, and returns whether it did."""
         if is_logged(text) and not self.text.endswith("Last error:"):
             return False
-        joint = self._joint(text, indent)
-        if joint is None:
+        separator = self._separator(text, indent)
+        if separator is None:
             return False
-        if len(self.text) < LONGEST_MESSAGE:
-            self.text += joint + text if self.text else text
-        self._announced = (self._announced and not self._blanks) or text.endswith(":")
-        self._width, self._blanks, self._doubtful = indent + len(text), 0, []
+        if len(self.text) < MAX_MESSAGE_LENGTH:
+            self.text += separator + text if self.text else text
+        self._expects_more = (self._expects_more and not self._blanks) or text.endswith(":")
+        self._width, self._blanks, self._held = indent + len(text), 0, []
         return True
 
-    def _joint(self, text: str, indent: int) -> str | None:
-        if _SEQUEL.match(text) or self.awaits_an_error:
-            return "\n".join(["", *self._doubtful, ""])
-        if self._doubtful:
+    def _separator(self, text: str, indent: int) -> str | None:
+        if _CONTINUATION.match(text) or self.awaits_an_error:
+            return "\n".join(["", *self._held, ""])
+        if self._held:
             return None
         if self.text and not self._blanks and indent <= self._indent:
             unfinished = self.text[-1] not in ".!?)`"
             if self._word_wrapped and self._width + len(text.split()[0]) >= WRAP_WIDTHS[0] - 1:
                 return " "
-            if self._width in (*WRAP_WIDTHS, self._console) and (
+            if self._width in (*WRAP_WIDTHS, self._wrap_width) and (
                 unfinished or not text[0].isupper()
             ):
                 return ""
             if self._width >= WRAP_WIDTHS[0] - 20 and unfinished and not text[0].isupper():
                 return " " if text[0].isalnum() else None
-        if indent > self._indent or (self._announced and not (self._blanks and self.text)):
+        if indent > self._indent or (self._expects_more and not (self._blanks and self.text)):
             return "\n"
         return None

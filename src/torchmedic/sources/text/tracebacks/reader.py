@@ -1,4 +1,4 @@
-"""Sorts the lines of tracebacks by the process that wrote them, and takes glued ones apart."""
+"""Sorts the lines of tracebacks by the process that wrote them, and splits joined lines."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torchmedic.probe.schema.errors import Raised
-from torchmedic.sources.text.leads import LONGEST_LEAD, like
 from torchmedic.sources.text.local_ranks import spawned
-from torchmedic.sources.text.reader import Cue, LogLine, LookBack
-from torchmedic.sources.text.tracebacks.assembler import PATIENCE, Assembler
+from torchmedic.sources.text.logger_prefixes import MAX_PREFIX_LENGTH, prefix_pattern
+from torchmedic.sources.text.reader import LogLine, LookBack, Trigger
+from torchmedic.sources.text.tracebacks.assembler import MAX_OTHER_LINES, Assembler
+from torchmedic.sources.text.tracebacks.exception_log import ExceptionLog
 from torchmedic.sources.text.tracebacks.frames import PYTHON_FRAME
-from torchmedic.sources.text.tracebacks.ledger import Ledger
-from torchmedic.sources.text.tracebacks.messages import GLUED_ERROR
+from torchmedic.sources.text.tracebacks.messages import INLINE_ERROR
 from torchmedic.sources.text.tracebacks.survival import last_steps
 
 MAX_WRITERS = 4096  # with a traceback under way at once
@@ -27,7 +27,7 @@ _HEADER = re.compile(
 _LINK = re.compile(r"(During handling of the above exc)|The above exception was the direct cause")
 _DEBUGGER = re.compile(r"Exception has occurred: ([\w.]{1,200})")
 _CHILD = re.compile(r"-- Process (\d{1,7}) terminated with the following error")
-_TORN_FRAME = re.compile(r'File(?: "[^"]*(?:"(?:,(?: l?i?n?e?)?)?)?)?$')
+_PARTIAL_FRAME = re.compile(r'File(?: "[^"]*(?:"(?:,(?: l?i?n?e?)?)?)?)?$')
 _TIME = re.compile(
     r"\[?\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d{1,9})?\]?:? "
     r"(?:(?:[-|] )?\[?(?:INFO|ERROR)\]?(?: ?[-|:])?(?: |$))?"
@@ -36,31 +36,31 @@ _BAR = re.compile(r".{0,100}?\d%\|[^|]{0,300}\| *\S{1,30} \[[^\]]{0,400}\]$")
 
 
 @dataclass
-class _Writer:
+class _ProcessState:
     assembler: Assembler
-    lead: re.Pattern[str] | None = None  # what a logger puts before each line of its traceback
-    led: bool = False  # the latest line of its traceback had a lead
-    torn: str = ""  # the start of a frame that a console has wrapped
+    prefix: re.Pattern[str] | None = None  # what a logger puts before each line of its traceback
+    prefixed: bool = False  # the latest line of its traceback had a logger's prefix
+    partial_frame: str = ""  # the start of a frame that a console has wrapped
 
 
 class Tracebacks:
-    cues: tuple[Cue, ...] = (
-        Cue(("raceback (most recent call", "the above exception", "The above exception")),
-        Cue(("KeyboardInterrupt", "Exception has occurred", "terminated with the following")),
-        Cue(("Cell In", "Input In", "<ipython-input", ".py in ", ".py](", "\u2771")),
-        Cue(("Error", "Exception"), r"(?:[A-Za-z.]Error|Exception)(?:\(\w+\))?(?:\*\*)? ?:"),
-        Cue(("BackendCompilerFailed:", "MemoryError", 'File "')),
-        Cue((", line ",), r", line \d"),
-        Cue((".py:",), r"\.py:\d+,? in "),
+    triggers: tuple[Trigger, ...] = (
+        Trigger(("raceback (most recent call", "the above exception", "The above exception")),
+        Trigger(("KeyboardInterrupt", "Exception has occurred", "terminated with the following")),
+        Trigger(("Cell In", "Input In", "<ipython-input", ".py in ", ".py](", "\u2771")),
+        Trigger(("Error", "Exception"), r"(?:[A-Za-z.]Error|Exception)(?:\(\w+\))?(?:\*\*)? ?:"),
+        Trigger(("BackendCompilerFailed:", "MemoryError", 'File "')),
+        Trigger((", line ",), r", line \d"),
+        Trigger((".py:",), r"\.py:\d+,? in "),
     )
 
     def __init__(self, own_packages: tuple[str, ...], may_hold_runs: bool) -> None:
-        self.ledger = Ledger(may_hold_runs)
+        self.exceptions = ExceptionLog(may_hold_runs)
         self.taken_lines: deque[int] = deque(maxlen=MAX_TAKEN_LINES)
         self._own_packages = own_packages
-        self._writers: dict[str, _Writer] = {}
+        self._writers: dict[str, _ProcessState] = {}
         self._waiting: set[str] = set()
-        self._quiet = 0  # lines since any process added to a traceback
+        self._other_lines = 0  # lines since any process added to a traceback
         self._taken: LogLine | None = None
 
     def took(self, line: LogLine) -> bool:
@@ -68,23 +68,23 @@ class Tracebacks:
 
     def read(self, line: LogLine, before: LookBack) -> bool:
         writer = self._writer(line.writer)
-        lead = (writer.lead and writer.lead.match(line.text)) or _TIME.match(line.text)
-        # A traceback without leads does not go on in a logger's line.
-        logger = lead[0] if lead and (writer.led or not writer.assembler.is_open) else ""
+        prefix = (writer.prefix and writer.prefix.match(line.text)) or _TIME.match(line.text)
+        # A traceback without logger prefixes does not go on in a logger's line.
+        logger = prefix[0] if prefix and (writer.prefixed or not writer.assembler.is_open) else ""
         if _is_bar(line.text):
             writer.assembler.bar(line.text)
-            self._quiet += 1
+            self._other_lines += 1
         elif self._read(writer, line, logger, before):
-            self._taken, self._quiet = line, 0
+            self._taken, self._other_lines = line, 0
             self.taken_lines.append(line.number)
-            writer.led = bool(lead or (writer.lead and writer.lead.match(line.text)))
+            writer.prefixed = bool(prefix or (writer.prefix and writer.prefix.match(line.text)))
         else:
-            self._quiet += 1
-        if writer.assembler.is_waiting or writer.torn:
+            self._other_lines += 1
+        if writer.assembler.is_waiting or writer.partial_frame:
             self._waiting.add(line.writer)
         else:
             self._waiting.discard(line.writer)
-        if self._quiet > 2 * PATIENCE + len(self._waiting):
+        if self._other_lines > 2 * MAX_OTHER_LINES + len(self._waiting):
             while self._waiting:
                 self._writers[self._waiting.pop()].assembler.close()
         return bool(self._waiting)
@@ -92,33 +92,33 @@ class Tracebacks:
     def end(self, last_lines: Iterable[LogLine]) -> None:
         for writer in self._writers.values():
             writer.assembler.close()
-        self.ledger.last_steps = last_steps(last_lines, far=self.ledger.has_caught)
+        self.exceptions.last_steps = last_steps(last_lines, far=self.exceptions.has_caught)
 
     def facts(self) -> Iterable[Raised]:
-        return self.ledger.facts()
+        return self.exceptions.facts()
 
-    def _writer(self, name: str) -> _Writer:
+    def _writer(self, name: str) -> _ProcessState:
         if name not in self._writers:
             if len(self._writers) >= MAX_WRITERS:
                 oldest = next(iter(self._writers))
                 self._writers.pop(oldest).assembler.close()
                 self._waiting.discard(oldest)
-            self._writers[name] = _Writer(Assembler(self._own_packages, self.ledger.add))
+            self._writers[name] = _ProcessState(Assembler(self._own_packages, self.exceptions.add))
         return self._writers[name]
 
-    def _read(self, writer: _Writer, line: LogLine, logger: str, before: LookBack) -> bool:
+    def _read(self, writer: _ProcessState, line: LogLine, logger: str, before: LookBack) -> bool:
         assembler = writer.assembler
-        text, writer.torn = writer.torn + line.text[len(logger) :], ""
+        text, writer.partial_frame = writer.partial_frame + line.text[len(logger) :], ""
         if "raceback" in text and (header := _HEADER.search(text)):
             ahead = text[: header.start()]
             kind = re.fullmatch(r"[-\s]*(?:([A-Z]\w+) +)?", ahead)
             boxed = "\u2500" in text or text.endswith(("-+", "--"))
             if (corner := ahead.find("\u256d")) > 0 and ahead[:corner].strip():
-                writer.lead = like(logger + ahead[:corner])
-            elif GLUED_ERROR.match(ahead.lstrip()):
+                writer.prefix = prefix_pattern(logger + ahead[:corner])
+            elif INLINE_ERROR.match(ahead.lstrip()):
                 assembler.other(line, f"{ahead.strip()} {header[0]}".replace("' ", "'"), 0)
-            intro = _intro(line, before)
-            assembler.header(line, logger + ahead, intro, (kind and kind[1]) or "", boxed)
+            line_above = _line_above(line, before)
+            assembler.header(line, logger + ahead, line_above, (kind and kind[1]) or "", boxed)
             text = "" if boxed else text[header.end() :]
             if not text:
                 return True
@@ -136,30 +136,32 @@ class Tracebacks:
             return True
         return _read_other(assembler, line, text)
 
-    def _read_frames(self, writer: _Writer, line: LogLine, text: str) -> bool:
+    def _read_frames(self, writer: _ProcessState, line: LogLine, text: str) -> bool:
         frames = list(PYTHON_FRAME.finditer(text)) if ", line " in text else []
         if not frames:
             expected = writer.assembler.in_frames or text.startswith('  File "')
-            if expected and _TORN_FRAME.match(text.lstrip()):
-                between_words = text.endswith(("File", ",", ", line"))
-                writer.torn = text + " " * between_words if len(text) < LONGEST_LEAD else ""
-                if not between_words:
-                    writer.assembler.console = len(line.text)
-            return bool(writer.torn)
+            if expected and _PARTIAL_FRAME.match(text.lstrip()):
+                at_space = text.endswith(("File", ",", ", line"))
+                writer.partial_frame = (
+                    text + " " * at_space if len(text) < MAX_PREFIX_LENGTH else ""
+                )
+                if not at_space:
+                    writer.assembler.wrap_width = len(line.text)
+            return bool(writer.partial_frame)
         ahead = text[: frames[0].start()]
         indent = len(ahead) - len(ahead.rstrip())
-        if GLUED_ERROR.match(ahead.lstrip()):
+        if INLINE_ERROR.match(ahead.lstrip()):
             if not frames[0]["function"]:  # a message that names a place in some file
                 return False
             _read_other(writer.assembler, line, ahead.rstrip())
-        elif ahead.strip() and len(ahead) < LONGEST_LEAD:
+        elif ahead.strip() and len(ahead) < MAX_PREFIX_LENGTH:
             whole = line.text[: len(line.text) - len(text)] + ahead
-            writer.lead = like(whole.removesuffix("  "))
+            writer.prefix = prefix_pattern(whole.removesuffix("  "))
             indent = min(indent, 2)
         for frame, following in itertools.zip_longest(frames, frames[1:]):
             # A paste may have lost its line breaks.
             rest = text[frame.end() : following.start() if following else None]
-            error = GLUED_ERROR.search(rest)
+            error = INLINE_ERROR.search(rest)
             code = rest[: error.start() if error else None].strip().rstrip("^~ ")
             writer.assembler.python_frame(line, frame, indent, code if rest[:1] == " " else "")
             if error:
@@ -172,15 +174,15 @@ def _read_other(assembler: Assembler, line: LogLine, text: str) -> bool:
     if assembler.other(line, bare, len(text[: len(text) - len(bare)].expandtabs(4))):
         return True
     # The line that ends the frames, behind another process's unfinished one.
-    glued = assembler.in_frames and "Error: " in bare and GLUED_ERROR.search(bare)
-    return bool(glued and assembler.other(line, bare[glued.start() :], 0))
+    inline = assembler.in_frames and "Error: " in bare and INLINE_ERROR.search(bare)
+    return bool(inline and assembler.other(line, bare[inline.start() :], 0))
 
 
 def _is_bar(text: str) -> bool:
     return "%|" in text and "Error" not in text and bool(_BAR.match(text))
 
 
-def _intro(line: LogLine, before: LookBack) -> str:
-    """The last thing that the same process printed."""
+def _line_above(line: LogLine, before: LookBack) -> str:
+    """Returns the last line that the same process printed."""
     earlier = (each.text for each in itertools.islice(before(), 12) if each.writer == line.writer)
     return next((text[:500] for text in earlier if text and not _is_bar(text)), "")

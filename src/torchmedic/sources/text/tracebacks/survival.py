@@ -1,4 +1,4 @@
-"""Whether the job went on after an exception."""
+"""Decides whether the job went on after an exception."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from torchmedic.probe.schema.errors import Raised
-from torchmedic.sources.text.generated import label_end
+from torchmedic.sources.text.generated_text import label_end
 from torchmedic.sources.text.reader import LogLine
 
-STEPS_AS_PROOF = 3  # a dying job may still redraw its progress bar once or twice
+MIN_LATER_STEPS = 3  # a dying job may still redraw its progress bar once or twice
 TAIL_LINES = 1000
-SHORT_TAIL_LINES = 100  # where no exception hangs on it; a folder may hold thousands of logs
+SHORT_TAIL_LINES = 100  # when no caught exception needs more; a folder may hold thousands of logs
 BUFFER_CHARACTERS = 8192  # of standard output, which Python writes to a file only on its way out
 
 _IGNORED = re.compile(
@@ -23,11 +23,11 @@ _IGNORED = re.compile(
 )
 _WARNING = re.compile(r"\bWARN(?:ING)?\b|^\[?W\d{3,4} |\bDEBUG\b|^\[?[IV]\d{4} ")
 _TORCH_ERROR = re.compile(r"E\d{4} ")
-_GOES_ON = re.compile(
+_CONTINUES = re.compile(
     r"(?i)\bre-?try(?:ing)?\b(?! (?:limit|count))|\btrying again|\bskipp(?:ing|ed)\b(?! iter)"
     r"|\bignoring\b|\bfall(?:ing)? ?back|\bcontinuing\b|\bnon-?fatal"
 )
-_TROUBLE = re.compile(
+_ERROR_WORD = re.compile(
     r"(?i)error|exception|fail|could ?n|can ?not|can't|unable|timed? ?out|corrupt|\bbad|invalid"
     r"|attempt|\bre-?try"
 )
@@ -56,39 +56,39 @@ class Fate(enum.Enum):
     QUOTED = enum.auto()  # a model's text
 
 
-def fate_of(raised: Raised, headed: bool, lead: str, intro: str) -> Fate:
-    """`lead` stands before the traceback's header on its line, `intro` on the line above."""
-    if _IGNORED.search(f"{intro}\n{lead}"):
+def fate_of(raised: Raised, has_header: bool, prefix: str, line_above: str) -> Fate:
+    """Classifies an exception by its frames, and by the text before and above its header."""
+    if _IGNORED.search(f"{line_above}\n{prefix}"):
         return Fate.SURVIVED
     # Behind a label it is a model's text, or a crash while that was written.
-    if not raised.frames or label_end(intro) or label_end(lead):
+    if not raised.frames or label_end(line_above) or label_end(prefix):
         return Fate.CAUGHT
-    if not headed or raised.via or _GIVES_UP.search(intro):
+    if not has_header or raised.via or _GIVES_UP.search(line_above):
         return Fate.FATAL
-    if "Exception in thread" in intro:
+    if "Exception in thread" in line_above:
         return Fate.SURVIVED if _TEARDOWN.match(raised.name) else Fate.CAUGHT
-    if _WARNING.search(lead):
+    if _WARNING.search(prefix):
         return Fate.SURVIVED
     if raised.frames[0].function in _OUTERMOST:
-        handled = re.search(r"\bERROR\b", intro) and _GOES_ON.search(intro)
+        handled = re.search(r"\bERROR\b", line_above) and _CONTINUES.search(line_above)
         return Fate.CAUGHT if handled else Fate.FATAL
     # torch logs errors within itself that it then works around, or raises again in full.
-    internal = _TORCH_ERROR.match(lead) and raised.own_frame is None
-    return Fate.SURVIVED if internal or _shrugs_off(intro, raised) else Fate.CAUGHT
+    internal = _TORCH_ERROR.match(prefix) and raised.own_frame is None
+    return Fate.SURVIVED if internal or _is_retried(line_above, raised) else Fate.CAUGHT
 
 
 def says_it_goes_on(text: str) -> bool:
-    return bool(_WARNING.search(text) or _GOES_ON.search(text))
+    return bool(_WARNING.search(text) or _CONTINUES.search(text))
 
 
-def _shrugs_off(intro: str, raised: Raised) -> bool:
-    """Whether the line above is about this error. A paste may have lost its outer frames."""
-    if not _GOES_ON.search(intro):
+def _is_retried(line_above: str, raised: Raised) -> bool:
+    """Whether the line above says that the job retries or skips this very error."""
+    if not _CONTINUES.search(line_above):
         return False
-    quotes_it = any(words and words in intro for words in (raised.name, raised.message[:40]))
-    if quotes_it or intro.endswith(":"):
+    quotes_it = any(words and words in line_above for words in (raised.name, raised.message[:40]))
+    if quotes_it or line_above.endswith(":"):
         return True
-    return bool(_TROUBLE.search(intro)) and not _SKIPS_A_STEP.search(intro)
+    return bool(_ERROR_WORD.search(line_above)) and not _SKIPS_A_STEP.search(line_above)
 
 
 def left_the_loop(raised: Raised) -> bool:
@@ -97,7 +97,7 @@ def left_the_loop(raised: Raised) -> bool:
 
 
 class LastSteps(NamedTuple):
-    """Lines near the log's end after which steps were still shown; 0 if there is none."""
+    """The last lines of a log that training steps follow, or 0 where there is none."""
 
     printed: int = 0
     taken: int = 0  # counting only those that cannot have waited in a buffer
@@ -112,19 +112,19 @@ def last_steps(last_lines: Iterable[LogLine], far: bool) -> LastSteps:
             printed.add(step)
             if FLUSHED.search(line.text, 0, 300):
                 taken.add(step)
-        if not printed_at and len(printed) >= STEPS_AS_PROOF:
+        if not printed_at and len(printed) >= MIN_LATER_STEPS:
             printed_at = line.number
-        if len(taken) >= STEPS_AS_PROOF or (printed_at and characters > BUFFER_CHARACTERS):
+        if len(taken) >= MIN_LATER_STEPS or (printed_at and characters > BUFFER_CHARACTERS):
             return LastSteps(printed_at, line.number)
     return LastSteps(printed_at)
 
 
 def step_in(text: str) -> str:
-    """The same for each redraw of a progress bar that stands still."""
+    """Returns the text of a step line, equal for each redraw of a stalled progress bar."""
     return re.sub(r"\[[\d:]+<.*", "", text[:300]) if _STEP.search(text, 0, 300) else ""
 
 
-class Aftermath:
+class LaterOutput:
     """Watches what a process prints after an exception that it caught."""
 
     def __init__(self, *above: str) -> None:
@@ -136,7 +136,7 @@ class Aftermath:
 
     @property
     def went_on(self) -> bool:
-        return self._said_so or len(self._steps) >= STEPS_AS_PROOF
+        return self._said_so or len(self._steps) >= MIN_LATER_STEPS
 
     def see(self, text: str, raised: Raised) -> None:
         self._lines += 1
@@ -144,7 +144,7 @@ class Aftermath:
         # A script says that training is complete also after its handler has ended the loop.
         finished = FINISHED.search(text) and (self._has_steps or not left_the_loop(raised))
         self._has_steps = self._has_steps or bool(step_in(text))
-        if (self._lines <= 2 and _GOES_ON.search(text)) or finished:
+        if (self._lines <= 2 and _CONTINUES.search(text)) or finished:
             self._said_so = not _GIVES_UP.search(text)
         elif self.is_quoted and label_end(text):
             self._said_so = True

@@ -1,4 +1,4 @@
-"""Logs exported as JSON records, by Docker, Kubernetes, CloudWatch, Loki, Kaggle and the like."""
+"""Reads logs that were exported as JSON records, by Docker, CloudWatch, Loki and the like."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from torchmedic.sources.data_files import lines_of_json, without_strings
-from torchmedic.sources.refusals import read_whole
 from torchmedic.sources.text.blocks import CHUNK_BYTES
-from torchmedic.sources.text.generated import is_data_key, is_data_record
+from torchmedic.sources.text.generated_text import is_data_key, is_data_record
+from torchmedic.sources.unreadable import read_whole
 
-LARGEST_DOCUMENT = 16 << 20  # bytes of JSON that is not one record to a line
-DEEPEST_RECORD = 3
+MAX_DOCUMENT_BYTES = 16 << 20  # bytes of JSON that is not one record to a line
+MAX_RECORD_DEPTH = 3
 
 LOG_KEYS = ("log", "message", "MESSAGE", "msg", "textPayload", "py_callstack")
 TEXT_KEYS = (*LOG_KEYS, "text", "line", "body", "data", "event")  # datasets have these too
 TRACE_KEYS = ("exc_info", "exception", "stack_trace", "traceback", "exc_text", "stack")
 NESTING_KEYS = ("jsonPayload", "_source", "record", "fields", "message")
 # What a logger or a collector adds to each record.
-_ENVELOPE = re.compile(
+_LOGGER_KEY = re.compile(
     r"(?i)(?:log[._]?)?level(?:name|no)?|severity\w*|logger\w*|stream(?:_name)?|kubernetes"
     r"|[@_]*(?:asc|realtime_)?time(?:stamp)?|ts"
 )
@@ -32,20 +32,20 @@ WRITER_KEYS = ("pod", "pod_name", "logStreamName", "container_name", "hostname",
 LEVEL_KEYS = ("level", "levelname", "severity", "log.level", "lvl")
 STATED_LEVELS = ("WARNING", "WARN", "ERROR", "CRITICAL", "FATAL")
 
-_OF_A_TRACEBACK = re.compile(
+_TRACEBACK_LINE = re.compile(
     r"\s|$|Traceback|During handling|The above|[\w.]+(?:Error|Exception)\b"
 )
 _LEVEL = re.compile(r"(?i)trace|debug|info|notice|warn(?:ing)?|error|critical|fatal")
 _LOG_START = re.compile(rf'\s*\{{.{{0,500}}?"(?:{"|".join(LOG_KEYS)})"\s*:\s*"'.encode())
 _LOG_FIELD = re.compile(rf'\s*"(?:{"|".join(LOG_KEYS)}|stack)"\s*:\s*"'.encode())
-_WHO_KEYS = {"kubernetes", *RANK_KEYS, *WRITER_KEYS}
+_IDENTITY_KEYS = {"kubernetes", *RANK_KEYS, *WRITER_KEYS}
 _LIST_OF_RECORDS = re.compile(rb'\s*(?:\{\s*"(?:events|entries|logs)"\s*:\s*)?\[\s*\{')
 
 
 def exported_text(head: bytes, chunks: Iterable[bytes], source: str) -> Iterator[bytes]:
-    """One line for each record, so that line numbers stay those of the file.
+    """Yields one line for each record, so that line numbers stay those of the file.
 
-    Of a record that is no log's, only the keys and the numbers are kept.
+    Of a record that is data and not a log entry, only the keys and the numbers are kept.
     """
     first = _record(head.lstrip().partition(b"\n")[0])
     if not (first and _text(first) is not None) and _is_a_list_of_log_records(head):
@@ -77,8 +77,8 @@ def _is_data(text: bytes) -> bool:
 def _from_document(chunks: Iterable[bytes], source: str) -> Iterator[bytes]:
     data = read_whole(
         chunks,
-        LARGEST_DOCUMENT,
-        f"{source}: one JSON value of over {LARGEST_DOCUMENT >> 20} MiB; "
+        MAX_DOCUMENT_BYTES,
+        f"{source}: one JSON value of over {MAX_DOCUMENT_BYTES >> 20} MiB; "
         "export it as JSON lines (`jq -c '.[]'`)",
     )
     text = data.decode(errors="replace")
@@ -112,17 +112,17 @@ def _has_a_level(record: dict[str, object]) -> bool:
 
 
 def _is_logged(record: dict[str, object], key: str) -> bool:
-    """Whether the text under this key is a log's, and not a dataset's or a result's."""
-    if record.get("stream") in ("stdout", "stderr") or _are_a_logs(key, *record):
+    """Whether the text under this key is a log message, and not a dataset's or a result's."""
+    if record.get("stream") in ("stdout", "stderr") or _are_log_keys(key, *record):
         return True
     return _has_a_level(record)
 
 
 @functools.lru_cache(maxsize=256)
-def _are_a_logs(text_key: str, *keys: str) -> bool:
+def _are_log_keys(text_key: str, *keys: str) -> bool:
     if any(map(is_data_key, keys)):
         return False
-    return text_key in LOG_KEYS or any(map(_ENVELOPE.fullmatch, keys))
+    return text_key in LOG_KEYS or any(map(_LOGGER_KEY.fullmatch, keys))
 
 
 def _record(line: bytes) -> dict[str, object] | None:
@@ -142,7 +142,7 @@ def _text(record: dict[str, object], depth: int = 1) -> str | None:
                 return text
             traces = [trace for name in TRACE_KEYS if isinstance(trace := record.get(name), str)]
             return "\n".join([text, *traces])
-    for key in NESTING_KEYS if depth < DEEPEST_RECORD else ():
+    for key in NESTING_KEYS if depth < MAX_RECORD_DEPTH else ():
         if isinstance(inner := record.get(key), dict) and not any(map(is_data_key, record)):
             return _text(inner, depth + 1)
     return None
@@ -152,21 +152,21 @@ def _line_of(record: dict[str, object]) -> bytes | None:
     text = _text(record)
     if text is None:
         return None
-    prefix = "" if _WHO_KEYS.isdisjoint(record) else _prefix(record)
+    prefix = "" if _IDENTITY_KEYS.isdisjoint(record) else _prefix(record)
     text = text.removesuffix("\n")
     if "\n" not in text:
         # Not `severity`: collectors give all of standard error the severity ERROR.
         level = record.get("level") or record.get("levelname")
-        if level and str(level).upper() in STATED_LEVELS and not _OF_A_TRACEBACK.match(text):
+        if level and str(level).upper() in STATED_LEVELS and not _TRACEBACK_LINE.match(text):
             prefix += f"{str(level).upper()}: "
         return f"{prefix}{text}\n".encode(errors="replace")
-    # A carriage return parts the lines without counting them; the space keeps the blank ones.
+    # A carriage return splits lines without counting them; the space keeps blank ones.
     lines = (f"{prefix}{line or ' '}" for line in text.split("\n"))
     return "\r".join(lines).encode(errors="replace") + b"\n"
 
 
 def _prefix(record: dict[str, object]) -> str:
-    """Who wrote the record, in the words of prefixes that the text reader knows."""
+    """Returns the record's pod and rank as line prefixes that the text reader knows."""
     inner = record.get("kubernetes")
     names = inner if isinstance(inner, dict) else record
     writer = next((names[key] for key in WRITER_KEYS if names.get(key)), None)

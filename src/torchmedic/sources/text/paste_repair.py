@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import re
 
-_SPELLINGS = {
+_REPLACEMENTS = {
     "\xa0": " ",
     "\u201c": '"',
     "\u201d": '"',
@@ -16,8 +16,8 @@ _SPELLINGS = {
     "#011": "\t",
 }
 _DUNDERS = ("init", "main", "call", "getitem", "next", "iter", "del")  # Markdown makes them bold
-_SPELLINGS |= {f"**{name}**": f"__{name}__" for name in _DUNDERS}
-_MISSPELLED = re.compile("|".join(map(re.escape, _SPELLINGS)))
+_REPLACEMENTS |= {f"**{name}**": f"__{name}__" for name in _DUNDERS}
+_REPLACED = re.compile("|".join(map(re.escape, _REPLACEMENTS)))
 # Only whole entities: HTML would also read one in a URL's "&region=". None is a line break.
 _ENTITY = re.compile(r"&(?:[a-z]{2,6}|#x?[2-9]\w);")
 # Colour codes whose escape character was spelled out, replaced or dropped.
@@ -29,12 +29,12 @@ _ESCAPED = re.compile(r"\\([\[\]<>*#])|(?<=\w)\\(_)(?![\w.-]*(?:\\|\.py))")
 _BOLD = re.compile(r"(?<![\w*(])\*\*(?=\S)([^*\n]{1,2000})(?<=[^\s(,])\*\*(?![*(])")
 
 
-def respelled(text: str) -> str:
-    """Safe on many lines at once."""
+def repair_paste(text: str) -> str:
+    """Returns the text without entities, tags and Markdown. It keeps the line breaks."""
     if "&" in text:
         text = _ENTITY.sub(lambda found: html.unescape(found[0]), text)
     if not text.isascii() or "#011" in text or "**" in text:
-        text = _MISSPELLED.sub(lambda found: _SPELLINGS[found[0]], text)
+        text = _REPLACED.sub(lambda found: _REPLACEMENTS[found[0]], text)
     if "[" in text and _COLOUR.search(text):
         text = _COLOUR.sub("", _ESCAPE_CHARACTER.sub("", text))
     if "<" in text:
@@ -47,7 +47,7 @@ def respelled(text: str) -> str:
 
 
 def unfenced(line: str) -> str:
-    """Without the backticks that opened or closed a pasted block on this line."""
+    """Returns the line without the backticks that opened or closed a pasted block."""
     if "`" not in line:
         return line
     line = line.removeprefix("```").removesuffix("```")

@@ -1,4 +1,4 @@
-"""Text that a job prints as data: a prompt, a model's answer, a record of a dataset."""
+"""Recognises text that a job prints as data: a prompt, a model's answer, a dataset's record."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ _DATA_KEY = re.compile(rf"""['"](?:{_DATA_KEYS})['"]: ?""")
 _LOG_KEY = re.compile(
     r"""['"](?:level|levelname|severity|logger|stream|stream_name|py_callstack)['"]: ?"""
 )
-_TROUBLE = re.compile(r"Error|ERROR|FATAL|CRITICAL|[Ff]ail")
-LEAD_CHARACTERS = 120
+_ERROR_WORD = re.compile(r"Error|ERROR|FATAL|CRITICAL|[Ff]ail")
+MAX_LABEL_END = 120
 
 
 def label_end(text: str) -> int | None:
-    """Where the generated text starts, if the line has a label such as "Prompt:"."""
-    label = _LABEL.search(text, 0, LEAD_CHARACTERS)
-    return label.end() if label and not _TROUBLE.search(text, 0, label.end()) else None
+    """Returns where the generated text starts, if the line has a label such as "Prompt:"."""
+    label = _LABEL.search(text, 0, MAX_LABEL_END)
+    return label.end() if label and not _ERROR_WORD.search(text, 0, label.end()) else None
 
 
 def is_data_key(key: str) -> bool:
@@ -40,8 +40,8 @@ def is_data_record(text: str) -> bool:
 
 def without_generated(text: str) -> str:
     brace = text.find("{")
-    trouble = brace >= 0 and _TROUBLE.search(text)
-    if trouble and trouble.start() > brace and is_data_record(text):
+    error = brace >= 0 and _ERROR_WORD.search(text)
+    if error and error.start() > brace and is_data_record(text):
         return text[:brace]
     # A traceback that goes on in the next lines is judged as a whole.
     if (end := label_end(text)) and not text.endswith("call last):") and "loss" not in text:

@@ -45,16 +45,16 @@ Group = list[Source]
 
 
 def as_jobs(sources: Iterable[Source]) -> list[Evidence]:
-    """One piece of evidence for each job, under the name of its files."""
+    """Returns the evidence of each job, named after its files."""
     groups = _grouped(([source] for source in sources), lambda group: _name_key(group[0]))
-    groups = _grouped(groups, _node_key, if_joined=_have_different_ranks)
+    groups = _grouped(groups, _node_key, may_join=_have_different_ranks)
     return [_joined(group) for group in _with_parts_attached(groups)]
 
 
 def _grouped(
     groups: Iterable[Group],
     key: Callable[[Group], Hashable],
-    if_joined: Callable[[list[Group]], bool] = bool,
+    may_join: Callable[[list[Group]], bool] = bool,
 ) -> list[Group]:
     alike: dict[Hashable, list[Group]] = defaultdict(list)
     for group in groups:
@@ -62,12 +62,12 @@ def _grouped(
     return [
         group
         for found in alike.values()
-        for group in ([[s for each in found for s in each]] if if_joined(found) else found)
+        for group in ([[s for each in found for s in each]] if may_join(found) else found)
     ]
 
 
 def _name_key(source: Source) -> tuple[str, ...]:
-    """What is left of the path without the rank, the host and the stream."""
+    """Returns what is left of the path without the rank, the host and the stream."""
     if source.kind == "run folder":
         return source.kind, os.path.abspath(source.path)
     folder, _, name = _WRITER.sub("", _lower(source.path)).rpartition("/")
@@ -81,7 +81,7 @@ def _name_key(source: Source) -> tuple[str, ...]:
 
 
 def _node_key(group: Group) -> Hashable:
-    """The same for groups that may be the nodes of one job, such as cn12.log and cn13.log."""
+    """Returns one key for groups that may be one job's nodes, such as cn12.log and cn13.log."""
     first, ranks = group[0], _ranks(group)
     if first.kind == "recording" or not ranks:
         return id(group)
@@ -101,13 +101,13 @@ def _have_different_ranks(groups: list[Group]) -> bool:
 
 
 def _with_parts_attached(groups: list[Group]) -> list[Group]:
-    """A job's log may come with its ranks' own logs, and with its dumps or traces."""
+    """Joins a job's only log with its ranks' own logs, and with its dumps or traces."""
     logs = [g for g in groups if g[0].kind != "recording" and any(s.evidence.facts for s in g)]
     recordings = [group for group in groups if group[0].kind == "recording"]
     parts = recordings if len(recordings) == 1 else []
     if len(logs) == 2:
-        whole, part = sorted(logs, key=_is_one_for_each_rank)
-        if _is_one_for_each_rank(part) and _is_launchers_log(whole, part):
+        whole, part = sorted(logs, key=_are_per_rank_logs)
+        if _are_per_rank_logs(part) and _is_launcher_log(whole, part):
             logs, parts = [whole], [part, *parts]
     if len(logs) != 1 or not parts:
         return groups
@@ -115,12 +115,12 @@ def _with_parts_attached(groups: list[Group]) -> list[Group]:
     return [[source for group in (*parts, *logs) for source in group], *others]
 
 
-def _is_one_for_each_rank(group: Group) -> bool:
+def _are_per_rank_logs(group: Group) -> bool:
     return all(s.kind == "log" and _WRITER.search(_lower(s.path)) for s in group)
 
 
-def _is_launchers_log(log: Group, ranks: Group) -> bool:
-    """It reports the ends of ranks, and shows no error that their own logs lack."""
+def _is_launcher_log(log: Group, ranks: Group) -> bool:
+    """Whether the log reports ranks' exits, and shows no error that their own logs lack."""
 
     def errors(group: Group) -> set[str]:
         found = (raised for source in group for raised in source.evidence.of(Raised))
@@ -128,12 +128,12 @@ def _is_launchers_log(log: Group, ranks: Group) -> bool:
 
     ends = (ended for source in log for ended in source.evidence.of(Exit))
     reports = any(ended.origin.ranks for ended in ends)
-    return reports and not _is_one_for_each_rank(log) and errors(log) <= errors(ranks)
+    return reports and not _are_per_rank_logs(log) and errors(log) <= errors(ranks)
 
 
 def _joined(group: Group) -> Evidence:
     last = max(source.evidence.last_attempt for source in group)
-    whole = Evidence.joined(_ending_at(source, last) for source in group)
+    whole = Evidence.joined(_align_attempts(source, last) for source in group)
     paths = [source.path for source in group if source.kind != "recording"]
     paths = paths or [source.path for source in group]
     name = paths[0]
@@ -143,8 +143,8 @@ def _joined(group: Group) -> Evidence:
     return Evidence(whole.facts, whole.gaps, whole.steps, name)
 
 
-def _ending_at(source: Source, last: int) -> Evidence:
-    """A file may show fewer of the runs than another does. Both end with the last one."""
+def _align_attempts(source: Source, last: int) -> Evidence:
+    """Renumbers a file's attempts to end at `last`, since it may lack the earlier ones."""
     evidence = source.evidence
     shift = last - evidence.last_attempt
     if not shift or re.search(r"/attempt_\d+/", _lower(source.path)):

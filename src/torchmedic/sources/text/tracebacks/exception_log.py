@@ -10,17 +10,17 @@ from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.text.repeats import Repeats
 from torchmedic.sources.text.tracebacks.survival import Fate, LastSteps, left_the_loop
 
-FIRST_FATAL, LAST_FATAL = 1100, 100  # ranks may each word one error with their own figures
+FIRST_FATAL, LAST_FATAL = 1100, 100  # each rank may print the error with other numbers
 FIRST_OTHERS, LAST_OTHERS = 100, 100
 MAX_RUNS = 100
-_SHARED = re.compile(
+_DISTRIBUTED_ERROR = re.compile(
     r"(?i)nccl|gloo|\brank|peer|connection|pipe|timed? ?out|cu(?:da|blas|dnn)[ _](?:error|status)"
     r"|Interrupt|CalledProcess"
 )
 CUT_SHORT = "a traceback that is cut short before its error"
 
 
-class Ledger:
+class ExceptionLog:
     def __init__(self, may_hold_runs: bool) -> None:
         self.crash_pairs: list[tuple[int, int]] = []  # the lines of two that are of different runs
         self._may_hold_runs = may_hold_runs
@@ -57,12 +57,15 @@ class Ledger:
     def facts(self) -> list[Raised]:
         fatal = list(self._kept[Fate.FATAL])
         survived = list(self._kept[Fate.SURVIVED])
-        harmless = {_kind(raised) for raised in survived}  # lived through at another time
+        harmless = {
+            _loose_key(raised) for raised in survived
+        }  # the job survived these at another time
         in_full = {link.text[:60] for raised in fatal for link in raised.chain() if link.frames}
         for raised in self._kept[Fate.CAUGHT]:
-            if _kind(raised) in harmless or self._came_before_steps(raised):
+            if _loose_key(raised) in harmless or self._came_before_steps(raised):
                 survived.append(raised)
-            elif raised.frames or raised.text[:60] not in in_full:  # else a title or an echo
+            # else it only repeats a full traceback's error
+            elif raised.frames or raised.text[:60] not in in_full:
                 fatal.append(raised)
         named = [raised for raised in fatal if any(link.text for link in raised.chain())]
         if fatal and not named:
@@ -76,7 +79,7 @@ class Ledger:
         ]
 
     def _note_crash(self, raised: Raised) -> None:
-        """A process dies only once."""
+        """Notes two crashes that must belong to different runs, since a process dies only once."""
         earlier = self._crashes.get(raised.origin.ranks)
         if earlier and _are_of_two_runs(earlier, raised) and len(self.crash_pairs) < MAX_RUNS:
             latest = max(crash.origin.line or 0 for crash in self._crashes.values())
@@ -99,7 +102,7 @@ def _ends_a_script(raised: Raised) -> bool:
 
 
 def _are_of_two_runs(first: Raised, second: Raised) -> bool:
-    if first.frames[0].file != second.frames[0].file or _kind(first) == _kind(second):
+    if first.frames[0].file != second.frames[0].file or _loose_key(first) == _loose_key(second):
         return False
     if first.origin.host != second.origin.host or first.origin.count > 1:
         return False
@@ -108,15 +111,16 @@ def _are_of_two_runs(first: Raised, second: Raised) -> bool:
         return differ
     # Ranks without a prefix may each have printed one of them.
     shared = (
-        _SHARED.search(each.text) or each.passes("distributed", "parallel", "multiprocessing")
+        _DISTRIBUTED_ERROR.search(each.text)
+        or each.passes("distributed", "parallel", "multiprocessing")
         for raised in (first, second)
         for each in raised.chain()
     )
     return differ and not any(shared)
 
 
-def _kind(raised: Raised) -> Hashable:
-    """Equal for one error at one place, whichever file or number it names."""
+def _loose_key(raised: Raised) -> Hashable:
+    """Returns a key that is equal for one error at one place, whatever path or number it names."""
     message = re.sub(r"\S*[\d/]\S*", "", raised.message[:300])
     return _identity(replace(raised, message=message))
 

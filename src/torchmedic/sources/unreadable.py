@@ -1,4 +1,4 @@
-"""Files that cannot be read, and what to tell their owner."""
+"""Refuses files that cannot be read, with a message that says what they are."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _CONTROLS = bytes({*range(1, 32), 127} - set(b"\a\b\t\n\v\f\r\x1b"))
 
 
 class NotALog(TorchmedicError):
-    """Fatal for a file that was named alone; among others, that file is passed over."""
+    """A file cannot be read. It is fatal if that is the only file; otherwise it is skipped."""
 
 
 class Empty(NotALog):
@@ -30,28 +30,28 @@ class Empty(NotALog):
 
 
 def refuse_other_formats(head: bytes, source: str) -> None:
-    for mark, what in _OTHER_FORMATS.items():
-        if head.startswith(mark):
+    for magic, what in _OTHER_FORMATS.items():
+        if head.startswith(magic):
             raise NotALog(f"{source}: {what}")
     if head[257:262] == b"ustar":
         raise NotALog(f"{source}: a tar archive; unpack it and name the folder")
 
 
 def refuse_binary(head: bytes, source: str) -> None:
-    """`head` is UTF-8. Zero bytes alone prove nothing: a rotated log may start with a hole."""
+    """Raises for binary data. Zero bytes do not count: a rotated log may start with a hole."""
     sample = head.lstrip(b"\0")[: 4 * SNIFF_BYTES].replace(b"\0", b"")
     controls = len(sample) - len(sample.translate(None, _CONTROLS))
-    torn = sample.decode(errors="replace").count("\ufffd")
+    invalid = sample.decode(errors="replace").count("\ufffd")
     unbroken = b"\n" not in sample and b" " not in sample
-    if controls > len(sample) * MAX_CONTROL_BYTES or (unbroken and torn > len(sample) // 4):
+    if controls > len(sample) * MAX_CONTROL_BYTES or (unbroken and invalid > len(sample) // 4):
         raise NotALog(f"{source}: binary data, not a log")
 
 
-def read_whole(chunks: Iterable[bytes], most_bytes: int, refusal: str) -> bytearray:
-    """For a format that cannot be read a piece at a time."""
+def read_whole(chunks: Iterable[bytes], max_bytes: int, refusal: str) -> bytearray:
+    """Joins the chunks, for a format that cannot be streamed. Raises past `max_bytes`."""
     data = bytearray()
     for chunk in chunks:
         data += chunk
-        if len(data) > most_bytes:
+        if len(data) > max_bytes:
             raise NotALog(refusal)
     return data

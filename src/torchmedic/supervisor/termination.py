@@ -24,10 +24,11 @@ def process_tree(pid: int) -> list[psutil.Process]:
 
 
 def end_job(job: subprocess.Popen[bytes]) -> None:
+    """Terminates the job and its descendants, and kills those that outlast the grace period."""
     import psutil
 
     # Listed first: once a launcher has gone, its ranks are nobody's children.
-    family = process_tree(job.pid)[1:]
+    descendants = process_tree(job.pid)[1:]
 
     def alive(process: psutil.Process) -> bool:
         with contextlib.suppress(psutil.Error):
@@ -35,21 +36,21 @@ def end_job(job: subprocess.Popen[bytes]) -> None:
         return False
 
     job.terminate()
-    for process in family:
+    for process in descendants:
         with contextlib.suppress(psutil.Error):
             process.terminate()
     deadline = time.monotonic() + GRACE_SECONDS
-    while time.monotonic() < deadline and (job.poll() is None or any(map(alive, family))):
+    while time.monotonic() < deadline and (job.poll() is None or any(map(alive, descendants))):
         time.sleep(0.05)
     job.kill()
-    for process in filter(alive, family):
+    for process in filter(alive, descendants):
         with contextlib.suppress(psutil.Error):
             process.kill()
     job.wait()
 
 
 def kill_job(pid: int) -> None:
-    """All at once, so that no process sees another die and no handler saves a checkpoint."""
+    """Kills all processes at once, so that none sees another die or saves a checkpoint."""
     import psutil
 
     processes = [each for each in process_tree(pid) if not _cleans_up(each)]
@@ -60,7 +61,7 @@ def kill_job(pid: int) -> None:
 
 
 def _cleans_up(process: psutil.Process) -> bool:
-    """These free the job's shared memory once it has gone, and then exit."""
+    """Whether the process frees the job's shared memory after it, and then exits by itself."""
     import psutil
 
     with contextlib.suppress(psutil.Error):

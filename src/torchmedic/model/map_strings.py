@@ -1,4 +1,4 @@
-"""Changes every piece of text in facts or findings, however deep it lies."""
+"""Applies a function to every string in nested facts or findings."""
 
 from __future__ import annotations
 
@@ -11,31 +11,31 @@ T = TypeVar("T")
 Change = Callable[[str, str], str]  # from a field's name and its text to the new text
 
 
-def with_texts(data: T, change: Change) -> T:
-    changed: T = _changed(data, "", change)
+def map_strings(data: T, change: Change) -> T:
+    changed: T = _map(data, "", change)
     return changed
 
 
-def _changed(value: Any, field: str, change: Change) -> Any:
+def _map(value: Any, field: str, change: Change) -> Any:
     if isinstance(value, str):
         return change(field, value)
     if isinstance(value, Record):
         old = vars(value)
-        new = {name: _changed(each, name, change) for name, each in old.items()}
+        new = {name: _map(each, name, change) for name, each in old.items()}
         if new.get("span") and new.get("code") != old.get("code"):
-            new["span"] = _moved(new["span"], old["code"], new["code"], change)
+            new["span"] = _shift(new["span"], old["code"], new["code"], change)
         return type(value)(**new)
     if isinstance(value, dict):
-        return {key: _changed(each, field, change) for key, each in value.items()}
+        return {key: _map(each, field, change) for key, each in value.items()}
     if hasattr(value, "_fields"):
-        return value._make(_changed(getattr(value, name), name, change) for name in value._fields)
+        return value._make(_map(getattr(value, name), name, change) for name in value._fields)
     if isinstance(value, (tuple, list)):
-        return type(value)(_changed(each, field, change) for each in value)
+        return type(value)(_map(each, field, change) for each in value)
     return value
 
 
-def _moved(span: tuple[int, int], old: str, new: str, change: Change) -> tuple[int, int] | None:
-    """The same expression's columns in the changed line."""
+def _shift(span: tuple[int, int], old: str, new: str, change: Change) -> tuple[int, int] | None:
+    """Returns the columns of the same expression in the changed source line."""
     before, after = change("code", old[: span[0]]), change("code", old[span[1] :])
     is_found = new.startswith(before) and new.endswith(after) and len(before + after) < len(new)
     return (len(before), len(new) - len(after)) if is_found else None

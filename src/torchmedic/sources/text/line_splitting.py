@@ -1,15 +1,15 @@
-"""One raw line to what each process wrote in it: several may share a line."""
+"""Splits a raw line into what each process wrote, since several may share one line."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
 
-from torchmedic.sources.text.generated import without_generated
+from torchmedic.sources.text.generated_text import without_generated
 from torchmedic.sources.text.local_ranks import LocalRanks
+from torchmedic.sources.text.paste_repair import repair_paste, unfenced
 from torchmedic.sources.text.prefixes import MPI, Prefixes
 from torchmedic.sources.text.reader import LogLine
-from torchmedic.sources.text.repair import respelled, unfenced
 
 _MPI_TAG = re.compile(MPI)
 _NEW_WRITER = re.compile(r"\[(?:rank|default)\d{1,7}\]:")
@@ -18,7 +18,7 @@ _END_OF_BAR = re.compile(
 )
 _RAY_SUFFIX = re.compile(r" ?\[repeated \d+x across cluster\].*")
 # A traceback within a quoted string or a JSON field.
-_SPELLED_BREAK = re.compile(r'\\n +File \\?"')
+_ESCAPED_NEWLINE = re.compile(r'\\n +File \\?"')
 
 
 class Splitter:
@@ -28,7 +28,7 @@ class Splitter:
         self._prefixes = Prefixes(ranks)
 
     def split(self, raw: bytes, number: int) -> list[LogLine]:
-        text = respelled(raw.decode(errors="replace")).rstrip()
+        text = repair_paste(raw.decode(errors="replace")).rstrip()
         if "across cluster]" in text:
             text = _RAY_SUFFIX.sub("", text)
         lines = []
@@ -48,14 +48,14 @@ class Splitter:
 
 
 def _writer_within(outer: str, inner: str) -> str:
-    """A rank's tag in mid-line replaces the one at the line's start, but not a container's."""
+    """Combines prefixes. A rank's tag in mid-line replaces the line's, but not a container's."""
     if not inner:
         return outer
     return re.sub(r"(?:rank|local)=\d+ ", "", outer) + inner
 
 
 def _by_mpi_tag(text: str) -> list[str]:
-    """mpirun tags each write, so a tag that repeats within a line only interrupts it."""
+    """Splits at mpirun's tags. It tags each write, so a repeated tag only interrupts a line."""
     parts: list[str] = []
     tag, position = "", 0
     for found in _MPI_TAG.finditer(text):
@@ -74,13 +74,13 @@ def _by_mpi_tag(text: str) -> list[str]:
 
 def _parts(text: str) -> list[str]:
     if "#01" in text:  # how SageMaker and syslog spell CR and LF
-        return [part for piece in re.split("#01[25]", text) for part in _unglued(piece)]
-    if "\\n " in text and _SPELLED_BREAK.search(text):
+        return [part for piece in re.split("#01[25]", text) for part in _split_joined(piece)]
+    if "\\n " in text and _ESCAPED_NEWLINE.search(text):
         return text.replace('\\"', '"').replace("\\'", "'").split("\\n")
-    return list(_unglued(text)) if "]" in text else [text]
+    return list(_split_joined(text)) if "]" in text else [text]
 
 
-def _unglued(text: str) -> Iterator[str]:
+def _split_joined(text: str) -> Iterator[str]:
     cuts = {bar.end() for bar in _END_OF_BAR.finditer(text)} if "/" in text else set()
     if "]:" in text:
         tags = list(_NEW_WRITER.finditer(text))

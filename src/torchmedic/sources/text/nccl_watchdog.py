@@ -9,14 +9,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from torchmedic.model.collectives import Collective, CollectiveCounters, ProgressBarAdvanced
-from torchmedic.probe.schema.base import Fact, Frame, Origin, as_ranks
-from torchmedic.sources.ownership import is_own
-from torchmedic.sources.text.reader import Cue, LogLine, LookBack
+from torchmedic.probe.schema.base import Fact, Origin, as_ranks
+from torchmedic.sources.text.reader import LogLine, LookBack, Trigger
+from torchmedic.sources.text.tracebacks.frames import frame_at
 
 MAX_REPORTS = 50_000  # about one for each rank
 MAX_FACTS = 200
 MAX_FRAMES = 100
-LONGEST_LINE = 4000
+MAX_LINE = 4000
 BAR_LINES = 40  # how far from the first timeout a progress bar is looked for, both ways
 NUMBER = r"\d{1,18}"
 TAG = (
@@ -29,7 +29,7 @@ TIMEOUT = (
     r"WorkNCCL\((?P<work>(?:[^()]|\(ms\)){0,300})\)"
 )
 AT_WORK = rf"(?:at work(?: sequence id)?|at NCCL work):? ({NUMBER})"
-TOLD = (
+DUMP_SIGNAL = (
     r"(?i)Received a (?:global )?(?:dump signal|timeout signal)"
     r"(?:.{0,60}?from +rank (?P<by>\d{1,7}))?.{0,200}?"
     rf"last enqueued NCCL work: (?P<enqueued>-?{NUMBER}), "
@@ -41,52 +41,54 @@ BAR = r"(?<!\d)(\d{1,12})/(\d{1,12}) \[(?:(\d{1,6}):)?(\d\d):(\d\d)<"
 F = TypeVar("F", Collective, CollectiveCounters)
 
 
-class Bar(NamedTuple):
+class _BarState(NamedTuple):
     done: int
     total: int
     seconds: int
 
 
 class Watchdog:
-    cues: tuple[Cue, ...] = (
-        Cue(("WorkNCCL(", "NCCL work: ", "at work sequence id", "trace of the failed collective:")),
+    triggers: tuple[Trigger, ...] = (
+        Trigger(
+            ("WorkNCCL(", "NCCL work: ", "at work sequence id", "trace of the failed collective:")
+        ),
     )
 
     def __init__(self, own_packages: tuple[str, ...] = ()) -> None:
         self._own_packages = own_packages
         self._waits: dict[tuple[int | None, int | None], Collective] = {}  # by rank and sequence
         self._texts: set[str] = set()
-        self._standings: dict[int | None, CollectiveCounters] = {}
+        self._counters: dict[int | None, CollectiveCounters] = {}
         self._latest: tuple[int | None, int | None] | None = None
         self._traced: tuple[int | None, int | None] | None = None  # whose stack is being printed
-        self._bar: Bar | None = None
+        self._bar: _BarState | None = None
         self._bar_lines = 0
         self._advanced: ProgressBarAdvanced | None = None
 
     def read(self, line: LogLine, before: LookBack) -> bool:
-        text = line.text[:LONGEST_LINE]
+        text = line.text[:MAX_LINE]
         if self._bar_lines:
             self._watch_bar(text, line)
         self._read_stack(text, line)
         first = not self._waits
         for number, timeout in enumerate(re.finditer(TIMEOUT, text)):
             # In a paste that lost its line breaks the prefix belongs to the first message only.
-            self._note_wait(timeout, line, None if number else line.rank)
+            self._add_timeout(timeout, line, None if number else line.rank)
         if first and self._waits:
             earlier = (past.text for past in itertools.islice(before(), BAR_LINES))
             self._bar = next(filter(None, map(_bar_in, itertools.chain([text], earlier))), None)
             self._bar_lines = BAR_LINES if self._bar else 0
         if tag := re.search(TAG, text):
-            self._note_group_and_standing(tag, text, line)
+            self._read_group_or_counters(tag, text, line)
         return bool(self._bar_lines or self._traced)
 
     def facts(self) -> Iterator[Fact]:
-        yield from _gathered(self._waits.values())
-        yield from _gathered(self._standings.values())
+        yield from _merge_ranks(self._waits.values())
+        yield from _merge_ranks(self._counters.values())
         if self._advanced:
             yield self._advanced
 
-    def _note_wait(self, timeout: re.Match[str], line: LogLine, rank: int | None) -> None:
+    def _add_timeout(self, timeout: re.Match[str], line: LogLine, rank: int | None) -> None:
         work = dict(re.findall(r"(\w+)(?:\(ms\))?= ?(\w+)", timeout["work"]))
         numbers = {name: int(value[:18]) for name, value in work.items() if value.isdecimal()}
         in_group = int(timeout["rank"]) if timeout["rank"] else rank
@@ -110,18 +112,18 @@ class Watchdog:
             if in_group != rank:
                 self._texts.add(timeout[0])
 
-    def _note_group_and_standing(self, tag: re.Match[str], text: str, line: LogLine) -> None:
+    def _read_group_or_counters(self, tag: re.Match[str], text: str, line: LogLine) -> None:
         rank = int(tag["rank"]) if line.rank is None else line.rank
-        if told := re.search(TOLD, text):
-            if len(self._standings) < MAX_REPORTS:
-                standing = CollectiveCounters(
-                    enqueued=int(told["enqueued"]),
-                    completed=int(told["completed"]),
-                    told_by=int(told["by"]) if told["by"] else None,
-                    text=told[0],
+        if notice := re.search(DUMP_SIGNAL, text):
+            if len(self._counters) < MAX_REPORTS:
+                counters = CollectiveCounters(
+                    enqueued=int(notice["enqueued"]),
+                    completed=int(notice["completed"]),
+                    told_by=int(notice["by"]) if notice["by"] else None,
+                    text=notice[0],
                     origin=_origin(line, rank),
                 )
-                self._standings.setdefault(rank, standing)
+                self._counters.setdefault(rank, counters)
         elif tag["guid"] and (work := re.search(rf"{AT_WORK}|SeqNum=({NUMBER})", text)):
             key = rank, int(work[1] or work[2])
             if key in self._waits:
@@ -133,12 +135,8 @@ class Watchdog:
             self._traced = next((key for key in recent if key[0] == line.rank), self._latest)
         elif self._traced in self._waits and (frame := re.search(FRAME, text)):
             wait = self._waits[self._traced]
-            called = Frame(
-                file=frame["file"],
-                line=int(frame["line"]),
-                function=frame["function"],
-                own=is_own(frame["file"], self._own_packages),
-            )
+            file, number, function = frame.group("file", "line", "function")
+            called = frame_at(file, int(number), function, self._own_packages)
             self._waits[self._traced] = replace(wait, frames=(called, *wait.frames)[-MAX_FRAMES:])
         else:
             self._traced = None
@@ -162,21 +160,21 @@ def _origin(line: LogLine, rank: int | None) -> Origin:
     return replace(line.origin, ranks=as_ranks(rank))
 
 
-def _bar_in(text: str) -> Bar | None:
-    bars = re.findall(BAR, text[-LONGEST_LINE:])
+def _bar_in(text: str) -> _BarState | None:
+    bars = re.findall(BAR, text[-MAX_LINE:])
     if not bars:
         return None
     done, total, hours, minutes, seconds = (int(part or 0) for part in bars[-1])
-    return Bar(done, total, 3600 * hours + 60 * minutes + seconds)
+    return _BarState(done, total, 3600 * hours + 60 * minutes + seconds)
 
 
-def _gathered(reports: Iterable[F]) -> Iterator[F]:
+def _merge_ranks(reports: Iterable[F]) -> Iterator[F]:
     alike: dict[F, list[F]] = {}
     for report in reports:
         own: dict[str, Any] = {"frames": ()} if isinstance(report, Collective) else {}
         bare = replace(report, origin=Origin(), text="", **own)
         alike.setdefault(bare, []).append(report)
     for same in itertools.islice(alike.values(), MAX_FACTS):
-        told = max(same, key=lambda report: isinstance(report, Collective) and bool(report.frames))
+        fullest = max(same, key=lambda each: isinstance(each, Collective) and bool(each.frames))
         ranks = tuple(sorted({rank for report in same for rank in report.origin.ranks}))
-        yield replace(told, origin=replace(same[0].origin, ranks=ranks, count=len(same)))
+        yield replace(fullest, origin=replace(same[0].origin, ranks=ranks, count=len(same)))

@@ -12,14 +12,14 @@ _LAUNCHERS = ("distributed/launcher/", "distributed/elastic/", "distributed/laun
 
 
 def attributed(facts: list[Fact]) -> list[Fact]:
-    """Only where one rank failed and one traceback was printed is there no doubt."""
+    """Assigns the rank only if exactly one rank failed and one traceback was printed."""
     failed = [
         fact
         for fact in facts
         if isinstance(fact, Exit) and fact.status and not fact.requested
         if fact.origin.ranks or fact.origin.local_ranks
     ]
-    errors = [fact for fact in facts if isinstance(fact, Raised) and _is_a_ranks(fact)]
+    errors = [fact for fact in facts if isinstance(fact, Raised) and _is_rank_error(fact)]
     if len(failed) != 1 or len(errors) != 1:
         return facts
     (ended,), (raised,) = failed, errors
@@ -32,7 +32,7 @@ def attributed(facts: list[Fact]) -> list[Fact]:
     return [raised.settled(origin, fatal=True) if fact is raised else fact for fact in facts]
 
 
-def _is_a_ranks(raised: Raised) -> bool:
+def _is_rank_error(raised: Raised) -> bool:
     if not raised.fatal or raised.is_launchers:
         return False
     return raised.own_frame is not None or not raised.passes(*_LAUNCHERS)

@@ -1,4 +1,4 @@
-"""Stacks printed without an exception: by faulthandler and py-spy."""
+"""Reads the stacks that faulthandler and py-spy print."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from torchmedic.model.facts import Stack
 from torchmedic.probe.schema.base import Frame, Origin
-from torchmedic.sources.text.reader import Cue, LogLine, LookBack
+from torchmedic.sources.text.reader import LogLine, LookBack, Trigger
 from torchmedic.sources.text.repeats import Repeats
 from torchmedic.sources.text.tracebacks.frames import MAX_FRAMES, frame_at
 
@@ -32,27 +32,27 @@ _FRAMES = (
 
 
 @dataclass
-class _Dump:
+class _StackDump:
     origin: Origin
     reason: str = ""
     threads: list[list[Frame]] = field(default_factory=list)
     current: list[Frame] | None = None  # the thread that crashed
-    filling: list[Frame] | None = None
+    open_thread: list[Frame] | None = None
 
 
-class Stacks:
-    cues: tuple[Cue, ...] = (
-        Cue(("Fatal Python error", "Windows fatal exception")),
-        Cue(("(most recent call first)",)),
-        Cue(("Timeout (",), r"Timeout \([0-9:.]+\)!"),
-        Cue(("(idle", "(active"), r"Thread \w+ \((?:idle|active)"),
-        Cue((", line ",), r", line \d+ in"),
-        Cue((".py:",), r"\.py:\d+\)"),
+class StackDumps:
+    triggers: tuple[Trigger, ...] = (
+        Trigger(("Fatal Python error", "Windows fatal exception")),
+        Trigger(("(most recent call first)",)),
+        Trigger(("Timeout (",), r"Timeout \([0-9:.]+\)!"),
+        Trigger(("(idle", "(active"), r"Thread \w+ \((?:idle|active)"),
+        Trigger((", line ",), r", line \d+ in"),
+        Trigger((".py:",), r"\.py:\d+\)"),
     )
 
     def __init__(self, own_packages: tuple[str, ...]) -> None:
         self._own_packages = own_packages
-        self._dumps: dict[str, _Dump] = {}
+        self._dumps: dict[str, _StackDump] = {}
         self._stacks: Repeats[Stack] = Repeats(MAX_STACKS, MAX_STACKS)
 
     def read(self, line: LogLine, before: LookBack) -> bool:
@@ -77,16 +77,16 @@ class Stacks:
             dump = self._begin(line)
         if dump is None:
             return
-        frames = _add_thread(dump, current=False) if dump.filling is None else dump.filling
+        frames = _add_thread(dump, current=False) if dump.open_thread is None else dump.open_thread
         if len(frames) < MAX_FRAMES:
             number = int(found["line"])
             frames.append(frame_at(found["file"], number, found["function"], self._own_packages))
 
-    def _begin(self, line: LogLine) -> _Dump:
+    def _begin(self, line: LogLine) -> _StackDump:
         self._close(line.writer)
         if len(self._dumps) >= MAX_WRITERS:
             self._close(next(iter(self._dumps)))
-        dump = self._dumps[line.writer] = _Dump(line.origin)
+        dump = self._dumps[line.writer] = _StackDump(line.origin)
         return dump
 
     def _close(self, writer: str) -> None:
@@ -99,9 +99,9 @@ class Stacks:
             self._stacks.add((stack.frames, stack.reason), stack)
 
 
-def _add_thread(dump: _Dump, current: bool) -> list[Frame]:
+def _add_thread(dump: _StackDump, current: bool) -> list[Frame]:
     frames: list[Frame] = []
-    dump.filling = frames
+    dump.open_thread = frames
     if current:
         dump.current = frames
     elif len(dump.threads) < MAX_THREADS:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from torchmedic.model.facts import Line
 from torchmedic.probe.schema.base import as_ranks
-from torchmedic.sources.text.reader import Cue, LogLine, LookBack
+from torchmedic.sources.text.reader import LogLine, LookBack, Trigger
 from torchmedic.sources.text.repeats import Repeats
 from torchmedic.sources.text.search import DIGITS
 
@@ -23,12 +23,11 @@ MAX_SHAPES = 2000
 
 
 class AnchoredLines:
-    def __init__(self, anchors: tuple[str, ...], is_taken: Callable[[LogLine], bool]) -> None:
-        """`is_taken` says whether a line is part of a traceback."""
-        self.cues: tuple[Cue, ...] = (Cue(anchors),)
-        self.trained_at = 0  # a line after which steps were still shown
+    def __init__(self, anchors: tuple[str, ...], in_traceback: Callable[[LogLine], bool]) -> None:
+        self.triggers: tuple[Trigger, ...] = (Trigger(anchors),)
+        self.survived_line = 0  # training steps follow this line
         self._anchors = anchors
-        self._is_taken = is_taken
+        self._in_traceback = in_traceback
         self._kept: dict[str, Repeats[Line]] = defaultdict(
             lambda: Repeats(FIRST_PER_ANCHOR, LAST_PER_ANCHOR)
         )
@@ -38,24 +37,24 @@ class AnchoredLines:
         self._characters = 0
 
     def read(self, line: LogLine, before: LookBack) -> bool:
-        if self._is_taken(line):
+        if self._in_traceback(line):
             return False
         text = line.text.strip()
         shape = text.encode().translate(None, DIGITS)
         if anchor := self._anchor(text, shape):
             kept = self._kept[anchor]
             if known := kept.get(text):
-                known.again(as_ranks(line.rank), line.host)
+                known.add_repeat(as_ranks(line.rank), line.host)
                 known.last_line = line.number
             else:
-                expendable = not self._admits(anchor, hash(shape), line)
+                expendable = not self._has_room(anchor, hash(shape), line)
                 kept.add(text, Line(text=text, origin=line.origin), expendable=expendable)
         return False
 
     def facts(self) -> Iterable[Line]:
         for kept in self._kept.values():
             for each in kept.entries():
-                yield replace(each.merged(), outlived=each.last_line < self.trained_at)
+                yield replace(each.merged(), outlived=each.last_line < self.survived_line)
 
     def _anchor(self, text: str, shape: bytes) -> str:
         anchor = self._anchor_of_shape.get(shape, "")
@@ -68,7 +67,7 @@ class AnchoredLines:
         self._anchor_of_shape[shape] = anchor
         return anchor
 
-    def _admits(self, anchor: str, shape: int, line: LogLine) -> bool:
+    def _has_room(self, anchor: str, shape: int, line: LogLine) -> bool:
         seen = self._variants[shape, None]
         if self._characters > MAX_CHARACTERS:
             return False
@@ -78,5 +77,5 @@ class AnchoredLines:
             return False
         self._wordings[anchor] += not seen
         self._variants.update({(shape, None), (shape, line.rank)})
-        self._characters += len(line.text) + 200  # and what holds it
+        self._characters += len(line.text) + 200  # with the fact's own overhead
         return True
