@@ -67,7 +67,7 @@ def said(result):
     return " ".join((result.stdout + result.stderr).split())
 
 
-def test_a_job_that_needs_a_server_is_told_so_and_not_blamed(visits, monkeypatch):
+def test_a_job_that_needs_a_server_is_not_blamed(visits, monkeypatch):
     train = jobs.script(REPORTS_TO_A_SERVER)
     first = jobs.watched("python", train, flags=["--replay"])
     assert first.finding["code"] == "label-out-of-range"
@@ -148,7 +148,7 @@ def test_a_write_that_landlock_denies_is_not_the_jobs_fault(monkeypatch):
         assert "can only deny one of its writes" in said(result)
 
 
-def test_an_old_allocation_is_not_imposed(monkeypatch):
+def test_an_old_allocations_variables_are_not_restored(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     then = {"CUDA_VISIBLE_DEVICES": "6,7", "SLURM_PROCID": "3", "PYTHONHASHSEED": "1"}
     launch = Launch(format=1, torchmedic="", environment=then)

@@ -209,7 +209,7 @@ def test_an_error_that_only_quotes_another_gives_way_to_it(carrier):
     assert (raised.text, own_places(raised)) == ("ZeroDivisionError: division by zero", PLACES)
 
 
-def test_rich_box_behind_a_loggers_lead():
+def test_rich_box_behind_a_logger_prefix():
     box = "╭── Traceback (most recent call last) ──╮\n│ /a/b.py:8 in f │\n│ ❱ 8 │ go() │\n╰──╯\n"
     raised = only_error(prefixed(box + "ValueError: bad\n", "stderr: "))
     assert (raised.text, own_places(raised)) == ("ValueError: bad", [("/a/b.py", 8)])
@@ -229,7 +229,7 @@ def test_a_message_that_someone_rewrapped_is_kept_whole():
     assert message.split() == f"division by zero {more}".split()
 
 
-def test_a_progress_bar_parts_no_traceback_from_its_intro_or_its_message():
+def test_a_progress_bar_does_not_split_a_traceback():
     text = "Exception ignored in: <f>\n" + CRASH.replace("division by", "\ndivision by")
     raised = only_error(text.replace("\n", f"\n\r{BAR}\r"))
     assert (raised.message, raised.fatal) == ("division by zero", False)

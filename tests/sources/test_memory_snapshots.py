@@ -79,7 +79,7 @@ def test_a_buffer_that_has_filled_up_is_no_leak(length):
     assert explained(pickled(gpu.train(12, keep))).findings == ()
 
 
-def test_a_leak_is_the_cause_of_the_refusal_after_it():
+def test_a_leak_is_the_cause_of_the_out_of_memory_after_it():
     gpu = leaking()
     gpu.refuse(600, forward(11), free_mib=5)
     (finding,) = explained(pickled(gpu)).findings
@@ -87,7 +87,7 @@ def test_a_leak_is_the_cause_of_the_refusal_after_it():
     assert [each.code for each in finding.consequences] == ["gpu-out-of-memory"]
 
 
-def test_a_request_that_is_too_big_is_judged_as_the_pool_stood_then():
+def test_a_failed_request_is_judged_by_the_pool_at_that_moment():
     gpu = Allocator()
     layers = [gpu.alloc(500, forward(11)) for _ in range(20)]
     gpu.refuse(400, forward(12), free_mib=30)
@@ -106,7 +106,7 @@ def test_a_request_larger_than_the_card_is_a_matter_of_shape():
     assert "one tensor of 878.91 GiB" in explained(pickled(gpu)).findings[0].title
 
 
-def broken_up():
+def fragmented():
     gpu = Allocator()
     gpu.free(*[gpu.alloc(400) for _ in range(10)])
     halves = [gpu.alloc(200, forward(11)) for _ in range(20)]
@@ -114,8 +114,8 @@ def broken_up():
     return gpu
 
 
-def test_a_pool_that_is_broken_up_is_told_from_a_full_one():
-    gpu = broken_up()
+def test_a_fragmented_pool_is_distinguished_from_a_full_one():
+    gpu = fragmented()
     gpu.refuse(300, forward(12), free_mib=30)
     (finding,) = explained(pickled(gpu)).findings
     assert finding.code == "gpu-memory-fragmented"
@@ -123,7 +123,7 @@ def test_a_pool_that_is_broken_up_is_told_from_a_full_one():
     assert "the largest is 200.00 MiB" in finding.explanation
 
 
-def test_a_refusal_that_the_job_outlived_is_a_note():
+def test_an_out_of_memory_that_the_job_survived_is_a_note():
     gpu = Allocator()
     gpu.train(6, lambda step: step == 2 and gpu.refuse(500, forward(12), free_mib=100))
     assert [finding.severity for finding in explained(pickled(gpu)).findings] == ["note"]
@@ -145,7 +145,7 @@ def test_each_device_is_read_and_the_fullest_is_shown():
 
 
 def test_a_bare_list_of_segments_gives_the_final_state():
-    diagnosis = explained(broken_up().described())
+    diagnosis = explained(fragmented().described())
     assert diagnosis.memory.peak_bytes == diagnosis.memory.allocated_bytes == 2000 * MIB
     assert diagnosis.memory.largest[0].site.line == 11
     assert [finding.severity for finding in diagnosis.findings] == ["note"]
@@ -170,7 +170,7 @@ def test_a_snapshot_that_would_run_code_is_refused(protocol):
     assert not Path("ran").exists()
 
 
-def test_a_small_file_cannot_stand_for_a_vast_one():
+def test_a_small_file_that_expands_hugely_is_refused():
     segment = Allocator().train(1).described()[0]
     segment["blocks"] *= 20_000
     with pytest.raises(TorchmedicError, match="crashed, or took over"):

@@ -112,7 +112,7 @@ def test_operator_rows_survive_prefixes_and_extra_columns(figures, prefix, extra
     }
 
 
-def test_only_the_dearest_rows_and_so_many_tables_are_kept():
+def test_only_the_slowest_rows_and_a_limited_number_of_tables_are_kept():
     row = "1 0.001 0.001 {0}.000 0.001 m.py:1(f{0})\n"
     kept = rows_in("".join(map(row.format, range(5 * hotspots.MAX_ROWS))))
     assert len(kept) == hotspots.MAX_ROWS
@@ -156,7 +156,7 @@ LEADS = ["2025-01-02 03:04:05,678 - fit - INFO - ", "[03:04:05] ", "INFO:root:"]
 @pytest.mark.parametrize(
     ("lead", "headed"), [*((lead, False) for lead in LEADS), ("I0102 7 fit.py:31] ", True)]
 )
-def test_rows_behind_a_loggers_lead_keep_their_names(lead, headed):
+def test_rows_behind_a_logger_prefix_keep_their_names(lead, headed):
     lines = [
         "Name  Self CPU %  Self CPU  CPU total %  CPU total  CPU time avg  # of Calls",
         "aten::item  50.00%  2.000s  50.00%  2.000s  2.000ms  1000",

@@ -8,7 +8,7 @@ import known_cases
 from texts import CRASH, PLACES, STEPS, only_error, own_places, prefixed, read
 from torchmedic.diagnosis.judge import read_options
 from torchmedic.model.facts import Line
-from torchmedic.model.settings import SettingLines
+from torchmedic.model.settings import Settings
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.text import blocks, search
 from torchmedic.sources.text.part_reader import other_readers
@@ -24,7 +24,7 @@ def cued_lines(block, hits):
 
 def test_hyperscan_and_the_plain_search_find_the_same_lines():
     pytest.importorskip("hyperscan")
-    anchors = (Trigger(read_options(SettingLines()).anchors),)
+    anchors = (Trigger(read_options(Settings()).anchors),)
     triggers = (Tracebacks.triggers, anchors, *(reader.triggers for reader in other_readers(())))
     fast = search.fast_finder(triggers)
     assert fast is not None, "hyperscan refused a cue's pattern"
@@ -71,7 +71,7 @@ def test_flood_keeps_its_start_its_end_and_what_is_new_within_it():
     assert len(kept) < 300
     assert {"thread 0: on fire", "the disk is on fire", "thread 49999: on fire"} <= set(kept)
     assert evidence.of(Raised)[0].origin.line == 50_010
-    assert "were passed over" in evidence.gaps[0]
+    assert "were skipped" in evidence.gaps[0]
 
 
 def test_flood_loses_no_rank():

@@ -58,8 +58,8 @@ def test_ranks_that_repeat_a_step_count_once():
     assert found.spell == 2
 
 
-def test_a_recovery_is_seen_after_a_long_spell():
-    [found] = series_in(logged(LAYOUTS[0], ["0.5", *["nan"] * 5 * series.SETTLED, "0.4"]))
+def test_a_recovery_is_seen_after_a_long_streak():
+    [found] = series_in(logged(LAYOUTS[0], ["0.5", *["nan"] * 5 * series.LONG_STREAK, "0.4"]))
     assert found.recovered
 
 

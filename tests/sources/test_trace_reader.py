@@ -128,7 +128,7 @@ def test_kernels_that_were_cut_off_are_not_idle_time(kept):
 def test_a_damaged_event_costs_only_itself():
     report = explain(TEXT.replace(b'"ph": "X"', b'"ph": ]"X"', 1))
     assert report.time.steps == 4
-    assert report.gaps == ("trace: passed over 1 damaged event",)
+    assert report.gaps == ("trace: skipped 1 damaged event",)
 
 
 def test_a_lost_brace_does_not_swallow_the_events_after_it():
@@ -145,7 +145,7 @@ def test_a_gap_that_every_rank_has_is_said_once():
     for number in range(5):
         Path(f"rank{number}.json").write_bytes(TEXT.replace(b'"ph": "X"', b'"ph": ]"X"', 1))
     report = api.explain(".")
-    assert report.gaps == ("./rank0.json, ./rank1.json and 3 more: passed over 1 damaged event",)
+    assert report.gaps == ("./rank0.json, ./rank1.json and 3 more: skipped 1 damaged event",)
     assert [time.rank for time in report.time.ranks] == [0, 1, 2, 3, 4]
 
 
@@ -283,7 +283,7 @@ SPANS = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 9)), max_size=8).m
 
 
 @given(SPANS, SPANS, st.integers(0, 50), st.integers(0, 50))
-def test_covers_agree_with_sets(first, second, start, length):
+def test_span_unions_agree_with_sets(first, second, start, length):
     def moments(spans):
         return {moment for span in spans for moment in range(*span) if 0 <= moment - start < length}
 

@@ -211,7 +211,7 @@ def test_nothing_is_merged_across_runs():
     assert [raised.origin.line for raised in evidence.of(Raised)] == [29, 58, 87]
 
 
-def test_real_runs_appended_and_the_last_one_leads():
+def test_real_runs_appended_and_the_last_one_comes_first():
     script = """
         print("loading the birds")
         for step in range(9):
@@ -256,7 +256,7 @@ def test_a_local_rank_is_global_only_where_the_log_shows_how(text, ranks):
     assert raised.origin.ranks == ranks
 
 
-def test_a_local_rank_is_still_told():
+def test_a_local_rank_is_still_reported():
     (gap,) = facts(CRASH, "logs/none_x/attempt_0/3/stderr.log").gaps
     assert "local rank 3 failed" in gap
 

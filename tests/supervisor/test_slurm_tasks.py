@@ -116,7 +116,7 @@ def test_the_killed_task_is_named_though_it_held_the_store_and_another_hangs():
     assert (finding["code"], finding["rank"], finding["step"]) == ("rank-killed", 0, 5)
 
 
-def test_a_deadlock_is_told_once_and_ended():
+def test_a_deadlock_is_reported_once_and_ended():
     flags = ["--stop", "--hang-after", "2"]
     statuses, log = srun("python", jobs.script(TRAIN), "leave", flags=flags)
     assert all(statuses)
@@ -154,7 +154,7 @@ def test_a_lone_supervisor_in_an_allocation_is_no_task(variables):
     assert tasks.slurm_ids({"SLURM_JOB_ID": "1", "SLURM_PROCID": "0", **variables}) is None
 
 
-def test_between_its_turns_a_task_copies_only_last_words():
+def test_between_full_copies_a_task_copies_only_urgent_files():
     own, shared = Path("own/probe"), Path("shared/probe")
     own.mkdir(parents=True)
     shared.mkdir(parents=True)

@@ -45,7 +45,7 @@ class TracebackWatch:
     def with_gap(self, evidence: Evidence, source: str) -> Evidence:
         if not self._seen or evidence.of(Raised):
             return evidence
-        gap = f"{source}: data, not a log, so a traceback in it was taken for a quotation"
+        gap = f"{source}: data, not a log, so the traceback in it was ignored"
         return Evidence(evidence.facts, (*evidence.gaps, gap))
 
 

@@ -35,16 +35,16 @@ _JOB_NUMBER = re.compile(
 MIN_JOB_ID_DIGITS = 4  # a host's number is shorter
 
 
-class Source(NamedTuple):
+class InputFile(NamedTuple):
     path: str
     kind: Kind
     evidence: Evidence
 
 
-Group = list[Source]
+Group = list[InputFile]
 
 
-def as_jobs(sources: Iterable[Source]) -> list[Evidence]:
+def as_jobs(sources: Iterable[InputFile]) -> list[Evidence]:
     """Returns the evidence of each job, named after its files."""
     groups = _grouped(([source] for source in sources), lambda group: _name_key(group[0]))
     groups = _grouped(groups, _node_key, may_join=_have_different_ranks)
@@ -66,7 +66,7 @@ def _grouped(
     ]
 
 
-def _name_key(source: Source) -> tuple[str, ...]:
+def _name_key(source: InputFile) -> tuple[str, ...]:
     """Returns what is left of the path without the rank, the host and the stream."""
     if source.kind == "run folder":
         return source.kind, os.path.abspath(source.path)
@@ -143,7 +143,7 @@ def _joined(group: Group) -> Evidence:
     return Evidence(whole.facts, whole.gaps, whole.steps, name)
 
 
-def _align_attempts(source: Source, last: int) -> Evidence:
+def _align_attempts(source: InputFile, last: int) -> Evidence:
     """Renumbers a file's attempts to end at `last`, since it may lack the earlier ones."""
     evidence = source.evidence
     shift = last - evidence.last_attempt

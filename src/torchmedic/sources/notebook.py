@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from torchmedic.sources.unreadable import Empty, NotALog, read_whole
+from torchmedic.sources.unreadable import EmptyFile, NotALog, read_whole
 
 MAX_NOTEBOOK_BYTES = 64 << 20  # it is one JSON value, and has to be held whole
 
@@ -54,7 +54,7 @@ def notebook_outputs(chunks: Iterable[bytes], source: str) -> Iterator[bytes]:
     del data
     outputs = [output for cell in cells for output in cell.outputs]
     if not outputs:
-        raise Empty(f"{source}: a notebook without outputs; save it after the cell has failed")
+        raise EmptyFile(f"{source}: a notebook without outputs; save it after the cell has failed")
     for output in outputs:
         yield _text_of(output).removesuffix("\n").encode(errors="replace") + b"\n"
 

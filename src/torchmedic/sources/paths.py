@@ -16,7 +16,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.sources import folders, isolation
 from torchmedic.sources.data_files import TracebackWatch, is_json, is_table, rows_without_text
 from torchmedic.sources.flight_recorder import is_dump, read_dump
-from torchmedic.sources.job_grouping import Kind, Source, as_jobs
+from torchmedic.sources.job_grouping import InputFile, Kind, as_jobs
 from torchmedic.sources.json_logs import exported_text
 from torchmedic.sources.notebook import is_notebook, notebook_outputs
 from torchmedic.sources.options import ReadOptions
@@ -28,7 +28,7 @@ from torchmedic.sources.text.blocks import as_utf8, chunks_of, peeked
 from torchmedic.sources.trace import is_trace, read_trace
 from torchmedic.sources.unpacking import unpacked
 from torchmedic.sources.unreadable import (
-    Empty,
+    EmptyFile,
     NotALog,
     read_whole,
     refuse_binary,
@@ -50,7 +50,7 @@ def read_jobs(paths: Sequence[str], options: ReadOptions) -> list[Evidence]:
     named = list(dict.fromkeys(paths))
     files = list(dict.fromkeys(file for path in named for file in _files(path, gaps)))
     progress = _ReadProgress(files, options)
-    parts: list[Source] = []
+    parts: list[InputFile] = []
     refused: list[NotALog] = []
     for file in files:
         try:
@@ -64,7 +64,7 @@ def read_jobs(paths: Sequence[str], options: ReadOptions) -> list[Evidence]:
         such_as = f" ({refused[0]})" if refused else ""
         raise TorchmedicError(f"no log in {wording.listed(named, 3)}{such_as}")
     # A rank that printed nothing leaves an empty file, and nothing in it was missed.
-    if unread := [error for error in refused if not isinstance(error, Empty)]:
+    if unread := [error for error in refused if not isinstance(error, EmptyFile)]:
         more = wording.count(len(unread) - 1, "other file")
         gaps.append(f"{unread[0]}" + (f"; also skipped {more}" if unread[1:] else ""))
     jobs = as_jobs(parts)
@@ -110,13 +110,13 @@ def _read_errors(path: str, must_open: bool) -> Iterator[None]:
         raise kind(f"cannot read {path}: {(error.strerror or str(error)).lower()}") from None
 
 
-def _read_path(path: str, options: ReadOptions, progress: _ReadProgress) -> Source:
+def _read_path(path: str, options: ReadOptions, progress: _ReadProgress) -> InputFile:
     if path == STANDARD_INPUT:
         if sys.stdin is None:
             raise TorchmedicError("standard input is closed")
         return _read_chunks(progress.of(sys.stdin.buffer), "<stdin>", options)
     if os.path.isdir(path):
-        return Source(path, "run folder", read_run_folder(path, options))
+        return InputFile(path, "run folder", read_run_folder(path, options))
     with open(path, "rb", buffering=0) as stream:
         mode = os.fstat(stream.fileno()).st_mode
         if stat.S_ISBLK(mode) or (stat.S_ISCHR(mode) and not stream.isatty()):
@@ -124,13 +124,13 @@ def _read_path(path: str, options: ReadOptions, progress: _ReadProgress) -> Sour
         return _read_chunks(progress.of(stream), path, options)
 
 
-def _read_chunks(chunks: Iterator[bytes], source: str, options: ReadOptions) -> Source:
+def _read_chunks(chunks: Iterator[bytes], source: str, options: ReadOptions) -> InputFile:
     gaps: list[str] = []
     head, chunks = peeked(_without_preamble(unpacked(chunks, source, gaps)))
     recognisers = is_pstats, is_snapshot, is_dump, is_trace
     kind: Kind = "recording" if any(recognises(head) for recognises in recognisers) else "log"
     evidence = _read_unpacked(head, chunks, source, options)
-    return Source(source, kind, Evidence.joined([evidence, Evidence(gaps=gaps)]))
+    return InputFile(source, kind, Evidence.joined([evidence, Evidence(gaps=gaps)]))
 
 
 def _read_unpacked(
@@ -175,7 +175,7 @@ def _require_content(chunks: Iterator[bytes], source: str) -> Iterator[bytes]:
         blank = blank and not chunk.translate(None, b"\0 \t\r\n")
         yield chunk
     if blank:
-        raise Empty(
+        raise EmptyFile(
             f"{source}: empty; Python prints its errors to standard error, so keep that too"
         )
 

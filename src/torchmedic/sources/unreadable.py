@@ -25,7 +25,7 @@ class NotALog(TorchmedicError):
     """A file cannot be read. It is fatal if that is the only file; otherwise it is skipped."""
 
 
-class Empty(NotALog):
+class EmptyFile(NotALog):
     pass
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from pathlib import Path
 
-from torchmedic.experiments.sandbox.guard.calls import Call, numbers
+from torchmedic.experiments.sandbox.guard.calls import Syscall, numbers
 from torchmedic.supervisor.termination import process_tree
 
 _WAITING = ("wait_for_partner", "fifo_open")  # where the kernel holds such a process
@@ -17,7 +17,7 @@ def awaited(job: int) -> str:
         with contextlib.suppress(OSError, ValueError):
             if Path(f"/proc/{process.pid}/wchan").read_text() in _WAITING:
                 number, *rest = Path(f"/proc/{process.pid}/syscall").read_text().split()
-                call = Call("openat", process.pid, tuple(int(word, 16) for word in rest))
+                call = Syscall("openat", process.pid, tuple(int(word, 16) for word in rest))
                 if int(number) == numbers()["openat"]:
                     path = call.absolute(call.string(call.arguments[1]), call.integer(0))
                     if _is_a_copy(path, process.pid):

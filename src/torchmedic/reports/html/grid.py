@@ -31,7 +31,7 @@ class Column(NamedTuple):
     sequence: int
 
 
-class Cell(NamedTuple):
+class GridCell(NamedTuple):
     state: State
     operation: str = ""
     operands: str = ""
@@ -80,27 +80,27 @@ class Grid:
         }
         return sorted([*sorted(finished)[-MAX_EARLIER:], *chosen])[-MAX_COLUMNS:]
 
-    def cell(self, rank: int, column: Column, with_operands: bool = False) -> Cell:
+    def cell(self, rank: int, column: Column, with_operands: bool = False) -> GridCell:
         position = self.at.get(rank, Position())
         for call in position.pending:
             if (call.group, call.sequence) == column:
-                return Cell("waiting", call.operation, _operands(call) if with_operands else "")
+                return GridCell("waiting", call.operation, _operands(call) if with_operands else "")
         for call in position.finished:
             if (call.group, call.sequence) == column:
-                return Cell("finished", call.operation)
+                return GridCell("finished", call.operation)
         reached = next((g.reached for g in position.groups if g.name == column.group), None)
         if reached is None:
             if not self._is_member(rank, column.group):
-                return Cell("outside")
+                return GridCell("outside")
             # Its dump counts the collectives of idle groups without naming them.
             if column.sequence - 1 in position.counters:
-                return Cell("absent")
-            return Cell("finished" if column.sequence in position.counters else "unknown")
+                return GridCell("absent")
+            return GridCell("finished" if column.sequence in position.counters else "unknown")
         if reached < column.sequence:
-            return Cell("absent")
+            return GridCell("absent")
         earlier = (call.sequence for call in position.pending if call.group == column.group)
         held_up = any(0 < sequence < column.sequence for sequence in earlier)
-        return Cell("waiting" if held_up else "finished")
+        return GridCell("waiting" if held_up else "finished")
 
     def _is_member(self, rank: int, group: str) -> bool:
         runs = self._members.get(group)

@@ -29,19 +29,19 @@ class SourceLine(NamedTuple):
         return len(self.before) if self.marked else len(self.before) - len(self.before.lstrip())
 
 
-class Listing(NamedTuple):
+class CodeListing(NamedTuple):
     heading: str
     lines: list[SourceLine]
 
 
-def listings(finding: Finding, excerpts: Excerpts) -> list[Listing]:
+def listings(finding: Finding, excerpts: Excerpts) -> list[CodeListing]:
     files: dict[str, list[Place]] = {}
     for place in filter(None, (finding.location, *finding.related)):
         files.setdefault(place.file, []).append(place)
     return [_listing(places, finding.location, excerpts) for places in files.values()]
 
 
-def _listing(places: list[Place], location: Place | None, excerpts: Excerpts) -> Listing:
+def _listing(places: list[Place], location: Place | None, excerpts: Excerpts) -> CodeListing:
     texts: dict[int, str] = {}
     for place in places:
         for number, text in excerpts.get((place.file, place.line), {}).items():
@@ -64,7 +64,7 @@ def _listing(places: list[Place], location: Place | None, excerpts: Excerpts) ->
     ]
     if not any(place.code or place.label for place in places) and len(places) == 1:
         shown = []
-    return Listing(phrases.where(places[0]), shown)
+    return CodeListing(phrases.where(places[0]), shown)
 
 
 def _pieces(place: Place) -> tuple[str, str, str]:

@@ -13,7 +13,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
 from torchmedic.probe.schema.base import Frame, deepest_own
 from torchmedic.probe.schema.positions import Position
-from torchmedic.reports.html.grid import WORLD, Cell, Column, Grid
+from torchmedic.reports.html.grid import WORLD, Column, Grid, GridCell
 from torchmedic.reports.html.plots import Plots
 from torchmedic.reports.html.templating import render
 
@@ -35,7 +35,7 @@ ACTIVITIES = {
 
 
 class RankRow(NamedTuple):
-    cells: tuple[Cell, ...]
+    cells: tuple[GridCell, ...]
     blamed: bool
     activity: str
     frame: Frame | None

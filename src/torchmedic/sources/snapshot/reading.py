@@ -114,6 +114,6 @@ def _gaps(device: DeviceData, blocks: list[Lifetime], ends: list[int]) -> Iterat
     if actions.isdisjoint(FREES):
         yield "it records no frees, so its peak may be too high"
     elif len(ends) < MIN_STEPS:
-        yield f"leaks: finding one needs {MIN_STEPS} training steps, and it has {len(ends)}"
+        yield f"finding a leak needs {MIN_STEPS} training steps, and it has {len(ends)}"
     if not any(block.stack.frame for block in blocks):
         yield "no stack in it has a line of your own code"

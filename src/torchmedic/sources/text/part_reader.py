@@ -21,8 +21,8 @@ from torchmedic.sources.text.operator_tables import OperatorTables
 from torchmedic.sources.text.phase_tables import PhaseTables
 from torchmedic.sources.text.position_lines import PositionLines
 from torchmedic.sources.text.printed_models import PrintedModels
-from torchmedic.sources.text.reader import Reader
-from torchmedic.sources.text.recompiles import Recompiles
+from torchmedic.sources.text.reader import LineReader
+from torchmedic.sources.text.recompiles import RecompileLines
 from torchmedic.sources.text.restarts import Crash
 from torchmedic.sources.text.scanner import Scanner
 from torchmedic.sources.text.search import DIGITS, Hit
@@ -33,7 +33,7 @@ from torchmedic.sources.text.tail import Tail
 from torchmedic.sources.text.tracebacks.reader import Tracebacks
 
 
-def other_readers(own_packages: tuple[str, ...]) -> list[Reader]:
+def other_readers(own_packages: tuple[str, ...]) -> list[LineReader]:
     return [
         StackDumps(own_packages),
         Exits(),
@@ -42,7 +42,7 @@ def other_readers(own_packages: tuple[str, ...]) -> list[Reader]:
         FunctionTables(),
         OperatorTables(),
         PhaseTables(),
-        Recompiles(own_packages),
+        RecompileLines(own_packages),
         Watchdog(own_packages),
         PositionLines(),
         NonFiniteValues(),
@@ -61,7 +61,7 @@ class PartReader:
         self._tail = Tail(splitter) if is_a_file else None
         self._error_lines = ErrorLines(self._tracebacks.took)
         # In this order, a line that a traceback takes is not kept a second time.
-        readers: list[Reader] = [self._tracebacks, self._anchored, *self._others]
+        readers: list[LineReader] = [self._tracebacks, self._anchored, *self._others]
         readers += [self._error_lines] * is_a_file
         self.scanner = Scanner(readers, splitter, first_line)
 
@@ -115,11 +115,9 @@ class PartReader:
         facts.sort(key=lambda fact: fact.origin.line or float("inf"))
         if exceptions.dropped:
             count = wording.count(exceptions.dropped, "exception")
-            gaps.append(f"{count} between its first and its last ones were not kept")
+            gaps.append(f"{count} from the middle of the log were not kept")
         if exceptions.cut_at:
-            gaps.append(
-                f"the traceback at line {exceptions.cut_at} is cut short; its end names the error"
-            )
+            gaps.append(f"the traceback at line {exceptions.cut_at} is cut short before its error")
         return LogPart(self._first_line, facts, bool(self._tail and self._tail.has_steps), pairs)
 
 

@@ -41,7 +41,7 @@ class LogLine:
 LookBack = Callable[[], Iterator[LogLine]]
 
 
-class Reader(Protocol):
+class LineReader(Protocol):
     """Reads one kind of text from one log, in bounded memory however long the log is."""
 
     triggers: tuple[Trigger, ...]  # a reader that has seen enough empties this

@@ -21,7 +21,7 @@ FUNCTION = r"(?:function:?|for) '(?P<name>[^']+)' \((?P<file>.+?):(?P<line>\d{1,
 REASON = r"(?:last reason:|reasons:|guard failure(?:\(s\)|s):|(?:^|\s)- ) *(?:\d+/\d+: )?(\S.*)"
 
 
-class Recompiles:
+class RecompileLines:
     triggers: tuple[Trigger, ...] = (
         Trigger(("dynamo hit config.", "hit recompilation cache limit", "Recompiling function ")),
     )

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from torchmedic.sources.text.line_splitting import Splitter
-from torchmedic.sources.text.reader import LogLine, Reader
+from torchmedic.sources.text.reader import LineReader, LogLine
 from torchmedic.sources.text.search import Hit
 
 MAX_LINE = 16_384  # bytes; of a longer line, the start and the parts around triggers are read
@@ -17,7 +17,7 @@ _LINE_END = re.compile(rb"\r*\n|\r+")
 
 
 class Scanner:
-    def __init__(self, readers: Sequence[Reader], splitter: Splitter, number: int) -> None:
+    def __init__(self, readers: Sequence[LineReader], splitter: Splitter, number: int) -> None:
         self.triggers = tuple(reader.triggers for reader in readers)
         self._readers = readers
         self._splitter = splitter
@@ -100,7 +100,7 @@ def _line_feeds(block: bytes, start: int, end: int) -> int:
     return end - start - len(block[start:end].replace(b"\n", b""))
 
 
-def _wants(reader: Reader, line: LogLine) -> bool:
+def _wants(reader: LineReader, line: LogLine) -> bool:
     return any(literal in line.text for trigger in reader.triggers for literal in trigger.literals)
 
 

@@ -26,7 +26,7 @@ MAX_LOST = 0.1  # of the kernels; a few are always still queued when the profile
 MAX_UNACCOUNTED = 0.1  # of the time
 PROFILER_OWN_CALLS = 2  # it waits for the GPU as it starts and stops, whatever the job uses
 MIN_EVENT_SHARE = 0.2  # of the host's events; whole traces skip some numbers too
-NO_IDLE_WARNINGS = "time that looks idle may not have been, and is not judged"
+NO_IDLE_WARNINGS = "its idle time is unreliable, and is not judged"
 
 
 def evidence_of(chunks: Iterable[bytes], source: str, options: ReadOptions) -> Evidence:
@@ -93,7 +93,7 @@ def _timings(host: HostActivity, steps: Steps, stream: EventStream, gaps: list[s
         gaps.append("it lacks the GPU's activity, so its times are the host's")
     if not steps.marked:
         advice = "; call `prof.step()` under a `schedule`" * (not stream.cut_short)
-        gaps.append(f"it marks no steps, so it counts as one{advice}")
+        gaps.append(f"it marks no steps, so the whole trace counts as one step{advice}")
     if len({thread.process for thread in host.threads if thread.roles[Role.STEP]}) > 1:
         complete = False
         gaps.append("it merges several processes, whose GPUs count as one; give a file for each")

@@ -20,7 +20,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from torchmedic.experiments.sandbox.guard import calls, escapes, shared_objects, signals
-from torchmedic.experiments.sandbox.guard.calls import Call, Denied, Target
+from torchmedic.experiments.sandbox.guard.calls import Denied, Syscall, Target
 from torchmedic.experiments.sandbox.guard.shared_objects import SharedObjects
 from torchmedic.experiments.sandbox.guard.sockets import Sockets
 
@@ -42,7 +42,7 @@ class Guard:
     ) -> None:
         self._job = 0  # the process id of the launcher, which becomes the job
         self._sockets = Sockets(network, [scratch, *shared])
-        self._checks: dict[str, Callable[[Call], None]] = {
+        self._checks: dict[str, Callable[[Syscall], None]] = {
             "execve": lambda call: escapes.check_program(call, network),
             **dict.fromkeys(self._sockets.calls, self._sockets.check),
             **dict.fromkeys(signals.CALLS, lambda call: signals.check(call, self._job, scratch)),
@@ -106,7 +106,7 @@ class Guard:
         request = bytearray(_REQUEST.size)
         fcntl.ioctl(listener, _RECEIVE, request)
         cookie, pid, number, *arguments = _REQUEST.unpack(request)
-        call = Call(self._names[number], pid, tuple(arguments))
+        call = Syscall(self._names[number], pid, tuple(arguments))
         error, flags = 0, 0
         try:
             self._checks[call.name](call)

@@ -95,7 +95,7 @@ class Denied(Exception):
 
 
 @dataclass(frozen=True)
-class Call:
+class Syscall:
     name: str
     pid: int
     arguments: tuple[int, ...]

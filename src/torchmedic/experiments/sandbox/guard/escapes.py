@@ -8,7 +8,7 @@ import re
 
 import psutil
 
-from torchmedic.experiments.sandbox.guard.calls import Call, Denied
+from torchmedic.experiments.sandbox.guard.calls import Denied, Syscall
 from torchmedic.probe.redirect import escape_refusal
 
 # mpirun, deepspeed and submitit reach other machines through one of these.
@@ -29,7 +29,7 @@ _RAY_REMOTE = r"(?:^|/)ray (?:job submit|submit|exec|up|attach)\b"
 _SEVERAL_MACHINES = r" (--(?:nnodes|num[-_]machines)[= ](?:[2-9]|[1-9]\d+))\b"
 
 
-def check_program(call: Call, network: bool) -> None:
+def check_program(call: Syscall, network: bool) -> None:
     path = call.absolute(call.string(call.arguments[0]))
     if not call.sees(path):  # a search of PATH tries each folder
         return
@@ -49,6 +49,6 @@ def check_socket(path: str) -> None:
         raise Denied(errno.ECONNREFUSED, refusal=escape_refusal(daemon))
 
 
-def _is_ssh_copy(call: Call, name: str) -> bool:
+def _is_ssh_copy(call: Syscall, name: str) -> bool:
     """Whether this is ssh copying files, which starts no task and only uses the network."""
     return name == "ssh" and psutil.Process(call.pid).name() in _COPY_OVER_SSH

@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchmedic.experiments.sandbox.guard.calls import AT_CWD, Call, Denied, Target, is_within
+from torchmedic.experiments.sandbox.guard.calls import AT_CWD, Denied, Syscall, Target, is_within
 
 _FOLDERS = ("/dev/shm", "/dev/mqueue", "/dev/hugepages")
 # Where each call has its paths. In the first kind, a folder's descriptor stands before each.
@@ -44,7 +44,7 @@ class SharedObjects:
         self._launched = time.time()
         self._keys = {name: _keys(name.removesuffix("get")) for name in _SYSTEM_V}
 
-    def check(self, call: Call) -> None:
+    def check(self, call: Syscall) -> None:
         if call.name in _SYSTEM_V:
             if (key := call.integer(0)) in self._keys[call.name]:
                 raise _denied(f"the System V object with key {key}")
@@ -55,7 +55,7 @@ class SharedObjects:
                 for position in _PATHS[call.name]:
                     self._check_path(call, position)
 
-    def _check_path(self, call: Call, position: int) -> None:
+    def _check_path(self, call: Syscall, position: int) -> None:
         folder = call.integer(position - 1) if call.name in _AT_PATHS else AT_CWD
         path = call.absolute(call.string(call.arguments[position]), folder)
         if is_within(path, ("/proc", "/dev/fd", "/dev/stdin", "/dev/stdout", "/dev/stderr")):

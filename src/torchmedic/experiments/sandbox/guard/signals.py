@@ -10,13 +10,13 @@ from pathlib import Path
 
 import psutil
 
-from torchmedic.experiments.sandbox.guard.calls import Call, Denied
+from torchmedic.experiments.sandbox.guard.calls import Denied, Syscall
 from torchmedic.probe.redirect import PLAN
 
 CALLS = ("kill", "pidfd_send_signal")
 
 
-def check(call: Call, job: int, scratch: str) -> None:
+def check(call: Syscall, job: int, scratch: str) -> None:
     """Drops a signal to a process outside the job. To the sender it seems to succeed."""
     target = call.integer(0)
     if call.integer(1) == 0:  # only asks whether it is there

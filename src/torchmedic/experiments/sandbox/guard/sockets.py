@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from torchmedic.experiments.sandbox.guard import escapes
-from torchmedic.experiments.sandbox.guard.calls import Call, Denied, Target, is_within
+from torchmedic.experiments.sandbox.guard.calls import Denied, Syscall, Target, is_within
 from torchmedic.probe.redirect import GUARD_ADDRESS, GUARD_ANSWER
 
 Address = IPv4Address | IPv6Address
@@ -55,7 +55,7 @@ class Sockets:
         if not network:
             self.calls += ["sendto", "sendmsg", "sendmmsg"]
 
-    def check(self, call: Call) -> None:
+    def check(self, call: Syscall) -> None:
         if call.name in ("bind", "listen"):
             self._remember(call)
         for address in _addresses(call):
@@ -70,10 +70,10 @@ class Sockets:
             elif family not in (socket.AF_UNSPEC, socket.AF_NETLINK):
                 raise Denied(errno.ENETUNREACH, Target(f"a socket of family {family}"))
 
-    def _remember(self, call: Call) -> None:
+    def _remember(self, call: Syscall) -> None:
         self._own_inodes.add(str(os.stat(_descriptor(call)).st_ino))
 
-    def _check_unix(self, call: Call, name: bytes) -> None:
+    def _check_unix(self, call: Syscall, name: bytes) -> None:
         if name[:1] in (b"", b"\0"):
             if call.name != "bind":
                 self._check_abstract(call, name)
@@ -91,7 +91,7 @@ class Sockets:
                 target = None if is_within(real, _SYSTEM_LOGS) else Target(path)
                 raise Denied(errno.ECONNREFUSED, target)
 
-    def _check_abstract(self, call: Call, name: bytes) -> None:
+    def _check_abstract(self, call: Syscall, name: bytes) -> None:
         if name == GUARD_ADDRESS:
             raise Denied(GUARD_ANSWER)
         shown = os.fsdecode(name.replace(b"\0", b"@"))
@@ -101,7 +101,7 @@ class Sockets:
             if inodes and not inodes & self._own_inodes:
                 raise Denied(errno.ECONNREFUSED, Target(shown.rstrip("@")))
 
-    def _check_inet(self, call: Call, host: Address, port: int) -> None:
+    def _check_inet(self, call: Syscall, host: Address, port: int) -> None:
         if port == _DNS_PORT and host in self._name_servers:
             return
         target = Target(f"{host}:{port}" if host.version == 4 else f"[{host}]:{port}")
@@ -120,11 +120,11 @@ class Sockets:
             raise Denied(errno.ECONNREFUSED)
 
 
-def _descriptor(call: Call) -> str:
+def _descriptor(call: Syscall) -> str:
     return f"/proc/{call.pid}/fd/{call.integer(0)}"
 
 
-def _addresses(call: Call) -> list[bytes]:
+def _addresses(call: Syscall) -> list[bytes]:
     arguments = call.arguments
     places: list[tuple[int, ...]] = []
     if call.name in ("bind", "connect"):
@@ -138,7 +138,7 @@ def _addresses(call: Call) -> list[bytes]:
     return [call.read(at, min(size, _MAX_ADDRESS_BYTES)) for at, size in places if at and size > 0]
 
 
-def _receivers(call: Call, protocol: str, host: Address, port: int) -> Iterator[str]:
+def _receivers(call: Syscall, protocol: str, host: Address, port: int) -> Iterator[str]:
     """Yields the inodes of the sockets that may receive what is sent to this address."""
     for row in (*_table(call, protocol), *_table(call, f"{protocol}6")):
         if row[1].endswith(f":{port:04X}") and (protocol == "udp" or row[3] == _LISTENING):
@@ -148,7 +148,7 @@ def _receivers(call: Call, protocol: str, host: Address, port: int) -> Iterator[
                 yield row[9]
 
 
-def _table(call: Call, name: str, columns: int = 11) -> list[list[str]]:
+def _table(call: Syscall, name: str, columns: int = 11) -> list[list[str]]:
     try:
         text = os.fsdecode(Path(f"/proc/{call.pid}/net/{name}").read_bytes())
     except FileNotFoundError:  # a kernel without IPv6

@@ -36,7 +36,7 @@ def main(kind: str, scratch: str, guard: str, *rest: str) -> int:
 
 
 def _variables_as_given() -> dict[bytes, bytes]:
-    """In the C locale Python adds LC_CTYPE to `os.environ`."""
+    """Returns the original variables: in the C locale Python adds LC_CTYPE to `os.environ`."""
     with open("/proc/self/environ", "rb") as file:
         entries = [entry.partition(b"=") for entry in file.read().split(b"\0")]
     return {name: value for name, _, value in entries if name}

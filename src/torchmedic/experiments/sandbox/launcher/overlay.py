@@ -28,7 +28,7 @@ def confine(scratch: str, writable: Sequence[str], command: Sequence[str]) -> No
     likely = foreign.likely_folders(command)
     foreign_entries = foreign.entries(likely)
     namespace.enter()
-    view = _View(os.path.join(scratch, "layers"), [*likely, scratch], foreign_entries)
+    view = _OverlayRoot(os.path.join(scratch, "layers"), [*likely, scratch], foreign_entries)
     view.show("/", writable_mount=True)
     view.cover_shown(directory)
     for folder in _KERNEL_FOLDERS:
@@ -48,7 +48,7 @@ def confine(scratch: str, writable: Sequence[str], command: Sequence[str]) -> No
     os.chdir(directory)
 
 
-class _View:
+class _OverlayRoot:
     def __init__(self, layers: str, likely: Sequence[str], foreign_entries: Sequence[str]) -> None:
         self.layers = layers
         self.root = os.path.join(layers, "root")

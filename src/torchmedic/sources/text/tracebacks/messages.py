@@ -87,7 +87,7 @@ class MessageBuilder:
     def __init__(
         self, first: str, indent: int, line: str, word_wrapped: bool = False, wrap_width: int = 0
     ) -> None:
-        """`line` is the whole line that `first` ends; `wrap_width` the width, if known."""
+        """Starts a message with `first`, the end of `line`. `wrap_width` is 0 if unknown."""
         self._wrap_width = wrap_width
         self.text = first
         self._indent = indent
