@@ -48,10 +48,10 @@ def test_a_full_disk_that_the_job_does_not_write_to_is_no_failure():
 def test_an_input_output_error_is_a_loss_except_on_a_terminal(monkeypatch):
     monkeypatch.setattr(relay_process, "deliver", lambda data, _: (errno.EIO, len(data)))
     with open("log", "w") as log:
-        target = relay_process.Target(log.fileno(), 2)
+        target = relay_process.Destination(log.fileno(), 2)
         assert target.write(b"loss") and (target.error, target.lost_bytes) == (errno.EIO, 4)
     ends = os.openpty()
-    target = relay_process.Target(ends[1], 2)
+    target = relay_process.Destination(ends[1], 2)
     assert not target.write(b"loss") and not target.error
     for end in ends:
         os.close(end)
