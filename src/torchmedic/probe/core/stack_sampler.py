@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 from .. import TRIAL
 from . import threads
-from .session import current_session
+from .session import SessionState, current_session
 from .watcher import Watcher
 
 # Each look takes the GIL from the job, so they get rarer: an older run has had enough of them.
@@ -26,6 +26,16 @@ class StackSample(NamedTuple):
     now: float
     seconds: float  # since the previous one
     interval: float  # the usual time between two
+
+
+class SamplingPause(SessionState):
+    """`profile` pauses the counting of samples while its tracer slows Python down tenfold.
+
+    In those steps a healthy dataset would seem to starve the job.
+    """
+
+    active = False
+    steps = 0  # that passed during pauses
 
 
 class Listener(Protocol):

@@ -19,8 +19,8 @@ from torch.utils.data import dataloader
 from ...core import device_values, optimizers
 from ...core.session import current_session
 from ...core.sheet import call_after
+from ...core.stack_sampler import SamplingPause
 from ...core.watcher import Watcher
-from ...watchers.waste.tally import blinds
 from ..trial import finish
 from . import shares, trace
 from .attribution import Attribution
@@ -73,21 +73,21 @@ class Session:
         _announce(f"recording {_steps(self._wanted)}")
         self._loaders.count_anew()
         recording = self._recording = Recording(self._clock)
-        guard = recording.watcher.guard
-        self._starting = blinds.down = True
+        guard, pause = recording.watcher.guard, SamplingPause.current()
+        self._starting = pause.active = True
         guard(recording.start)(not self._job_profiles)
         self._starting = False
         self._clock.lap()
         for _ in range(self._wanted):
             yield
-            blinds.steps += blinds.down
+            pause.steps += pause.active
             if recording.on:
                 self._recorded.append(self._step)
                 guard(recording.step_ended)()
                 self._clock.lap()
-            blinds.down = recording.on and not self._is_undisturbed(recording)
+            pause.active = recording.on and not self._is_undisturbed(recording)
         self._stop_recording()
-        blinds.down = False
+        pause.active = False
         settling, timed = _agreed(self._steps_to_time(recording))
         for kind in recording.models:
             self._clock.follow(kind, "__call__", FORWARD)

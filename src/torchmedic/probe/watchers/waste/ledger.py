@@ -23,7 +23,7 @@ from .crews import Crews
 from .overlap import Overlap
 from .printing import Printing
 from .reads import Reads
-from .tally import Tally, blinds
+from .tally import Tally
 
 FIRST_WRITE, WRITE_SHARE, LONGEST_WRITE_INTERVAL = 0.5, 0.2, 60.0
 MIN_SHARE = 0.03  # less is not written down
@@ -154,7 +154,7 @@ class Ledger:
         steps, events = (
             late - early for late, early in zip(self._latest, self._first, strict=True)
         )
-        seen = max(steps - blinds.steps, 0)
+        seen = max(steps - stack_sampler.SamplingPause.current().steps, 0)
         return {
             "seconds": seconds,
             "steps": seen,

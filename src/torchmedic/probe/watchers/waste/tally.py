@@ -5,30 +5,20 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import Any
 
+from ...core.stack_sampler import SamplingPause
+
 Key = tuple[str, Any]  # what is counted, and where or for whom
-
-
-class Blinds:
-    """A profile lowers these while its tracer slows Python down tenfold.
-
-    In those steps a healthy dataset would seem to starve the job.
-    """
-
-    down = False
-    steps = 0  # that passed unseen
-
-
-blinds = Blinds()
 
 
 class Tally:
     def __init__(self) -> None:
+        self._pause = SamplingPause.current()
         self._pending: defaultdict[Key, float] = defaultdict(float)
         self._kept: defaultdict[Key, float] = defaultdict(float)
 
     def add(self, what: str, amount: float, where: object = None) -> None:
         """Any thread may call this. A race with `commit` loses one amount at most."""
-        if not blinds.down:
+        if not self._pause.active:
             self._pending[what, where] += amount
 
     def commit(self) -> None:
