@@ -8,6 +8,7 @@ from .base import Frame, Layer, Value
 from .record import Record
 
 SampleId = int | str  # an index into the underlying dataset, or a key
+RangeKind = Literal["label", "embedding", "position", "index", "probability"]
 
 
 class FieldStats(Record):
@@ -24,7 +25,7 @@ class FieldStats(Record):
 class OutOfRange(Record):
     """Values that lie outside the range that an operation takes."""
 
-    kind: Literal["label", "embedding", "position", "index", "probability"]
+    kind: RangeKind
     operand: Value
     limit: int  # the number of classes, rows or positions; 1 for a probability
     values: tuple[int | float | str, ...] = ()  # a few distinct offenders; "nan" for NaN
