@@ -1,5 +1,13 @@
-"""The job's models, and which layer owns each parameter. It keeps none of them alive.
+"""Arranges the job's modules into models, gives each its path, and finds each parameter's layer.
 
+    tree = ModuleTree(modules)      # any modules: their children are found too
+    tree.path(module)               # "encoder.0.fc", and "" for a model or an unknown module
+    tree.layer(module)              # the `Layer` to put in a fact
+    tree.modules()                  # all of them but the wrappers, the largest model's first
+    tree.owner(parameter)           # a `ModuleNode`, with its `module`, `path` and `root`
+
+Paths are those of `named_modules()`, without the names that `WRAPPERS` add. A wrapper has the
+path of the module that it wraps. A tree runs none of the job's code and keeps nothing alive.
 Parameters go by `id`: a weak reference to one would make `torch.utils.swap_tensors` refuse it.
 """
 
@@ -14,41 +22,83 @@ from torch import nn
 
 from ..core.modules import Modules
 from ..core.own_code import frame_at
+from ..schema.base import Layer
 
-Record = dict[str, Any]
-MAX_NAMED = 8
-# A wrapper's mode says nothing of its model's, and users leave its name out of a path.
-_WRAPPERS = ("DistributedDataParallel", "DataParallel", "OptimizedModule")
+MAX_LAYERS_IN_FACT = 8
+# The child that each one wraps. A wrapper's mode says nothing of that child's.
+WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+}
 # Under these the parameters that compute are not those that the optimizer holds.
 _SHARDERS = ("torch.distributed.fsdp", "torch.distributed._composable", "deepspeed", "fairscale")
 
 
-def own_parameters(module: Any) -> list[tuple[str, Any]]:
-    held = vars(module).get("_parameters")
-    return [(name, p) for name, p in held.items() if p is not None] if held else []
+def _registered(module: Any, table: str) -> dict[str, Any]:
+    """A look-up in ZeRO-3's table would gather the weight. A scripted module's is not a dict."""
+    held = vars(module).get(table, {})
+    return dict(dict.items(held) if isinstance(held, dict) else held.items())
 
 
-def children(module: Any) -> list[tuple[str, Any]]:
-    held = vars(module).get("_modules")
-    return [(name, child) for name, child in held.items() if child is not None] if held else []
+def own_parameters(module: Any) -> dict[str, Any]:
+    """The module's parameters by name, without its children's."""
+    return {name: p for name, p in _registered(module, "_parameters").items() if p is not None}
+
+
+def children(module: Any) -> dict[str, Any]:
+    return {name: m for name, m in _registered(module, "_modules").items() if m is not None}
+
+
+def unwrapped(module: Any) -> Any:
+    """The module inside any `WRAPPERS`."""
+    name = WRAPPERS.get(type(module).__name__)
+    inner = children(module).get(name) if name else None
+    return module if inner is None else unwrapped(inner)
 
 
 def definition_of(module: Any) -> tuple[object, ...]:
+    """A key that is the same for all the modules that one line of code builds."""
     return type(module).__name__, Modules.current().built.get(module)
 
 
-class Layer:
-    """A module, at its place in a model."""
+def named_modules(module: Any) -> list[tuple[str, Any]]:
+    """Like `module.named_modules()`, but without the wrappers."""
+    return list(_walk(module, "", set()))
+
+
+def _walk(module: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    module = unwrapped(module)
+    if id(module) not in seen:
+        seen.add(id(module))
+        yield path, module
+        for name, child in children(module).items():
+            yield from _walk(child, f"{path}.{name}" if path else name, seen)
+
+
+def _as_layer(module: Any, path: str) -> Layer:
+    arguments = ""
+    if type(module).__module__.startswith("torch.nn.modules."):  # another's may do anything
+        copy = object.__new__(type(module))
+        vars(copy).update(vars(module), _parameters=_registered(module, "_parameters"))
+        arguments = copy.extra_repr()
+    built = frame_at(Modules.current().built.get(module))
+    return Layer(path=path, kind=type(module).__name__, arguments=arguments, built=built)
+
+
+class ModuleNode:
+    """A module at its place in a model. `module` is None once the job has dropped it."""
 
     __slots__ = ("_module", "kind", "members", "parent", "path", "root")
 
-    def __init__(self, module: nn.Module, path: str, parent: Layer | None) -> None:
+    def __init__(self, module: nn.Module, path: str, parent: ModuleNode | None) -> None:
         self._module = weakref.ref(module)
         self.kind = type(module).__name__
         self.path = path
         self.parent = parent
-        self.root: Layer = parent.root if parent else self
-        self.members: list[Layer] = []  # of a root: its layers, itself first
+        self.root: ModuleNode = parent.root if parent else self
+        self.members: list[ModuleNode] = []  # of a root: the model's nodes, itself first
 
     @property
     def module(self) -> Any:
@@ -60,102 +110,100 @@ class Layer:
 
     @property
     def definition(self) -> tuple[object, ...]:
-        """The same for the layers that one line of code builds."""
         return definition_of(self.module) if self.module is not None else ()
 
-    def lineage(self) -> list[Layer]:
-        """From the root down to this layer."""
-        return [*self.parent.lineage(), self] if self.parent else [self]
+    def from_root(self) -> list[ModuleNode]:
+        """The nodes from the root down to this one."""
+        return [*self.parent.from_root(), self] if self.parent else [self]
 
-    def living(self) -> list[Layer]:
-        return [layer for layer in self.members if layer.module is not None]
+    def living(self) -> list[ModuleNode]:
+        return [node for node in self.members if node.module is not None]
 
-    def record(self) -> Record:
-        module = self.module
-        stock = type(module).__module__.startswith("torch.nn.")  # others' `extra_repr` is code
-        return {
-            "path": self.path,
-            "kind": self.kind,
-            "arguments": module.extra_repr() if stock else "",
-            "built": frame_at(Modules.current().built.get(module)),
-        }
+    def modules(self) -> list[Any]:
+        """This module and all below it, as they are now."""
+        return [] if self.module is None else [each for _, each in named_modules(self.module)]
+
+    def has_only(self, parameters: Collection[int]) -> bool:
+        """Whether every parameter in this module or below it has one of these ids."""
+        return all(id(p) in parameters for m in self.modules() for p in own_parameters(m).values())
+
+    def layer(self) -> Layer:
+        return _as_layer(self.module, self.path)
 
 
-class Census:
-    def __init__(self, trained: Collection[int]) -> None:
-        """A layer that is in several models counts to the one with most `trained` parameters."""
-        self.layers: dict[int, Layer] = {}
-        self.models: list[Layer] = []
-        self._owners: dict[int, tuple[Layer, str]] = {}
-        found = [*Modules.current().built.subjects(), *Modules.current().copies.subjects()]
-        self.sharded = any(kind.__module__.startswith(_SHARDERS) for kind in set(map(type, found)))
-        models = [module for module in found if type(module).__name__ not in _WRAPPERS]
-        inner = {id(child) for module in models for _, child in children(module)}
-        trees = [list(_walk(module, "", set())) for module in models if id(module) not in inner]
+class ModuleTree:
+    """A module that is in several models belongs to the one that has most `trained` parameters,
+    and then to the largest. `trained` holds ids.
+    """
 
-        def weight(tree: list[tuple[str, Any]]) -> tuple[int, int]:
-            held = (id(p) in trained for _, module in tree for _, p in own_parameters(module))
-            return sum(held), len(tree)
+    def __init__(self, modules: Iterable[Any], trained: Collection[int] = ()) -> None:
+        self.nodes: dict[int, ModuleNode] = {}  # by the module's id
+        self.models: list[ModuleNode] = []
+        self._owners: dict[int, tuple[ModuleNode, str]] = {}
+        given = list(modules)
+        self.is_sharded = any(kind.__module__.startswith(_SHARDERS) for kind in map(type, given))
+        found = {id(module): module for module in map(unwrapped, given)}
+        inner = {id(unwrapped(child)) for m in found.values() for child in children(m).values()}
 
-        for tree in sorted(trees, key=weight, reverse=True):
-            self._enter(tree)
+        def size(model: list[tuple[str, Any]]) -> tuple[int, int]:
+            held = (p for _, module in model for p in own_parameters(module).values())
+            return sum(id(p) in trained for p in held), len(model)
 
-    def _enter(self, tree: list[tuple[str, Any]]) -> None:
+        models = (named_modules(module) for key, module in found.items() if key not in inner)
+        for model in sorted(models, key=size, reverse=True):
+            self._add(model)
+
+    def _add(self, model: list[tuple[str, Any]]) -> None:
         root = None
-        by_path: dict[str, Layer] = {}
-        for path, module in tree:
-            if id(module) not in self.layers:
+        by_path: dict[str, ModuleNode] = {}
+        for path, module in model:
+            if id(module) not in self.nodes:
                 parent = by_path.get(path.rpartition(".")[0], root)
-                layer = by_path[path] = self.layers[id(module)] = Layer(module, path, parent)
-                root = layer.root
-                root.members.append(layer)
-                for name, parameter in own_parameters(module):
-                    self._owners.setdefault(id(parameter), (layer, name))
+                node = by_path[path] = self.nodes[id(module)] = ModuleNode(module, path, parent)
+                root = node.root
+                root.members.append(node)
+                for name, parameter in own_parameters(module).items():
+                    self._owners.setdefault(id(parameter), (node, name))
         if root:
             self.models.append(root)
 
-    def owner(self, parameter: Any) -> Layer | None:
-        layer, name = self._owners.get(id(parameter), (None, ""))
-        module = layer and layer.module
-        held = {} if module is None else vars(module).get("_parameters", {})
-        # ZeRO-3's own look-up would gather the weight. A scripted module's is not a dict.
-        found = dict.get(held if isinstance(held, dict) else dict(held.items()), name)
-        return layer if found is parameter else None
+    def node(self, module: Any) -> ModuleNode | None:
+        return self.nodes.get(id(unwrapped(module)))
 
-    def models_of(self, parameters: Iterable[int]) -> set[Layer]:
+    def path(self, module: Any) -> str:
+        node = self.node(module)
+        return node.path if node else ""
+
+    def layer(self, module: Any) -> Layer:
+        """Describe any module, with the path that it has here."""
+        return _as_layer(module, self.path(module))
+
+    def modules(self) -> list[Any]:
+        return [node.module for model in self.models for node in model.living()]
+
+    def owner(self, parameter: Any) -> ModuleNode | None:
+        """The first layer that held this parameter, if it still does."""
+        node, name = self._owners.get(id(parameter), (None, ""))
+        if node is None or node.module is None:
+            return None
+        return node if _registered(node.module, "_parameters").get(name) is parameter else None
+
+    def models_of(self, parameters: Iterable[int]) -> set[ModuleNode]:
+        """The models that hold the parameters with these ids."""
         return {self._owners[each][0].root for each in parameters if each in self._owners}
 
-    def name(self, parameter: Any) -> str:
-        layer, name = self._owners.get(id(parameter), (None, ""))
-        return f"{layer.path}.{name}".lstrip(".") if layer else ""
-
-    def parts(self, parameters: Iterable[Any]) -> dict[Layer, list[Any]]:
-        """These parameters, by the largest parts of their models that have no others."""
+    def parts(self, parameters: Iterable[Any]) -> dict[ModuleNode, list[Any]]:
+        """Group these parameters by the largest parts of their models that have no others."""
         given = list(parameters)
-        is_whole = functools.cache(functools.partial(has_only, chosen=set(map(id, given))))
-        found: dict[Layer, list[Any]] = {}
+        chosen = set(map(id, given))
+        is_whole = functools.cache(lambda node: node.has_only(chosen))
+        found: dict[ModuleNode, list[Any]] = {}
         for parameter in given:
             if owner := self.owner(parameter):
-                part = next(filter(is_whole, owner.lineage()), owner)
+                part = next(filter(is_whole, owner.from_root()), owner)
                 found.setdefault(part, []).append(parameter)
         return found
 
-    def records(self, parameters: Iterable[Any]) -> list[Record]:
-        return [layer.record() for layer in list(self.parts(parameters))[:MAX_NAMED]]
-
-
-def modules_in(layer: Layer) -> Iterator[Any]:
-    tree = () if layer.module is None else _walk(layer.module, "", set())
-    return (module for _, module in tree)
-
-
-def has_only(layer: Layer, chosen: set[int]) -> bool:
-    return all(id(p) in chosen for module in modules_in(layer) for _, p in own_parameters(module))
-
-
-def _walk(module: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    if id(module) not in seen:
-        seen.add(id(module))
-        yield path, module
-        for name, child in children(module):
-            yield from _walk(child, f"{path}.{name}" if path else name, seen)
+    def layers_of(self, parameters: Iterable[Any]) -> tuple[Layer, ...]:
+        """Describe the first few `parts` of these parameters."""
+        return tuple(node.layer() for node in list(self.parts(parameters))[:MAX_LAYERS_IN_FACT])

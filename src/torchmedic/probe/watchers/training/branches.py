@@ -17,8 +17,8 @@ from ...core import optimizers
 from ...core.optimizers import OptimizerState
 from ...core.own_code import Site, frame_at
 from ...core.side_table import SideTable
-from ...introspect.module_tree import Layer, Record, has_only, modules_in
 from . import values
+from .census import Layer, Record, has_only, modules_in
 from .check import Backward, Check, Step
 from .trail import Call, Trail
 

@@ -17,7 +17,7 @@ from ...core.own_code import Site, frame_at, site_of
 from ...core.session import current_session
 from ...core.sheet import Sheet
 from ...introspect.autograd_graph import Graph, Node, ancestors
-from ...introspect.module_tree import Census, Record
+from .census import Census, Record
 from .trail import Trail
 
 if TYPE_CHECKING:

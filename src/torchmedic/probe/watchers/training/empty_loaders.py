@@ -15,8 +15,8 @@ from ...core.own_code import Site, frame_at, site_of
 from ...core.session import current_session
 from ...core.sheet import Sheet
 from ...introspect import datasets
-from ...introspect.module_tree import Census, Record
 from . import switches
+from .census import Census, Record
 from .check import MAX_FACTS, Check
 
 ENDLESS_EPOCHS = 200  # `while step < total` around an empty loader never ends

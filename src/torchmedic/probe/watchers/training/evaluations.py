@@ -20,8 +20,8 @@ from ...core import optimizers
 from ...core.own_code import Site, frame_at, is_own, site_of
 from ...core.session import current_session
 from ...introspect.frame_tracer import DROPOUT_CALLS, MODULE_CALL
-from ...introspect.module_tree import Layer, Record, definition_of
 from . import attention, switches
+from .census import Layer, Record, definition_of
 from .check import Check
 from .modes import is_dropout
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from ...core.own_code import frame_at
 from ...core.session import current_session
-from ...introspect.module_tree import Layer, Record
 from . import values
+from .census import Layer, Record
 from .check import Backward, Check, Step
 
 STEPS_TO_CONVICT = 3

@@ -23,9 +23,9 @@ from ...core.sheet import call_after
 from ...core.watcher import Watcher
 from ...introspect.autograd_graph import Graph
 from ...introspect.frame_tracer import Tracer
-from ...introspect.module_tree import Census
 from .branches import Branches
 from .broadcasts import Broadcasts
+from .census import Census
 from .check import Backward, Check, Step, is_recorded
 from .evaluations import Evaluations
 from .frozen import Frozen

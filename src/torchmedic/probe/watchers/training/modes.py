@@ -16,8 +16,8 @@ from ...core.optimizers import OptimizerState
 from ...core.own_code import frame_at
 from ...core.session import current_session
 from ...core.side_table import SideTable
-from ...introspect.module_tree import MAX_NAMED, Layer, Record, own_parameters
 from . import Switched, switches
+from .census import MAX_NAMED, Layer, Record, own_parameters
 from .check import Backward, Check, Step
 
 STEPS_TO_CONVICT = 2

@@ -18,8 +18,8 @@ from ...core.own_code import frame_at
 from ...core.session import current_session
 from ...core.side_table import SideTable
 from ...introspect import autograd_graph as graphs
-from ...introspect.module_tree import Census, Layer, Record, children, own_parameters
 from . import values
+from .census import Census, Layer, Record, children, own_parameters
 from .check import MAX_FACTS, Backward, Check, Step
 
 STEPS_TO_CONVICT = 3  # with no change in the values

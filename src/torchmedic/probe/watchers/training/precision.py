@@ -8,8 +8,8 @@ import torch
 
 from ...core.own_code import Site, frame_at
 from ...introspect import autograd_graph as graphs
-from ...introspect.module_tree import Record
 from . import scalers
+from .census import Record
 from .check import Backward, Check, Step
 from .trail import Scaling
 

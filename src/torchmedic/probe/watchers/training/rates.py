@@ -13,8 +13,8 @@ from ...core.own_code import Site
 from ...core.session import current_session
 from ...core.sheet import call_after
 from ...core.side_table import SideTable
-from ...introspect.module_tree import Record
 from . import values
+from .census import Record
 from .check import Check, is_preflight
 
 ZERO = 1e-12  # no float32 weight moves by less

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...core.own_code import frame_at
-from ...introspect.module_tree import Layer
+from .census import Layer
 from .check import Backward, Check
 
 # A layer with no inputs may stand for a group of features that this dataset lacks.

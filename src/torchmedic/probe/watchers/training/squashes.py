@@ -11,7 +11,7 @@ import torch
 from ...core.own_code import frame_at
 from ...introspect import autograd_graph as graphs
 from ...introspect.autograd_graph import MOVES, Graph, Node, kind
-from ...introspect.module_tree import Layer, Record
+from .census import Layer, Record
 from .check import MAX_FACTS, Backward, Check
 from .trail import Logits, Trail
 

@@ -14,8 +14,8 @@ from ...core.optimizers import OptimizerState
 from ...core.own_code import frame_at, site_of
 from ...core.side_table import SideTable
 from ...introspect import autograd_graph as graphs
-from ...introspect.module_tree import Layer, own_parameters
 from . import values
+from .census import Layer, own_parameters
 from .check import Backward, Check, Step
 from .orphans import INITIALISED
 from .rates import rates_of
