@@ -73,7 +73,8 @@ def test_no_rules_anchors_hide_a_match_of_its_patterns(monkeypatch):
         return possible(given, folded)
 
     monkeypatch.setattr(error_matches, "_possible", record)
-    judge(Evidence([Line(text="nothing known")]), Settings())
+    for fact in (Line(text="nothing known"), Raised(type="KeyError", message="1")):
+        judge(Evidence([fact]), Settings())
     assert any(isinstance(each, error_matches.AnchoredPattern) for each in patterns)
     unanchored = [
         each.regex

@@ -54,7 +54,10 @@ class AnchoredPattern(NamedTuple):
 
 
 def anchored(anchors: tuple[str, ...], *patterns: str) -> list[AnchoredPattern]:
-    """Pair the patterns with words of which every match holds one, in any case."""
+    """Spare compiling and trying the patterns on a text that holds none of these words.
+
+    Every match must hold one of them, in upper or lower case; a test checks that.
+    """
     return [AnchoredPattern(anchors, pattern) for pattern in patterns]
 
 

@@ -17,7 +17,7 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.memory.sizes import size_of
 from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
@@ -64,6 +64,11 @@ FIRST_BYTES = {
         "Unpack it, and load the file inside.",
     ),
 }
+ANCHORS = (
+    *("PytorchStreamReader", "central directory", "EOF", "storage", "incomplete", "header"),
+    *("load key", "Unsupported operand", "git-lfs", "pickl", "[Errno 22]"),
+    *("UnicodeDecodeError", "BadZipFile", "magic number", "pytorch checkpoint"),
+)
 
 
 @rule(
@@ -75,7 +80,8 @@ FIRST_BYTES = {
     refines=("checkpoint-weights-only",),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for error in error_matches(evidence, CUT_SHORT, BAD_BYTE, NO_LFS, UNREADABLE, NOT_THE_FORMAT):
+    patterns = anchored(ANCHORS, CUT_SHORT, BAD_BYTE, NO_LFS, UNREADABLE, NOT_THE_FORMAT)
+    for error in error_matches(evidence, *patterns):
         if error.last is None and "operand" in error.match[0]:
             # The safe loader gives its reason after blank lines, which can end a pasted message.
             refusal = next((raised for raised, _ in evidence.errors("Weights only load")), None)

@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.message_text import found
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
@@ -33,6 +33,10 @@ WRITE_FAILED = (
 WHILE_SAVING = r"\[Errno 5\] Input/output error|iostream error|Input/output error \(os error 5\)"
 NOT_A_DISK = r"(/dev/shm|</torch_|shared memory|posix_fallocate|inotify)"
 SAVING = ("save", "_save", "_legacy_save", "save_file", "save_checkpoint", "save_pretrained")
+ANCHORS = (
+    *("quota", "space", "disk is full", "[Errno 28]", "PytorchStreamWriter", "unexpected pos"),
+    *("OSError", "output error", "iostream"),
+)
 
 
 @rule(
@@ -41,7 +45,8 @@ SAVING = ("save", "_save", "_legacy_save", "save_file", "save_checkpoint", "save
     refines=("sample-load-error", "compile-failed", "download-failed"),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for error in error_matches(evidence, QUOTA, FULL, WRITE_FAILED, WHILE_SAVING):
+    patterns = anchored(ANCHORS, QUOTA, FULL, WRITE_FAILED, WHILE_SAVING)
+    for error in error_matches(evidence, *patterns):
         saving = error.calls(*SAVING) or "inline_container" in error.text
         unrelated = error.match.re.pattern == WHILE_SAVING and not saving
         if not (unrelated or found(NOT_A_DISK, error.text)):

@@ -19,7 +19,7 @@ from dataclasses import replace
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, Effect, claim
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches, raised_matches
+from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches, raised_matches
 from torchmedic.analysis.known_errors import (
     KnownErrors,
     known_matches,
@@ -63,6 +63,7 @@ RELOAD_RESULTS = {
     ),
     "loads": ("It loaded on a second try, so the sample itself is probably not to blame.", ""),
 }
+ANCHORS = ("DataLoader worker",)
 
 
 @rule(
@@ -76,7 +77,7 @@ def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     for match in known_matches(evidence, known):
         lost = match.claim(located=False)
         yield replace(lost, follows=(*FOLLOWS, Effect.ENDS_RANK), secondhand=True)
-    if errors := error_matches(evidence, BY_SIGNAL, EXITED):
+    if errors := error_matches(evidence, *anchored(ANCHORS, BY_SIGNAL, EXITED)):
         for result in map(_claim, errors):
             for_memory = result.finding.fix == SAVE_MEMORY
             yield with_holders(result, evidence, on_host=True) if for_memory else result

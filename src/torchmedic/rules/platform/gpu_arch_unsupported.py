@@ -22,6 +22,7 @@ from torchmedic.analysis.cuda.late_errors import LATE_ERROR
 from torchmedic.analysis.error_matches import (
     ErrorMatch,
     all_lines,
+    anchored,
     ended_well,
     error_matches,
     quoted,
@@ -40,6 +41,7 @@ CAPABILITY_WARNING = (
 SUPPORTED = r"install supports CUDA capabilities((?: (?:sm|compute)_\d{2,3}[a-z]?){1,30})"
 NO_ROCBLAS_KERNEL = r"rocBLAS error: Cannot read .{0,300}TensileLibrary"
 NOT_THE_TOOLKIT = "Another system CUDA toolkit changes nothing: wheels bring their own."
+ANCHORS = ("kernel", "device function", "NoBinaryForGpu", "ARCH_MISMATCH", "rocBLAS")
 
 
 @rule(
@@ -53,7 +55,7 @@ NOT_THE_TOOLKIT = "Another system CUDA toolkit changes nothing: wheels bring the
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     warned = next(evidence.lines(INCOMPATIBLE), None)
-    failures = error_matches(evidence, NO_KERNEL, NO_ROCBLAS_KERNEL)
+    failures = error_matches(evidence, *anchored(ANCHORS, NO_KERNEL, NO_ROCBLAS_KERNEL))
     if warned and not failures:
         failures = [
             each

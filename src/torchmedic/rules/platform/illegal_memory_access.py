@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda.error_names import BAD_ADDRESS
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.rule import rule
@@ -35,6 +35,7 @@ PACKAGES_WITH_KERNELS = (
     "mmcv",
     "mamba_ssm",
 )
+ANCHORS = ("memory", "address")
 
 
 @rule(
@@ -45,7 +46,7 @@ PACKAGES_WITH_KERNELS = (
     follows=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for error in error_matches(evidence, BAD_ADDRESS):
+    for error in error_matches(evidence, *anchored(ANCHORS, BAD_ADDRESS)):
         yield _claim(evidence, error)
 
 

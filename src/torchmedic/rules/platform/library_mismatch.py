@@ -21,6 +21,7 @@ from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda.late_errors import LATE_ERROR
 from torchmedic.analysis.error_matches import (
     ErrorMatch,
+    anchored,
     raised_matches,
 )
 from torchmedic.analysis.known_errors import (
@@ -43,6 +44,7 @@ FAST_MOVING = (
     *("transformers", "accelerate", "peft", "trl", "diffusers", "datasets", "huggingface_hub"),
     *("deepspeed", "lightning", "pytorch_lightning", "timm", "numpy", "flash_attn"),
 )
+ANCHORS = ("cannot import name", "No module named", "has no attribute")
 
 
 @rule(
@@ -61,7 +63,7 @@ def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     exceptions = known_exceptions(evidence, tagged(known, ""))
     yield from (match.claim() for match in exceptions or known_lines(evidence, tagged(known, "")))
     if not exceptions:
-        for error in raised_matches(evidence, *NO_SUCH_NAME):
+        for error in raised_matches(evidence, *anchored(ANCHORS, *NO_SUCH_NAME)):
             if _is_from_another_version(error):
                 yield _no_such_name(evidence, error)
 
