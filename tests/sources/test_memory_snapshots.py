@@ -144,8 +144,11 @@ def test_each_device_is_read_and_the_fullest_is_shown():
     assert (memory.device, len(memory.ranks)) == ("cuda:1", 2)
 
 
-def test_a_bare_list_of_segments_gives_the_final_state():
-    diagnosis = explained(fragmented().described())
+def test_the_oldest_format_is_a_list_of_segments_with_histories():
+    segments = fragmented().described()
+    for block in (block for segment in segments for block in segment["blocks"]):
+        block["history"] = [{"addr": block.pop("address"), "frames": block.pop("frames")}]
+    diagnosis = explained(segments)
     assert diagnosis.memory.peak_bytes == diagnosis.memory.allocated_bytes == 2000 * MIB
     assert diagnosis.memory.largest[0].site.line == 11
     assert [finding.severity for finding in diagnosis.findings] == ["note"]

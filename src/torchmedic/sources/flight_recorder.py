@@ -50,11 +50,12 @@ class _DumpFrame(Struct, frozen=True, gc=False):
     name: str = ""
 
 
-class _DumpEntry(Struct, gc=False, kw_only=True):
+class _DumpEntry(Struct, gc=False):
     process_group: tuple[str, str] | str = ""
     profiling_name: str = ""
     pg_id: int | None = None
-    sequence: int = msgspec.field(name="collective_seq_id")
+    collective_seq_id: int | None = None
+    seq_id: int = 0  # before torch 2.4
     is_p2p: bool = False
     state: str = ""
     retired: bool = False
@@ -72,6 +73,10 @@ class _DumpEntry(Struct, gc=False, kw_only=True):
     @property
     def backend(self) -> str:
         return self.profiling_name.rpartition(":")[0]
+
+    @property
+    def sequence(self) -> int:
+        return self.seq_id if self.collective_seq_id is None else self.collective_seq_id
 
     @property
     def is_pending(self) -> bool:

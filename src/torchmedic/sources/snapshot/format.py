@@ -13,11 +13,16 @@ ROUNDING = 512  # the allocator hands out multiples of this
 Amount = Annotated[int, Meta(ge=0, le=2**63 - 1)]  # bytes or microseconds, in torch's 64 bits
 
 
+class _BlockHistory(Struct, gc=False):
+    frames: Any = ()
+
+
 class SegmentBlock(Struct, gc=False):
     size: Amount
     state: str
-    address: int
+    address: int = -1  # before torch 2.1 blocks only follow each other
     frames: Any = ()
+    history: list[_BlockHistory] = []  # where the frames were before torch 2.1
 
 
 class MemorySegment(Struct, gc=False):
@@ -65,6 +70,11 @@ def devices_in(plain: Any) -> list[DeviceData]:
     segments: dict[int, list[MemorySegment]] = {}
     for segment in snapshot.segments:
         segments.setdefault(segment.device, []).append(segment)
+        address = segment.address
+        for block in segment.blocks:
+            block.address = address if block.address < 0 else block.address
+            block.frames = block.frames or (block.history[0].frames if block.history else ())
+            address += block.size
     return [
         DeviceData(
             f"cuda:{number}",
