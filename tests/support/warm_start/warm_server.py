@@ -23,8 +23,8 @@ import signal
 import socket
 import sys
 
-# Every optimizer imports dynamo, and dynamo imports sympy, which knows nothing of torch.
-PRELOADED = ("torch", "sympy")
+# Every optimizer imports dynamo. Half of that time goes to the last two, which do not import it.
+PRELOADED = ("torch", "sympy", "torch.distributed.tensor")
 
 
 def serve(descriptor):
