@@ -150,9 +150,7 @@ def _claim(every: list[tuple[Spot, Told]], failures: list[Fact], found: Sequence
     severity, confidence = _certainty(bad, description, bool(failures))
     loader = bad.scene.batch.loader if bad.scene.batch else None
     untrained = bool(loader and not any(fact.trained for fact in bad.facts) and not failures)
-    alike = (
-        each for each, described in every if described.blames_samples and _same_dataset(each, bad)
-    )
+    alike = (each for each, text in every if text.blames_samples and _same_dataset(each, bad))
     samples = {sample for each in alike if not each.is_every_sample for sample in each.scene.guilty}
     return claim(
         *failures,
@@ -161,10 +159,7 @@ def _claim(every: list[tuple[Spot, Told]], failures: list[Fact], found: Sequence
         explanation=[
             *description.explanation,
             _caveat(group) if not failures else "",
-            *(
-                f"Also{_in_loader(each, bad)}: {_brief(each, described)}"
-                for each, described in others[:MAX_OTHERS]
-            ),
+            *(_also(each, text, bad) for each, text in others[:MAX_OTHERS]),
             f"The JSON report has {len(others) - MAX_OTHERS} more, under `scan`."
             if len(others) > MAX_OTHERS
             else "",
@@ -203,10 +198,11 @@ def _caveat(group: BadSampleGroup) -> str:
     return ""
 
 
-def _brief(bad: Spot, description: Told) -> str:
+def _also(bad: Spot, description: Told, lead: Spot) -> str:
     ids = bad.scene.guilty
     lists = description.blames_samples and len(ids) > 1 and not bad.is_every_sample
-    return f"{description.title}{f' (samples {wording.listed(ids)})' * lists}."
+    samples = f" (samples {wording.listed(ids)})" if lists else ""
+    return f"Also{_in_loader(bad, lead)}: {description.title}{samples}."
 
 
 def _in_loader(bad: Spot, lead: Spot) -> str:

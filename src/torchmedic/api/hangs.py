@@ -49,10 +49,8 @@ class Hangs:
         positions = read_positions(self._record, self._settings.own_packages)
         found = deadlock(Evidence(positions))
         # A rank that failed has its own traceback in the log.
-        is_unreported = found and not (
-            found.cause == "gone" and found.odd.position.activity == "failed"
-        )
-        if is_unreported or any(position.activity == "aborted" for position in positions):
+        is_new = found and not (found.cause == "gone" and found.odd.position.activity == "failed")
+        if is_new or any(position.activity == "aborted" for position in positions):
             self._log(positions)
 
     def _monitor(self) -> Stalls:

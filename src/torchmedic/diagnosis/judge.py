@@ -72,7 +72,6 @@ def judge_jobs(jobs: Sequence[Evidence], settings: Settings) -> tuple[Diagnosis,
 
 
 def judge(evidence: Evidence, settings: Settings, rules: Sequence[Rule] | None = None) -> Diagnosis:
-    """Diagnose one job."""
     parts = {
         number: _judge_attempt(part, settings, all_rules() if rules is None else rules)
         for number, part in attempts.split(evidence).items()
@@ -97,11 +96,8 @@ def _judge_attempt(evidence: Evidence, settings: Settings, rules: Iterable[Rule]
     for fault in faults:
         fault.finding = with_source_lines(fault.finding)
         gaps += mistyped_ignores(fault.finding)
-    shown = [
-        fault
-        for fault in faults
-        if fault.rule.code not in settings.ignore and not is_ignored_in_source(fault.finding)
-    ]
+    wanted = (fault for fault in faults if fault.rule.code not in settings.ignore)
+    shown = [fault for fault in wanted if not is_ignored_in_source(fault.finding)]
     outcome = _outcome(evidence, faults, shown)
     return Diagnosis(
         outcome="unknown" if a_rule_failed and outcome == "healthy" else outcome,
@@ -148,12 +144,8 @@ def _is_a_stall(fault: Fault) -> bool:
 
 def _outcome(evidence: Evidence, faults: list[Fault], shown: list[Fault]) -> Outcome:
     """Decide the outcome. An ignored finding is hidden, but a crash still counts as one."""
-    ends = {
-        each.outcome
-        for fault in faults
-        for each in (fault, *fault.consequences)
-        if each.finding.severity == "error"
-    }
+    every = (each for fault in faults for each in (fault, *fault.consequences))
+    ends = {each.outcome for each in every if each.finding.severity == "error"}
     statuses = [fact.status for fact in evidence.of(Exit) if fact.of == "job"]
     first = next((fault.outcome for fault in faults if fault.finding.severity == "error"), None)
     # A stall is only a warning, yet a job that ends in one has hung.

@@ -13,7 +13,6 @@ from msgspec import Struct
 from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import CONFIDENCES, SEVERITIES, Consequence, Finding, Outcome
-from torchmedic.probe.schema.base import Origin
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.rules.rule import Rule
 
@@ -27,15 +26,16 @@ class Fault(Struct, eq=False):
     """A claim while it is being ranked."""
 
     rule: Rule
-    finding: Finding
+    claim: Claim
+    finding: Finding  # the claim's, as merged so far
     cited: set[int]  # positions in the evidence; a whole exception chain has one
     position: int  # of its main fact
-    origin: Origin  # of its main fact
     follows: frozenset[Effect]
-    outcome: Outcome
-    secondhand: bool
-    consequence_title: str | None
     consequences: list[Fault] = []
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.claim.outcome or self.rule.outcome
 
     @property
     def leads_to(self) -> set[Effect]:
@@ -65,14 +65,9 @@ def _positions(evidence: Evidence) -> dict[int, int]:
 
 def _fault(rule: Rule, claim: Claim, positions: dict[int, int]) -> Fault:
     cited = [positions[id(fact)] for fact in claim.cites]
-    follows = rule.follows if claim.follows is None else claim.follows
     finding = replace(claim.finding, code=rule.code)
-    outcome = claim.outcome or rule.outcome
-    secondhand, title = claim.secondhand, claim.consequence_title
-    origin = claim.cites[0].origin
-    return Fault(
-        rule, finding, set(cited), cited[0], origin, frozenset(follows), outcome, secondhand, title
-    )
+    follows = frozenset(rule.follows if claim.follows is None else claim.follows)
+    return Fault(rule, claim, finding, set(cited), cited[0], follows)
 
 
 def _order(fault: Fault) -> tuple[int, int, int, float, int, int, str]:
@@ -95,7 +90,7 @@ def _indirectness(fault: Fault) -> int:
         return CAUSE
     if fault.rule.last_resort:
         return RELAYED
-    return SECONDHAND if fault.secondhand else MAY_FOLLOW
+    return SECONDHAND if fault.claim.secondhand else MAY_FOLLOW
 
 
 def _without_superseded(faults: list[Fault]) -> list[Fault]:
@@ -118,8 +113,9 @@ def _merged(faults: list[Fault]) -> list[Fault]:
     """Merge one fault that several ranks met. Unknown errors must have the same title."""
     kinds: dict[tuple[object, ...], list[Fault]] = defaultdict(list)
     for fault in faults:
-        finding, title = fault.finding, fault.finding.title * fault.rule.last_resort
-        kinds[finding.code, finding.severity, fault.origin.model, title].append(fault)
+        finding, model = fault.finding, fault.claim.cites[0].origin.model
+        title = finding.title if fault.rule.last_resort else ""
+        kinds[finding.code, finding.severity, model, title].append(fault)
     merged = (_merge(group) for kind in kinds.values() for group in _by_place(kind))
     return sorted(merged, key=_order)
 
@@ -191,31 +187,22 @@ def _attach_consequences(faults: list[Fault]) -> list[Fault]:
 
 def _can_affect(cause: Fault, fault: Fault) -> bool:
     """Whether a fault can lead to another: not across models, nor across unrelated processes."""
-    here, there = cause.origin, fault.origin
+    here, there = cause.claim.cites[0].origin, fault.claim.cites[0].origin
     if not (here.process and there.process) or here.process == there.process:
         return None in (here.model, there.model) or here.model == there.model
     # A parent can pass on a child's end, and a loader its worker's.
-    relayed = (
-        _indirectness(fault) >= SECONDHAND or Effect.ENDS_WORKER in fault.follows & cause.leads_to
-    )
-    return relayed or bool(here.ranks or there.ranks)
-
-
-def _consequence(fault: Fault) -> Consequence:
-    finding = fault.finding
-    title = fault.consequence_title or finding.title
-    return Consequence(
-        code=finding.code, title=title, location=finding.location, ranks=finding.ranks
-    )
+    from_worker = Effect.ENDS_WORKER in fault.follows & cause.leads_to
+    return from_worker or _indirectness(fault) >= SECONDHAND or bool(here.ranks or there.ranks)
 
 
 def _with_consequences(root: Fault) -> Finding:
-    ranks = root.finding.ranks
-    consequences = tuple(
-        _consequence(fault)
-        for fault in root.consequences
-        if fault.consequence_title != "" and _indirectness(fault) != RELAYED
-    )
-    return replace(
-        root.finding, rank=ranks[0] if len(ranks) == 1 else None, consequences=consequences
-    )
+    consequences = []
+    for fault in root.consequences:
+        each, title = fault.finding, fault.claim.consequence_title
+        if title != "" and _indirectness(fault) != RELAYED:
+            title = title or each.title
+            consequences.append(
+                Consequence(code=each.code, title=title, location=each.location, ranks=each.ranks)
+            )
+    rank = root.finding.ranks[0] if len(root.finding.ranks) == 1 else None
+    return replace(root.finding, rank=rank, consequences=tuple(consequences))

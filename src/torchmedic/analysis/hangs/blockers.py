@@ -49,7 +49,7 @@ IN_WORKER = (
     "Look at what this line waits for. A lock, a pool or a connection from before the fork does "
     'not work in a worker: make it there, or pass `multiprocessing_context="spawn"`.'
 )
-IN_MAIN_THREAD = (
+IN_CODE = (
     "Look at what this line waits for: a lock, a queue, a disk or a server. Give it a timeout."
 )
 IN_NATIVE = "`py-spy dump --native --pid PID` shows where it is in the native code."
@@ -76,7 +76,7 @@ class Blocker(Struct, frozen=True):
     @property
     def workers(self) -> list[WorkerPosition]:
         """The loader workers whose batch it is waiting for, stuck ones before busy ones."""
-        if not any(frame.function == "_next_data" for frame in self.position.frames):
+        if not _awaits_batch(self.position):
             return []
         at_work = [each for each in self.position.workers if not _is_idle(each)]
         return sorted(at_work, key=lambda worker: worker.activity in MAY_RECOVER)
@@ -127,10 +127,8 @@ class Blocker(Struct, frozen=True):
 
     @property
     def related(self) -> list[Place | None]:
-        awaiting = (
-            place(self.position.own_frame, "the batch is awaited here") if self.workers else None
-        )
-        return [*map(waiting_place, self.waiting[:2]), awaiting or called_from(self.frames)]
+        loop = place(self.position.own_frame if self.workers else None, "the batch is awaited here")
+        return [*map(waiting_place, self.waiting[:2]), loop or called_from(self.frames)]
 
     def title(self, past: bool = False, seconds: float = 0.0) -> str:
         seconds = seconds or max((side.position.idle_seconds for side in self.waiting), default=0)
@@ -138,11 +136,8 @@ class Blocker(Struct, frozen=True):
         if not self.waiting:
             return f"no progress for {idle}: {self._state(past)}"
         side = self.waiting[0]
-        waited = (
-            ranks_with_verb(side.ranks, "waited")
-            if past or not seconds
-            else ranks_with_verb(side.ranks, "has waited", "have waited")
-        )
+        verbs = ("waited",) if past or not seconds else ("has waited", "have waited")
+        waited = ranks_with_verb(side.ranks, *verbs)
         wait = f"{waited}{f' {idle}' * bool(seconds)} in {call_name(side)}"
         if self.activity != "unknown":
             left = self._time_left()
@@ -174,13 +169,7 @@ class Blocker(Struct, frozen=True):
             return [FROM_DUMPS.format(who(self.ranks)) if self.ranks else TEST_THE_LINK]
         if self.is_innocent:
             return [IF_INTENDED if self.waiting else "Nothing, if it is meant to take this long."]
-        return [
-            IN_NATIVE
-            if self.activity == "frozen"
-            else IN_WORKER
-            if self.workers
-            else IN_MAIN_THREAD
-        ]
+        return [IN_NATIVE if self.activity == "frozen" else IN_WORKER if self.workers else IN_CODE]
 
     @property
     def _subject(self) -> str:
@@ -194,10 +183,8 @@ class Blocker(Struct, frozen=True):
         verb = ("was", "were") if past else ("is", "are")
         state = _STATES.get(self.activity, "silent")
         if self.activity in BUSY:
-            tasks = (
-                task for file, task in _TASKS.items() if any(f.within(file) for f in self.frames)
-            )
-            state = next(tasks, state)
+            files = (file for file in _TASKS if any(frame.within(file) for frame in self.frames))
+            state = _TASKS.get(next(files, ""), state)
         frame = deepest_own(self.frames)
         named = frame and frame.function != "<module>" and self.activity in (*BUSY, "still")
         inside = f" in `{frame.function}`" if frame and named else ""
@@ -205,17 +192,12 @@ class Blocker(Struct, frozen=True):
 
     def _time_left(self) -> float:
         """Return the seconds until the first waiter times out, or 0 if that is not known."""
-        return max(
-            0.0,
-            min(
-                (
-                    side.call.timeout_seconds - side.position.idle_seconds
-                    for side in self.waiting
-                    if side.call and side.call.timeout_seconds
-                ),
-                default=0.0,
-            ),
+        left = (
+            side.call.timeout_seconds - side.position.idle_seconds
+            for side in self.waiting
+            if side.call and side.call.timeout_seconds
         )
+        return max(0.0, min(left, default=0.0))
 
     def _who_is_absent(self) -> str:
         if not self.waiting:
@@ -240,9 +222,7 @@ class Blocker(Struct, frozen=True):
         )
 
     def _other_workers(self) -> str:
-        if not self.is_recorded or not any(
-            f.function == "_next_data" for f in self.position.frames
-        ):
+        if not self.is_recorded or not _awaits_batch(self.position):
             return ""
         places: dict[str, list[int]] = {}
         for worker in self.position.workers:
@@ -255,7 +235,7 @@ class Blocker(Struct, frozen=True):
 
     def _other_places(self) -> str:
         """Say where the blocking or idle ranks are, if they are not all on one line."""
-        at = self.graph.by_rank
+        at = self.graph.at
         rest = self.ranks if self.waiting else {r for r in at if at[r].activity not in GONE}
         sides = self.graph.group_waiters(dict.fromkeys(rest & at.keys()))
         if len(sides) < 2:
@@ -273,44 +253,34 @@ def holdup(evidence: Evidence) -> Blocker | None:
         return None
     # At any moment some rank waits briefly for another.
     has_waited = any(p.pending and (p.overdue or p.activity == "unknown") for p in present)
-    unblocked = {rank for rank in graph.absent if not is_blocked(graph.by_rank[rank])}
-    awaited = {
-        rank for rank in graph.awaited | unblocked if graph.by_rank[rank].activity not in GONE
-    }
+    unblocked = {rank for rank in graph.absent if not is_blocked(graph.at[rank])}
+    awaited = {rank for rank in graph.awaited | unblocked if graph.at[rank].activity not in GONE}
     if awaited and has_waited:
-        worst = min(
-            (Blocker(graph, graph.by_rank[rank]) for rank in sorted(awaited)), key=_blame_order
-        )
-        alike = {
-            r
-            for r in awaited
-            if _blame_order(Blocker(graph, graph.by_rank[r]))[0] == worst.is_innocent
-        }
+        blockers = {rank: Blocker(graph, graph.at[rank]) for rank in sorted(awaited)}
+        worst = min(blockers.values(), key=_blame_order)
+        alike = {rank for rank, each in blockers.items() if each.is_innocent == worst.is_innocent}
         return Blocker(graph, worst.position, frozenset(alike), tuple(graph.waiting_for(alike)))
-    if has_waited and (waiting := graph.waiting_for(graph.awaited_unknown)):
-        return Blocker(
-            graph, waiting[0].position, frozenset(graph.awaited_unknown), tuple(waiting), False
-        )
-    not_waiting = [each for each in present if each.activity != "unknown" and not _is_waiting(each)]
-    if not_waiting:
-        worst = min((Blocker(graph, each) for each in not_waiting), key=_blame_order)
+    if has_waited and (waiting := graph.waiting_for(unknown := graph.awaited_unknown)):
+        return Blocker(graph, waiting[0].position, frozenset(unknown), tuple(waiting), False)
+    others = [each for each in present if each.activity != "unknown" and not _is_waiting(each)]
+    if others:
+        worst = min((Blocker(graph, each) for each in others), key=_blame_order)
         # With several ranks, the idle ones may be waiting for one that is busy.
-        if not worst.position.overdue or len(graph.by_rank) > 1:
+        if not worst.position.overdue or len(graph.at) > 1:
             worst = next(
-                (Blocker(graph, each) for each in not_waiting if each.activity in MAY_RECOVER),
-                worst,
+                (Blocker(graph, each) for each in others if each.activity in MAY_RECOVER), worst
             )
         if not worst.position.overdue:
             return None
         return Blocker(graph, worst.position, frozenset(worst.position.origin.ranks))
-    waiting = graph.group_waiters(
-        {rank: at.pending[0] for rank, at in graph.by_rank.items() if at.pending}
-    )
-    return (
-        Blocker(graph, waiting[-1].position, waiting=tuple(waiting[::-1]), is_recorded=False)
-        if waiting and has_waited
-        else None
-    )
+    waiting = graph.group_waiters({r: at.pending[0] for r, at in graph.at.items() if at.pending})
+    if not (waiting and has_waited):
+        return None
+    return Blocker(graph, waiting[-1].position, waiting=tuple(waiting[::-1]), is_recorded=False)
+
+
+def _awaits_batch(position: Position) -> bool:
+    return any(frame.function == "_next_data" for frame in position.frames)
 
 
 def _is_waiting(position: Position) -> bool:
@@ -342,5 +312,5 @@ def _library_call(frames: tuple[Frame, ...]) -> str:
 
 
 def _unrecorded_ranks(graph: WaitGraph) -> str:
-    missing = graph.members(WORLD) - graph.by_rank.keys()
+    missing = graph.members(WORLD) - graph.at.keys()
     return f"Nothing is known of {who(missing)}." if missing else ""

@@ -22,7 +22,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Frame, deepest_own
 from torchmedic.probe.schema.positions import CONNECTING, CollectiveCall, Position, SourceBlock
 
-WAITING_CODE = r"\.(?:wait|wait_tensor|synchronize|result|backward)\(|\bdist(?:ributed)?\.\w+\("
+WAIT_CALLS = r"\.(?:wait|wait_tensor|synchronize|result|backward)\(|\bdist(?:ributed)?\.\w+\("
 WAITING_FILES = ("torch/distributed/", "torch/autograd/", "nn/parallel/", "torch/futures/")
 RANK_CONDITION = (
     r"(?i)rank|is_main|main_process|master|chief|primary|global_zero|leader|process_index"
@@ -58,9 +58,8 @@ class Deadlock(Struct, frozen=True):
 
 @functools.lru_cache(maxsize=1)
 def deadlock(evidence: Evidence) -> Deadlock | None:
-    """Return the deadlock that the ranks' positions prove, if there is one."""
     graph = build_wait_graph(evidence)
-    if ended_well(evidence) or any(position.recovered for position in graph.by_rank.values()):
+    if ended_well(evidence) or any(position.recovered for position in graph.at.values()):
         return None
     if sides := _mismatched_calls(graph):
         return _with_cause(graph, sides, same_collective=True)
@@ -79,7 +78,7 @@ def _mismatched_calls(graph: WaitGraph) -> list[Waiters]:
 
 
 def _waiting_for_exited(graph: WaitGraph) -> Deadlock | None:
-    gone = {rank for rank in graph.awaited if _is_gone(graph.by_rank[rank])}
+    gone = {rank for rank in graph.awaited if _is_gone(graph.at[rank])}
     waiting = [side for side in graph.waiting_for(gone) if is_blocked(side.position)]
     if not (gone and waiting):
         return None
@@ -105,12 +104,9 @@ def is_blocked(position: Position) -> bool:
     innermost = position.frames[-1]
     if any(call.backend not in ("gloo", "") for call in position.pending):
         return "sleep(" not in innermost.code  # with a GPU, any use of a result can be the wait
-    is_at_its_call = any(_is_at(position, call) for call in position.pending)
-    return (
-        is_at_its_call
-        or innermost.within(*WAITING_FILES)
-        or bool(re.search(WAITING_CODE, innermost.code))
-    )
+    in_call = any(_is_at(position, call) for call in position.pending)
+    in_wait = innermost.within(*WAITING_FILES) or re.search(WAIT_CALLS, innermost.code)
+    return bool(in_call or in_wait)
 
 
 def _is_at(position: Position, call: CollectiveCall) -> bool:
@@ -126,7 +122,7 @@ def _wait_cycle(graph: WaitGraph) -> list[Waiters]:
     """Find the ranks that each need one of the others to move first."""
     needs: dict[int, list[tuple[CollectiveCall, PendingCollective]]] = {}
     for rank, waits in graph.waits.items():
-        position = graph.by_rank[rank]
+        position = graph.at[rank]
         latest = position.pending[-1]
         if is_blocked(position):
             is_in_latest = latest.backend in ("gloo", "") and _is_at(position, latest)
@@ -188,11 +184,7 @@ def _with_cause(graph: WaitGraph, sides: list[Waiters], same_collective: bool) -
     for odd, usual in pairs:
         if _has_left_the_loop(odd, usual):
             return found(odd, usual, "left-loop")
-    unusual = [
-        pair
-        for pair in pairs
-        if not _has_finished_before(pair[0]) and _has_finished_before(pair[1])
-    ]
+    unusual = [pair for pair in pairs if not _is_repeated(pair[0]) and _is_repeated(pair[1])]
     if unusual and not is_minority:
         return found(*unusual[0], "unknown")
     return found(few, many, "unknown", is_minority, block=branches[0][2] if branches else None)
@@ -207,7 +199,7 @@ def _kind(call: CollectiveCall) -> tuple[object, ...]:
     return call.group, call.operation, _line(deepest_own(call.frames))
 
 
-def _has_finished_before(side: Waiters) -> bool:
+def _is_repeated(side: Waiters) -> bool:
     return side.call is not None and _kind(side.call) in map(_kind, side.position.finished)
 
 
@@ -219,28 +211,19 @@ def _extra_call(odd: Waiters, usual: Waiters) -> CollectiveCall | None:
     ours = [call for call in odd.position.finished if call.group == usual.call.group]
     their_kinds, our_kinds = set(map(_kind, [*theirs, usual.call])), set(map(_kind, ours))
     # `if rank == 0: broadcast(x) else: broadcast(y)` is one call, made from two lines.
-    paired_elsewhere = {call.sequence for call in theirs if _kind(call) not in our_kinds}
+    paired = {call.sequence for call in theirs if _kind(call) not in our_kinds}
     oldest_kept = min((call.sequence for call in theirs), default=0)
     for call in reversed(ours):
         is_comparable = deepest_own(call.frames) and call.sequence > oldest_kept
-        if (
-            is_comparable
-            and _kind(call) not in their_kinds
-            and call.sequence not in paired_elsewhere
-        ):
+        if is_comparable and _kind(call) not in their_kinds and call.sequence not in paired:
             return call
     return None
 
 
 def _blocks(side: Waiters) -> list[SourceBlock]:
     """Return the loops and branches around the call, the outermost first."""
-    around = (
-        block
-        for frame in side.frames
-        if frame.own
-        for block in side.position.blocks
-        if block.holds(frame)
-    )
+    own = (frame for frame in side.frames if frame.own)
+    around = (block for frame in own for block in side.position.blocks if block.holds(frame))
     return list(dict.fromkeys(around))
 
 
@@ -256,14 +239,12 @@ def _branch(odd: Waiters, usual: Waiters) -> SourceBlock | None:
         for block in _only_around(odd, usual)
         if not block.is_loop and not re.search(UNIFORM_CONDITION, block.head.code)
     ]
-    by_rank = next((b for b in branches if re.search(RANK_CONDITION, b.head.code)), None)
+    at = next((b for b in branches if re.search(RANK_CONDITION, b.head.code)), None)
     # A condition on the data counts only within a loop that both sides are still in.
     shares_loop = {b for b in _blocks(odd) if b.is_loop} - set(_only_around(odd, usual))
     if _loops_left(odd, usual):  # then having fewer batches is likelier than most conditions
         branches = [block for block in branches if re.search(DATA_CONDITION, block.head.code)]
-    return by_rank or (
-        branches[0] if branches and shares_loop and not is_in_backward(odd) else None
-    )
+    return at or (branches[0] if branches and shares_loop and not is_in_backward(odd) else None)
 
 
 def _loops_left(odd: Waiters, usual: Waiters) -> list[SourceBlock]:
@@ -275,9 +256,8 @@ def is_in_backward(side: Waiters) -> bool:
 
 
 def _is_in_a_step(side: Waiters) -> bool:
-    return is_in_backward(side) or any(
-        frame.within("nn/parallel/", "distributed/fsdp/") for frame in side.frames
-    )
+    in_wrapper = any(frame.within("nn/parallel/", "distributed/fsdp/") for frame in side.frames)
+    return in_wrapper or is_in_backward(side)
 
 
 def _has_left_the_loop(odd: Waiters, usual: Waiters) -> bool:

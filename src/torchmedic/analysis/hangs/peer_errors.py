@@ -19,7 +19,7 @@ from torchmedic.probe.schema.positions import MAX_RANKS
 AWAITS_ID = r"retr[ei]{2}ving ncclUniqueId from \[(?P<peer>\d{1,7})\]"
 GLOO_BOILERPLATE = r"\[[^\[\]]*gloo[^\[\]]*\] |\. This is typically caused.*"
 
-RENDEZVOUS_FUNCTIONS = (
+RENDEZVOUS = (
     "init_process_group",
     "_create_c10d_store",
     "_store_based_barrier",
@@ -46,11 +46,7 @@ WORLD_SIZES = (
 
 def stated_size(evidence: Evidence) -> int | None:
     """Return the world size, if a start-up line states it."""
-    sizes = [
-        int(match[1]) + offset
-        for words, offset in WORLD_SIZES
-        for _, match in evidence.lines(words)
-    ]
+    sizes = [int(m[1]) + add for words, add in WORLD_SIZES for _, m in evidence.lines(words)]
     return max((size for size in sizes if size <= MAX_RANKS), default=None)
 
 
@@ -61,9 +57,7 @@ def launched(evidence: Evidence) -> set[int]:
 
 def is_meeting(seen: ErrorMatch) -> bool:
     """Whether the error was raised during the rendezvous, in a rank or in the launcher."""
-    return seen.calls(*RENDEZVOUS_FUNCTIONS) or seen.passes(
-        "elastic/rendezvous/", "elastic/utils/store.py"
-    )
+    return seen.calls(*RENDEZVOUS) or seen.passes("elastic/rendezvous/", "elastic/utils/store.py")
 
 
 def cited(every: Iterable[ErrorMatch]) -> list[Fact]:

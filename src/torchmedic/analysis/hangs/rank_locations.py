@@ -78,5 +78,5 @@ def called_from(frames: tuple[Frame, ...]) -> Place | None:
 
 
 def other_blocked_ranks(graph: WaitGraph, *mentioned: frozenset[int] | set[int]) -> str:
-    rest = {rank for rank, at in graph.by_rank.items() if at.pending}.difference(*mentioned)
+    rest = {rank for rank, at in graph.at.items() if at.pending}.difference(*mentioned)
     return sentence(f"{ranks_with_verb(rest, 'is', 'are')} held up behind them") if rest else ""

@@ -8,6 +8,7 @@ import re
 from torchmedic.analysis import signals
 from torchmedic.analysis.error_matches import ended_well, error_matches
 from torchmedic.analysis.hangs import peer_errors
+from torchmedic.analysis.hangs.peer_errors import is_meeting
 from torchmedic.analysis.message_text import found, numbers_in
 from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model.collectives import Collective, CollectiveCounters
@@ -47,7 +48,7 @@ LAGGING = (
 GATHERS = ("ALLGATHER", "_ALLGATHER_BASE")
 BUCKET_ELEMENTS = 100_000  # DDP's first bucket alone holds 1 MiB
 CALLS_NEVER_MATCH = "A longer timeout cannot help: these calls will never match."
-TRAINING_STEP_CALLS = ("backward", "forward")  # as `call_of` names them
+STEP_CALLS = ("backward", "forward")  # as `call_of` names them
 
 
 class Timeouts:
@@ -58,9 +59,7 @@ class Timeouts:
 
         self.collectives = sorted(evidence.of(Collective), key=lambda each: each.sequence or 0)
         self.counters = evidence.of(CollectiveCounters)
-        self.errors = [
-            s for s in error_matches(evidence, *TIMEOUTS) if not peer_errors.is_meeting(s)
-        ]
+        self.errors = [seen for seen in error_matches(evidence, *TIMEOUTS) if not is_meeting(seen)]
 
     @property
     def reports(self) -> list[Fact]:

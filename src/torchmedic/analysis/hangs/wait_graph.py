@@ -50,14 +50,14 @@ class WaitGraph:
 
     def __init__(self, positions: list[Position]) -> None:
         self.positions = positions
-        self.by_rank = by_rank(positions)  # each rank's position
+        self.at = by_rank(positions)  # each rank's position
         self._reached: dict[str, dict[int, dict[str, int]]] = defaultdict(dict)  # by backend
         self._member_ranges: dict[str, set[tuple[RankRange, ...]]] = defaultdict(set)
         self._calls: dict[tuple[int, str, str], dict[int, CollectiveCall]] = defaultdict(dict)
         self._members: dict[str, frozenset[int]] = {}
         self._collectives: dict[tuple[int, str, str], PendingCollective] = {}
         self.descriptions: dict[str, str] = {}
-        for rank, position in self.by_rank.items():
+        for rank, position in self.at.items():
             for group in position.groups:
                 self._member_ranges[group.name].add(group.members)
                 self.descriptions[group.name] = group.description
@@ -71,7 +71,7 @@ class WaitGraph:
         if group not in self._members:
             stated = ranks_in(run for runs in self._member_ranges[group] for run in runs)
             if group == WORLD and not stated:
-                stated = set(range(max(self.by_rank) + 1))
+                stated = set(range(max(self.at) + 1))
             self._members[group] = frozenset({*stated, *self._reached[group]})
         return self._members[group]
 
@@ -81,7 +81,7 @@ class WaitGraph:
         key = call.sequence, call.group, call.backend
         if key not in self._collectives:
             members, calls = self.members(call.group), self._calls[key]
-            unknown = {each for each in members if each not in self.by_rank}
+            unknown = {each for each in members if each not in self.at}
             absent = {each for each in members - unknown if not self._has_started(each, call)}
             # Whoever has finished a collective has met every member in it.
             if len(calls) + len(absent) + len(unknown) < len(members) and not absent:
@@ -93,7 +93,7 @@ class WaitGraph:
     def waits(self) -> dict[int, list[tuple[CollectiveCall, PendingCollective]]]:
         """For each rank, its first call in each group that another member has not started."""
         waits: dict[int, list[tuple[CollectiveCall, PendingCollective]]] = {}
-        for rank, position in self.by_rank.items():
+        for rank, position in self.at.items():
             firsts: dict[str, tuple[CollectiveCall, PendingCollective]] = {}
             for call in position.pending:
                 if call.group not in firsts and (collective := self.collective(rank, call)).absent:
@@ -122,7 +122,7 @@ class WaitGraph:
         """Return who waits directly for these ranks, those who lack no other rank first."""
         calls: dict[int, CollectiveCall | None] = {}
         needs_them: dict[PendingCollective, bool] = {}
-        for rank, position in self.by_rank.items():
+        for rank, position in self.at.items():
             for call in position.pending if rank not in ranks else ():
                 collective = self.collective(rank, call)
                 if collective not in needs_them:
@@ -144,15 +144,11 @@ class WaitGraph:
         """Group the ranks by their call and its line, the smallest group first."""
         alike: dict[object, list[int]] = defaultdict(list)
         for rank, call in sorted(calls.items()):
-            site = Waiters(frozenset(), self.by_rank[rank], call).site
-            alike[
-                call and (call.group, call.peer, signature(call)), site and (site.file, site.line)
-            ].append(rank)
-        group_waiters = (
-            Waiters(frozenset(same), self.by_rank[same[0]], calls[same[0]])
-            for same in alike.values()
-        )
-        return sorted(group_waiters, key=lambda side: len(side.ranks))
+            site = Waiters(frozenset(), self.at[rank], call).site
+            kind = call and (call.group, call.peer, signature(call))
+            alike[kind, site and (site.file, site.line)].append(rank)
+        groups = sorted(alike.values(), key=len)
+        return [Waiters(frozenset(same), self.at[same[0]], calls[same[0]]) for same in groups]
 
     def unfinished(self) -> list[dict[int, CollectiveCall]]:
         return [self._calls[key] for key in sorted(self._calls)]
@@ -160,21 +156,18 @@ class WaitGraph:
     def _has_started(self, rank: int, call: CollectiveCall) -> bool:
         if reached := self._reached[call.group].get(rank):
             return reached.get(call.backend, reached.get("", 0)) >= call.sequence
-        counters = self.by_rank[rank].counters
+        counters = self.at[rank].counters
         return call.sequence in counters and call.sequence - 1 not in counters
 
     def _awaits_unknown(self, rank: int) -> bool:
-        pending = self.by_rank[rank].pending
+        pending = self.at[rank].pending
         return bool(pending) and self.collective(rank, pending[0]) in self._lacking_only_unknown
 
     @functools.cached_property
     def _lacking_only_unknown(self) -> set[PendingCollective]:
         """The collectives that lack only unrecorded ranks, and are each member's oldest call."""
-        firsts = Counter(
-            self.collective(rank, position.pending[0])
-            for rank, position in self.by_rank.items()
-            if position.pending
-        )
+        oldest = ((rank, at.pending[0]) for rank, at in self.at.items() if at.pending)
+        firsts = Counter(self.collective(rank, call) for rank, call in oldest)
         return {
             collective
             for collective, ranks in firsts.items()
@@ -186,27 +179,24 @@ class WaitGraph:
         peer, nobody = call.peer, frozenset[int]()
         if peer is None or call.backend:
             return PendingCollective(nobody, nobody, {rank: call})
-        if peer not in self.by_rank:
+        if peer not in self.at:
             return PendingCollective(nobody, frozenset([peer]), {rank: call})
         met = any(
             other.operation == _OPPOSITE_TRANSFER.get(call.operation) and other.peer in (rank, None)
-            for other in self.by_rank[peer].pending
+            for other in self.at[peer].pending
         )
         return PendingCollective(nobody if met else frozenset([peer]), nobody, {rank: call})
 
     @property
     def _idle_peers(self) -> set[int]:
         peers = {call.peer for position in self.positions for call in position.pending}
-        return {peer for peer in peers if peer in self.by_rank and not self.by_rank[peer].pending}
+        return {peer for peer in peers if peer in self.at and not self.at[peer].pending}
 
 
 @functools.lru_cache(maxsize=1)  # several rules ask
 def build_wait_graph(evidence: Evidence) -> WaitGraph:
-    """Build the graph from the ranks that were neither aborted nor terminated."""
-    known = (
-        each for each in evidence.of(Position) if each.activity not in ("aborted", "terminated")
-    )
-    return WaitGraph(list(known))
+    ended = ("aborted", "terminated")
+    return WaitGraph([each for each in evidence.of(Position) if each.activity not in ended])
 
 
 # In these collectives every rank must pass the same number of elements.

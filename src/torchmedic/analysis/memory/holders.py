@@ -39,11 +39,7 @@ def usage_of(evidence: Evidence, on_host: bool, ranks: Iterable[int] = ()) -> Me
     wanted = set(ranks)
     return max(
         (each for each in evidence.of(MemoryUse) if (each.device == HOST) == on_host),
-        key=lambda each: (
-            bool(each.census and each.census.at_failure),
-            each.origin.rank in wanted,
-            each.used,
-        ),
+        key=lambda each: (_at_failure(each), each.origin.rank in wanted, each.used),
         default=None,
     )
 
@@ -56,20 +52,18 @@ def with_holders(made: Claim, evidence: Evidence, on_host: bool) -> Claim:
         return made
     breakdown = usage.census or MemoryBreakdown()
     top = next((each for each in breakdown.variables if each.bytes >= DOMINANT * usage.used), None)
-    growth = _growth_of(evidence, usage, top)
+    growing = (g for g in evidence.of(GrowingVariable) if g.origin.ranks == usage.origin.ranks)
+    growth = next((g for g in growing if top and g.name == top.name and not g.released), None)
     points = [*_usage_sentences(usage), _holders(usage), _workers(usage)]
     if top and growth:
         points.append(f"`{top.name}` was still growing, by {size_of(growth.step_bytes)} a step.")
-    append_site = place(growth.adder, "this line adds to it") if growth else None
+    site = place(growth.adder, "this line adds to it") if growth else None
     advice = _advice(usage, top)
     return made.amended(
         title=finding.title + (f"; `{top.name}` held {size_of(top.bytes)}" if top else ""),
         explanation="\n".join(filter(None, [*points, finding.explanation])),
         fix="\n".join([advice, *finding.fix.splitlines()[:1]]) if advice else finding.fix,
-        related=(
-            *finding.related,
-            *([append_site] if append_site and append_site != finding.location else []),
-        ),
+        related=(*finding.related, *([site] if site and site != finding.location else [])),
     )
 
 
@@ -106,7 +100,7 @@ def doubt_about_kill(usage: MemoryUse) -> str:
 
 def _usage_sentences(usage: MemoryUse) -> list[str]:
     used, memory = size_of(usage.used), usage.room
-    if usage.census and usage.census.at_failure:
+    if _at_failure(usage):
         if usage.device != HOST:
             return []  # the error message has these figures
         return [f"The process held {used}" + (f", under {limit_text(memory)}." if memory else ".")]
@@ -117,6 +111,10 @@ def _usage_sentences(usage: MemoryUse) -> list[str]:
     if memory and not doubt_about_kill(usage):
         read += f", and only {size_of(memory.free)} of {limit_text(memory)} was free"
     return [f"{read}.", doubt_about_kill(usage) if usage.device == HOST else ""]
+
+
+def _at_failure(usage: MemoryUse) -> bool:
+    return bool(usage.census and usage.census.at_failure)
 
 
 def _workers(usage: MemoryUse) -> str:
@@ -135,15 +133,6 @@ def _described(variable: Variable) -> str:
         "mostly activations kept for a backward pass" if variable.graphs else "",
     ]
     return f"`{variable.name}`" + (f" ({', '.join(filter(None, details))})" if any(details) else "")
-
-
-def _growth_of(
-    evidence: Evidence, usage: MemoryUse, top: Variable | None
-) -> GrowingVariable | None:
-    ours = (
-        each for each in evidence.of(GrowingVariable) if each.origin.ranks == usage.origin.ranks
-    )
-    return next((g for g in ours if top and g.name == top.name and not g.released), None)
 
 
 def _advice(usage: MemoryUse, top: Variable | None) -> str:

@@ -103,7 +103,8 @@ def common_steps(job: list[ProfilerTrace]) -> list[list[Step]]:
     return [[steps[number] for number in sorted(common)] for steps in by_number]
 
 
-def communication_seconds(step: Step) -> float:
+def exposed_time(step: Step) -> float:
+    """Return the seconds of communication that no computation hides."""
     return step.parts.get("communication", 0.0)
 
 

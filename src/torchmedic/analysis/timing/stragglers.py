@@ -8,11 +8,7 @@ from statistics import fmean, median_low
 
 from msgspec import Struct
 
-from torchmedic.analysis.timing.rank_traces import (
-    MIN_TRACE_SECONDS,
-    common_steps,
-    communication_seconds,
-)
+from torchmedic.analysis.timing.rank_traces import MIN_TRACE_SECONDS, common_steps, exposed_time
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.traces import ProfilerTrace
 from torchmedic.probe.schema.replicas import LineTime, RankTiming, TimingWindow
@@ -26,8 +22,6 @@ MAX_STEP_RATIO = 1.25  # ranks that wait for each other take equally long over a
 
 
 class TraceLag(Struct, frozen=True):
-    """The slow ranks among one job's profiler traces."""
-
     slow: list[ProfilerTrace]  # the slowest first
     others: list[ProfilerTrace]
     seconds: float  # what the others wait for the slowest in a step
@@ -62,7 +56,7 @@ def steps_of(timing: RankTiming) -> int:
     return sum(window.steps for window in timing.stretches)
 
 
-def _median_per_step(timing: RankTiming, seconds: Callable[[TimingWindow], float]) -> float:
+def _per_step(timing: RankTiming, seconds: Callable[[TimingWindow], float]) -> float:
     """Take the median over the windows, so that a single slow window does not count."""
     return median_low(seconds(window) / window.steps for window in timing.stretches)
 
@@ -74,15 +68,11 @@ def _live_lag(timings: list[RankTiming]) -> LiveLag | None:
     def own(window: TimingWindow) -> float:
         return window.loading + (0 if on_device else window.working)
 
-    step = median_low(_median_per_step(timing, lambda window: window.seconds) for timing in timings)
-    typical = sorted(_median_per_step(timing, own) for timing in timings)[
-        len(timings) // 4
-    ]  # most can be slow
+    step = median_low(_per_step(timing, lambda window: window.seconds) for timing in timings)
+    # The lower quartile, because most ranks may be slow.
+    typical = sorted(_per_step(timing, own) for timing in timings)[len(timings) // 4]
     # Time spent waiting for a core is not the rank's fault.
-    extras = [
-        (_median_per_step(timing, lambda s: own(s) - s.queued) - typical, timing)
-        for timing in timings
-    ]
+    extras = [(_per_step(t, lambda w: own(w) - w.queued) - typical, t) for t in timings]
     slow = [
         timing
         for extra, timing in sorted(extras, key=lambda pair: -pair[0])
@@ -94,30 +84,26 @@ def _live_lag(timings: list[RankTiming]) -> LiveLag | None:
         return None
     slow_ids = set(map(id, slow))
     others = [timing for timing in timings if id(timing) not in slow_ids]
-    extra = _median_per_step(slow[0], own) - typical
-    waited = median_low(_median_per_step(timing, lambda s: s.waiting) for timing in others)
+    extra = _per_step(slow[0], own) - typical
+    waited = median_low(_per_step(timing, lambda s: s.waiting) for timing in others)
     if not on_device and waited < extra / 2:  # the ranks are not in lockstep
         return None
     lines = [line for line in slow[0].lines if line.doing != "waiting"]
     lines = [line for line in lines if line.doing == "loading" or not on_device]
-    line = max(
-        lines,
-        key=lambda line: _line_seconds(line, slow[0]) - _line_seconds(line, others[0]),
-        default=None,
-    )
+    line = max(lines, key=lambda at: _time_on(at, slow[0]) - _time_on(at, others[0]), default=None)
     return LiveLag(
         slow=slow,
         others=others,
         step=step,
         extra=min(extra, step),
         line=line,
-        line_seconds=_line_seconds(line, slow[0]),
-        usual_line_seconds=median_low(_line_seconds(line, timing) for timing in others),
+        line_seconds=_time_on(line, slow[0]),
+        usual_line_seconds=median_low(_time_on(line, timing) for timing in others),
         waiting=next((line for line in others[0].lines if line.doing == "waiting"), None),
     )
 
 
-def _line_seconds(line: LineTime | None, timing: RankTiming) -> float:
+def _time_on(line: LineTime | None, timing: RankTiming) -> float:
     same = (s for s in timing.lines if line and (s.doing, s.frame) == (line.doing, line.frame))
     return sum(spent.seconds for spent in same) / steps_of(timing)
 
@@ -128,20 +114,13 @@ def trace_lag(job: list[ProfilerTrace]) -> TraceLag | None:
     if len(job) < 2:
         return None
     rows = common_steps(job)
+    waits = [list(map(exposed_time, row)) for row in rows]
     lengths = [median_low(step.seconds for step in row) for row in rows]
     if max(lengths) > MAX_STEP_RATIO * min(lengths):
         return None
     # The upper quartile, because most ranks may be slow.
-    usual = [
-        sorted(map(communication_seconds, steps))[-1 - len(job) // 4]
-        for steps in zip(*rows, strict=True)
-    ]
-    leads = [
-        median_low(
-            wait - communication_seconds(step) for wait, step in zip(usual, row, strict=True)
-        )
-        for row in rows
-    ]
+    usual = [sorted(ranks)[-1 - len(job) // 4] for ranks in zip(*waits, strict=True)]
+    leads = [median_low(a - b for a, b in zip(usual, row, strict=True)) for row in waits]
     least = max(MIN_TRACE_LAG * min(lengths), MIN_TRACE_SECONDS)
     order = sorted(range(len(job)), key=lambda index: -leads[index])
     slow = [job[index] for index in order if leads[index] >= least]

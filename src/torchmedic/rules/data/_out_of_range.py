@@ -42,9 +42,8 @@ def range_claims(
     def with_places(description: Told, context: ErrorContext, violation: OutOfRange) -> Told:
         layer = violation.layer if layer_label else None
         related = [built(layer, layer_label.format(violation.limit)), data_place(context)]
-        return description._replace(
-            related=description.related or related, module=layer.path if layer else None
-        )
+        module = layer.path if layer else None
+        return description._replace(related=description.related or related, module=module)
 
     def describe(bad: Spot) -> Told:
         if bad.scene.breach is None:
@@ -61,9 +60,8 @@ def range_claims(
 
 def _measured_crashes(evidence: Evidence) -> list[Crash]:
     """Prefer what a replay's bounds check saw to what was inferred after the device had failed."""
-    found = [
-        (r, r.scene, r.scene.breach) for r in evidence.failures() if r.scene and r.scene.breach
-    ]
+    every = ((raised, raised.scene) for raised in evidence.failures() if raised.scene)
+    found = [(raised, context, context.breach) for raised, context in every if context.breach]
     return [crash for crash in found if not crash[2].inferred] or found
 
 
@@ -180,7 +178,7 @@ def _population(stats: FieldStats) -> str:
     return f"the {stats.samples:,} samples{'' if stats.whole_dataset else ' read'}"
 
 
-def correct_samples_fix(context: ErrorContext, violation: OutOfRange, what: str) -> str:
+def correct_samples(context: ErrorContext, violation: OutOfRange, what: str) -> str:
     if not (ids := blamed_samples(context, violation)):
         return f"Correct the {what} in the few samples at fault, or drop them."
     them = "them" if len(ids) > 1 else "it"

@@ -15,7 +15,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis import bad_samples, error_context
+from torchmedic.analysis import error_context
+from torchmedic.analysis.bad_samples import Spot, Told, with_scan
 from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches, raised_matches
 from torchmedic.analysis.message_text import found, numbers_in
@@ -58,10 +59,10 @@ IMAGE_CHANNELS = {1, 2, 3, 4}
     refines=("shape-mismatch", "dtype-mismatch", "sample-load-error"),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    return bad_samples.with_scan(evidence, ("collate",), _from_scan, _from_errors(evidence))
+    return with_scan(evidence, ("collate",), _from_scan, _from_errors(evidence))
 
 
-def _from_scan(bad: bad_samples.Spot) -> bad_samples.Told:
+def _from_scan(bad: Spot) -> Told:
     group, related = bad.group, [error_context.data_place(bad.scene)]
     difference = bad.scene.loading.oddity if bad.scene.loading else None
     at = group.error.own_frame if group.error else None
@@ -70,14 +71,13 @@ def _from_scan(bad: bad_samples.Spot) -> bad_samples.Told:
         title = f"{bad.subject('fails', 'fail')} in the collate function: {error}"
         why = "Their samples have the same fields and shapes, and none of them fails alone."
         fix = "Fix the collate function: it must take any mix and any number of samples."
-        return bad_samples.Told(title, [why], [fix], related, at=at)
-    title, explanation, fix = _describe(bad.scene, difference)
+        return Told(title, [why], [fix], related, at=at)
+    described = _describe(bad.scene, difference)
+    title, (count, hint) = described.title, described.explanation
     if group.samples > 1 and difference.odd:
         who = error_context.sample_names(bad.scene, bad.scene.guilty)
         title = title.replace(who, f"{group.samples:,} samples{bad.of_dataset}")
-    hint = _hint(difference.usual, difference.odd[0]) if difference.odd else ""
-    fixes = [fix, NOT_BATCH_SIZE_1 if fix in (PAD, PAD_OR_LIST) else ""]
-    return bad_samples.Told(title, [bad.extent() or explanation, hint], fixes, related, at=at)
+    return Told(title, [bad.extent() or count, hint], described.fix, related, at=at)
 
 
 def _from_errors(evidence: Evidence) -> Iterator[Claim]:
@@ -109,49 +109,39 @@ def _is_collating(seen: ErrorMatch) -> bool:
     return "missing" in forms if seen.match[0] == "KeyError" else bool(seen.match[0])
 
 
-def _describe(context: ErrorContext, difference: CollateDifference) -> tuple[str, str, str]:
-    """Return the title, the explanation and the fix."""
+def _describe(context: ErrorContext, difference: CollateDifference) -> Told:
+    """Describe how the samples differ. The explanation is a count, and then a hint at the cause."""
+    usual, odd, compared = difference.usual, difference.odd, difference.compared
     field = f"field `{difference.field}`" if difference.field else "the sample"
-    odd = wording.listed(difference.odd, 3)
-    if not difference.odd:
-        title = f"{field} is {difference.usual}, which cannot be put in a batch"
-        explanation, fix = "", _unsupported_type_fix(difference.usual)
-    elif context.guilty:
+    related = [error_context.data_place(context)]
+    if not odd:
+        title = f"{field} is {usual}, which cannot be put in a batch"
+        return Told(title, ["", ""], [_unsupported_type_fix(usual)], related)
+    if context.guilty:
         who = error_context.sample_names(context, context.guilty)
         fits = "do not fit their" if len(context.guilty) > 1 else "does not fit its"
-        title = f"{who} {fits} batch: {field} is {odd}, not {difference.usual}"
-        if difference.usual == "a sample":
+        title = f"{who} {fits} batch: {field} is {wording.listed(odd, 3)}, not {usual}"
+        if usual == "a sample":
             title = f"the dataset returned None for {who}"
-        explanation = (
-            f"Of {difference.compared} samples compared, {difference.usual_count} have "
-            "the usual shape and type."
-        )
-        fix = _fix(difference.usual, difference.odd[0])
+        count = f"Of {compared} samples compared, {difference.usual_count} are alike."
     else:
         where = f" in {field}" if difference.field else ""
-        every = wording.listed([difference.usual, *difference.odd], 3)
-        title = f"samples differ{where} and cannot be stacked: {every}"
-        forms = len(difference.odd) + 1
-        explanation = (
-            f"{difference.compared} samples have {forms} different shapes or types, and "
-            "no single sample stands out."
-        )
-        fix = _fix(difference.usual, difference.odd[0])
-    return title, explanation, fix
+        title = f"samples differ{where} and cannot be stacked: {wording.listed([usual, *odd], 3)}"
+        count = f"{compared} samples have {len(odd) + 1} shapes or types, and none stands out."
+    fix = _fix(usual, odd[0])
+    fixes = [fix, NOT_BATCH_SIZE_1 if fix in (PAD, PAD_OR_LIST) else ""]
+    return Told(title, [count, _hint(usual, odd[0])], fixes, related)
 
 
 def _from_probe(seen: ErrorMatch, difference: CollateDifference) -> Claim:
     context = error_context.scene_of(seen)
-    title, explanation, fix = _describe(context, difference)
+    described = _describe(context, difference)
     return claim(
         *seen.cites,
-        title=title,
-        explanation=[
-            explanation,
-            _hint(difference.usual, difference.odd[0]) if difference.odd else "",
-        ],
-        fix=[fix, NOT_BATCH_SIZE_1 if fix in (PAD, PAD_OR_LIST) else ""],
-        related=[error_context.data_place(context)],
+        title=described.title,
+        explanation=described.explanation,
+        fix=described.fix,
+        related=described.related,
         samples=context.guilty,
         quotes=seen.quotes,
     )
@@ -166,9 +156,8 @@ def _differ_in_channels(first: str, second: str) -> bool:
     if len(other) != 3:
         return False
     if len(one) == 2:
-        return (one == other[:2] and other[2] in (3, 4)) or (
-            one == other[1:] and other[0] in (3, 4)
-        )
+        channels_last = one == other[:2] and other[2] in (3, 4)
+        return channels_last or (one == other[1:] and other[0] in (3, 4))
     return len(one) == 3 and (
         (one[1:] == other[1:] and {one[0], other[0]} <= IMAGE_CHANNELS)
         or (one[:2] == other[:2] and {one[2], other[2]} <= IMAGE_CHANNELS)

@@ -18,7 +18,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis import bad_samples, error_context
+from torchmedic.analysis import error_context
+from torchmedic.analysis.bad_samples import Spot, Told, added_after_loading, scan_results
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches
@@ -26,7 +27,13 @@ from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
 from torchmedic.probe.schema.errors import Raised
-from torchmedic.rules.data import _out_of_range
+from torchmedic.rules.data._out_of_range import (
+    bad_values,
+    is_one_based,
+    is_widespread,
+    range_claims,
+    wrong_shift,
+)
 from torchmedic.rules.rule import rule
 
 CHECKS = r"srcIndex < srcSelectDimSize|input_idx < numRows"
@@ -51,45 +58,29 @@ OR_POSITIONS = "A sequence longer than the model's position table fails in the s
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     # A language model meets a bad token as a label if that token is masked, or comes last.
-    also_labels = any(
-        bad.group.as_labels for bad in bad_samples.scan_results(evidence, ("embedding",))
-    )
-    as_labels = [
-        raised for raised in evidence.failures() if also_labels and _is_label_error(raised)
-    ]
-    return _out_of_range.range_claims(
-        evidence,
-        "embedding",
-        _from_scan,
-        _from_crash,
-        _from_messages(evidence),
-        "gets {} rows",
-        as_labels,
-    )
+    also_labels = any(bad.group.as_labels for bad in scan_results(evidence, ("embedding",)))
+    errors = list(filter(_is_label_error, evidence.failures())) if also_labels else []
+    logged, label = _from_messages(evidence), "gets {} rows"
+    return range_claims(evidence, "embedding", _from_scan, _from_crash, logged, label, errors)
 
 
 def _is_label_error(raised: Raised) -> bool:
     return bool(raised.scene and raised.scene.breach and raised.scene.breach.kind == "label")
 
 
-def _from_scan(bad: bad_samples.Spot, violation: OutOfRange) -> bad_samples.Told:
+def _from_scan(bad: Spot, violation: OutOfRange) -> Told:
     table, rows = _table(violation), violation.limit
     explanation, fix = _cause(violation, table)
-    return bad_samples.Told(
+    return Told(
         f"{bad.subject('holds', 'hold')} {_ids(violation)}, but {table} has {rows} rows"
         f" (0..{rows - 1})",
-        [
-            explanation,
-            bad_samples.added_after_loading(bad),
-            "" if _is_miscounted(violation) else bad.extent(),
-        ],
+        [explanation, added_after_loading(bad), "" if _is_miscounted(violation) else bad.extent()],
         fix,
         blames_samples=not _is_miscounted(violation),
     )
 
 
 def _from_messages(evidence: Evidence) -> Iterator[Claim]:
-
     for seen in error_matches(evidence, *ERRORS):
         frames = error_context.frames_of(seen)
         is_index_select = bool(frames) and "index_select" in frames[-1].code
@@ -109,11 +100,11 @@ def _from_messages(evidence: Evidence) -> Iterator[Claim]:
             )
 
 
-def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) -> bad_samples.Told:
+def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) -> Told:
     table, rows = _table(violation), violation.limit
     explanation, fix = _cause(violation, table)
     named = violation.layer and violation.layer.path
-    return bad_samples.Told(
+    return Told(
         f"{_ids(violation)} reached an embedding table of {rows} rows (0..{rows - 1})",
         [f"The table is {table}. {explanation}" if named else explanation],
         fix,
@@ -122,29 +113,26 @@ def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) ->
 
 
 def _table(violation: OutOfRange) -> str:
-    return (
-        error_context.name_of(violation.layer)
-        if violation.layer and violation.layer.path
-        else "the table"
-    )
+    layer = violation.layer
+    return error_context.name_of(layer) if layer and layer.path else "the table"
 
 
 def _ids(violation: OutOfRange) -> str:
     many = "s" * (len(violation.values) > 1)
-    ids = f"{'token ' * bool(violation.vocabulary)}id{many} {_out_of_range.bad_values(violation)}"
+    ids = f"{'token ' * bool(violation.vocabulary)}id{many} {bad_values(violation)}"
     return f"{ids} ({wording.listed(map(repr, violation.tokens), 3)})" if violation.tokens else ids
 
 
 def _is_miscounted(violation: OutOfRange) -> bool:
     """Whether the samples are fine, and the code shifts the ids or counts them wrongly."""
-    one_based = _out_of_range.is_one_based(violation) and _out_of_range.is_widespread(violation)
-    return bool(_out_of_range.wrong_shift(violation) or one_based)
+    one_based = is_one_based(violation) and is_widespread(violation)
+    return bool(wrong_shift(violation) or one_based)
 
 
 def _cause(violation: OutOfRange, table: str) -> tuple[str, list[str]]:
     rows, stats = violation.limit, violation.seen
     high = int(max(stats.high if stats else 0, violation.high or 0))
-    if shifted := _out_of_range.wrong_shift(violation):
+    if shifted := wrong_shift(violation):
         return shifted[0], [shifted[1]]
     if (violation.low or 0) < 0:
         return "A negative id usually marks padding, or a value that is missing or unknown.", [
@@ -167,7 +155,7 @@ def _cause(violation: OutOfRange, table: str) -> tuple[str, list[str]]:
             f"Give {table} {rows + 1} rows or, unless 0 pads them, subtract 1 from the ids.",
             NO_CLAMP,
         ]
-    rare = stats is not None and not _out_of_range.is_widespread(violation)
+    rare = stats is not None and not is_widespread(violation)
     return f"The largest id read is {high}.", [
         f"Give {table} at least {high + 1} rows, or map the ids to 0..{rows - 1}.",
         "If the id itself is a mistake in the data, correct or drop its sample." if rare else "",

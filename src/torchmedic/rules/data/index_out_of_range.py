@@ -12,14 +12,25 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis import bad_samples, error_context
+from torchmedic.analysis import error_context
+from torchmedic.analysis.bad_samples import Spot, Told, added_after_loading
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import OutOfRange
-from torchmedic.rules.data import _out_of_range
+from torchmedic.rules.data._out_of_range import (
+    bad_values,
+    blamed_samples,
+    correct_samples,
+    has_few_bad_samples,
+    is_one_based,
+    is_widespread,
+    range_claims,
+    sample_sentences,
+    wrong_shift,
+)
 from torchmedic.rules.rule import rule
 
 CHECKS = (
@@ -56,23 +67,20 @@ NO_CLAMP = "Do not clamp the index: that silently picks a wrong element."
     follows=(Effect.YIELDS_NAN,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    return _out_of_range.range_claims(evidence, "index", _from_scan, None, _from_messages(evidence))
+    return range_claims(evidence, "index", _from_scan, None, _from_messages(evidence))
 
 
-def _from_scan(bad: bad_samples.Spot, violation: OutOfRange) -> bad_samples.Told:
+def _from_scan(bad: Spot, violation: OutOfRange) -> Told:
     hint, fix = _cause(int(violation.values[-1]), violation.limit)
-    few_bad = bool(bad.group.samples) and not _out_of_range.is_widespread(violation)
-    if shifted := _out_of_range.wrong_shift(violation):
+    few_bad = bool(bad.group.samples) and not is_widespread(violation)
+    if shifted := wrong_shift(violation):
         (hint, fix), few_bad = shifted, False
     elif few_bad:
-        fix = (
-            f"{_out_of_range.correct_samples_fix(bad.scene, violation, 'index')} Or enlarge the "
-            "tensor."
-        )
-    return bad_samples.Told(
-        f"{bad.subject('holds', 'hold')} {_out_of_range.bad_values(violation)}{bad.in_field}, which"
+        fix = f"{correct_samples(bad.scene, violation, 'index')} Or enlarge the tensor."
+    return Told(
+        f"{bad.subject('holds', 'hold')} {bad_values(violation)}{bad.in_field}, which"
         f" indexes a dimension of size {violation.limit}",
-        [hint, bad.extent() if few_bad else bad_samples.added_after_loading(bad)],
+        [hint, bad.extent() if few_bad else added_after_loading(bad)],
         [fix, NO_CLAMP],
         blames_samples=few_bad,
     )
@@ -83,13 +91,11 @@ def _from_messages(evidence: Evidence) -> Iterator[Claim]:
         if seen.last or "ssertion" not in seen.fact.text:
             yield _from_message(seen)
     for assertion in kernel_asserts.assertions(evidence, CHECKS):
-        operations = next(
-            (name for mark, name in KERNELS.items() if mark in assertion.check), "indexing"
-        )
+        user = next((name for mark, name in KERNELS.items() if mark in assertion.check), "indexing")
         size = found(r"0 <= \w+ < (\d+)", assertion.check)
         yield assertion.claim(
             f"an index is outside the tensor that it selects from{f' (size {size})' * bool(size)}",
-            [f"The check that failed is in the kernel behind {operations}."],
+            [f"The check that failed is in the kernel behind {user}."],
             [
                 "Compare the smallest and largest index with that dimension's size: token ids with"
                 " the vocabulary, labels with the number of classes.",
@@ -109,15 +115,13 @@ def _from_message(seen: ErrorMatch) -> Claim:
         title = f"index {index} is outside a dimension of size {size}"
         hint, fix = _cause(index, size)
     traced = violation if violation and violation.seen else None
-    if traced and (shifted := _out_of_range.wrong_shift(traced)):
+    if traced and (shifted := wrong_shift(traced)):
         (hint, fix), traced = shifted, None
-    elif traced and _out_of_range.is_one_based(traced):
+    elif traced and is_one_based(traced):
         hint = f"The indices read lie in 1..{traced.limit} and none is 0: they look 1-based."
         fix, traced = "Subtract 1 where they are decoded.", None
-    elif traced and _out_of_range.has_few_bad_samples(traced):
-        fix = (
-            f"{_out_of_range.correct_samples_fix(context, traced, 'index')} Or enlarge the tensor."
-        )
+    elif traced and has_few_bad_samples(traced):
+        fix = f"{correct_samples(context, traced, 'index')} Or enlarge the tensor."
     return claim(
         *seen.cites,
         title=title,
@@ -126,12 +130,12 @@ def _from_message(seen: ErrorMatch) -> Claim:
             f"`{violation.operand.name}` runs from {violation.low} to {violation.high} here."
             if violation
             else error_context.described(error_context.operands(seen), "shape"),
-            *(_out_of_range.sample_sentences(context, traced) if traced else ()),
+            *(sample_sentences(context, traced) if traced else ()),
         ],
         fix=[fix, NO_CLAMP],
         related=[error_context.data_place(context) if context.guilty else None],
         module=context.layers[-1].path if context.layers else None,
-        samples=_out_of_range.blamed_samples(context, traced) if traced else (),
+        samples=blamed_samples(context, traced) if traced else (),
         quotes=() if seen.fact.origin.live else seen.quotes,
     )
 

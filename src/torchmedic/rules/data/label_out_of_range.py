@@ -20,14 +20,22 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchmedic.analysis import bad_samples, error_context
+from torchmedic.analysis import error_context
+from torchmedic.analysis.bad_samples import Spot, Told, added_after_loading
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
 from torchmedic.probe.schema.errors import Raised
-from torchmedic.rules.data import _out_of_range
+from torchmedic.rules.data._out_of_range import (
+    bad_values,
+    correct_samples,
+    has_few_bad_samples,
+    is_one_based,
+    range_claims,
+    wrong_shift,
+)
 from torchmedic.rules.rule import rule
 
 CHECKS = r"(?:t|cur_target) >= 0 && (?:t|cur_target) < n_classes|target index is out of bounds"
@@ -64,34 +72,24 @@ class LabelCause(NamedTuple):
     leads_to=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    return _out_of_range.range_claims(
-        evidence,
-        "label",
-        _from_scan,
-        _from_crash,
-        _from_messages(evidence),
-        "is built with {} outputs",
-    )
+    logged, label = _from_messages(evidence), "is built with {} outputs"
+    return range_claims(evidence, "label", _from_scan, _from_crash, logged, label)
 
 
-def _from_scan(bad: bad_samples.Spot, violation: OutOfRange) -> bad_samples.Told:
+def _from_scan(bad: Spot, violation: OutOfRange) -> Told:
     cause = _cause(bad.scene, violation)
 
     consumer = "`one_hot`" if bad.group.taker == "one_hot" else "the loss"
-    return bad_samples.Told(
+    return Told(
         f"{bad.subject('has', 'have')} {_labels(violation)}, but {consumer} has only classes"
         f" 0..{violation.limit - 1}",
-        [
-            bad_samples.added_after_loading(bad) or cause.explanation,
-            bad.extent() if cause.blames_samples else "",
-        ],
+        [added_after_loading(bad) or cause.explanation, bad.extent() * cause.blames_samples],
         cause.fix,
         blames_samples=cause.blames_samples,
     )
 
 
 def _from_messages(evidence: Evidence) -> Iterator[Claim]:
-
     for seen in error_matches(evidence, *ERRORS):
         if error_context.scene_of(seen).breach is None:
             yield _from_message(seen)
@@ -103,57 +101,52 @@ def _from_messages(evidence: Evidence) -> Iterator[Claim]:
         )
 
 
-def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) -> bad_samples.Told:
+def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) -> Told:
     cause = _cause(context, violation)
     consumer = "a `one_hot`" if "Class values" in raised.message else "a loss"
-    return bad_samples.Told(
+    return Told(
         f"{_labels(violation)} reached {consumer} that has only classes 0..{violation.limit - 1}",
         [cause.explanation],
         cause.fix,
         blames_samples=cause.blames_samples,
-        label=f"`{violation.operand.name}` holds {_out_of_range.bad_values(violation)}",
+        label=f"`{violation.operand.name}` holds {bad_values(violation)}",
     )
 
 
 def _labels(violation: OutOfRange) -> str:
-    return f"label{'s' * (len(violation.values) > 1)} {_out_of_range.bad_values(violation)}"
+    return f"label{'s' * (len(violation.values) > 1)} {bad_values(violation)}"
 
 
 def _cause(context: ErrorContext, violation: OutOfRange) -> LabelCause:
     stats, classes = violation.seen, violation.limit
     head = error_context.name_of(violation.layer) if violation.layer else "the last layer"
-    marker = (
-        violation.values[0]
-        if len(violation.values) == 1 and violation.values[0] in MARKERS
-        else None
-    )
+    values = violation.values
+    marker = values[0] if len(values) == 1 and values[0] in MARKERS else None
     if stats is None or violation.loads_clean:
         span = f"This batch's labels lie in {violation.low}..{violation.high}."
         later = "Fix the step that changes the labels after loading, or draws them at random."
         usual = later if violation.loads_clean else BOTH_FIXES
-        fix = _ignore_index_fix(marker) if marker is not None else usual
+        fix = _ignore_fix(marker) if marker is not None else usual
         shift = "If the code subtracts 1 from labels that start at 0, take that out."
         return LabelCause(span, (fix, shift if marker == -1 else "", NO_CLAMP), blames_samples=True)
-    if shifted := _out_of_range.wrong_shift(violation):
+    if shifted := wrong_shift(violation):
         return LabelCause(shifted[0], (shifted[1],))
     low, high = int(stats.low), int(stats.high)
     read = f"All {stats.samples:,} samples{'' if stats.whole_dataset else ' read'} have labels in"
     span = f"{read} {low}..{high}"
     if (low, high) == (1, classes):
         merges = f"Do not clamp them: that would merge classes {classes - 1} and {classes}."
-        if _out_of_range.is_one_based(violation):
+        if is_one_based(violation):
             return LabelCause(
                 f"{span} and none is 0: they look 1-based.",
                 ("Subtract 1 where the labels are decoded.", merges),
             )
         few = f"{span}. None is 0, but so few may lack it by chance."
         return LabelCause(few, (BOTH_FIXES, merges), blames_samples=True)
-    if _out_of_range.has_few_bad_samples(violation):
+    if has_few_bad_samples(violation):
         unless = f"If {high} is a real class, give {head} {high + 1} outputs instead."
-        other = (
-            _ignore_index_fix(marker) if marker is not None else unless if high == classes else ""
-        )
-        fix = _out_of_range.correct_samples_fix(context, violation, "label")
+        other = _ignore_fix(marker) if marker is not None else unless if high == classes else ""
+        fix = correct_samples(context, violation, "label")
         return LabelCause("", (fix, other, NO_CLAMP), blames_samples=True)
     if marker is not None:
         if marker == 255 and stats.distinct == 2 and classes == 2:
@@ -166,12 +159,9 @@ def _cause(context: ErrorContext, violation: OutOfRange) -> LabelCause:
         if (low, high) == (-1, classes - 2):
             return LabelCause(
                 f"{span} and none is {classes - 1}: they look shifted down by 1.",
-                (
-                    "If 1 is subtracted from them, take that out; else add 1.",
-                    _ignore_index_fix(marker),
-                ),
+                ("If 1 is subtracted from them, take that out; else add 1.", _ignore_fix(marker)),
             )
-        return LabelCause(f'{marker} usually marks "no label".', (_ignore_index_fix(marker),), True)
+        return LabelCause(f'{marker} usually marks "no label".', (_ignore_fix(marker),), True)
     if stats.distinct == high - low + 1 == classes and low > 0:
         return LabelCause(
             f"{span}: the right number of classes, counted from {low}.",
@@ -193,7 +183,7 @@ def _cause(context: ErrorContext, violation: OutOfRange) -> LabelCause:
     )
 
 
-def _ignore_index_fix(marker: object) -> str:
+def _ignore_fix(marker: object) -> str:
     return f'If {marker} means "no label", pass `ignore_index={marker}` to the loss.'
 
 
@@ -204,7 +194,7 @@ def _from_message(seen: ErrorMatch) -> Claim:
         explanation, fix = "The message does not say which label it was.", BOTH_FIXES
     elif int(label) in MARKERS:
         title = f"label {label} reached a loss that has no such class"
-        explanation, fix = f'{label} usually marks "no label" or padding.', _ignore_index_fix(label)
+        explanation, fix = f'{label} usually marks "no label" or padding.', _ignore_fix(label)
     elif int(label) < 0:
         title = f"label {label} reached a loss, which takes no negative labels"
         explanation, fix = "", "Map the labels to 0..C-1 where they are decoded."

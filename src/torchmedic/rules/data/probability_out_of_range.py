@@ -15,7 +15,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmedic.analysis import bad_samples, error_context
+from torchmedic.analysis import error_context
+from torchmedic.analysis.bad_samples import Spot, Told, added_after_loading
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.error_matches import error_matches
@@ -23,7 +24,14 @@ from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
 from torchmedic.probe.schema.errors import Raised
-from torchmedic.rules.data import _out_of_range
+from torchmedic.rules.data._out_of_range import (
+    bad_values,
+    correct_samples,
+    has_few_bad_samples,
+    is_widespread,
+    number_text,
+    range_claims,
+)
 from torchmedic.rules.rule import rule
 
 LOSS_CHECKS = r"(?:input|target)_val >= zero|input >= 0\. &&"
@@ -61,29 +69,22 @@ SAMPLING = (
     follows=(Effect.YIELDS_NAN,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    return _out_of_range.range_claims(
-        evidence, "probability", _from_scan, _from_crash, _from_messages(evidence)
-    )
+    return range_claims(evidence, "probability", _from_scan, _from_crash, _from_messages(evidence))
 
 
-def _from_scan(bad: bad_samples.Spot, violation: OutOfRange) -> bad_samples.Told:
-    few_bad = bool(bad.group.samples) and not _out_of_range.is_widespread(violation)
+def _from_scan(bad: Spot, violation: OutOfRange) -> Told:
+    few_bad = bool(bad.group.samples) and not is_widespread(violation)
     span = f"The targets run from {_span(violation)}."
-    return bad_samples.Told(
-        f"{bad.subject('has', 'have')} a target of {_out_of_range.bad_values(violation)}, but "
+    return Told(
+        f"{bad.subject('has', 'have')} a target of {bad_values(violation)}, but "
         "binary cross-entropy takes only 0..1",
-        [bad.extent() if few_bad else span, bad_samples.added_after_loading(bad)],
-        [
-            _out_of_range.correct_samples_fix(bad.scene, violation, "target")
-            if few_bad
-            else MAP_TARGETS
-        ],
+        [bad.extent() if few_bad else span, added_after_loading(bad)],
+        [correct_samples(bad.scene, violation, "target") if few_bad else MAP_TARGETS],
         blames_samples=few_bad,
     )
 
 
 def _from_messages(evidence: Evidence) -> Iterator[Claim]:
-
     for seen in error_matches(evidence, *LOSS_ERRORS):
         if error_context.scene_of(seen).breach is None:
             title, explanation, fix = _without_values(seen.match["operand"])
@@ -104,7 +105,7 @@ def _without_values(operand: str) -> tuple[str, list[str], list[str]]:
     return title, ["It takes probabilities, not raw outputs."], [USE_LOGITS, IF_NAN, NO_CLAMP]
 
 
-def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) -> bad_samples.Told:
+def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) -> Told:
     operand, span = violation.operand, _span(violation)
     if "nan" in violation.values:
         title = f"binary cross-entropy got NaN in its {operand.name}"
@@ -119,16 +120,10 @@ def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) ->
                 " the model, or lower the learning rate."
             ]
     elif operand.name == "target":
-        title = (
-            "binary cross-entropy takes targets in 0..1, and got "
-            f"{_out_of_range.bad_values(violation)}"
-        )
+        title = f"binary cross-entropy takes targets in 0..1, and got {bad_values(violation)}"
         explanation = f"This batch's targets run from {span}."
-        fix = [
-            _out_of_range.correct_samples_fix(context, violation, "target")
-            if _out_of_range.has_few_bad_samples(violation)
-            else MAP_TARGETS
-        ]
+        few_bad = has_few_bad_samples(violation)
+        fix = [correct_samples(context, violation, "target") if few_bad else MAP_TARGETS]
     else:
         title = f"binary cross-entropy takes inputs in 0..1, and got values from {span}"
         producer = (operand.made_by or "").partition("Backward")[0].lower()
@@ -137,12 +132,10 @@ def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) ->
         fix = [USE_LOGITS, NO_CLAMP]
     from_data = violation.field is not None or violation.table is not None
     # Where many targets are out of range, their encoding is at fault, not any sample.
-    blamed = from_data and ("nan" in violation.values or not _out_of_range.is_widespread(violation))
+    blamed = from_data and ("nan" in violation.values or not is_widespread(violation))
     related = [error_context.data_place(context) if from_data else None]
-    return bad_samples.Told(title, [explanation], fix, related, blames_samples=blamed)
+    return Told(title, [explanation], fix, related, blames_samples=blamed)
 
 
 def _span(violation: OutOfRange) -> str:
-    return (
-        f"{_out_of_range.number_text(violation.low)} to {_out_of_range.number_text(violation.high)}"
-    )
+    return f"{number_text(violation.low)} to {number_text(violation.high)}"

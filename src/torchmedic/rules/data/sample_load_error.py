@@ -14,7 +14,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmedic.analysis import bad_samples, error_context
+from torchmedic.analysis import error_context
+from torchmedic.analysis.bad_samples import Spot, Told, with_scan
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import quoted
 from torchmedic.analysis.message_text import found
@@ -48,10 +49,10 @@ BAD_INDEX = r"^(?:IndexError|KeyError)"
     leads_to=(Effect.ENDS_WORKER,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    return bad_samples.with_scan(evidence, ("load", "stuck"), _from_scan, _from_errors(evidence))
+    return with_scan(evidence, ("load", "stuck"), _from_scan, _from_errors(evidence))
 
 
-def _from_scan(bad: bad_samples.Spot) -> bad_samples.Told:
+def _from_scan(bad: Spot) -> Told:
     context, raised = bad.scene, bad.group.error
     loading = context.loading or LoadFailure(stage="sample")
     if raised is None:
@@ -61,7 +62,7 @@ def _from_scan(bad: bad_samples.Spot) -> bad_samples.Told:
     subject = bad.subject("fails", "fail") if bad.group.samples else "the dataset fails"
     first = f"The first was sample {loading.sample}. " * (bad.group.samples > 1)
     is_stream = bool(context.batch and context.batch.loader.iterable and not bad.is_whole)
-    return bad_samples.Told(
+    return Told(
         f"{subject} to load{' at the first try' * flaky}: {error}",
         [
             "A stream cannot go on after an error, so what follows is unread."
@@ -78,9 +79,9 @@ def _from_scan(bad: bad_samples.Spot) -> bad_samples.Told:
     )
 
 
-def _stuck(bad: bad_samples.Spot, loading: LoadFailure) -> bad_samples.Told:
+def _stuck(bad: Spot, loading: LoadFailure) -> Told:
     seconds = loading.retrial.seconds if loading.retrial else 0
-    return bad_samples.Told(
+    return Told(
         f"{bad.subject('was', 'were')} still loading after {seconds:g} s",
         ["The others load in a fraction of that time.", bad.extent()],
         ["Bound the loop or the wait that it is stuck in, or remove such samples."],
@@ -123,11 +124,7 @@ def _claim(raised: Raised, last: Raised) -> Claim:
         raised,
         last,
         title=title,
-        explanation=[
-            _file(loading),
-            _second_try(loading),
-            "" if raised.origin.live else _where_raised(raised),
-        ],
+        explanation=[_file(loading), _second_try(loading), _where_raised(raised)],
         fix=_fix(raised, context, loading, all_fail),
         related=[] if _in_dataset(raised) else [error_context.data_place(context)],
         samples=context.guilty,
@@ -163,6 +160,8 @@ def _second_try(loading: LoadFailure) -> str:
 
 
 def _where_raised(raised: Raised) -> str:
+    if raised.origin.live:
+        return ""
     where = f"loader worker {raised.via_id}" if raised.via_id is not None else "the dataset"
     if found(r"""(['"][^'"\n]*[/\\][^'"\n]*\.\w{2,5}['"])""", raised.message):
         return f"It was raised in {where}."

@@ -13,18 +13,16 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmedic.analysis import bad_samples, error_context
+from torchmedic.analysis import error_context
+from torchmedic.analysis.bad_samples import Spot, Told
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.error_matches import ErrorMatch, raised_matches
-from torchmedic.analysis.known_errors import (
-    KnownErrors,
-    known_matches,
-)
+from torchmedic.analysis.known_errors import KnownErrors, known_matches
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
 from torchmedic.probe.schema.errors import Raised
-from torchmedic.rules.data import _out_of_range
+from torchmedic.rules.data._out_of_range import range_claims
 from torchmedic.rules.rule import rule
 
 SIZES = (
@@ -54,21 +52,15 @@ PADDED = "The samples themselves fit: the batch is padded or joined beyond the l
     takes_known_errors=True,
 )
 def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
-    return _out_of_range.range_claims(
-        evidence,
-        "position",
-        _from_scan,
-        _from_crash,
-        _from_messages(evidence, known),
-        "gets {} positions",
-    )
+    logged = _from_messages(evidence, known)
+    return range_claims(evidence, "position", _from_scan, _from_crash, logged, "gets {} positions")
 
 
-def _from_scan(bad: bad_samples.Spot, violation: OutOfRange) -> bad_samples.Told:
+def _from_scan(bad: Spot, violation: OutOfRange) -> Told:
     usable, longest = violation.limit - violation.first_position, violation.length or 0
     up_to = "up to " * (len(violation.values) > 1)
     padded = not bad.group.samples
-    return bad_samples.Told(
+    return Told(
         f"{bad.subject('has', 'have')} {up_to}{longest} tokens, but the model has positions for"
         f" {usable}",
         [_limit_sentence(violation), PADDED if padded else bad.extent()],
@@ -127,11 +119,11 @@ def _measured_fix(violation: OutOfRange, longest: int, padded: bool) -> list[str
     ]
 
 
-def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) -> bad_samples.Told:
+def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) -> Told:
     usable, stats = violation.limit - violation.first_position, violation.seen
     longest = int(max(violation.length or 0, stats.high if stats else 0))
     padded = bool(violation.field and stats and stats.high <= usable) or violation.loads_clean
-    return bad_samples.Told(
+    return Told(
         _title(violation.length, usable),
         [_limit_sentence(violation), PADDED if padded else ""],
         _measured_fix(violation, longest, padded),

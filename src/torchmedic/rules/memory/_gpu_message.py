@@ -21,7 +21,7 @@ UNNAMED_SHARE = 0.25  # higher where the share is only inferred by subtraction
 FRAGMENTED_SHARE = 0.10  # every healthy pool has a few percent of gaps
 
 GPU_NUMBER = r"GPU (\d{1,3})\b"
-COLLECTIVE_TIMEOUT = "Watchdog caught collective operation timeout"
+NCCL_TIMEOUT = "Watchdog caught collective operation timeout"
 FIRST_CALLS = ("set_device", "_lazy_init", "mem_get_info")
 
 # An out-of-memory error is the better diagnosis of whatever it was raised in.
@@ -29,8 +29,6 @@ RAISED_IN = ("sample-load-error", "compile-failed", "nccl-transport", "checkpoin
 
 
 class Figures(NamedTuple):
-    """The amounts in PyTorch's out-of-memory message."""
-
     gpu: str
     request: Size
     total: Size
@@ -116,7 +114,7 @@ def _ranks_at_fault(evidence: Evidence, every: list[ErrorMatch]) -> set[int] | N
             return set()
         return None if ranks == set(every[0].fact.origin.ranks) and len(every) == 1 else ranks
     # An unlabelled error is the rank's that all the others waited for, if the GPU's number agrees.
-    waiting = ranks_of(line for line, _ in evidence.lines(COLLECTIVE_TIMEOUT))
+    waiting = ranks_of(line for line, _ in evidence.lines(NCCL_TIMEOUT))
     absent = set(range(len(waiting) + 1)) - waiting
     return absent if waiting and absent == gpus and len(absent) == 1 else None
 

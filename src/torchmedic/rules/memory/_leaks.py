@@ -27,8 +27,6 @@ CAUSAL_SHARE = 0.2  # of the memory in use; a smaller leak did not cause the fai
 
 
 class OutOfMemory(NamedTuple):
-    """How the job ran out of memory."""
-
     on_host: bool
     certain: bool  # an allocation was refused; otherwise it was a SIGKILL
     request: float = 0.0
@@ -52,20 +50,16 @@ def is_leak(growth: GrowingVariable, ended: bool, fatal: bool) -> bool:
         return _is_many(growth)
     if growth.released or (growth.recent_share < STILL_GROWING and not fatal):
         return False
-    if (
-        growth.step_nodes
-        and not growth.bound
-        and _is_many(growth)
-        and _outlasts_epochs(growth, ended, fatal)
-    ):
+    outlasts = _outlasts_epochs(growth, ended, fatal)
+    if growth.step_nodes and not growth.bound and _is_many(growth) and outlasts:
         return True
     if growth.form == "hooks":
         return growth.items >= MIN_GRAPHS or (large and fatal)
     if not large or growth.step_bytes < MIN_STEP_BYTES or growth.bound == "cap":
         return False
     if growth.form == "tensor":
-        return growth.adder is not None and _outlasts_epochs(growth, ended, fatal)
-    return (fatal or growth.items >= MIN_ITEMS) and _outlasts_epochs(growth, ended, fatal)
+        return growth.adder is not None and outlasts
+    return (fatal or growth.items >= MIN_ITEMS) and outlasts
 
 
 def _is_many(growth: GrowingVariable) -> bool:
@@ -126,9 +120,8 @@ def out_of_memory(evidence: Evidence) -> OutOfMemory | None:
     kills = signals.deaths_by(evidence, "SIGKILL")
     errors = signals.job_errors(evidence)
     # After a stop or an error, SIGKILL is only the clean-up of the remaining processes.
-    cleared = signals.scheduler_stops(evidence) or (
-        errors and not any(ended.first for ended in kills)
-    )
+    after_error = errors and not any(ended.first for ended in kills)
+    cleared = signals.scheduler_stops(evidence) or after_error
     worker = any("signal: Killed" in each.text for each in signals.worker_deaths(evidence))
     return OutOfMemory(True, False) if worker or (kills and not cleared) else None
 

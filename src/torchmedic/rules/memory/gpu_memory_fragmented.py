@@ -81,10 +81,7 @@ def _fragmented_in_snapshot(failed: FailedAllocation) -> Claim:
         failed,
         f"{size_of(failed.request)} did not fit on {failed.device}, though {unused} is reserved "
         "and unused",
-        [
-            f"Tensors hold {size_of(failed.allocated)} of a pool of {size_of(failed.reserved)}.",
-            why,
-        ],
+        [f"Tensors hold {size_of(failed.allocated)} of a pool of {size_of(failed.reserved)}.", why],
         [
             "" if failed.expandable else USE_EXPANDABLE_SEGMENTS,
             f"{FEW_SIZES} If it still fails, lower the batch size.",

@@ -94,12 +94,7 @@ CATEGORY_NAMES = {"optimizer": "optimizer state", "other": "unclassified blocks"
     "gpu-out-of-memory",
     anchors=(
         *("out of memory", "Failed to CUDA", "_OUT_OF_MEMORY", "hipErrorOutOfMemory"),
-        *(
-            "CallbackErrorOutOfMemory",
-            "_OUT_OF_RESOURCES",
-            _gpu_message.COLLECTIVE_TIMEOUT,
-            *FINISHED,
-        ),
+        *("CallbackErrorOutOfMemory", "_OUT_OF_RESOURCES", _gpu_message.NCCL_TIMEOUT, *FINISHED),
     ),
     refines=_gpu_message.RAISED_IN,
     leads_to=(Effect.BREAKS_CUDA,),

@@ -24,11 +24,7 @@ from collections.abc import Iterator
 from torchmedic.analysis import signals
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches
-from torchmedic.analysis.known_errors import (
-    KnownErrors,
-    known_matches,
-    tagged,
-)
+from torchmedic.analysis.known_errors import KnownErrors, known_matches, tagged
 from torchmedic.analysis.memory.holders import usage_of, with_holders
 from torchmedic.analysis.memory.sizes import GIB
 from torchmedic.analysis.message_text import found
@@ -89,15 +85,9 @@ def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     pinning = known_matches(evidence, tagged(known, "pinning"))
     stated = [
         *(match.claim(located=False) for match in known_matches(evidence, tagged(known, ""))),
-        *(
-            _allocation_failed(evidence, seen)
-            for seen in error_matches(evidence, ALLOCATION_FAILED)
-        ),
+        *(_not_allocated(evidence, seen) for seen in error_matches(evidence, ALLOCATION_FAILED)),
         *(match.claim() for match in pinning if _pinning(match.error)),
-        *(
-            with_holders(each, evidence, on_host=True)
-            for each in _killed_for_memory(evidence, kills)
-        ),
+        *_killed_for_memory(evidence, kills),
     ]
     yield from stated
     lone = [ended for ended in kills if signals.is_lone(evidence, ended)]
@@ -116,7 +106,7 @@ def _pinning(seen: ErrorMatch) -> bool:
     return seen.calls("pin_memory", "pin_memory_batch")
 
 
-def _allocation_failed(evidence: Evidence, seen: ErrorMatch) -> Claim:
+def _not_allocated(evidence: Evidence, seen: ErrorMatch) -> Claim:
     text = seen.fact.text
     count, size = bytes_asked(text), request_in(text)
     shape = found(r"with shape (\([\d, ]{1,80}\))", text)
@@ -162,7 +152,7 @@ def _killed_for_memory(evidence: Evidence, kills: list[Exit]) -> Iterator[Claim]
         text = "\n".join(seen.fact.text for seen in every)
         victim = re.search(r"error: (\S{1,80}): (tasks? [\d,-]{1,40}): Out Of Memory", text)
         who = f"{victim[2]} on {victim[1]}" if victim else "a process of the job"
-        yield claim(
+        made = claim(
             *(seen.fact for seen in every),
             *kills,
             *signals.launcher_errors(evidence),
@@ -177,6 +167,7 @@ def _killed_for_memory(evidence: Evidence, kills: list[Exit]) -> Iterator[Claim]
             ranks=ranks_of(kills),
             quotes=every[0].quotes,
         )
+        yield with_holders(made, evidence, on_host=True)
         return
 
 

@@ -50,8 +50,6 @@ class Leak(NamedTuple):
 
 
 class LeakKind(NamedTuple):
-    """How to describe and fix one kind of leak."""
-
     keeps: str  # follows the variable's name
     why: str
     fix: tuple[str, ...]
@@ -239,14 +237,12 @@ def _snapshot_leaks(evidence: Evidence) -> Iterator[Claim]:
     by_device: dict[tuple[str, str], list[Accumulation]] = {}
     for each in evidence.of(Accumulation):
         by_device.setdefault((each.origin.source, each.device), []).append(each)
+    failed = {(f.origin.source, f.device): f for f in reversed(evidence.of(FailedAllocation))}
     for key, lines in by_device.items():
         lines.sort(key=lambda each: -each.step_bytes)
         held = sum(each.held.bytes for each in lines)
         if held >= MIN_SNAPSHOT_BYTES:
-            failures = (
-                r for r in evidence.of(FailedAllocation) if (r.origin.source, r.device) == key
-            )
-            yield _snapshot_leak(lines, held, next(failures, None))
+            yield _snapshot_leak(lines, held, failed.get(key))
 
 
 def _snapshot_leak(lines: list[Accumulation], held: int, failed: FailedAllocation | None) -> Claim:

@@ -29,8 +29,6 @@ PHASES = ("dataset", "forward", "backward", "optimizer", "batch", "weights", "ou
 
 
 class NanCause(NamedTuple):
-    """The parts of a claim that say where a non-finite value came from."""
-
     title: str
     explanation: list[str]
     fix: list[str]
@@ -82,9 +80,7 @@ def _by_model(alerts: list[NonFinite]) -> list[list[NonFinite]]:
                 about = first.origin.model
         groups.setdefault((about, "" if origin.ranks else origin.process), []).append(alert)
     for group in groups.values():
-        if any(
-            alert.dropped for alert in group
-        ):  # the job discarded this model, so only that counts
+        if any(alert.dropped for alert in group):  # the job discarded this model
             group[:] = [alert for alert in group if alert.dropped]
         # A diverging loss can overflow a few steps before its gradients do.
         ends = [alert.origin.step or 0 for alert in group if alert.recovered]
@@ -209,11 +205,8 @@ def _untraced(alert: NonFinite, replayed: bool) -> NanCause:
         title = "the gradients turned NaN or infinite" + ", though the loss is finite" * finite
     before = f"The loss before it was {number_text(alert.history[-1][1])}." if alert.history else ""
     backward = "So it was made in backward, as by `sqrt` or a norm at 0." * finite
-    held = (
-        f"The batch held {_names(alert.batch, alert.batch.samples)}."
-        if alert.batch and alert.batch.samples
-        else ""
-    )
+    samples = alert.batch.samples if alert.batch else ()
+    held = f"The batch held {_names(alert.batch, samples)}." if samples else ""
     return NanCause(
         title, [backward or before, held], [to_trace, NO_NAN_TO_NUM], alert.frame, "noticed here"
     )

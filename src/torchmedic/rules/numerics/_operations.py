@@ -80,12 +80,9 @@ def number_text(number: Number | None) -> str:
 def explain_operation(source: NanOrigin) -> OperationFault:
     name, operands = non_finite_operations.name_of(source.operation.name), source.operands
     values = [operand.at for operand in operands if operand.at is not None]
-    formula = (
-        f" {_SYMBOLS[name]} ".join(map(number_text, values))
-        if name in _SYMBOLS and len(values) == 2
-        else ""
-    )
-    cause = f"computed {formula}" if formula else f"got {number_text(values[0])}" if values else ""
+    cause = f"got {number_text(values[0])}" if values else ""
+    if name in _SYMBOLS and len(values) == 2:
+        cause = f"computed {number_text(values[0])} {_SYMBOLS[name]} {number_text(values[1])}"
     if source.phase == "optimizer":
         return _in_optimizer(operands)
     if _is_overflow(name, source):

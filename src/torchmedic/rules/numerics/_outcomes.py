@@ -88,10 +88,7 @@ def consequences(alert: NonFinite) -> list[str]:
         ]
     if alert.what == "skipped":
         underflows = _has_collapsed(alert) and not alert.streak
-        return [
-            _skipping(alert),
-            "At such a scale, float16 gradients round to 0." if underflows else "",
-        ]
+        return [_skipping(alert), "At such a scale, float16 gradients round to 0." * underflows]
     times = f"The weights turned non-finite {alert.times:,} times." if alert.times > 1 else ""
     if alert.relapsed:
         times += " Restoring them is not enough: the optimizer's state is probably corrupted too."

@@ -27,7 +27,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmedic.analysis import bad_samples, error_context
+from torchmedic.analysis import error_context
+from torchmedic.analysis.bad_samples import Spot, Told, added_after_loading, scan_results, with_scan
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda.late_errors import echo_of
 from torchmedic.analysis.error_matches import ErrorMatch, line_matches, raised_matches
@@ -43,9 +44,7 @@ from torchmedic.rules.numerics._live_run import live_claims
 from torchmedic.rules.rule import rule
 
 MIN_BAD_GRADIENTS = 3
-SCALER_SETTLING_STEPS = (
-    20  # by then a GradScaler has halved its first scale of 65536 to well below 1
-)
+SCALER_SETTLING_STEPS = 20  # by then a GradScaler has halved its scale from 65536 to below 1
 MIN_RECURRING = 5  # fewer lost batches than this do a run no harm
 GROWTH = 3  # times the earliest of the last few readings
 FP16_MAX = 65504
@@ -166,11 +165,8 @@ def _loss_hidden(series: Series) -> bool:
 def _importance(series: Series) -> tuple[int, int, float]:
     """Sort losses first. Of several on one line, the largest is the total or the cause."""
     kind = ("loss", "gradient", "evaluation loss").index(series.quantity)
-    return (
-        kind,
-        series.origin.line or 0,
-        -abs(float(series.earlier[-1].value)) if series.earlier else 0,
-    )
+    size = abs(float(series.earlier[-1].value)) if series.earlier else 0
+    return kind, series.origin.line or 0, -size
 
 
 def _when(reading: MetricValue) -> str:
@@ -329,13 +325,11 @@ def _message(seen: ErrorMatch) -> str:
 
 def _bad_sample_claims(evidence: Evidence) -> Iterator[Claim]:
     """Report samples with NaN or infinite values, which `check` finds before the loss does."""
-    reached_a_step = any(bad.group.struck for bad in bad_samples.scan_results(evidence, SCAN_KINDS))
-    yield from bad_samples.with_scan(
-        evidence, SCAN_KINDS, _from_scan, (), evidence.of(NonFinite) * reached_a_step
-    )
+    in_a_step = any(bad.group.struck for bad in scan_results(evidence, SCAN_KINDS))
+    yield from with_scan(evidence, SCAN_KINDS, _from_scan, (), evidence.of(NonFinite) * in_a_step)
 
 
-def _from_scan(bad: bad_samples.Spot) -> bad_samples.Told:
+def _from_scan(bad: Spot) -> Told:
     group = bad.group
     values = wording.listed("NaN" if each == "nan" else each for each in group.values)
     if group.computed:
@@ -348,10 +342,10 @@ def _from_scan(bad: bad_samples.Spot) -> bad_samples.Told:
             "division by 0 where the sample is made, such as by the standard deviation of a "
             "constant signal."
         )
-    return bad_samples.Told(
+    return Told(
         title,
         [
-            bad.extent() or bad_samples.added_after_loading(bad),
+            bad.extent() or added_after_loading(bad),
             "Nothing on the way removes it, and one such batch is enough to corrupt the weights."
             if any(fact.trained for fact in bad.facts) and not group.guard
             else "",

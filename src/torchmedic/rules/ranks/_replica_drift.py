@@ -48,11 +48,7 @@ def drift(copies: list[Replica]) -> Drift | None:
         if len(set(same)) == 1
     ]
     # A parameter outside the model that differed from the start is a shard, and may differ.
-    shared = [
-        number
-        for number, parameter in comparable
-        if parameter.kind != "outside" or _began_equal(rows, number)
-    ]
+    shared = [n for n, each in comparable if each.kind != "outside" or _began_equal(rows, n)]
     differing = [[n for n in shared if _differs(row, rows[0][0], n)] for row in rows]
     first = next((at for at, numbers in enumerate(differing) if numbers), None)
     # Copies that come together again are averaged by the job itself.

@@ -27,7 +27,7 @@ from torchmedic.analysis.hangs.deadlocks import Deadlock, deadlock
 from torchmedic.analysis.hangs.rank_locations import call_name, called_from, waiting_place
 from torchmedic.analysis.hangs.timeouts import (
     CALLS_NEVER_MATCH,
-    TRAINING_STEP_CALLS,
+    STEP_CALLS,
     Timeouts,
     call_of,
     payload,
@@ -35,10 +35,7 @@ from torchmedic.analysis.hangs.timeouts import (
     standstill,
     timeout_sites,
 )
-from torchmedic.analysis.known_errors import (
-    KnownErrors,
-    known_matches,
-)
+from torchmedic.analysis.known_errors import KnownErrors, known_matches
 from torchmedic.analysis.message_text import found
 from torchmedic.analysis.ranks import ranks_of, ranks_with_verb, who
 from torchmedic.model import wording
@@ -296,11 +293,9 @@ def _aborted(evidence: Evidence, aborted: Position, cites: list[Fact], sizes_not
     elsewhere = (each for each in others if _site(each) != _site(aborted) and call_of(each))
     smaller = ranks_of(each for each in evidence.of(Position) if each.activity == "aborted")
     if other := next(elsewhere, None):
-        odd, usual = sorted((aborted, other), key=lambda each: call_of(each) in TRAINING_STEP_CALLS)
+        odd, usual = sorted((aborted, other), key=lambda each: call_of(each) in STEP_CALLS)
         a, b = who(odd.origin.ranks), who(usual.origin.ranks)
-        culprit_known = (
-            call_of(odd) not in TRAINING_STEP_CALLS and call_of(usual) in TRAINING_STEP_CALLS
-        )
+        culprit_known = call_of(odd) not in STEP_CALLS and call_of(usual) in STEP_CALLS
         return claim(
             *cites,
             title=f"the `{call_of(odd) or 'call'}` of {a} was paired with the "

@@ -22,6 +22,7 @@ from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.replicas import Replica
 from torchmedic.rules.ranks import _replica_drift
+from torchmedic.rules.ranks._replica_drift import Drift
 from torchmedic.rules.rule import rule
 
 
@@ -35,9 +36,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             yield _bypassed(bypassing, copies, drift)
 
 
-def _bypassed(
-    bypassing: list[Replica], copies: list[Replica], drift: _replica_drift.Drift | None
-) -> Claim:
+def _bypassed(bypassing: list[Replica], copies: list[Replica], drift: Drift | None) -> Claim:
     copy = next((copy for copy in bypassing if copy.forward), bypassing[0])
     every = copy.unsynced == copy.updates
     steps = f"{'any' if every else f'{copy.unsynced:,}'} of the first {copy.updates:,} updates"

@@ -31,11 +31,7 @@ FIX = (
 )
 
 
-@rule(
-    "duplicate-gpu",
-    anchors=("Duplicate GPU detected", SAME_GPU),
-    refines=("nccl-transport",),
-)
+@rule("duplicate-gpu", anchors=("Duplicate GPU detected", SAME_GPU), refines=("nccl-transport",))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     errors = raised_matches(evidence, DUPLICATE, SAME_GPU, INVALID_USAGE)
     every = [*errors, *line_matches(evidence, DUPLICATE, SAME_GPU)]

@@ -83,9 +83,7 @@ def _shapes(seen: ErrorMatch) -> Claim:
     return claim(
         *seen.cites,
         title=f"parameter {index}, with sizes {sizes} here, has other {what} on rank 0",
-        explanation=[
-            "DDP needs the same parameters, in the same order and layout, on every rank.",
-        ],
+        explanation=["DDP needs the same parameters, in the same order and layout, on every rank."],
         fix=[COMPARE, CAUSES]
         if what == "sizes"
         else ["Use one memory format (such as `channels_last`) on all ranks before wrapping."],

@@ -18,10 +18,7 @@ from torchmedic.analysis import signals
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import quoted
 from torchmedic.analysis.hangs import peer_errors
-from torchmedic.analysis.known_errors import (
-    KnownErrors,
-    known_matches,
-)
+from torchmedic.analysis.known_errors import KnownErrors, known_matches
 from torchmedic.analysis.memory.holders import with_holders
 from torchmedic.analysis.ranks import ranks_of, who
 from torchmedic.model.evidence import Evidence
@@ -40,11 +37,8 @@ def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     if signals.scheduler_stops(evidence):
         return
     for name in ("SIGKILL", "SIGTERM"):
-        killed = [
-            ended
-            for ended in signals.deaths_by(evidence, name)
-            if ended.of == "rank" and not signals.is_lone(evidence, ended)
-        ]
+        deaths = (ended for ended in signals.deaths_by(evidence, name) if ended.of == "rank")
+        killed = [ended for ended in deaths if not signals.is_lone(evidence, ended)]
         # A launcher sends SIGTERM to the rest once one rank has failed.
         first = [ended for ended in killed if ended.first]
         if at_fault := first or (killed if name == "SIGKILL" else []):

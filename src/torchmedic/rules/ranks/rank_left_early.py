@@ -20,11 +20,17 @@ from dataclasses import replace
 from torchmedic.analysis import signals
 from torchmedic.analysis.claims import Claim, Effect, claim, place
 from torchmedic.analysis.error_matches import ErrorMatch, all_lines, error_matches, quoted
-from torchmedic.analysis.hangs import peer_errors, rank_locations
+from torchmedic.analysis.hangs import peer_errors
 from torchmedic.analysis.hangs.deadlocks import Deadlock, deadlock
+from torchmedic.analysis.hangs.rank_locations import (
+    call_name,
+    collective_name,
+    own_errors,
+    waiting_place,
+)
 from torchmedic.analysis.hangs.timeouts import (
     CALLS_NEVER_MATCH,
-    TRAINING_STEP_CALLS,
+    STEP_CALLS,
     Timeouts,
     call_of,
     standstill,
@@ -53,7 +59,7 @@ NCCL_LOST = (
     r"|Call to (?:recv from|send to) \S+ failed : (?:Broken pipe|Connection reset)"
     r"|Horovod has been shut down"
 )
-UNSPECIFIC_LOST = r"RuntimeError: .{0,200}?Connection (?:closed|reset) by peer"
+OTHER_LOST = r"RuntimeError: .{0,200}?Connection (?:closed|reset) by peer"
 PEER_ADDRESS = r"(?:by (?:remote )?peer|error) (\[[\w.:%]{2,60}\]:\d{1,5}|[\w.-]{1,80}<\d{1,5}>)"
 # torch prints this from a process that reaches the end of its script.
 RAN_TO_THE_END = r"destroy_process_group\(\) was not called|process group has NOT been destroyed"
@@ -72,7 +78,7 @@ FEWER_BATCHES = (
     "Give each rank the same number of batches (`DistributedSampler` does), and skip none on one "
     "rank alone; or wrap the loop in `with model.join():`."
 )
-FATAL_SIGNALS = ("SIGKILL", "SIGSEGV", "SIGBUS", "SIGABRT")
+CRASHES = ("SIGKILL", "SIGSEGV", "SIGBUS", "SIGABRT")
 
 
 @rule(
@@ -97,9 +103,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     of_timeout = {id(fact) for fact in timeouts.cites} if timeouts else set()
     lost = [
         seen
-        for seen in error_matches(
-            evidence, ID_LOST, GLOO_LOST, STORE_LOST, NCCL_LOST, UNSPECIFIC_LOST
-        )
+        for seen in error_matches(evidence, ID_LOST, GLOO_LOST, STORE_LOST, NCCL_LOST, OTHER_LOST)
         if _is_a_lost_peer(evidence, seen) and of_timeout.isdisjoint(map(id, seen.cites))
     ]
     if left:
@@ -115,9 +119,7 @@ def _has_its_own_error(evidence: Evidence, proven: Deadlock) -> bool:
 
 def _failed(evidence: Evidence) -> set[int]:
     """Return the ranks that raised an error of their own, crashed or were killed."""
-    return ranks_of(
-        [*rank_locations.own_errors(evidence), *signals.deaths_by(evidence, *FATAL_SIGNALS)]
-    )
+    return ranks_of([*own_errors(evidence), *signals.deaths_by(evidence, *CRASHES)])
 
 
 def _deadlocked(evidence: Evidence, proven: Deadlock) -> Claim:
@@ -131,9 +133,9 @@ def _deadlocked(evidence: Evidence, proven: Deadlock) -> Claim:
     after = f" after {wording.count(steps, 'step')}" if steps else ""
     if ending:
         went = {"died": "died", "failed": "failed"}.get(ending, "left the job")
-        needed = rank_locations.call_name(usual)
+        needed = call_name(usual)
         title = f"{left} {went}{after} while {stayed} still needed it in {needed}"
-        proof = f"It never started {rank_locations.collective_name(proven.graph, usual.call)}."
+        proof = f"It never started {collective_name(proven.graph, usual.call)}."
         if ending == "died":
             proof = "Its process is gone, and it raised no exception."
     else:
@@ -159,7 +161,7 @@ def _deadlocked(evidence: Evidence, proven: Deadlock) -> Claim:
             place(exits[0], "a rank can leave the loop here")
             if exits
             else place(loop.head if loop else None, f"this loop ended sooner on {left}"),
-            rank_locations.waiting_place(usual),
+            waiting_place(usual),
         ],
         outcome="failed" if usual.position.activity == "failed" and ending else "hung",
     )
@@ -167,18 +169,14 @@ def _deadlocked(evidence: Evidence, proven: Deadlock) -> Claim:
 
 def _is_a_lost_peer(evidence: Evidence, seen: ErrorMatch) -> bool:
     pattern = seen.match.re.pattern
-    if pattern == UNSPECIFIC_LOST and not (
-        seen.passes("torch/distributed/") or "[" in seen.match[0]
-    ):
+    if pattern == OTHER_LOST and not (seen.passes("torch/distributed/") or "[" in seen.match[0]):
         return False
     # A healthy job's ranks lose each other too as they shut down, and log that.
     logged = isinstance(seen.fact, Line) and re.search(r"\[c10d\]|NCCL (?:WARN|INFO)", seen.text)
     if logged and not any(ended.status for ended in evidence.of(Exit)):
         return False
-    network_fault = pattern == NCCL_LOST and peer_errors.details(
-        evidence, seen.fact, "Got completion"
-    )
-    return not (network_fault or peer_errors.is_meeting(seen))
+    link_fault = pattern == NCCL_LOST and peer_errors.details(evidence, seen.fact, "Got completion")
+    return not (link_fault or peer_errors.is_meeting(seen))
 
 
 def _early_stop(evidence: Evidence) -> list[Line]:
@@ -187,10 +185,8 @@ def _early_stop(evidence: Evidence) -> list[Line]:
 
 def _left_the_loop(timeouts: Timeouts) -> Claim | None:
     """Report ranks that timed out after the loop while others timed out in a training step."""
-    stepping = [pair for pair in timeout_sites(timeouts) if call_of(pair[0]) in TRAINING_STEP_CALLS]
-    after_loop = [
-        pair for pair in timeout_sites(timeouts) if call_of(pair[0]) not in TRAINING_STEP_CALLS
-    ]
+    stepping = [pair for pair in timeout_sites(timeouts) if call_of(pair[0]) in STEP_CALLS]
+    after_loop = [pair for pair in timeout_sites(timeouts) if call_of(pair[0]) not in STEP_CALLS]
     if not (stepping and after_loop):
         return None
     (inside, stayed), (outside, left) = stepping[-1], after_loop[0]
@@ -279,6 +275,7 @@ def _connection_lost(evidence: Evidence, lost: list[ErrorMatch]) -> Claim:
     call = call_of(seen.last) if seen.last else ""
     peer = who(gone, f"the peer at {address}" if address else "another rank")
     finished = bool(exited_normally or clean) and not (failed or quit_first)
+    left_a_loop = call in STEP_CALLS or (finished and call not in POINT_TO_POINT)
     if failed:
         why = "It failed, or was killed or interrupted."
     elif quit_first:
@@ -311,11 +308,7 @@ def _connection_lost(evidence: Evidence, lost: list[ErrorMatch]) -> Claim:
             if finished
             else f"Read the log of {who(gone, 'every other rank')}. If it ends without an error, "
             "look for a `sys.exit`, or for a kill in `dmesg` or the scheduler's record.",
-            *(
-                (STOP_TOGETHER, EVEN_BATCHES)
-                if call in TRAINING_STEP_CALLS or (finished and call not in POINT_TO_POINT)
-                else ()
-            ),
+            *((STOP_TOGETHER, EVEN_BATCHES) if left_a_loop else ()),
         ],
         confidence="likely" if gone or finished else "possible",
         label="lost its peer here",
@@ -327,8 +320,5 @@ def _connection_lost(evidence: Evidence, lost: list[ErrorMatch]) -> Claim:
 def _exits_explained_by(evidence: Evidence, facts: Iterable[Fact]) -> list[Exit]:
     """Return the exits with status 1 that these errors explain."""
     ranks = ranks_of(facts)
-    return [
-        ended
-        for ended in evidence.of(Exit)
-        if ended.status == 1 and ranks.issuperset(ended.origin.ranks)
-    ]
+    exits = evidence.of(Exit)
+    return [ended for ended in exits if ended.status == 1 and ranks.issuperset(ended.origin.ranks)]

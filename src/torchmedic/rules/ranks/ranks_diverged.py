@@ -27,6 +27,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Frame
 from torchmedic.probe.schema.replicas import Replica
 from torchmedic.rules.ranks import _replica_drift
+from torchmedic.rules.ranks._replica_drift import Drift
 from torchmedic.rules.rule import rule
 
 MAX_NAMES = 3
@@ -48,7 +49,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             yield _diverged(copies, drift)
 
 
-def _diverged(copies: list[Replica], drift: _replica_drift.Drift) -> Claim:
+def _diverged(copies: list[Replica], drift: Drift) -> Claim:
     cause = _cause(copies, drift)
     whose = f"those of {wording.ranks(drift.odd_ranks)}" if drift.odd_ranks else "they"
     return claim(
@@ -73,7 +74,7 @@ def _diverged(copies: list[Replica], drift: _replica_drift.Drift) -> Claim:
     )
 
 
-def _cause(copies: list[Replica], drift: _replica_drift.Drift) -> DriftCause:
+def _cause(copies: list[Replica], drift: Drift) -> DriftCause:
     copy = copies[0]
     kinds = {parameter.kind for parameter in drift.parameters}
     late = [parameter.name for parameter in drift.parameters if parameter.kind == "late"]

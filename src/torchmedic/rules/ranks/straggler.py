@@ -22,7 +22,8 @@ from collections.abc import Iterator
 from torchmedic.analysis.claims import Claim, Effect, claim, place
 from torchmedic.analysis.hangs.timeouts import Timeouts, standstill
 from torchmedic.analysis.ranks import ranks_of, who
-from torchmedic.analysis.timing import rank_traces, stragglers
+from torchmedic.analysis.timing import stragglers
+from torchmedic.analysis.timing.rank_traces import caller_frame, jobs
 from torchmedic.model import wording
 from torchmedic.model.collectives import ProgressBarAdvanced
 from torchmedic.model.evidence import Evidence
@@ -79,9 +80,7 @@ LONGER_TIMEOUT = (
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from map(_from_live_run, stragglers.live_lags(evidence))
-    yield from map(
-        _from_traces, filter(None, map(stragglers.trace_lag, rank_traces.jobs(evidence)))
-    )
+    yield from map(_from_traces, filter(None, map(stragglers.trace_lag, jobs(evidence))))
     timeouts = standstill(evidence)
     if timeouts is None or 0 in timeouts.waiting:
         return
@@ -160,7 +159,7 @@ def _from_traces(lag: stragglers.TraceLag) -> Claim:
         severity="warning",
         # The ranks' profilers do not start at the same moment, which one step cannot rule out.
         confidence="confirmed" if len(slowest.steps) > 1 else "possible",
-        at=rank_traces.caller_frame(slowest.loader_caller) if loading else None,
+        at=caller_frame(slowest.loader_caller) if loading else None,
         label="waits for the next batch",
         share=share,
         ranks=ranks_of(lag.slow),

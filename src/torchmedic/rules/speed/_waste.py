@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from torchmedic.analysis.claims import Claim
@@ -79,8 +79,9 @@ def proof_of(evidence: Evidence, code: str) -> Proof | None:
     return next((fact.proof for fact in evidence.of(Proved) if fact.code == code), None)
 
 
-def best_source(evidence: Evidence, code: str, *sources: Iterable[Claim]) -> Iterator[Claim]:
-    """Yield the claims of the first source that has any, with what `--prove` measured."""
-    proof = proof_of(evidence, code)
-    for each in next((claims for claims in map(list, sources) if claims), []):
-        yield each.amended(proof=proof)
+def best_source(
+    evidence: Evidence, code: str, *sources: Callable[[Evidence], Iterable[Claim]]
+) -> list[Claim]:
+    """Return the claims of the first source that has any, with what `--prove` measured."""
+    claims = next(filter(None, (list(source(evidence)) for source in sources)), [])
+    return [each.amended(proof=proof_of(evidence, code)) for each in claims]

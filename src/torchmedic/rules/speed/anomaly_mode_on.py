@@ -14,7 +14,6 @@ recording is shown to take under 5% of a CPU run.
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator
 
@@ -45,10 +44,8 @@ FIX = (
 
 
 @rule("anomaly-mode-on", anchors=ANNOUNCED, outcome="degraded")
-def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from _waste.best_source(
-        evidence, "anomaly-mode-on", _from_live_run(evidence), _from_text(evidence)
-    )
+def diagnose(evidence: Evidence) -> list[Claim]:
+    return _waste.best_source(evidence, "anomaly-mode-on", _from_live_run, _from_text)
 
 
 def _from_live_run(evidence: Evidence) -> Iterator[Claim]:
@@ -59,9 +56,7 @@ def _from_live_run(evidence: Evidence) -> Iterator[Claim]:
     fact = max(facts, key=_waste.share_of)
     span, share = fact.span, _waste.share_of(fact)
     samples = max(span.looks, 1)
-    at_most = (
-        share + 2 * math.sqrt(share / samples) + 3 / samples
-    )  # what the samples cannot rule out
+    at_most = share + 2 * math.sqrt(share / samples) + 3 / samples  # allows for sampling error
     flag = fact.switched is not None and "lightning" in fact.library
     proof = _waste.proof_of(evidence, "anomaly-mode-on")
     saved = 1 - proof.after / proof.before if proof and proof.proven else 0.0
@@ -94,10 +89,8 @@ def _was_left_on(fact: AnomalyMode) -> bool:
     span = fact.span
     least = _waste.TRIAL_SECONDS if span.cut_short else MIN_SECONDS_ON
     much = _waste.share_of(fact, fact.on_seconds) >= MIN_SHARE_ON
-    long = (
-        span.steps >= _waste.MIN_STEPS and fact.on_seconds * _waste.share_with_core(span) >= least
-    )
-    return long and (much or _waste.share_of(fact) >= MIN_SHARE)
+    long = fact.on_seconds * _waste.share_with_core(span) >= least
+    return span.steps >= _waste.MIN_STEPS and long and (much or _waste.share_of(fact) >= MIN_SHARE)
 
 
 def _live_fix(fact: AnomalyMode, flag: bool) -> str:
@@ -115,9 +108,7 @@ def _from_text(evidence: Evidence) -> Iterator[Claim]:
     if costly:
         yield _profile_claim(*max(costly, key=lambda pair: pair[1].share))
     elif not evidence.of(AnomalyMode):  # otherwise the probe has measured it
-        yield from itertools.islice(
-            itertools.chain(_from_interrupt(evidence), _from_warning(evidence)), 1
-        )
+        yield from [*_from_interrupt(evidence), *_from_warning(evidence)][:1]
 
 
 def _recording(table: ProfileRows) -> Cost:

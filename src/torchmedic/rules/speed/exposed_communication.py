@@ -20,7 +20,7 @@ from torchmedic.analysis.timing.rank_traces import (
     MIN_TRACE_SECONDS,
     Waste,
     common_steps,
-    communication_seconds,
+    exposed_time,
     jobs,
 )
 from torchmedic.model import wording
@@ -72,13 +72,9 @@ def _exposed_waste(job: list[ProfilerTrace], among_other_jobs: bool) -> Waste | 
     if not job:
         return None
     # Any rank but the last to arrive also counts the time that it waits for the others.
-    least = [
-        min(steps, key=communication_seconds) for steps in zip(*common_steps(job), strict=True)
-    ]
-    usual = median_low(
-        communication_seconds(step) / step.seconds if step.seconds else 0.0 for step in least
-    )
-    seconds = fmean(map(communication_seconds, least))
+    least = [min(steps, key=exposed_time) for steps in zip(*common_steps(job), strict=True)]
+    usual = median_low(exposed_time(step) / step.seconds if step.seconds else 0.0 for step in least)
+    seconds = fmean(map(exposed_time, least))
     trace = min(job, key=lambda trace: trace.part("communication"))
     if usual < MIN_SHARE or seconds < MIN_TRACE_SECONDS or not trace.collectives:
         return None

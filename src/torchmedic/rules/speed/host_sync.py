@@ -71,10 +71,8 @@ WAIT_FIXES = {
 
 
 @rule("host-sync", refines=("stalled",), outcome="degraded")
-def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    traced = map(_trace_claim, wastes(evidence, _trace_cost))
-    sources = _from_live_run(evidence), traced, _from_profiles(evidence)
-    yield from _waste.best_source(evidence, "host-sync", *sources)
+def diagnose(evidence: Evidence) -> list[Claim]:
+    return _waste.best_source(evidence, "host-sync", _from_live_run, _from_traces, _from_profiles)
 
 
 def _from_live_run(evidence: Evidence) -> Iterator[Claim]:
@@ -118,9 +116,8 @@ def _matters(fact: HostReads) -> bool:
     if not (span.on_device and fact.lines and fact.steps > 0 and fact.step_seconds > 0):
         return False
     seconds = _share(fact) * span.seconds * _waste.share_with_core(span)
-    return fact.calls >= MANY_PER_STEP * fact.steps and THRESHOLD.is_met(
-        span, seconds, _share(fact)
-    )
+    many = fact.calls >= MANY_PER_STEP * fact.steps
+    return many and THRESHOLD.is_met(span, seconds, _share(fact))
 
 
 def _from_profiles(evidence: Evidence) -> Iterator[Claim]:
@@ -172,6 +169,10 @@ def _profile_claim(table: ProfileRows, cost: Cost, copies: bool) -> Claim:
         share=cost.share,
         quotes=cost.quotes,
     )
+
+
+def _from_traces(evidence: Evidence) -> Iterator[Claim]:
+    return map(_trace_claim, wastes(evidence, _trace_cost))
 
 
 def _trace_cost(trace: ProfilerTrace) -> float:

@@ -70,7 +70,7 @@ MORE_WORKERS = "The workers do not keep up. Raise `num_workers` if cores are fre
 CHEAPER_SAMPLES = "Make a sample cheaper: decode and resize once, ahead of time, onto a local disk."
 
 
-class ProfiledWait(NamedTuple):
+class Fetching(NamedTuple):
     table: ProfileRows
     cost: Cost
     confidence: Confidence = "confirmed"
@@ -78,14 +78,8 @@ class ProfiledWait(NamedTuple):
 
 
 @rule("input-bound", outcome="degraded")
-def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    # On the CPU the probe knows better than a trace: it can rule out a busy machine and a worker's
-    # start. A trace only adds whether a device was idle.
-    judged = [*evidence.of(DataWait), *evidence.of(Respawns)]
-    on_cpu = any(not fact.span.on_device for fact in judged)
-    traced = () if on_cpu else _from_traces(evidence)
-    sources = _from_live_run(evidence), traced, _from_profiles(evidence)
-    yield from _waste.best_source(evidence, "input-bound", *sources)
+def diagnose(evidence: Evidence) -> list[Claim]:
+    return _waste.best_source(evidence, "input-bound", _from_live_run, _from_traces, _from_profiles)
 
 
 def _from_live_run(evidence: Evidence) -> Iterator[Claim]:
@@ -200,6 +194,9 @@ def _more_workers_fix(fact: DataWait) -> str:
 
 
 def _from_traces(evidence: Evidence) -> Iterator[Claim]:
+    # On the CPU the probe knows better: it can rule out a busy machine and a worker's start.
+    if any(not fact.span.on_device for fact in (*evidence.of(DataWait), *evidence.of(Respawns))):
+        return
     for waste in wastes(evidence, _trace_cost):
         lag = trace_lag(waste.job)
         if not (lag and lag.part == "data" and len(lag.slow) >= len(waste.affected)):  # a straggler
@@ -266,44 +263,40 @@ def _trace_advice(waste: Waste, fetching: float) -> str:
 
 def _from_profiles(evidence: Evidence) -> Iterator[Claim]:
     tables = profiles_of(evidence, "functions", "operators", "phases")
-    waits = [
-        wait
-        for wait in map(_profiled_wait, tables)
-        if wait and wait.cost.share >= MIN_PROFILE_SHARE
-    ]
+    waits = [w for w in map(_fetching, tables) if w and w.cost.share >= MIN_PROFILE_SHARE]
     if waits:
         # An operator table leaves out the time in Python, so the longest profile is used.
         yield _profile_claim(max(waits, key=lambda wait: wait.table.seconds), waits, tables)
 
 
-def _profiled_wait(table: ProfileRows) -> ProfiledWait | None:
+def _fetching(table: ProfileRows) -> Fetching | None:
     if table.profile.of == "phases":
         return _phase_wait(table)
     if table.profile.section:  # Lightning's sections are compared as phases
         return None
     fetching = table.outermost(LOADER_NEXT) or table.summed(LOADER_OPERATOR)
     if fetching := fetching or table.outermost(LIGHTNING_OPERATOR):
-        return ProfiledWait(table, fetching)
+        return Fetching(table, fetching)
     if not table.matching(TORCH):
         return None
     blocked, decoding = table.summed(BLOCKED), table.summed(DECODING)
     if decoding.seconds > blocked.seconds:
         note = "Samples are read and decoded in the training process itself."
-        return ProfiledWait(table, decoding, "likely", note)
+        return Fetching(table, decoding, "likely", note)
     if not blocked:
         return None
     trains = table.matching(WITH_WORKERS) or table.matching(BACKWARD)
     note = f"`{blocked.rows[0].name}` is where a DataLoader waits for its workers."
-    return ProfiledWait(table, blocked, "likely" if trains else "possible", note)
+    return Fetching(table, blocked, "likely" if trains else "possible", note)
 
 
-def _phase_wait(table: ProfileRows) -> ProfiledWait | None:
+def _phase_wait(table: ProfileRows) -> Fetching | None:
     fetching, training = table.outermost(FETCH_PHASE), table.outermost(TRAIN_PHASE)
     training = training or table.summed(OLD_TRAIN_PHASES)
     if not fetching or not (training or table.profile.seconds):
         return None
     if not training:
-        return ProfiledWait(table, fetching)
+        return Fetching(table, fetching)
     # The total also holds start-up and validation; the loop is these two.
     loop = fetching.seconds + training.seconds
     share = fetching.seconds / loop if loop else 0.0
@@ -311,14 +304,10 @@ def _phase_wait(table: ProfileRows) -> ProfiledWait | None:
         f"Fetching batches takes {duration(fetching.seconds)}; training on them takes "
         f"{duration(training.seconds)}."
     )
-    return ProfiledWait(
-        table, Cost(fetching.rows, fetching.seconds, fetching.calls, share), note=note
-    )
+    return Fetching(table, Cost(fetching.rows, fetching.seconds, fetching.calls, share), note=note)
 
 
-def _profile_claim(
-    wait: ProfiledWait, waits: list[ProfiledWait], tables: list[ProfileRows]
-) -> Claim:
+def _profile_claim(wait: Fetching, waits: list[Fetching], tables: list[ProfileRows]) -> Claim:
     table, cost = wait.table, wait.cost
     phases = table.profile.of == "phases"
     whole = "the training loop" if phases and wait.note else table.whole
@@ -348,7 +337,7 @@ def _profile_claim(
     )
 
 
-def _profile_advice(wait: ProfiledWait, tables: list[ProfileRows]) -> list[str]:
+def _profile_advice(wait: Fetching, tables: list[ProfileRows]) -> list[str]:
     run = [table for table in tables if table.profile.section] or [wait.table]
     if any(table.matching(WITH_WORKERS) or table.summed(BLOCKED).share > 0.5 for table in run):
         return [

@@ -42,10 +42,8 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 def _cost(trace: ProfilerTrace) -> float:
     launches = trace.launches
-    many_and_short = (
-        launches.count >= MIN_LAUNCHES and launches.median_seconds <= MAX_KERNEL_SECONDS
-    )
-    if not (trace.complete and many_and_short):
+    short = launches.median_seconds <= MAX_KERNEL_SECONDS
+    if not (trace.complete and short and launches.count >= MIN_LAUNCHES):
         return 0.0
 
     def unprofiled(step: Step) -> Step:

@@ -79,18 +79,14 @@ MIN_TRACE_RECOMPILES = 3  # in the few steps of a trace
 
 
 @rule("recompilation", refines=("compile-failed",), outcome="degraded")
-def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    sources = _from_run_or_log(evidence), _from_traces(evidence)
-    yield from _waste.best_source(evidence, "recompilation", *sources)
+def diagnose(evidence: Evidence) -> list[Claim]:
+    return _waste.best_source(evidence, "recompilation", _from_run_or_log, _from_traces)
 
 
 def _from_run_or_log(evidence: Evidence) -> Iterator[Claim]:
     errors = [raised for raised, _ in evidence.errors(LIMIT_ERROR)]
-    repeated = [
-        fact
-        for fact in evidence.of(Recompiled)
-        if fact.limit is not None or fact.origin.count >= MIN_RECOMPILES
-    ]
+    logged = evidence.of(Recompiled)
+    repeated = [f for f in logged if f.limit is not None or f.origin.count >= MIN_RECOMPILES]
     repeated.sort(key=lambda fact: (fact.limit is None, not (fact.function and fact.function.own)))
     timed = [fact for fact in evidence.of(Recompiles) if _matters(fact)]
     gave_up = {fact.function.function for fact in repeated if fact.function and fact.limit}

@@ -34,10 +34,8 @@ PER_TENSOR = r"_tensor_str\.py:(?:_str|_str_intern|_tensor_str|__init__)$|tensor
 
 
 @rule("tensor-printing", refines=("host-sync",), outcome="degraded")
-def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from _waste.best_source(
-        evidence, "tensor-printing", _from_live_run(evidence), _from_profiles(evidence)
-    )
+def diagnose(evidence: Evidence) -> list[Claim]:
+    return _waste.best_source(evidence, "tensor-printing", _from_live_run, _from_profiles)
 
 
 def _from_live_run(evidence: Evidence) -> Iterator[Claim]:

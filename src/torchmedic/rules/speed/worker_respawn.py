@@ -37,23 +37,24 @@ from torchmedic.rules.speed import _waste
 
 MIN_SHARE = 0.15
 MIN_EPOCHS = 3  # one loader for training and one for validation start twice anyway
-MIN_PROCESS_STARTS = 20  # if epochs are not known; few desktops start this many workers at once
+MIN_STARTS = 20  # if epochs are not known; few desktops start this many workers at once
 MAX_START_SECONDS = 10.0  # for one worker; a longer wait is the data's own cost
 SAME_WORK = 0.1  # two profiles whose calls differ by less are of the same job
 THRESHOLD = _waste.Threshold(seconds=1.0, short_share=0.5, long_share=MIN_SHARE)
 SLOW_START = 0.2  # seconds; forking takes less, and only many such starts add up
-QUICK_STARTS_THRESHOLD = _waste.Threshold(seconds=1.5, short_share=0.6, long_share=MIN_SHARE)
+FORK_THRESHOLD = _waste.Threshold(seconds=1.5, short_share=0.6, long_share=MIN_SHARE)
 SPAWNS = r"_winapi\.CreateProcess\}|popen_spawn_\w+\.py:__init__$|:spawnv_passfds$"
 FORKS = r"posix\.fork\}"
-NEW_ITERATORS = r"(?:^|data/)dataloader\.py:_get_iterator$"
+EPOCHS = r"(?:^|data/)dataloader\.py:_get_iterator$"
 SHUTDOWN = r"(?:^|data/)dataloader\.py:_shutdown_workers$"
 JOINS = r"_winapi\.WaitForSingleObject\}"
 
 
 @rule("worker-respawn", refines=("input-bound",), outcome="degraded")
-def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    sources = _from_live_run(evidence), _predicted(evidence), _from_profiles(evidence)
-    yield from _waste.best_source(evidence, "worker-respawn", *sources)
+def diagnose(evidence: Evidence) -> list[Claim]:
+    return _waste.best_source(
+        evidence, "worker-respawn", _from_live_run, _predicted, _from_profiles
+    )
 
 
 def _from_live_run(evidence: Evidence) -> Iterator[Claim]:
@@ -91,9 +92,7 @@ def _matters(fact: Respawns) -> bool:
     if span.cut_short and not slow and quiet < SLOW_START:
         return False
     rest = max(_waste.other_seconds(fact), 0.0)
-    return (THRESHOLD if slow else QUICK_STARTS_THRESHOLD).is_met(
-        span, quiet, quiet / (quiet + rest)
-    )
+    return (THRESHOLD if slow else FORK_THRESHOLD).is_met(span, quiet, quiet / (quiet + rest))
 
 
 def _predicted(evidence: Evidence) -> Iterator[Claim]:
@@ -155,13 +154,10 @@ def _from_profiles(evidence: Evidence) -> Iterator[Claim]:
     for table in profiles:
         starts = table.outermost(SPAWNS) or table.outermost(FORKS)
         fetches = _fetches(evidence, table, profiles)
-        epochs = table.outermost(NEW_ITERATORS).calls or len(stalls(fetches))
+        epochs = table.outermost(EPOCHS).calls or len(stalls(fetches))
         cost = _restarting(table, starts)
-        repeated = (
-            MIN_EPOCHS <= epochs <= (starts.calls or epochs)
-            if epochs
-            else starts.calls >= MIN_PROCESS_STARTS
-        )
+        each_epoch = MIN_EPOCHS <= epochs <= (starts.calls or epochs)
+        repeated = each_epoch if epochs else starts.calls >= MIN_STARTS
         if repeated and cost.share >= MIN_SHARE and table.matching(TORCH):
             yield _profile_claim(table, profiles, cost, starts, epochs, fetches)
             return
@@ -169,10 +165,7 @@ def _from_profiles(evidence: Evidence) -> Iterator[Claim]:
 
 def _restarting(table: ProfileRows, starts: Cost) -> Cost:
     """Add up starting and ending workers. Spawned ones also keep the first batch waiting."""
-    parts = [
-        table.outermost(NEW_ITERATORS) or starts,
-        table.outermost(SHUTDOWN) or table.summed(JOINS),
-    ]
+    parts = [table.outermost(EPOCHS) or starts, table.outermost(SHUTDOWN) or table.summed(JOINS)]
     waiting = table.outermost(LOADER_NEXT) or table.summed(BLOCKED)
     if table.matching(SPAWNS) and waiting.seconds <= MAX_START_SECONDS * starts.calls:
         # The workers are shut down from within the last fetch.

@@ -18,10 +18,10 @@ def all_workers(loader: Loader) -> str:
 
 
 def loader_place(loader: Loader | None) -> Place | None:
-    workers = (
-        f" with {wording.count(loader.workers, 'worker')}" if loader and loader.workers else ""
-    )
-    return place(loader.built if loader else None, f"the loader is built here{workers}")
+    if loader is None:
+        return None
+    workers = f" with {wording.count(loader.workers, 'worker')}" if loader.workers else ""
+    return place(loader.built, f"the loader is built here{workers}")
 
 
 def shared_generator(readers: Sequence[WorkerSamples]) -> GeneratorDraws | None:
@@ -66,11 +66,8 @@ def between_epochs(epochs: list[EpochStart]) -> Iterator[Claim]:
         before, now = first.readers[0], epoch.readers[0]
         drawn = shared_generator([before, now])
         # A generator that is seeded anew for each sample is meant to repeat.
-        if (
-            drawn
-            and (drawn.continued or before.indices != now.indices)
-            and _affects_samples(epoch, drawn)
-        ):
+        unintended = drawn and (drawn.continued or before.indices != now.indices)
+        if drawn and unintended and _affects_samples(epoch, drawn):
             same_order = now.indices is not None and before.indices == now.indices
             effect = (
                 "The order is the same too, so each sample gets the same augmentation every time."

@@ -19,8 +19,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.error_context import CONTAINERS
 from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
@@ -76,11 +76,7 @@ def _merged(claims: list[Claim]) -> Claim:
 
 
 def _name(loader: Loader | None) -> str:
-    return (
-        loader.dataset
-        if loader and loader.dataset not in error_context.CONTAINERS
-        else "the dataset"
-    )
+    return loader.dataset if loader and loader.dataset not in CONTAINERS else "the dataset"
 
 
 def _claim(
