@@ -84,6 +84,9 @@ class Session:
 class SessionState:
     """State that several parts of the probe share. Each session makes its own on first use."""
 
+    # A notebook's next `watch` block gets this state's notes. It must hold only `SideTable`s.
+    carried_over = False
+
     @classmethod
     def current(cls: type[S]) -> S:
         states = _current.states
