@@ -54,9 +54,9 @@ def test_scenario(runs, name, tmp_path):
         return
     assert len(findings) == expected.pop("count", 1), [finding.title for finding in findings]
     assert len({finding.location.line for finding in findings}) == len(findings)
-    told = " ".join(f"{each.title} {each.explanation} {each.fix}" for each in findings)
+    text = " ".join(f"{each.title} {each.explanation} {each.fix}" for each in findings)
     for words in expected.pop("says"):
-        assert words in told
+        assert words in text
     del expected["name"]
     expected.setdefault("severity", "warning")
     for finding in findings:

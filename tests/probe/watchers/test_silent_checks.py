@@ -118,13 +118,13 @@ for count in (40, 240):
 def test_nothing_is_read_during_a_graph_capture():
     """A stand-in says that a capture is under way. A read of values would spoil a real one."""
     result = watch("""
-gauge = next(module for name, module in sys.modules.items() if name.endswith("core.device_values"))
+device_values = next(m for name, m in sys.modules.items() if name.endswith("core.device_values"))
 model = nn.Linear(2, 2)
 optimizer = torch.optim.SGD(model.parameters(), 0.0)
 compared, equal = [], torch.equal
 torch.equal = lambda *pair: compared.append(1) or equal(*pair)
 for captured in (True, False):
-    gauge.is_capturing = lambda: captured
+    device_values.is_capturing = lambda: captured
     for _ in range(30):
         optimizer.zero_grad()
         model(x).sum().backward()
@@ -161,7 +161,7 @@ print(any(tracers))
     assert (result.stdout, result.report["gaps"]) == ("False\n", [])
 
 
-def test_an_endless_loop_over_an_empty_loader_is_told_while_it_runs():
+def test_an_endless_loop_over_an_empty_loader_is_reported_while_it_runs():
     script = jobs.script(
         HEAD
         + """

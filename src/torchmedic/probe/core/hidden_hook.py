@@ -1,4 +1,4 @@
-"""A trace or profile function that `sys.gettrace()` and `sys.getprofile()` do not show.
+"""Starts and stops a trace or profile function that `sys.gettrace()` and the like do not show.
 
 Libraries take one for a debugger, and then use no loader workers or skip compilation.
 """
@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from threading import get_ident
 from types import FrameType
 from typing import Any, Literal
 
+Hook = Callable[..., Any]
 _GETTERS = {"gettrace": sys.gettrace, "getprofile": sys.getprofile}
 
 
@@ -20,11 +21,24 @@ def is_any_set() -> bool:
     return any(get() is not None for get in _GETTERS.values())
 
 
-class HiddenHook:
-    """While it is installed, a stand-in for the getter returns what was there before."""
+def running_frames() -> Iterator[FrameType]:
+    """This thread's frames, from the caller's outwards."""
+    frame = sys._getframe().f_back
+    while frame:
+        yield frame
+        frame = frame.f_back
 
-    def __init__(self, kind: Literal["trace", "profile"], hook: Callable[..., Any]) -> None:
-        self._hook = hook
+
+class HiddenHook:
+    """While it is installed, a stand-in for the getter returns what was there before.
+
+    `in_frame` gets the lines and returns of the frames that a trace function follows.
+    """
+
+    def __init__(
+        self, kind: Literal["trace", "profile"], hook: Hook, in_frame: Hook | None = None
+    ) -> None:
+        self._hook, self._in_frame = hook, in_frame or hook
         self._getter_name, self._setter_name = f"get{kind}", f"set{kind}"
         self._get = _GETTERS[self._getter_name]
         self._previous: Any = None
@@ -39,20 +53,21 @@ class HiddenHook:
 
     @property
     def is_free(self) -> bool:
-        """This thread has no such function yet."""
+        """Whether this thread has no such function yet."""
         return self._get() is None
 
     @property
     def is_installed(self) -> bool:
         return self._get() is self._hook
 
-    def install(self) -> None:
+    def install(self, follow: Iterable[FrameType] = ()) -> None:
+        """`follow` has the running frames whose lines a trace function is to see too."""
+        for running in follow:
+            running.f_trace = self._in_frame
         self._previous, self._thread = self._get(), get_ident()
         self.hide_in(vars(sys))
-        frame: FrameType | None = sys._getframe(1)
-        while frame:
+        for frame in running_frames():
             self.hide_in(frame.f_globals)
-            frame = frame.f_back
         getattr(sys, self._setter_name)(self._hook)
 
     def hide_in(self, namespace: dict[str, Any]) -> None:
@@ -62,7 +77,7 @@ class HiddenHook:
             self._namespaces.append(namespace)
 
     def remove(self) -> bool:
-        """False if it was not in place: the job has set its own, or this is another thread."""
+        """Returns False if it was not in place: the job set its own, or this is another thread."""
         installed = self.is_installed
         if installed:
             getattr(sys, self._setter_name)(self._previous)
@@ -71,3 +86,10 @@ class HiddenHook:
             if namespace.get(self._getter_name) is self._stand_in:
                 namespace[self._getter_name] = self._get
         return installed
+
+    def release_frames(self) -> list[FrameType]:
+        """Stop following the frames that are still running, and return them."""
+        followed = [frame for frame in running_frames() if frame.f_trace is self._in_frame]
+        for frame in followed:
+            frame.f_trace = None
+        return followed

@@ -1,4 +1,4 @@
-"""The autograd graph of a loss, read before the backward pass frees it."""
+"""Reads the autograd graph of a loss, before the backward pass frees it."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ Edge = tuple[Node, int]  # a node, and which of its forward outputs
 MAX_NODES = 50_000  # an unrolled recurrence can have millions
 
 # These move values about and leave them as they are.
-MOVES = frozenset(
+DATA_MOVES = frozenset(
     ("View", "UnsafeView", "ReshapeAlias", "Alias", "Clone", "ToCopy", "Squeeze", "Unsqueeze")
 ) | {"Transpose", "T", "Permute", "Slice", "Select", "Index", "IndexSelect", "MaskedSelect"}
 # These hand on their k-th input as their k-th output.
-_RELAYS = ("_DDPSink", "BackwardHookFunction", "RegisterPostBackwardFunction")
+_PASS_THROUGH = ("_DDPSink", "BackwardHookFunction", "RegisterPostBackwardFunction")
 COMPILED = ("CompiledFunction", "torch::jit", "CppFunction")
 
 
@@ -28,7 +28,7 @@ def _kind(name: str) -> str:
 
 
 def kind(node: Node) -> str:
-    """ "Addmm" for AddmmBackward0."""
+    """The operation's name, such as "Addmm" for AddmmBackward0."""
     return _kind(type(node).__name__)
 
 
@@ -49,7 +49,10 @@ def dtype(node: Node) -> torch.dtype | None:
 
 
 def constant_factor(node: Node) -> torch.Tensor | None:
-    """Of a product. None where unpacking would run the job's hooks, as under checkpointing."""
+    """The factor of a product that needs no gradient.
+
+    It is None where unpacking it would run the job's hooks, as under checkpointing.
+    """
     name = "self" if node.next_functions[0][0] is None else "other"
     try:
         if getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", True) is None:
@@ -60,11 +63,11 @@ def constant_factor(node: Node) -> torch.Tensor | None:
     return None
 
 
-def source(edge: Edge, through: Iterable[str] = MOVES) -> Edge:
-    """The operation that computed these values."""
+def source(edge: Edge, through: Iterable[str] = DATA_MOVES) -> Edge:
+    """Go back to the operation that computed these values."""
     while edge[0] is not None:
         node, output = edge
-        if kind(node) in _RELAYS and output < len(node.next_functions):
+        if kind(node) in _PASS_THROUGH and output < len(node.next_functions):
             edge = node.next_functions[output]
         elif kind(node) in through and inputs(node):
             edge = inputs(node)[0]
@@ -74,7 +77,7 @@ def source(edge: Edge, through: Iterable[str] = MOVES) -> Edge:
 
 
 def ancestors(node: Node) -> Iterator[Node]:
-    """What the node's value was computed from, the nearest first."""
+    """Yield what the node's value was computed from, the nearest first."""
     seen, waiting = {node}, deque([node])
     while waiting:
         for earlier, _ in inputs(waiting.popleft()):
@@ -88,8 +91,8 @@ class Graph:
     def __init__(self, losses: Iterable[Any]) -> None:
         starts = (getattr(loss, "grad_fn", None) for loss in losses)
         self.roots: list[Node] = [node for node in starts if node is not None]
-        self.users: dict[Node, list[Node]] = {root: [] for root in self.roots}
-        self.leaves: dict[int, torch.Tensor] = {}
+        self.users: dict[Node, list[Node]] = {root: [] for root in self.roots}  # of its result
+        self.leaves: dict[int, torch.Tensor] = {}  # by id
         self.leaf_nodes: dict[int, Node] = {}
         self._by_type: dict[type, list[Node]] = {}
         users, waiting = self.users, list(self.users)
@@ -102,7 +105,7 @@ class Graph:
                 elif earlier is not None:
                     users[earlier] = [node]
                     waiting.append(earlier)
-        self.whole = not waiting
+        self.is_whole = not waiting
         for node in self.of("AccumulateGrad"):
             self.leaves[id(node.variable)] = node.variable
             self.leaf_nodes[id(node.variable)] = node
@@ -116,7 +119,7 @@ class Graph:
     def compiled(self) -> bool:
         return any(self.of(*COMPILED))
 
-    def onward(self, node: Node) -> list[Node] | None:
+    def path_to_loss(self, node: Node) -> list[Node] | None:
         """The operations from this one to the loss, if nothing else uses any of their results."""
         path = []
         while users := set(self.users[node]):
@@ -134,11 +137,11 @@ class Graph:
                     waiting.append(user)
         return found
 
-    def layer_of(self, leaf: int) -> Node:
+    def operation_on(self, leaf: int) -> Node:
         """The operation that applies this weight."""
         node = self.leaf_nodes[leaf]
         while self.users[node]:
             node = self.users[node][0]
-            if kind(node) not in MOVES:
+            if kind(node) not in DATA_MOVES:
                 break
         return node

@@ -5,8 +5,6 @@ A hook on a module would be pickled with it, and make torch.compile start again.
 
 from __future__ import annotations
 
-import os
-import sys
 import weakref
 from collections.abc import Callable
 from types import FrameType
@@ -14,7 +12,9 @@ from typing import Any
 
 import torch
 
-from ..core.hidden_hook import HiddenHook
+from ..core import events
+from ..core.hidden_hook import HiddenHook, running_frames
+from ..core.session import SessionState
 from ..core.watcher import Watcher
 from .frame_locals import drop_snapshot
 
@@ -27,12 +27,14 @@ DROPOUT_CALLS = {getattr(torch.nn.functional, name).__code__ for name in _DROPOU
 Handler = Callable[[FrameType, str], object]
 
 
-_tracers: weakref.WeakSet[Tracer] = weakref.WeakSet()
+class _Tracers(SessionState):
+    def __init__(self) -> None:
+        self.all: weakref.WeakSet[Tracer] = weakref.WeakSet()
 
 
 def stop_all() -> None:
     """Frees this thread's trace function, if one of the probe's has it."""
-    for tracer in list(_tracers):
+    for tracer in list(_Tracers.current().all):
         if tracer._trace.is_installed:
             tracer.stop()
 
@@ -51,34 +53,35 @@ class Tracer:
         self._frame: FrameType | None = None  # whose event is being handled
         self._lines: dict[int, int] = {}  # of each frame that the profile function follows
         # Guarded apart: once `watcher` has failed, the trace function must still take itself off.
-        self._hook = Watcher(watcher.name).guard(self._on_event)
+        own_watcher = Watcher(watcher.name)
+        self._hook = own_watcher.guard(self._on_event)
         self._trace = HiddenHook("trace", self._hook)
         self._profile = HiddenHook("profile", self._hook)
         self._slot = self._trace
-        _tracers.add(self)
+        _Tracers.current().all.add(self)
         watcher.keep(self.stop)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self.stop)
+        own_watcher.subscribe(events.forked, self.stop)
 
     @property
     def sees_every_line(self) -> bool:
         return self._slot is self._trace
 
     def start(self, handler: Handler, running: Callable[[FrameType], bool] | None = None) -> bool:
-        """`running` picks frames that have already begun. False if it is busy, or has no slot."""
+        """Also follow the frames that have already begun and that `running` picks.
+
+        Returns False if this tracer is busy, or the thread has a trace and a profile function.
+        """
         free = [slot for slot in (self._trace, self._profile) if slot.is_free]
         if self._slot.is_installed or not free:
             return False
         self.stop()
         self._handler, self._events, self._slot = handler, 0, free[0]
-        frame: FrameType | None = sys._getframe(1)
-        while frame and running:
-            if running(frame) and self.sees_every_line:
-                frame.f_trace = self._hook
-            elif running(frame):
-                self._lines[id(frame)] = 0
-            frame = frame.f_back
-        self._slot.install()
+        frames = list(filter(running, running_frames())) if running else []
+        if self.sees_every_line:
+            self._trace.install(frames)
+        else:
+            self._lines = dict.fromkeys(map(id, frames), 0)
+            self._profile.install()
         return True
 
     def follows(self, handler: Handler) -> bool:
@@ -89,13 +92,9 @@ class Tracer:
         whole = self._slot.remove()  # first: this call is itself an event
         handler, self._handler = self._handler, None
         self._lines.clear()
-        frame: FrameType | None = sys._getframe(1)
-        while frame and (handler or whole):
-            if frame.f_trace is self._hook:
-                frame.f_trace = None
-                if whole and frame is not self._frame:
-                    drop_snapshot(frame)
-            frame = frame.f_back
+        for frame in self._trace.release_frames() if handler or whole else ():
+            if whole and frame is not self._frame:
+                drop_snapshot(frame)
         return handler if whole else None
 
     def _on_event(self, frame: FrameType, event: str, _: Any) -> Any:

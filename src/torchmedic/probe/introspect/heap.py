@@ -8,8 +8,8 @@ from typing import Any
 
 
 def instances(*kinds: type) -> list[list[Any]]:
-    """A list for each kind. By type alone: `isinstance` would run a proxy's code."""
-    families = [_family(kind) for kind in kinds]
+    """Return a list for each kind. It goes by type alone: `isinstance` would run a proxy's code."""
+    families = [_subclass_ids(kind) for kind in kinds]
     wanted = set().union(*families)
     everything = gc.get_objects()  # a million or so, which no loop in Python should go through
     is_wanted = map(wanted.__contains__, map(id, map(type, everything)))
@@ -17,6 +17,6 @@ def instances(*kinds: type) -> list[list[Any]]:
     return [[thing for thing in found if id(type(thing)) in family] for family in families]
 
 
-def _family(kind: type) -> set[int]:
-    """By identity: a class with a metaclass may not be able to hash itself."""
-    return {id(kind)}.union(*map(_family, type.__subclasses__(kind)))
+def _subclass_ids(kind: type) -> set[int]:
+    """The ids of the class and its subclasses: one with a metaclass may not be hashable."""
+    return {id(kind)}.union(*map(_subclass_ids, type.__subclasses__(kind)))

@@ -141,7 +141,7 @@ class ModuleTree:
         self.models: list[ModuleNode] = []
         self._owners: dict[int, tuple[ModuleNode, str]] = {}
         given = list(modules)
-        self.is_sharded = any(kind.__module__.startswith(_SHARDERS) for kind in map(type, given))
+        self.is_sharded = any(each.__module__.startswith(_SHARDERS) for each in {*map(type, given)})
         found = {id(module): module for module in map(unwrapped, given)}
         inner = {id(unwrapped(child)) for m in found.values() for child in children(m).values()}
 
@@ -184,9 +184,10 @@ class ModuleTree:
     def owner(self, parameter: Any) -> ModuleNode | None:
         """The first layer that held this parameter, if it still does."""
         node, name = self._owners.get(id(parameter), (None, ""))
-        if node is None or node.module is None:
-            return None
-        return node if _registered(node.module, "_parameters").get(name) is parameter else None
+        module = node and node.module
+        held = {} if module is None else vars(module).get("_parameters", {})
+        held = held if isinstance(held, dict) else _registered(module, "_parameters")
+        return node if dict.get(held, name) is parameter else None
 
     def models_of(self, parameters: Iterable[int]) -> set[ModuleNode]:
         """The models that hold the parameters with these ids."""

@@ -1,4 +1,4 @@
-"""Mistakes in training that raise nothing."""
+"""Facts about mistakes in training that raise nothing."""
 
 from __future__ import annotations
 
@@ -7,6 +7,24 @@ from typing import Literal
 from .base import Fact, Frame, Layer
 from .error_context import Loader
 from .record import Record
+
+LossInput = Literal["softmax", "sigmoid", "logits"]
+LossKind = Literal["cross-entropy", "binary", "nll", "ctc"]
+LeftOutReason = Literal[
+    "late",  # the layer was built after the optimizer
+    "replaced",  # the optimizer holds the parameters that these have replaced
+    "unregistered",  # the model keeps them in a plain attribute
+    "thawed",  # they were frozen at first
+    "untouched",  # they are the last layers, and still have their random initial weights
+    "other-model",  # the optimizer holds another model's
+    "forward",  # `forward` builds the layer anew in each pass
+]
+EvalModeHistory = Literal[
+    "trained",  # the model had trained in training mode before
+    "evaluated",  # it was evaluated before its first step
+    "loaded",  # `from_pretrained` returned it in evaluation mode
+]
+DropoutCause = Literal["mode", "functional", "unregistered", "attention"]
 
 
 class OptimizerInfo(Record):
@@ -24,8 +42,8 @@ class EmptyLayers(Fact, file="empty_layers"):
 class WrongLossInput(Fact, file="squashes"):
     """A loss got values of another kind than it takes."""
 
-    given: Literal["softmax", "sigmoid", "logits"]
-    loss: Literal["cross-entropy", "binary", "nll", "ctc"]
+    given: LossInput
+    loss: LossKind
     classes: int | None = None
     layer: Layer | None = None  # that was running when the values were made
     made: Frame | None = None
@@ -56,9 +74,7 @@ class StaleGradients(Fact, file="stale_gradients"):
 class ParamsNotInOptimizer(Fact, file="orphans"):
     """Parameters that get gradients, are in no optimizer, and did not change."""
 
-    how: Literal[
-        "late", "replaced", "unregistered", "thawed", "untouched", "other-model", "forward"
-    ]
+    how: LeftOutReason
     layers: tuple[Layer, ...] = ()
     elements: int
     optimizer: OptimizerInfo
@@ -82,7 +98,7 @@ class MissedUpdates(Fact, file="missed_updates"):
 
 
 class FrozenOptimizer(Fact, file="frozen_optimizers"):
-    """It steps, all that it holds is frozen, and no optimizer holds what gets gradients."""
+    """An optimizer holds only frozen parameters, and none holds those that get gradients."""
 
     optimizer: OptimizerInfo
     layers: tuple[Layer, ...] = ()
@@ -104,11 +120,11 @@ class ZeroRate(Fact, file="zero_rates"):
 
 
 class IdleOptimizer(Fact, file="idle_optimizers"):
-    """It never stepped, though its parameters got gradients."""
+    """An optimizer never stepped, though its parameters got gradients."""
 
     optimizer: OptimizerInfo
     backward: Frame | None = None
-    passes: int  # that were looked at
+    passes: int  # that were inspected
     discards: int = 0  # how often the gradients were cleared
     alone: bool = True  # no other optimizer stepped either
     sure: bool = False  # that went on for whole epochs
@@ -128,18 +144,17 @@ class EvalMode(Fact, file="eval_modes"):
     """A whole model was updated in evaluation mode."""
 
     model: Layer
-    # trained: it had trained in training mode. evaluated, loaded: why it began in the other.
-    history: Literal["trained", "evaluated", "loaded"]
+    history: EvalModeHistory
     dropouts: tuple[str, ...] = ()
     norms: tuple[str, ...] = ()
-    switched: Frame | None = None
+    switched: Frame | None = None  # the call of `eval()`
     backward: Frame | None = None
 
 
 class DropoutInEval(Fact, file="live_dropouts"):
     """Dropout ran in an evaluation."""
 
-    how: Literal["mode", "functional", "unregistered", "attention"]
+    how: DropoutCause
     model: Layer
     at: Frame | None = None
     loop: Frame | None = None

@@ -134,14 +134,19 @@ def odd_tensors():
         optimizer.step()
 
 
+def watchers_of_backward():
+    _, after, _ = torch.autograd._engine_run_backward.__globals__["_patch"].hooks
+    return [watcher.name for watcher, _ in after]
+
+
 @healthy
 def nothing_is_left_behind():
-    engine = torch.autograd._engine_run_backward.__wrapped__
+    assert "training" in watchers_of_backward()
     model = mlp()
     model[0].unused = nn.Linear(2, 2)
     fit(model, sgd(model))
     assert sys.gettrace() is None
-    assert torch.autograd._engine_run_backward is engine
+    assert "training" not in watchers_of_backward()
     torch.save(model, io.BytesIO())
     torch.utils.swap_tensors(model[0].bias, nn.Parameter(torch.ones(10)))
     fit(model, sgd(model), data=batches(1))

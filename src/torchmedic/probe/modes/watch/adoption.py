@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler, dataloader
 
 from ...core import device_values, optimizers
 from ...core.own_code import OwnCode
+from ...core.session import SessionState
 from ...core.side_table import SideTable
 from ...core.watcher import Watcher
 from ...introspect.heap import instances
@@ -59,9 +59,8 @@ def bequeath() -> Heirlooms:
 
 
 def _lasting_tables() -> dict[str, SideTable[Any]]:
-    """One cell evaluates, and the next trains on without `model.train()`."""
-    training = sys.modules.get(f"{__name__.partition('.')[0]}.watchers.training")
-    return {"switches": training.switches} if training else {}
+    states = (kind.current() for kind in SessionState.__subclasses__() if kind.carried_over)
+    return {f"{type(s).__name__}.{name}": table for s in states for name, table in vars(s).items()}
 
 
 def _living(notes: Notes) -> Iterator[tuple[object, Any]]:

@@ -2,92 +2,88 @@
 
 from __future__ import annotations
 
-import sys
 import traceback
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import dataloader
 
-from ...core import optimizers
+from ...core import events, optimizers
 from ...core.loader_state import LoaderState
 from ...core.loaders import Loaders
 from ...core.optimizers import OptimizerState
 from ...core.own_code import Site
-from ...core.session import current_session
-from ...core.sheet import call_after
+from ...core.probe_frames import calling_frame
+from ...core.session import Undo
 from ...core.watcher import Watcher
 
 if TYPE_CHECKING:
     from .empty_loaders import EmptyLoaders
 
 MAX_WAITS = 64  # a job may build an optimizer for each step
-Args = tuple[Any, ...]
 
 
-class FirstStep:
+class FirstStepWait:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
+        self._progress = watcher.session.progress
         self._newest: OptimizerState | None = None
-        self._undo: list[Callable[[], object]] = []
-        self._waits = self._passes = 0
+        self._subscriptions: list[Undo] = []
+        self._waits = self._passes_before = 0
         self._resumed = False
-        self._lines_that_step: set[Site | None] = set()
+        self._lines_that_step: set[Site | None] = set()  # that built an optimizer which did
         self._empty: EmptyLoaders | None = None
 
     def optimizer_built(self, optimizer: Any) -> None:
-        self._newest, self._passes = (
-            optimizers.state_of(optimizer),
-            current_session().progress.passes,
-        )
-        if not self._undo and self._waits < MAX_WAITS:
+        self._newest, self._passes_before = optimizers.state_of(optimizer), self._progress.passes
+        if not self._subscriptions and self._waits < MAX_WAITS:
             self._waits += 1
-            self._resumed, wrap = False, self._watcher.wrap
-            self._undo = [
-                wrap(dataloader._BaseDataLoaderIter, "__next__", failed=self._ran_out),
-                wrap(dataloader.DataLoader, "__len__", after=self._measured),
-                wrap(torch.optim.Optimizer, "load_state_dict", after=self._loaded),
+            self._resumed = False
+            self._subscriptions = [
+                self._watcher.subscribe(events.batch_failed, self._batch_failed),
+                self._watcher.subscribe(events.optimizer_loaded, self._optimizer_loaded),
+                self._watcher.wrap(dataloader.DataLoader, "__len__", after=self._length_read),
             ]
-            call_after(1, self._watcher.guard(self._stepped))
+            self._watcher.after(1, self._stepped)
 
     def _stepped(self) -> None:
-        while self._undo:
-            self._undo.pop()()
+        while self._subscriptions:
+            self._subscriptions.pop()()
         if self._newest:
             self._lines_that_step.add(self._newest.built)
             if self._empty:
                 self._empty.stepped(self._newest)
 
-    def _loaded(self, *_: object) -> None:
-        """accelerate's wrapper loads an optimizer's own state, to move it to the device."""
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        callers = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames}
-        self._resumed |= ("accelerate.optimizer", "__init__") not in callers
+    def _optimizer_loaded(self, _: object) -> None:
+        self._resumed |= not _is_accelerate_preparing()
 
-    def _ran_out(self, args: Args, error: BaseException) -> None:
-        if isinstance(error, StopIteration) and (feed := Loaders.current().state_of(args[0])):
-            self._check(feed, args[0])
+    def _batch_failed(self, iterator: Any, error: BaseException) -> None:
+        if isinstance(error, StopIteration) and (loader := Loaders.current().state_of(iterator)):
+            self._check(loader, iterator)
 
-    def _measured(self, args: Args, length: int) -> None:
+    def _length_read(self, args: events.Args, length: int) -> None:
         """Lightning makes an iterator, finds that the length is 0, and never asks for a batch."""
-        for feed in () if length else list(Loaders.current().recent):
-            iterator = feed.iterator() if feed.iterator else None
+        for loader in () if length else list(Loaders.current().recent):
+            iterator = loader.iterator() if loader.iterator else None
             if iterator is not None and iterator._dataset is args[0].dataset:
-                self._check(feed, iterator)
+                self._check(loader, iterator)
 
-    def _check(self, feed: LoaderState, iterator: Any) -> None:
+    def _check(self, loader: LoaderState, iterator: Any) -> None:
         optimizer = self._newest and self._newest.reference()
-        is_idle = (
-            current_session().progress.passes == self._passes
-        )  # else the weights are updated by other means
-        if iterator._num_yielded or not (is_idle and torch.is_grad_enabled()):
+        trains_by_other_means = self._progress.passes != self._passes_before
+        if iterator._num_yielded or trains_by_other_means or not torch.is_grad_enabled():
             return
         if not hasattr(optimizer, "param_groups") or dataloader.get_worker_info():
             return
         if self._empty is None:
             from .empty_loaders import EmptyLoaders
 
-            self._empty = EmptyLoaders(self._lines_that_step)
-            self._watcher.at_end(self._empty.end)
-        self._empty.add(optimizer, feed, iterator, self._resumed)
+            self._empty = EmptyLoaders(self._watcher, self._lines_that_step)
+        self._empty.add(optimizer, loader, iterator, self._resumed)
+
+
+def _is_accelerate_preparing() -> bool:
+    """accelerate's wrapper loads an optimizer's own state, to move it to the device."""
+    frames = (frame for frame, _ in traceback.walk_stack(calling_frame()))
+    callers = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames)
+    return ("accelerate.optimizer", "__init__") in callers

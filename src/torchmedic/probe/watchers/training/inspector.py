@@ -1,11 +1,12 @@
-"""Decides when to look, and shows each look's backward passes and steps to the checks."""
+"""Decides when to inspect a few steps, and shows their backward passes and updates to the checks.
+
+Between two inspections it subscribes to nothing that happens in every step.
+"""
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections import Counter
-from collections.abc import Callable
 from operator import itemgetter
 from time import perf_counter
 from typing import Any
@@ -17,282 +18,246 @@ from ...core.backward_passes import BackwardPasses
 from ...core.loader_state import LoaderState
 from ...core.optimizers import OptimizerState
 from ...core.own_code import Site, is_own, site_of
-from ...core.scheduler import TimeBudget
-from ...core.session import current_session
-from ...core.sheet import call_after
+from ...core.probe_frames import calling_frame
+from ...core.scheduler import Backoff
+from ...core.session import Undo
 from ...core.watcher import Watcher
-from ...introspect.autograd_graph import Graph
-from ...introspect.frame_tracer import Tracer
-from .branches import Branches
-from .broadcasts import Broadcasts
-from .census import Census
-from .check import Backward, Check, Step, is_recorded
-from .evaluations import Evaluations
-from .frozen import Frozen
-from .gradients import Gradients
-from .idleness import Idleness
-from .modes import Modes
-from .orphans import Orphans
-from .precision import Precision
-from .rates import Rates
-from .sizes import Sizes
-from .squashes import Squashes
-from .trail import Trail
-from .updates import Updates
+from .checks import find_checks
+from .eval_calls import model_set_to_eval
+from .forward_trace import ForwardTrace
+from .inspection import Backward, InspectionState, Step, is_being_captured
 
-LOOK_STEPS = 2  # for each optimizer: gradients left by one step show in the next
-MAX_STEPS, MAX_PASSES = 16, 72  # of a look, however undecided a check is
-STEPS_EACH, MAX_SHARED_STEPS = 5, 64  # the limit where many optimizers take turns
+REGULAR_INSPECTIONS = Backoff(first=24, growth=4)  # in steps
+FREE_INSPECTIONS = 3  # at epoch starts and the like; later ones must fit the budget
+MAX_OVER_BUDGET = 32  # inspections that a check asks for, to see whether a finding still holds
+FIRST_OPTIMIZERS = 8  # each gets an inspection; later ones only if a new line built them
+
+# How long one inspection lasts.
+MIN_STEPS = 2  # for each optimizer: gradients left by one step show in the next
+MAX_STEPS, MAX_PASSES = 16, 72  # however undecided a check is
+STEPS_PER_OPTIMIZER, MAX_STEPS_OF_ALL = 5, 64  # the limit where many optimizers take turns
 MANY_OPTIMIZERS, MIN_PASSES = 16, 4
-MAX_TRACED_PASSES = 4  # until the loss that was asked for comes round again
-FIRST_OPTIMIZERS = 8  # each gets a look; later ones only if a new line built them
-FIRST_GAP, GROWTH = 24, 4  # steps between looks
-FREE_LOOKS = 3  # at epoch starts and the like; later ones must fit the allowance
-MAX_FORCED = 32  # looks beyond the allowance, to see whether a finding still holds
-
-Args = tuple[Any, ...]
 
 
 class Inspector:
-    def __init__(self, watcher: Watcher, watch_backward: Callable[[bool], None]) -> None:
-        self.watcher = watcher
-        self.tracer = Tracer(watcher)
-        self.wants_logits = False
-        self.pass_number = 0  # of the latest pass that was shown to the checks
-        self.compiled = False  # part of a model is
-        self.epochs = 0  # begun on the data that is being trained on
-        self._watch_backward = watch_backward
-        self._looking = False
-        self._thread: int | None = None
-        self._began = self._passes = self._forced = self._looks = 0
-        self._glancing = False
-        self._cost = 0.0
-        self._gap = FIRST_GAP
-        self._allowance = TimeBudget(free_seconds=0.015, share=0.001)
-        self._census: Census | None = None
-        self._backward: Backward | None = None
-        self._loss: object = None  # of the latest pass
-        self._awaited: dict[object, int] = {}  # losses to trace, and the passes left for each
-        self._reached: dict[int, tuple[int, Site | None]] = {}  # each parameter's latest pass
-        self._stepped_after: dict[
-            OptimizerState, int
-        ] = {}  # the last pass before each one's last step
-        self._began_after = self._living = 0
-        self._optimizers: Counter[bool] = Counter()  # built, and stepping
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._progress = watcher.session.progress
+        self._shared = InspectionState(watcher)
+        self._checks = [kind(self._shared) for kind in find_checks()]
+        self._budget = watcher.budget("inspections", free_seconds=0.015, share=0.001)
+        self._inspections = self._over_budget = 0
+        self._will_ask_checks = False
+        self._optimizer_counts: Counter[bool] = Counter()  # of those built, and those stepping
         self._optimizer_lines: set[tuple[Site | None, bool]] = set()
-        self._unsubscribe: Callable[[], object] | None = None
-        self._guarded_glance = watcher.guard(self._glance)
-        self.modes, self.evaluations = Modes(self), Evaluations(self)
-        self._tentative = (Branches(self), Idleness(self))
-        self.rates = Rates(self)
-        kinds = (Sizes, Squashes, Broadcasts, Gradients, Orphans, Updates, Frozen, Precision)
-        self._checks: list[Check] = [kind(self) for kind in kinds]
-        self._checks += [self.rates, *self._tentative, self.modes, self.evaluations]
-        watcher.at_end(self._end)
-        self._look()
-        call_after(self._gap, watcher.guard(self._due))
+        self._living_optimizers = 0
+        # The rest is about the current inspection.
+        self._subscriptions: list[Undo] = []
+        self._thread: int | None = None
+        self._first_step = self._pass_before = self._passes = 0
+        self._seconds = 0.0
+        self._backward: Backward | None = None  # while it runs
+        self._latest_pass: dict[int, tuple[int, Site | None]] = {}  # that reached each parameter
+        self._pass_before_step: dict[OptimizerState, int] = {}  # before each one's latest step
 
-    def census(self, fresh: bool = False) -> Census:
-        if self._census is None or fresh:
-            held = (p for each in optimizers.living() for p in optimizers.parameters(each))
-            self._census = Census(set(map(id, held)))
-        return self._census
-
-    @property
-    def wants_trail(self) -> bool:
-        return bool(self._awaited)
+        watcher.subscribe(events.optimizer_built, self._optimizer_began)
+        watcher.subscribe(events.first_step_finished, self._optimizer_began)
+        watcher.subscribe(events.epoch_started, self._epoch_started)
+        watcher.subscribe(events.epoch_ended, self._epoch_ended)
+        watcher.subscribe(model_set_to_eval, self._eval_called)
+        watcher.repeat(REGULAR_INSPECTIONS, self._start)
+        watcher.at_end(self._job_ended)
+        self._start()
 
     @property
-    def _weight(self) -> int:
-        """Each pass of a look goes through all optimizers, so with many of them fewer are shown."""
-        return 1 + self._living // MANY_OPTIMIZERS
+    def _is_inspecting(self) -> bool:
+        return bool(self._subscriptions)
 
-    def want_trail(self, passes: int = MAX_TRACED_PASSES) -> None:
-        """Trace up to the latest loss's next pass: another loss may come in between."""
-        self._awaited[self._loss] = max(passes, self._awaited.get(self._loss, 0))
+    @property
+    def _pass_cost(self) -> int:
+        """Each pass goes through all optimizers, so with many of them fewer passes are shown."""
+        return 1 + self._living_optimizers // MANY_OPTIMIZERS
 
-    def listen(self) -> None:
-        """Steps are shown during a look, and while the learning rates are being read."""
-        wanted = self._looking or self.rates.reading
-        if wanted and not self._unsubscribe:
-            self._unsubscribe = self.watcher.subscribe(events.step_finished, self._after_step)
-        elif self._unsubscribe and not wanted:
-            self._unsubscribe()
-            self._unsubscribe = None
+    def _is_inspected_thread(self) -> bool:
+        return self._thread in (None, threading.get_ident())
 
-    def optimizer_began(self, optimizer: Any) -> None:
+    def _optimizer_began(self, optimizer: Any) -> None:
         """It was built, or takes its first step: a later stage or model has faults of its own."""
-        known = optimizers.state_of(optimizer)
-        stepping = known.inner is not None
-        is_new_line = (known.built, stepping) not in self._optimizer_lines
-        self._optimizer_lines.add((known.built, stepping))
-        self._optimizers[stepping] += 1
-        if not is_new_line and self._optimizers[stepping] > FIRST_OPTIMIZERS:
-            self.look_soon()
-        elif not self._looking:
-            self._look()
+        state = optimizers.state_of(optimizer)
+        stepping = state.inner is not None
+        is_new_line = (state.built, stepping) not in self._optimizer_lines
+        self._optimizer_lines.add((state.built, stepping))
+        self._optimizer_counts[stepping] += 1
+        if not is_new_line and self._optimizer_counts[stepping] > FIRST_OPTIMIZERS:
+            self._start_if_affordable()
+        elif not self._is_inspecting:
+            self._start()
         else:
-            self._began, self._passes = current_session().progress.steps, 0
-            self._census = self._census if stepping else None
+            self._first_step, self._passes = self._progress.steps, 0
+            if not stepping:
+                self._shared.forget_tree()
 
-    def epoch_ended(self, feed: LoaderState) -> None:
-        ours = self._thread in (None, threading.get_ident())
-        if ours and any(feed is lane.loader for lane in BackwardPasses.current().epochs):
-            self.evaluations.training_paused()
-
-    def epoch_began(self, feed: LoaderState) -> None:
-        self.evaluations.pause_over()
-        if any(_has_same_data(feed, lane.loader) for lane in BackwardPasses.current().epochs):
-            self.epochs += 1
-        else:
-            self.evaluations.other_data_read()
-        self.look_soon()
-
-    def switched(self, model: Any) -> None:
-        self.evaluations.switched(model)
-        self.look_soon()
-
-    def look_soon(self) -> None:
-        if self._looking:
-            return
-        if self._looks <= FREE_LOOKS or perf_counter() >= self._allowance.due_at:
-            self._look()
-        elif not self._glancing and self._forced < MAX_FORCED:
-            self._glancing = True
-            call_after(1, self._guarded_glance)
-
-    def _glance(self) -> None:
-        """Costs next to nothing, and tells whether a look is worth more than the allowance."""
-        self._glancing = False
-        doubtful = self.modes.is_any_asleep() or any(check.facts for check in self._tentative)
-        if doubtful and not self._looking:
-            self._forced += self._weight
-            self._look()
-
-    def _due(self) -> None:
-        self._gap *= GROWTH
-        call_after(self._gap, self.watcher.guard(self._due))
-        if not self._looking:
-            self._look()
-
-    def _look(self) -> None:
-        self._looking, self._thread = True, None
-        self._began, self._passes, self._cost = current_session().progress.steps, 0, 0.0
-        self._looks += 1
-        self._census, self._began_after = None, self.pass_number
-        self.listen()
-        self._watch_backward(True)
-
-    def _rest(self) -> None:
-        self._looking = self.wants_logits = False
-        self.listen()
-        self._watch_backward(False)
-        self.tracer.stop()
-        self._awaited, self._reached, self._stepped_after = {}, {}, {}
+    def _epoch_started(self, loader: LoaderState) -> None:
+        trained_on = BackwardPasses.current().epochs
+        on_training_data = any(_has_same_data(loader, epoch.loader) for epoch in trained_on)
+        self._shared.epochs += on_training_data
         for check in self._checks:
-            check.rest()
-        self._allowance.spend(perf_counter() - self._cost)
+            check.epoch_started(on_training_data)
+        self._start_if_affordable()
 
-    def before_backward(self, args: Args, keywords: dict[str, Any]) -> None:
-        if not self._looking or is_recorded():
+    def _epoch_ended(self, loader: LoaderState) -> None:
+        trained_on = BackwardPasses.current().epochs
+        if self._is_inspected_thread() and any(loader is epoch.loader for epoch in trained_on):
+            for check in self._checks:
+                check.training_epoch_ended()
+
+    def _eval_called(self, module: torch.nn.Module) -> None:
+        for check in self._checks:
+            check.eval_called(module)
+        self._start_if_affordable()
+
+    def _job_ended(self) -> None:
+        for check in self._checks:
+            check.job_ended()
+        self._shared.tracer.stop()
+
+    def _start_if_affordable(self) -> None:
+        if self._is_inspecting:
             return
-        if torch._C._current_graph_task_id() != -1:  # the inner pass of a reentrant checkpoint
-            if self._backward and keywords.get("accumulate_grad"):
-                self._backward.reached.update(Graph(args[0]).leaves)
-                vars(self._backward).pop("trained", None)
+        if self._inspections <= FREE_INSPECTIONS or self._budget.is_due():
+            self._start()
+        elif not self._will_ask_checks and self._over_budget < MAX_OVER_BUDGET:
+            self._will_ask_checks = True
+            self._watcher.after(1, self._start_if_needed)
+
+    def _start_if_needed(self) -> None:
+        self._will_ask_checks = False
+        if not self._is_inspecting and any(check.needs_inspection() for check in self._checks):
+            self._over_budget += self._pass_cost
+            self._start()
+
+    def _start(self) -> None:
+        if self._is_inspecting:
             return
-        self._thread = self._thread or threading.get_ident()
-        if self._thread != threading.get_ident():
+        self._inspections += 1
+        self._thread, self._passes, self._seconds = None, 0, 0.0
+        self._first_step, self._pass_before = self._progress.steps, self._shared.pass_number
+        self._shared.forget_tree()
+        for check in self._checks:
+            check.inspection_started()
+        subscribe = self._watcher.subscribe
+        self._subscriptions = [
+            subscribe(events.backward_starting, self.backward_starting),
+            subscribe(events.backward_finished, self.backward_finished),
+            subscribe(events.backward_failed, self.backward_failed),
+            subscribe(events.step_finished, self._step_finished),
+        ]
+
+    def _stop(self) -> None:
+        self._shared.tracer.stop()
+        while self._subscriptions:
+            self._subscriptions.pop()()
+        self._shared.wanted_traces, self._shared.wants_logits = {}, False
+        self._latest_pass, self._pass_before_step = {}, {}
+        for check in self._checks:
+            check.undecided = False
+            check.inspection_ended()
+        self._budget.spend(perf_counter() - self._seconds)
+
+    def backward_starting(self, call: events.BackwardCall) -> None:
+        if not self._is_inspecting or is_being_captured():
             return
-        self._passes += 1
-        if not keywords.get("accumulate_grad"):  # `autograd.grad`
-            return
-        started, trail = perf_counter(), self.tracer.stop()
-        graph = Graph(args[0])
-        self.compiled |= graph.compiled
-        backward = Backward(
-            graph, site_of(sys._getframe()), trail if isinstance(trail, Trail) else None
-        )
-        backward.seeds = tuple(args[1])
-        if only := set(map(id, args[4] if len(args) > 4 else ())):  # `backward(inputs=...)`
-            backward.reached = {key: p for key, p in graph.leaves.items() if key in only}
-        self._loss, self._living = backward.loss, len(backward.optimizers)
-        if backward.trail:  # else the job has replaced the tracer, as `breakpoint()` does
-            self._awaited.pop(self._loss, None)
-        self._awaited = {loss: left - 1 for loss, left in self._awaited.items() if left > 1}
-        self.pass_number += 1
-        if graph.whole:
+        with torch._C.DisableTorchFunction():  # the job's modes must not see the probe's reads
+            if _is_inside_backward():
+                if self._backward and call.accumulates:
+                    self._backward.add_inner_pass(call.outputs)
+            elif self._is_inspected_thread():
+                self._thread = threading.get_ident()
+                self._passes += 1
+                if call.accumulates:
+                    started = perf_counter()
+                    self._show_backward(call)
+                    self._seconds += perf_counter() - started
+
+    def _show_backward(self, call: events.BackwardCall) -> None:
+        shared = self._shared
+        handler = shared.tracer.stop()
+        trace = handler if isinstance(handler, ForwardTrace) else None
+        backward = Backward(call, site_of(calling_frame()), trace)
+        shared.pass_number += 1
+        shared.loss_key = backward.loss_key
+        shared.compiled |= backward.graph.compiled
+        self._living_optimizers = len(backward.optimizers)
+        if trace:  # else the job has replaced the tracer, as `breakpoint()` does
+            shared.wanted_traces.pop(backward.loss_key, None)
+        shared.wanted_traces = {key: n - 1 for key, n in shared.wanted_traces.items() if n > 1}
+        if backward.graph.is_whole:
             self._backward = backward
             for check in self._checks:
-                check.before(backward)
+                check.before_backward(backward)
         else:
             self._passes = MAX_PASSES
-        self._cost += perf_counter() - started
 
-    def after_backward(self, *_: object) -> None:
-        if self._thread != threading.get_ident() or torch._C._current_graph_task_id() != -1:
+    def backward_finished(self, *_: object) -> None:
+        if self._thread != threading.get_ident() or _is_inside_backward():
             return
         backward, self._backward = self._backward, None
         if backward:
-            started = perf_counter()
-            self._reached.update(dict.fromkeys(backward.reached, (self.pass_number, backward.site)))
-            for check in self._checks:
-                check.after(backward)
-            self._cost += perf_counter() - started
-        if self._looking:
-            self._rest_or_trace(current_session().progress.steps)
+            started, this_pass = perf_counter(), (self._shared.pass_number, backward.site)
+            self._latest_pass.update(dict.fromkeys(backward.reached, this_pass))
+            with torch._C.DisableTorchFunction():
+                for check in self._checks:
+                    check.after_backward(backward)
+            self._seconds += perf_counter() - started
+        if self._is_inspecting:
+            self._stop_or_trace(self._progress.steps)
 
-    def backward_failed(self, *_: object) -> None:
+    def backward_failed(self) -> None:
         self._backward = None
 
-    def _after_step(self, optimizer: Any) -> None:
-        if is_recorded():
-            return
+    def _step_finished(self, optimizer: Any) -> None:
         # On a GPU, an optimizer that steps inside the backward pass does so on autograd's thread.
-        inside = torch._C._current_graph_task_id() != -1
-        shown = self._looking and self._thread in (None, threading.get_ident()) and not inside
+        is_shown = self._is_inspecting and self._is_inspected_thread() and not _is_inside_backward()
+        if not is_shown or is_being_captured():
+            return
         started = perf_counter()
         with torch._C.DisableTorchFunction():
-            self.rates.read(optimizer)
-            if shown:
-                step = self._step_of(optimizer)
-                for check in self._checks:
-                    check.stepped(step)
-        self.listen()
-        if shown:
-            self._cost += perf_counter() - started
-            self._rest_or_trace(current_session().progress.steps + 1)
+            step = self._step_of(optimizer)
+            for check in self._checks:
+                check.after_step(step)
+        self._seconds += perf_counter() - started
+        self._stop_or_trace(self._progress.steps + 1)
 
     def _step_of(self, optimizer: Any) -> Step:
-        known, held = optimizers.state_of(optimizer), optimizers.parameters(optimizer)
-        since = self._stepped_after.get(known, self._began_after)
-        self._stepped_after[known] = self.pass_number
-        trained = [p for p in held if self._reached.get(id(p), (0,))[0] > since]
-        last = max((self._reached[id(p)] for p in trained), key=itemgetter(0), default=(0, None))
-        return Step(optimizer, known, held, trained, since, self.pass_number > since, last[1])
+        state, held = optimizers.state_of(optimizer), optimizers.parameters(optimizer)
+        since, now = self._pass_before_step.get(state, self._pass_before), self._shared.pass_number
+        self._pass_before_step[state] = now
+        trained = [p for p in held if self._latest_pass.get(id(p), (0,))[0] > since]
+        passes = (self._latest_pass[id(p)] for p in trained)
+        _, site = max(passes, key=itemgetter(0), default=(0, None))
+        return Step(optimizer, state, held, trained, since, now > since, site)
 
-    def _rest_or_trace(self, step: int) -> None:
-        if self._is_over(step):
-            self._rest()
-        elif self.wants_trail:
-            trail = Trail(self.wants_logits)
-            if self.tracer.start(trail, is_own):
-                trail.has_every_line = self.tracer.sees_every_line
+    def _stop_or_trace(self, steps: int) -> None:
+        if self._is_over(steps - self._first_step):
+            self._stop()
+        elif self._shared.wanted_traces:
+            tracer, trace = self._shared.tracer, ForwardTrace(self._shared.wants_logits)
+            if tracer.start(trace, is_own):
+                trace.has_every_line = tracer.sees_every_line
 
-    def _is_over(self, step: int) -> bool:
-        taken = step - self._began
-        limit = max(MAX_STEPS, min(STEPS_EACH * len(self._stepped_after), MAX_SHARED_STEPS))
-        passes_limit = max(MIN_PASSES, MAX_PASSES // self._weight)
-        if taken >= limit or self._passes >= passes_limit:
+    def _is_over(self, steps: int) -> bool:
+        in_turns = min(STEPS_PER_OPTIMIZER * len(self._pass_before_step), MAX_STEPS_OF_ALL)
+        max_passes = max(MIN_PASSES, MAX_PASSES // self._pass_cost)
+        if steps >= max(MAX_STEPS, in_turns) or self._passes >= max_passes:
             return True
-        if self.wants_trail or any(check.undecided for check in self._checks):
+        if self._shared.wanted_traces or any(check.undecided for check in self._checks):
             return False
-        return taken >= LOOK_STEPS * self._living if self._living else self._passes >= LOOK_STEPS
+        living = self._living_optimizers
+        return steps >= MIN_STEPS * living if living else self._passes >= MIN_STEPS
 
-    def _end(self) -> None:
-        for check in self._checks:
-            check.end()
-        self.tracer.stop()
+
+def _is_inside_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def _has_same_data(new: LoaderState, old: LoaderState) -> bool:

@@ -1,11 +1,14 @@
-"""What ran between two backward passes. Autograd numbers its nodes, which ties each to a line."""
+"""Records the lines and modules that run between two backward passes.
+
+Autograd numbers its nodes in order, which ties each of them to a line and a module.
+"""
 
 from __future__ import annotations
 
 import bisect
 import dataclasses
 from collections.abc import Iterable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +17,13 @@ from torch.nn import functional
 from ...core.own_code import Site, is_own, site_of
 from ...introspect.autograd_graph import Node, kind
 from ...introspect.frame_tracer import DROPOUT_CALLS, MODULE_CALL
-from . import values
+from ...introspect.module_tree import unwrapped
+from ...schema.training import LossKind
+from . import tensor_samples
 
-next_number = torch._C._autograd._get_sequence_nr
-_WITH_LOGITS = {
+MAX_LOGIT_ROWS = 32
+next_node_number = torch._C._autograd._get_sequence_nr
+_WITH_LOGITS: dict[CodeType, LossKind] = {
     functional.cross_entropy.__code__: "cross-entropy",
     functional.binary_cross_entropy_with_logits.__code__: "binary",
 }
@@ -25,17 +31,15 @@ _OPERATORS = ("Add", "Sub", "Mul")  # a line needs no call to make these nodes
 _SCALING = ("clip_grad_norm_", "clip_grad_value_", "unscale_", "get_scale")
 
 
-class Line(NamedTuple):
+class TracedLine(NamedTuple):
     number: int  # that the next node gets
     frame: int
     site: Site | None  # None: the frame has returned
 
 
 @dataclasses.dataclass
-class Call:
-    """Of a module."""
-
-    module: int
+class ModuleCall:
+    module: int  # its id; for a wrapper, that of the module inside
     training: bool
     with_gradients: bool
     line: int | None  # in `lines`, if the user's own code made the call
@@ -45,32 +49,34 @@ class Call:
     after: int = -1  # the numbers of its nodes are first..after-1
 
 
-class Scaling(NamedTuple):
+class ScalingCall(NamedTuple):
     """A call that clips gradients, or that has to do with their scale."""
 
     name: str
     site: Site | None
-    limit: object
+    limit: float | None
 
 
-class Logits(NamedTuple):
+class LogitRows(NamedTuple):
     """Some rows of what a loss took for logits."""
 
-    loss: str
+    loss: LossKind
     site: Site | None
     rows: torch.Tensor
 
 
-class Trail:
+class ForwardTrace:
+    """A handler for the `Tracer`."""
+
     def __init__(self, reads_logits: bool = False) -> None:
         self.has_every_line = True  # else only those that call something
-        self.lines: list[Line] = []
-        self.calls: list[Call] = []
-        self.scalings: list[Scaling] = []
-        self.logits: list[Logits] = []
+        self.lines: list[TracedLine] = []
+        self.calls: list[ModuleCall] = []
+        self.scaling_calls: list[ScalingCall] = []
+        self.logits: list[LogitRows] = []
         self.ran_in_eval_mode: set[int] = set()  # the modules that did so with gradients
-        self.idle_dropouts: set[int] = set()  # the modules in which one ran switched off
-        self._open: list[Call] = []
+        self.disabled_dropouts: set[int] = set()  # the modules in which one ran switched off
+        self._open: list[ModuleCall] = []
         self._reads_logits = reads_logits
 
     def __call__(self, frame: FrameType, event: str) -> bool:
@@ -79,12 +85,12 @@ class Trail:
             if event == "call":
                 self._entered(frame)
             elif event == "return" and self._open:
-                self._open.pop().after = next_number()
+                self._open.pop().after = next_node_number()
             return True
         if event == "line":
             self._reached(frame)
         elif event == "return":
-            self.lines.append(Line(next_number(), id(frame), None))
+            self.lines.append(TracedLine(next_node_number(), id(frame), None))
             caller = frame.f_back
             while caller and not is_own(caller):
                 caller = caller.f_back
@@ -97,7 +103,7 @@ class Trail:
 
     def _reached(self, frame: FrameType) -> None:
         site = Site(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
-        self.lines.append(Line(next_number(), id(frame), site))
+        self.lines.append(TracedLine(next_node_number(), id(frame), site))
 
     def _entered(self, frame: FrameType) -> None:
         module = frame.f_locals.get("self")
@@ -106,7 +112,9 @@ class Trail:
         checkpointed = caller is not None and caller.f_code.co_filename.endswith("checkpoint.py")
         line = len(self.lines) - 1 if (direct or checkpointed) and self.lines else None
         mode = bool(getattr(module, "training", True)), torch.is_grad_enabled()
-        call = Call(id(module), *mode, line, len(self._open), checkpointed, next_number())
+        call = ModuleCall(
+            id(unwrapped(module)), *mode, line, len(self._open), checkpointed, next_node_number()
+        )
         self.calls.append(call)
         self._open.append(call)
         if call.with_gradients and not call.training:
@@ -117,18 +125,18 @@ class Trail:
         if code in DROPOUT_CALLS:
             given = frame.f_locals
             if self._open and torch.is_grad_enabled() and not given["training"] and given["p"]:
-                self.idle_dropouts.add(self._open[-1].module)
+                self.disabled_dropouts.add(self._open[-1].module)
         elif code.co_name in _SCALING and str(frame.f_globals.get("__name__")).startswith("torch."):
             limit = frame.f_locals.get("max_norm", frame.f_locals.get("clip_value"))
             limit = limit if isinstance(limit, int | float) else None
-            self.scalings.append(Scaling(code.co_name, site_of(frame), limit))
+            self.scaling_calls.append(ScalingCall(code.co_name, site_of(frame), limit))
         elif self._reads_logits and code in _WITH_LOGITS and torch.is_grad_enabled():
             self._keep_logits(_WITH_LOGITS[code], frame, frame.f_locals["input"])
 
-    def _keep_logits(self, loss: str, frame: FrameType, given: Any) -> None:
-        dense = values.plain(given)
+    def _keep_logits(self, loss: LossKind, frame: FrameType, given: Any) -> None:
+        dense = tensor_samples.dense(given)
         if dense is not None and dense.dim() and not self.logits:
-            self.logits.append(Logits(loss, site_of(frame), dense[:32].clone()))
+            self.logits.append(LogitRows(loss, site_of(frame), dense[:MAX_LOGIT_ROWS].clone()))
 
     def site_of(self, node: Node) -> Site | None:
         first, *others = self.possible_sites(node)

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-SAMPLE = 256
-WITNESSES = 4
+SAMPLE_SIZE = 256
+MAX_TENSORS = 4
+FRESH_VERSION = 1  # the `_version` of a stock layer's weight that nothing has loaded or trained
 _READABLE = ("cpu", "cuda", "mps", "xpu")  # on a lazy device a read compiles a new program
 
-Print = list[torch.Tensor]
+Fingerprints = dict[int, list[torch.Tensor]]  # by parameter's id: a sample, and the sum
 
 
-def plain(tensor: Any) -> torch.Tensor | None:
+def dense(tensor: Any) -> torch.Tensor | None:
     """This rank's dense values, if they exist: a sharded tensor's memory may have been freed."""
     found = getattr(tensor, "_local_tensor", tensor)
     if type(found) not in (torch.Tensor, torch.nn.Parameter) or found.is_nested:
@@ -27,31 +28,30 @@ def plain(tensor: Any) -> torch.Tensor | None:
     return detached if found.element_size() > 1 else None  # float8 has few operations
 
 
-def sample(dense: torch.Tensor) -> torch.Tensor:
-    flat = dense.reshape(-1)
-    return flat[:: len(flat) // SAMPLE | 1][:SAMPLE].clone()
+def sample(values: torch.Tensor) -> torch.Tensor:
+    flat = values.reshape(-1)
+    return flat[:: len(flat) // SAMPLE_SIZE | 1][:SAMPLE_SIZE].clone()
 
 
-def witnesses(parameters: Iterable[Any]) -> list[Any]:
-    """The smallest of those that can be read."""
+def smallest_readable(parameters: Iterable[Any]) -> list[Any]:
     found: list[Any] = []
     for parameter in sorted(parameters, key=lambda each: each.numel()):
-        if len(found) < WITNESSES and plain(parameter) is not None:
+        if len(found) < MAX_TENSORS and dense(parameter) is not None:
             found.append(parameter)
     return found
 
 
-def fingerprints(parameters: Iterable[Any]) -> dict[int, Print]:
-    """Version counters will not do: `.data` and fused optimizers go round them."""
-    dense = ((id(each), plain(each)) for each in parameters)
-    return {key: [sample(each), each.sum()] for key, each in dense if each is not None}
+def fingerprints(parameters: Iterable[Any]) -> Fingerprints:
+    """Sample the smallest few. Versions will not do: `.data` and fused optimizers go round them."""
+    found = ((id(each), dense(each)) for each in smallest_readable(parameters))
+    return {key: [sample(each), each.sum()] for key, each in found if each is not None}
 
 
-def are_unchanged(prints: dict[int, Print], parameters: Iterable[Any]) -> bool:
-    return are_equal(prints, fingerprints(each for each in parameters if id(each) in prints))
+def are_unchanged(earlier: Fingerprints, parameters: Iterable[Any]) -> bool:
+    return are_equal(earlier, fingerprints(each for each in parameters if id(each) in earlier))
 
 
-def are_equal(earlier: dict[int, Print], now: dict[int, Print]) -> bool:
+def are_equal(earlier: Fingerprints, now: Fingerprints) -> bool:
     shared = earlier.keys() & now.keys()
     pairs = (pair for key in shared for pair in zip(earlier[key], now[key], strict=True))
     return bool(shared) and all(

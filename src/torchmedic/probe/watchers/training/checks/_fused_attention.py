@@ -1,4 +1,4 @@
-"""Fused attention drops by its `dropout_p` alone, whatever the model's mode.
+"""Reads the `dropout_p` of fused attention, which drops by it whatever the model's mode.
 
 It is not written in Python, so no tracer sees its arguments. They are read from the call's source.
 """
@@ -19,7 +19,7 @@ PYTORCH_POSITION = 4  # of the rate, in `scaled_dot_product_attention`
 
 
 def ignores_mode(frame: FrameType) -> bool:
-    """A layer in evaluation mode calls fused attention here, and never asks for its mode."""
+    """Whether a layer in evaluation mode calls fused attention here without reading its mode."""
     names = frame.f_code.co_names
     if FUSED.isdisjoint(names) or "training" in names:
         return False
@@ -46,7 +46,7 @@ def rates_by_line(code: CodeType) -> dict[int, ast.expr]:
 
 
 def rate_of(expression: ast.expr | None, frame: FrameType) -> float:
-    """0 unless it is a number that can be read without running any of the job's code."""
+    """The rate, or 0 if it cannot be read without running some of the job's code."""
     value = _look_up(expression, frame)
     return value if type(value) is float and 0 < value <= 1 else 0.0
 

@@ -1,4 +1,4 @@
-"""A loss compares every prediction of a batch with every target."""
+"""Finds a loss that compares every prediction of a batch with every target."""
 
 from __future__ import annotations
 
@@ -9,17 +9,19 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ...core.own_code import frame_at
-from ...introspect import autograd_graph as graphs
-from ...introspect.autograd_graph import MOVES, Edge, Graph, Node, kind
-from .check import MAX_FACTS, Backward, Check
-from .trail import Trail
+from ....core.own_code import frame_at
+from ....introspect import autograd_graph as graphs
+from ....introspect.autograd_graph import DATA_MOVES, Edge, Graph, Node, kind
+from ....schema.training import LossBroadcast
+from ..check import MAX_FACTS, Check
+from ..forward_trace import ForwardTrace
+from ..inspection import Backward, InspectionState
 
-BUILT_IN = ("MseLoss", "SmoothL1Loss", "HuberLoss")
+BUILT_IN_LOSSES = ("MseLoss", "SmoothL1Loss", "HuberLoss")
 REDUCTIONS = ("Mean", "Sum")
 # A pairwise loss that is meant passes through something else: a hinge, a kernel, a minimum.
 ERROR_MEASURES = ("Pow", "Abs")
-PLAIN = MOVES | {"Add", "Mul", "Div", "Neg", "Sqrt", *ERROR_MEASURES, *REDUCTIONS}
+PLAIN_ARITHMETIC = DATA_MOVES | {"Add", "Mul", "Div", "Neg", "Sqrt", *ERROR_MEASURES, *REDUCTIONS}
 ON_PURPOSE = re.compile(
     r"\[\s*None|\.m?T\b|\.t\(\)|transpose|unsqueeze\(0\)|\(1, *-1\)|expand|repeat|outer|pair"
 )
@@ -27,70 +29,70 @@ ON_PURPOSE = re.compile(
 Shape = tuple[int, ...]
 
 
-class Crossing(NamedTuple):
+class PairwiseComparison(NamedTuple):
     node: Node
     prediction: Shape
     result: Shape
     built_in: bool
 
 
-class Broadcasts(Check):
-    SHEET = "broadcasts"
+class LossBroadcastCheck(Check[LossBroadcast]):
+    fact_type = LossBroadcast
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._spread: dict[int, Shape] = {}  # by node number
-        self._settled: set[object] = set()
+    def __init__(self, inspection: InspectionState) -> None:
+        super().__init__(inspection)
+        self._expanded_shapes: dict[int, Shape] = {}  # by node number
+        self._decided: set[object] = set()
 
-    def before(self, backward: Backward) -> None:
-        self._judge(_crossings(backward.graph), backward)
+    def before_backward(self, backward: Backward) -> None:
+        self._report_all(_pairwise_comparisons(backward.graph), backward)
         # torch 2.4's graph gives no shapes. There the gradient shows what the loss compared.
-        self._spread = {}
-        for _, spread in _spreads(backward.graph):
-            note = functools.partial(self._note_shape, spread._sequence_nr())
-            spread.register_prehook(self.inspector.watcher.guard(note))
+        self._expanded_shapes = {}
+        for _, expand in _expanded_predictions(backward.graph):
+            note = functools.partial(self._note_shape, expand._sequence_nr())
+            expand.register_prehook(self.watcher.guard(note))
 
     def _note_shape(self, number: int, gradients: tuple[Any, ...]) -> None:
-        self._spread[number] = tuple(getattr(gradients[0], "shape", ()))
+        self._expanded_shapes[number] = tuple(getattr(gradients[0], "shape", ()))
 
-    def after(self, backward: Backward) -> None:
-        crossings = []
-        for loss, spread in _spreads(backward.graph):
-            given = tuple(spread._saved_self_sym_sizes)
-            result = self._spread.get(spread._sequence_nr(), ())
-            if _is_square(result) and _is_crossed(given, result):
-                crossings.append(Crossing(loss, given, result, True))
-        self._judge(crossings, backward)
+    def after_backward(self, backward: Backward) -> None:
+        comparisons = []
+        for loss, expand in _expanded_predictions(backward.graph):
+            given = tuple(expand._saved_self_sym_sizes)
+            result = self._expanded_shapes.get(expand._sequence_nr(), ())
+            if _is_square(result) and _is_broadcast_over_batch(given, result):
+                comparisons.append(PairwiseComparison(loss, given, result, True))
+        self._report_all(comparisons, backward)
 
-    def _judge(self, crossings: Iterable[Crossing], backward: Backward) -> None:
-        found = list(itertools.islice(crossings, MAX_FACTS))
-        suspicion = backward.loss, len(found)
-        if not found or suspicion in self._settled:
+    def _report_all(self, comparisons: Iterable[PairwiseComparison], backward: Backward) -> None:
+        found = list(itertools.islice(comparisons, MAX_FACTS))
+        key = backward.loss_key, len(found)
+        if not found or key in self._decided:
             return
-        if not backward.trail and self.trace(suspicion):
+        if not backward.trace and self.try_to_trace(key):
             return
-        self._settled.add(suspicion)
-        trail = backward.trail or Trail()
-        for crossing in found:
-            sites = filter(None, trail.possible_sites(crossing.node))
+        self._decided.add(key)
+        trace = backward.trace or ForwardTrace()
+        for comparison in found:
+            sites = filter(None, trace.possible_sites(comparison.node))
             text = "".join(linecache.getline(site.file, site.line) for site in sites)
-            taken = trail.site_of(crossing.node) or backward.site
+            taken = trace.site_of(comparison.node) or backward.site
             if taken not in self.facts and not ON_PURPOSE.search(text):
-                fact = {
-                    "origin": self.origin(backward.optimizer_behind(crossing.node)),
-                    "prediction": crossing.prediction,
-                    "result": crossing.result,
-                    "built_in": crossing.built_in,
-                    "taken": frame_at(taken),
-                }
-                self.state(taken, fact)
+                fact = LossBroadcast(
+                    origin=self.origin(backward.optimizer_behind(comparison.node)),
+                    prediction=comparison.prediction,
+                    result=comparison.result,
+                    built_in=comparison.built_in,
+                    taken=frame_at(taken),
+                )
+                self.report(taken, fact)
 
 
-def _crossings(graph: Graph) -> Iterator[Crossing]:
+def _pairwise_comparisons(graph: Graph) -> Iterator[PairwiseComparison]:
     squares = [
         (node, result)
-        for node in graph.of("Sub", "Mul", *BUILT_IN)
-        if _is_square(result := _compared(node))
+        for node in graph.of("Sub", "Mul", *BUILT_IN_LOSSES)
+        if _is_square(result := _compared_shape(node))
     ]
     if any(_is_against_itself(node) for node, _ in squares if kind(node) == "Sub"):
         return  # whoever writes `x - x.T` knows what broadcasting does
@@ -98,17 +100,19 @@ def _crossings(graph: Graph) -> Iterator[Crossing]:
         for edge in graphs.inputs(node):
             origin = graphs.source(edge, ("Expand", "ToCopy"))
             given = graphs.shape(origin) if origin[0] is not None else ()
-            if not _is_crossed(given, result) or _is_square_by_chance(node, origin, result):
+            if not _is_broadcast_over_batch(given, result) or _is_square_by_chance(
+                node, origin, result
+            ):
                 continue
-            if kind(node) in BUILT_IN or _is_accident(graph, node, origin, given, result):
-                yield Crossing(node, given, result, kind(node) in BUILT_IN)
+            if kind(node) in BUILT_IN_LOSSES or _is_accident(graph, node, origin, given, result):
+                yield PairwiseComparison(node, given, result, kind(node) in BUILT_IN_LOSSES)
 
 
-def _spreads(graph: Graph) -> Iterator[tuple[Node, Node]]:
-    """Built-in losses of unknown shape, each with the node that broadcast its prediction."""
-    for loss in graph.of(*BUILT_IN):
+def _expanded_predictions(graph: Graph) -> Iterator[tuple[Node, Node]]:
+    """Yield the built-in losses of unknown shape, each with the node that broadcast its input."""
+    for loss in graph.of(*BUILT_IN_LOSSES):
         first = graphs.source(graphs.inputs(loss)[0], ("ToCopy",))[0]
-        if first is not None and kind(first) == "Expand" and not _compared(loss):
+        if first is not None and kind(first) == "Expand" and not _compared_shape(loss):
             yield loss, first
 
 
@@ -116,18 +120,18 @@ def _is_square(result: Shape) -> bool:
     return len(result) > 1 and result[0] == result[1] > 1
 
 
-def _is_crossed(given: Shape, result: Shape) -> bool:
+def _is_broadcast_over_batch(given: Shape, result: Shape) -> bool:
     return given in (result[1:], (result[0], 1, *result[2:]))
 
 
-def _compared(node: Node) -> Shape:
-    built_in = kind(node) in BUILT_IN
+def _compared_shape(node: Node) -> Shape:
+    built_in = kind(node) in BUILT_IN_LOSSES
     return graphs.shape(graphs.inputs(node)[0] if built_in else (node, 0))
 
 
 def _is_against_itself(node: Node) -> bool:
     edges = graphs.inputs(node)
-    sources = {graphs.source(edge, MOVES | {"Expand"}) for edge in edges}
+    sources = {graphs.source(edge, DATA_MOVES | {"Expand"}) for edge in edges}
     return len(edges) == 2 and len(sources) == 1
 
 
@@ -142,10 +146,10 @@ def _is_accident(graph: Graph, node: Node, origin: Edge, given: Shape, result: S
         return False
     if not _is_one_for_each_sample(origin, given, result):
         return False
-    path = graph.onward(node) or []
+    path = graph.path_to_loss(node) or []
     kinds = list(map(kind, path))
     reduced = next((n for n, each in enumerate(kinds) if each in REDUCTIONS), None)
-    if reduced is None or not PLAIN.issuperset(kinds):
+    if reduced is None or not PLAIN_ARITHMETIC.issuperset(kinds):
         return False
     if len(result) > 2 and graphs.shape((path[reduced], 0)):
         return False  # distances between vectors
@@ -169,7 +173,7 @@ def _is_one_for_each_sample(origin: Edge, given: Shape, result: Shape) -> bool:
 
 
 def _is_wide(edge: Edge, result: Shape) -> bool:
-    """A layer's output that is square by itself, as when its mean is taken from it."""
+    """Whether it is a layer's output that is square by itself, and not by broadcasting."""
     origin = graphs.source(edge, ("Expand", "ToCopy"))
     return graphs.shape(origin) == result and kind(origin[0]) not in ("Add", "Mul")
 
