@@ -1,7 +1,7 @@
 """Which real silent errors are caught: python benchmarks/silent_errors/run.py [ID...]
 
 The 20 are those of the TrainCheck paper. Each is our own small version, with a mended twin. The run
-fails if a twin is accused, or if a planted fault has no effect.
+fails if a twin gets a finding, or if a planted fault has no effect.
 """
 
 import json
@@ -53,7 +53,7 @@ class Result(NamedTuple):
 
 
 def run_alone(jobs, scratch):
-    """The sheets of each fork are judged by themselves, as a run folder's would be."""
+    """The fact files of each fork are judged by themselves, as a run folder's would be."""
     probe = scratch / "forks"
     probe.mkdir()
     command = [sys.executable, HERE / "forks.py", *jobs]

@@ -1,4 +1,4 @@
-"""`profile`: from a command to where its steps spend their time and their memory."""
+"""`profile` launches a command and measures where its steps spend time and memory."""
 
 from __future__ import annotations
 
@@ -15,17 +15,16 @@ from torchmedic.experiments.launching import obstruction_in
 from torchmedic.experiments.proving import prove
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
-from torchmedic.model.profiled import STAGE, TRACE_FILE
+from torchmedic.model.profiled import TRACE_FILE
 from torchmedic.model.record import PROBE_FOLDER
 from torchmedic.model.settings import HANG_AFTER
 from torchmedic.model.user import User
+from torchmedic.probe.schema.profile import LAST_STAGE, STAGE
 from torchmedic.sources.run_folder import read_record
 from torchmedic.sources.run_folder.files import decoded
 from torchmedic.sources.run_folder.profiled import profiles
 from torchmedic.supervisor.folder import RunFolder
 from torchmedic.supervisor.outputs import RANK_TRACE_FILE, hand_out_traces
-
-LAST_STAGE = "writing"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,7 +44,7 @@ def profile(command: Sequence[str], options: ProfileOptions, user: User) -> Prof
     trial, place = prepare("profile", command, options, user)
     settings = trial.settings
     user.tell("starting the job and warming up")
-    stages = _Stages(place.record, user)
+    stages = _StageMonitor(place.record, user)
     hangs = Hangs(place.record, HANG_AFTER, True, settings, user)
     end = trial.run(
         place,
@@ -66,21 +65,21 @@ def profile(command: Sequence[str], options: ProfileOptions, user: User) -> Prof
     return Profiled(diagnosis, report, traces, conclusive=bool(report))
 
 
-class _Stages:
-    """A monitor that tells what the first process to get there is doing."""
+class _StageMonitor:
+    """Announces each stage of the profile when the first process reaches it."""
 
     def __init__(self, record: Path, user: User) -> None:
         self._folder, self._user = record / PROBE_FOLDER, user
-        self._told: set[str] = set()
-        self.is_over = False  # standing still is no longer a hang
+        self._announced: set[str] = set()
+        self.is_over = False  # from here on, a job that takes no step is not hung
 
     def __call__(self, _pid: int) -> str:
         for path in self._folder.glob(f"*.{STAGE}"):
             stage = decoded(path, str)
-            if stage and stage not in self._told:
-                self._told.add(stage)
+            if stage and stage not in self._announced:
+                self._announced.add(stage)
                 self._user.tell(stage)
-                self.is_over |= stage.startswith(LAST_STAGE)
+                self.is_over |= stage == LAST_STAGE
         return ""
 
 

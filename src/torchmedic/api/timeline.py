@@ -1,4 +1,4 @@
-"""A memory timeline from the user's own torch.profiler."""
+"""Draws a memory timeline from the user's own torch.profiler."""
 
 from __future__ import annotations
 
@@ -12,9 +12,7 @@ import msgspec
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
-from torchmedic.model.profiled import Allocations
 from torchmedic.model.usage import Memory, MemoryTimeline
-from torchmedic.probe.schema.record import to_json
 from torchmedic.reports.redaction import redacted
 from torchmedic.sources.allocations import replay_recorded
 
@@ -44,13 +42,12 @@ def _timeline(prof: object, device: object) -> MemoryTimeline:
         raise TorchmedicError(
             f"no memory timeline: it needs a torch.profiler.profile, and got a {kind}"
         )
-    from torchmedic.probe.modes.profile import foreign
+    from torchmedic.probe.modes.profile import user_profiler
 
     try:
-        recorded = foreign.allocations(prof, device)
-    except foreign.Unusable as error:
+        return replay_recorded(user_profiler.allocations(prof, device))
+    except user_profiler.UnusableProfiler as error:
         raise TorchmedicError(f"no memory timeline: {error}") from None
-    return replay_recorded(msgspec.json.decode(to_json(recorded), type=Allocations))
 
 
 def _encoded(timeline: MemoryTimeline, name: str) -> bytes:

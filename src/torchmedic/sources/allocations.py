@@ -9,12 +9,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 
-from torchmedic.model.profiled import Allocations, Label
-from torchmedic.model.usage import CATEGORIES, Held, Memory, MemoryTimeline
+from torchmedic.model.profiled import Label
+from torchmedic.model.usage import Held, Memory, MemoryTimeline
+from torchmedic.probe.schema.profile import CATEGORIES, Allocations
 
 FREE = 0  # as an event's size
 MAX_HELD = 25
-STRETCHES = 500  # by events, and as many by time; each keeps its highest, lowest and last point
+WINDOWS = 500  # by events, and as many by time; each keeps its highest, lowest and last point
 
 UNKNOWN = Label()
 
@@ -44,7 +45,9 @@ def replay(
     origin = start if start is not None else events[0][0] if events else 0.0
     totals = _totals(events, first)
     peak = max(range(len(totals)), key=totals.__getitem__)
-    points, at_peak = _points(events, first, _kept(events, totals, origin), peak, origin)
+    points, at_peak = _points(
+        events, first, _positions_to_draw(events, totals, origin), peak, origin
+    )
     by_category = dict.fromkeys(CATEGORIES, 0)
     for size, label in at_peak.values():
         by_category[label.category if label.category in by_category else "other"] += size
@@ -66,14 +69,14 @@ def replay(
     )
 
 
-def largest(blocks: Iterable[tuple[int, Label]], most: int = MAX_HELD) -> tuple[Held, ...]:
-    """Grouped by category, module and line. A group is named after what holds most of it."""
+def largest(blocks: Iterable[tuple[int, Label]], limit: int = MAX_HELD) -> tuple[Held, ...]:
+    """Group blocks by category, module and line, and name each group after its largest part."""
     groups: dict[tuple[object, ...], list[tuple[int, Label]]] = {}
     for size, label in blocks:
         anonymous = label.module is None and label.site is None
         key = (label.category, label.module, label.site, label.name if anonymous else "")
         groups.setdefault(key, []).append((size, label))
-    return tuple(sorted(map(_held, groups.values()), key=lambda held: -held.bytes)[:most])
+    return tuple(sorted(map(_held, groups.values()), key=lambda held: -held.bytes)[:limit])
 
 
 def _held(group: list[tuple[int, Label]]) -> Held:
@@ -105,12 +108,12 @@ def _totals(events: Sequence[Event], first: _Live) -> list[int]:
     return totals
 
 
-def _kept(events: Sequence[Event], totals: list[int], origin: float) -> list[int]:
-    """Which of `totals` to draw. Cuts by count keep a burst's peaks, and cuts by time a pause."""
-    if len(totals) <= 6 * STRETCHES:
+def _positions_to_draw(events: Sequence[Event], totals: list[int], origin: float) -> list[int]:
+    """Thin `totals` out. Windows by count keep a burst's peaks, and windows by time a pause."""
+    if len(totals) <= 6 * WINDOWS:
         return list(range(len(totals)))
-    cuts = {*range(0, len(totals), -(-len(totals) // STRETCHES)), len(totals)}
-    width = (events[-1][0] - origin) / STRETCHES
+    cuts = {*range(0, len(totals), -(-len(totals) // WINDOWS)), len(totals)}
+    width = (events[-1][0] - origin) / WINDOWS
     due = origin + width
     for number, event in enumerate(events if width > 0 else (), 1):
         if event[0] > due:
@@ -118,8 +121,8 @@ def _kept(events: Sequence[Event], totals: list[int], origin: float) -> list[int
             due = event[0] + width
     kept = {0}
     for begin, end in itertools.pairwise(sorted(cuts)):
-        stretch = totals[begin:end]
-        kept |= {begin + stretch.index(max(stretch)), begin + stretch.index(min(stretch)), end - 1}
+        window = totals[begin:end]
+        kept |= {begin + window.index(max(window)), begin + window.index(min(window)), end - 1}
     return sorted(kept)
 
 
@@ -149,8 +152,8 @@ def _points(
 
 
 def replay_recorded(recorded: Allocations) -> MemoryTimeline:
-    """What the probe made of a profiler's events."""
-    label = dict(enumerate(recorded.labels)).get
+    """Replay what the probe made of a profiler's events."""
+    label = {number: Label(**vars(each)) for number, each in enumerate(recorded.labels)}.get
     return replay(
         [(time, at, size, label(number, UNKNOWN)) for time, at, size, number in recorded.events],
         [(at, size, label(number, UNKNOWN)) for at, size, number in recorded.before],

@@ -1,4 +1,4 @@
-"""What `profile` leaves in a record."""
+"""Reads what `profile` leaves in a run folder."""
 
 from __future__ import annotations
 
@@ -13,19 +13,20 @@ import msgspec
 
 from torchmedic.model import wording
 from torchmedic.model.errors import TorchmedicError
-from torchmedic.model.profiled import PLAN_FILE, PROFILE, TRACE, Profile
+from torchmedic.model.profiled import PLAN_FILE
 from torchmedic.model.record import PROBE_FOLDER
-from torchmedic.model.usage import MemoryTimeline, Time, Timing
-from torchmedic.probe.schema.base import Fact, Origin, as_ranks
+from torchmedic.model.usage import MemoryTimeline
+from torchmedic.probe.schema.base import Fact, Origin, as_ranks, with_origin
+from torchmedic.probe.schema.profile import PROFILE, TRACE, Profile, Time, Timing
 from torchmedic.sources import own_json
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder.files import decoded
 from torchmedic.sources.text.blocks import CHUNK_BYTES
 from torchmedic.sources.trace import read_trace
 
-LARGEST = 512 << 20  # ten million allocations
+MAX_FILE_BYTES = 512 << 20  # ten million allocations
 # Where recording slowed the steps more, the trace shows a GPU starved by torchmedic itself.
-FAITHFUL = 1.15
+MAX_SLOWDOWN = 1.15
 NO_STEP = "nothing was profiled: the job took no training step, or was killed before the last"
 
 
@@ -51,36 +52,35 @@ def read_profiled(
             timing = replace(timing, time=replace(timing.time, device=device))
             on_gpu = device.startswith("cuda")
             own += _with_gpu(timing, trace, options, gaps) if trace and on_gpu else [timing]
-        ranks = as_ranks(profile.rank)
-        facts += [replace(f, origin=replace(f.origin, ranks=ranks, live=True)) for f in own]
-    gaps += dict.fromkeys(gap for profile, _ in found for gap in _shortfalls(profile))
+        facts += [with_origin(fact, ranks=as_ranks(profile.rank), live=True) for fact in own]
+    gaps += dict.fromkeys(gap for profile, _ in found for gap in _gaps(profile))
     return facts
 
 
 def profiles(record: Path, unread: list[Path] | None = None) -> list[tuple[Profile, Path | None]]:
-    """Each rank's, with its trace. Of a script's several commands, the one that got furthest."""
+    """Read each rank's profile and trace. Of a script's commands, the one with most steps wins."""
     best: dict[int | None, tuple[Profile, Path | None]] = {}
     for path in sorted((record / PROBE_FOLDER).glob(f"*.{PROFILE}")):
         profile, trace = _decoded(path), path.with_suffix(f".{TRACE}")
         if profile is None and unread is not None:
             unread.append(path)
         if profile and (profile.rank not in best or profile.taken > best[profile.rank][0].taken):
-            best[profile.rank] = profile, trace if _is_plain(trace) else None
+            best[profile.rank] = profile, trace if _is_regular_file(trace) else None
     return [best[rank] for rank in sorted(best, key=lambda rank: rank or 0)]
 
 
-def _is_plain(path: Path) -> bool:
+def _is_regular_file(path: Path) -> bool:
     return path.is_file() and not path.is_symlink()
 
 
 def _decoded(path: Path) -> Profile | None:
     with contextlib.suppress(OSError):
-        if _is_plain(path) and path.stat().st_size <= LARGEST:
+        if _is_regular_file(path) and path.stat().st_size <= MAX_FILE_BYTES:
             return own_json.decode(path.read_bytes(), Profile)
     return None
 
 
-def _shortfalls(profile: Profile) -> Iterator[str]:
+def _gaps(profile: Profile) -> Iterator[str]:
     ended = f"the job ended after {wording.count(profile.taken, 'step')}"
     measured = (profile.timing.time.steps or 0) if profile.timing else 0
     if not measured:
@@ -109,7 +109,7 @@ def _with_gpu(timing: Timing, trace: Path, options: ReadOptions, gaps: list[str]
         gaps.append("the profiler recorded no kernel, so there are no figures for the GPU")
         return [timing]
     merged = replace(timing, time=with_gpu_figures(timing.time, traced))
-    if traced.step_seconds > FAITHFUL * timing.time.step_seconds:
+    if traced.step_seconds > MAX_SLOWDOWN * timing.time.step_seconds:
         return [merged]
     rest = (fact for fact in evidence.facts if not isinstance(fact, (Timing, MemoryTimeline)))
     return [merged, *(replace(fact, origin=Origin()) for fact in rest)]

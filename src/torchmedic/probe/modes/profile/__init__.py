@@ -6,6 +6,6 @@ from ...core.watcher import Watcher
 
 
 def install(watcher: Watcher) -> None:
-    from .session import Session
+    from .schedule import ProfileSchedule
 
-    Session(watcher).install()
+    ProfileSchedule(watcher).install()

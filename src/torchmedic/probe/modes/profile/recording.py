@@ -1,4 +1,4 @@
-"""The steps that run under torch's profiler and the tracer."""
+"""Records a few steps under torch's profiler and the line tracer."""
 
 from __future__ import annotations
 
@@ -14,31 +14,30 @@ from torch import nn
 
 from ...core import optimizers
 from ...core.recent_batches import RecentBatches
-from ...core.session import current_session
 from ...core.watcher import Watcher
 from ...introspect.heap import instances
-from .blocks import EARLIER, INPUTS, OTHER, Label, Ledgers
-from .census import Census, allocated, storages, storages_in
-from .clock import FORWARD, Clock
-from .tracer import Tracer
+from .allocation_log import EARLIER, INPUTS, OTHER, AllocationLogs, Purpose
+from .line_tracer import LineTracer
+from .phase_clock import FORWARD, PhaseClock
+from .tensor_index import TensorIndex, allocated, storages, storages_in
 
 # No further step is begun past these: the trace would be too large to open, or too slow to make.
-ENOUGH_STRETCHES, ENOUGH_EVENTS = 300_000, 10_000_000
+MAX_INTERVALS, MAX_EVENTS = 300_000, 10_000_000
 RAW_TRACE = "raw-trace"
-BUCKETS = Label(OTHER, "DDP's gradient buckets")
+BUCKETS = Purpose(OTHER, "DDP's gradient buckets")
 
 
-class Sighting(NamedTuple):
+class SeenStorage(NamedTuple):
     time: int
     device: str
     address: int
-    label: Label
+    purpose: Purpose
 
 
 class Recording:
     """Its times are `perf_counter_ns`. Adding `offset` gives the profiler's."""
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: PhaseClock) -> None:
         self.watcher = Watcher("profile")  # should it fail, the steps can still be timed
         self.on = False
         self.results: Any = None
@@ -47,9 +46,9 @@ class Recording:
         self.calls: dict[int, int] = {}
         self.changes: list[tuple[int, str]] = []
         self.models: set[type] = set()
-        self.titles: set[str] = set()  # the classes of whole models, which have no path
-        self.ledgers = Ledgers()
-        self.sightings: list[Sighting] = []
+        self.module_kinds: set[str] = set()  # a whole model has its class for a path
+        self.logs = AllocationLogs()
+        self.seen: list[SeenStorage] = []
         self.frees: list[tuple[int, str, int]] = []  # of older blocks, which leave no event
         self.offset = time.time_ns() - time.perf_counter_ns()
         self._clock = clock
@@ -57,11 +56,11 @@ class Recording:
         self._older: dict[int, tuple[weakref.ref[Any], str, int]] = {}
 
     def start(self, profiled: bool) -> None:
-        _shed_batches()
+        _drop_kept_batches()
         modules, tensors = instances(nn.Module, torch.Tensor)
-        self._census = Census(modules, optimizers.living(), tensors)
-        self.titles = {type(module).__name__ for module in modules}
-        self.tracer = Tracer(self.watcher, self._clock, self._census.paths)
+        self._index = TensorIndex(modules, optimizers.living(), tensors)
+        self.module_kinds = {type(module).__name__ for module in modules}
+        self.tracer = LineTracer(self.watcher, self._clock, self._index.paths)
         self.tracer.on_model, self.tracer.on_overflow = self._model_called, self.stop
         if profiled:
             self._count_older(modules, tensors)
@@ -75,19 +74,19 @@ class Recording:
         self.tracer.start()
 
     def step_ended(self) -> None:
-        self._see(self._census.state())
-        _shed_batches()
+        self._note_storages(self._index.state())
+        _drop_kept_batches()
         self.bounds.append(time.perf_counter_ns())
         self.totals = {where: total[:] for where, total in list(self.tracer.totals.items())}
         self.calls = dict(self.tracer.calls)
-        if len(self.tracer.starts) > ENOUGH_STRETCHES or self.tracer.events > ENOUGH_EVENTS:
+        if len(self.tracer.starts) > MAX_INTERVALS or self.tracer.events > MAX_EVENTS:
             self.stop()
 
     def gradients_made(self) -> None:
-        self._see(self._census.gradients())
+        self._note_storages(self._index.gradients())
 
     def batch_loaded(self, batch: object) -> None:
-        self._see((storage, Label(INPUTS)) for storage in storages_in(batch))
+        self._note_storages((storage, Purpose(INPUTS)) for storage in storages_in(batch))
 
     def stop(self) -> None:
         self.on = False
@@ -98,10 +97,10 @@ class Recording:
         if profiler:
             profiler.__exit__(None, None, None)
             self.results = profiler.kineto_results
-            profiler.export_chrome_trace(current_session().writer.path(RAW_TRACE))
+            profiler.export_chrome_trace(self.watcher.session.writer.path(RAW_TRACE))
 
     def drop_profiler(self) -> None:
-        """Only one can run, and the job wants its own. The tracer goes on."""
+        """Only one profiler can run, and the job wants its own. The tracer goes on."""
         profiler, self._profiler = self._profiler, None
         if profiler:
             profiler.__exit__(None, None, None)
@@ -118,33 +117,35 @@ class Recording:
             self.models.add(type(module))
             self.batch_loaded(inputs)
 
-    def _see(self, found: Iterable[tuple[torch.UntypedStorage, Label]]) -> None:
+    def _note_storages(self, found: Iterable[tuple[torch.UntypedStorage, Purpose]]) -> None:
         now = time.perf_counter_ns()
-        self.sightings += [Sighting(now, str(s.device), s.data_ptr(), label) for s, label in found]
+        self.seen += [
+            SeenStorage(now, str(s.device), s.data_ptr(), purpose) for s, purpose in found
+        ]
 
     def _count_older(self, modules: list[Any], tensors: list[Any]) -> None:
         """The profiler says nothing of blocks that are older than it, on the CPU not even frees."""
         sizes = _cuda_blocks()
-        named = [*self._census.state(), *self._census.gradients()]
+        named = [*self._index.state(), *self._index.gradients()]
         random_state = torch.get_rng_state().numel()  # the probe keeps one for each pass
         rest = allocated([storage for tensor in tensors for storage in storages(tensor)])
         unnamed = [(storage, EARLIER) for storage in rest if storage.nbytes() != random_state]
         freed = self.watcher.guard(self._freed)
-        for storage, label in (*named, *unnamed):
+        for storage, purpose in (*named, *unnamed):
             device, address = str(storage.device), storage.data_ptr()
-            if not self.ledgers[device].knows(address):
+            if not self.logs[device].has_seen(address):
                 size = sizes.get((device, address), storage.nbytes())
-                self.ledgers[device].add_older(address, size, label)
+                self.logs[device].add_older(address, size, purpose)
                 reference = weakref.ref(storage, freed)
                 self._older[id(reference)] = reference, device, address
         for (device, address), size in sizes.items():
-            self.ledgers[device].add_older(address, size, EARLIER)
+            self.logs[device].add_older(address, size, EARLIER)
         for number, module in enumerate(modules, 1):
             copies = getattr(module, "__dict__", {}).get("gradient_as_bucket_view") is False
             if copies and isinstance(module, nn.parallel.DistributedDataParallel):
                 trained = [p for p in module.parameters() if p.requires_grad and p.is_cpu]
                 size = sum(p.numel() * p.element_size() for p in trained)
-                self.ledgers["cpu"].add_older(-number, size, BUCKETS)
+                self.logs["cpu"].add_older(-number, size, BUCKETS)
 
     def _freed(self, reference: object) -> None:
         if older := self._older.pop(id(reference), None):
@@ -159,7 +160,7 @@ def _new_profiler() -> Any:
 
 
 def _cuda_blocks() -> dict[tuple[str, int], int]:
-    """All that the caching allocator has handed out, to C++ as well, with its own rounding."""
+    """Size each block that the caching allocator has handed out, to C++ as well."""
     sizes = {}
     with contextlib.suppress(RuntimeError):  # cudaMallocAsync keeps no such list
         for segment in torch.cuda.memory_snapshot() if torch.cuda.is_initialized() else ():
@@ -171,9 +172,9 @@ def _cuda_blocks() -> dict[tuple[str, int], int]:
     return sizes
 
 
-def _shed_batches() -> None:
+def _drop_kept_batches() -> None:
     """The batches that the probe keeps in case of a failure are not the job's memory."""
-    for delivery in RecentBatches.current().batches:
-        if delivery._light is not None:
-            delivery.take_apart(delivery._light)
-        delivery.drop_data()
+    for batch in RecentBatches.current().batches:
+        if batch._light is not None:
+            batch.take_apart(batch._light)
+        batch.drop_data()

@@ -13,11 +13,10 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ...core.session import current_session
+from ...schema.profile import TRACE
+from .event_tree import EventTree
 from .recording import RAW_TRACE, Recording
-from .tree import Tree
 
-TRACE = "trace.gz"
 HEAD_BYTES = 4 << 20  # the properties of the devices come before the events
 SHORTEST_NS = 20_000  # shorter lines would outnumber the operators, and show nothing
 PHASE_TRACK, LINE_TRACK = 1 << 30, (1 << 30) + 1  # above any thread's id
@@ -27,13 +26,11 @@ _UNFINISHED = re.compile(rb'[^}]*"dur":\s*([\d.]+)[^}]*"finished":\s*false')
 Span = tuple[Any, int, int]
 
 
-def save(recording: Recording, tree: Tree, first_step: int) -> None:
-    draft = current_session().writer.path("trace-draft")
-    _close_last_step(recording, tree)
-    with (
-        open(current_session().writer.path(RAW_TRACE), "rb") as raw,
-        gzip.open(draft, "wb", 3) as packed,
-    ):
+def save(recording: Recording, tree: EventTree, first_step: int) -> None:
+    writer = recording.watcher.session.writer
+    draft = writer.path("trace-draft")
+    _close_last_step(recording, tree, writer.path(RAW_TRACE))
+    with open(writer.path(RAW_TRACE), "rb") as raw, gzip.open(draft, "wb", 3) as packed:
         head = raw.read(HEAD_BYTES)
         opening = re.search(rb'"traceEvents"\s*:\s*\[(?=\s*\{)', head)
         base = re.search(rb'"baseTimeNanoseconds"\s*:\s*(\d+)', head)
@@ -45,16 +42,13 @@ def save(recording: Recording, tree: Tree, first_step: int) -> None:
         packed.write(head[opening.end() if opening else 0 :])
         shutil.copyfileobj(raw, packed)
     os.chmod(draft, 0o600)  # like every file in the folder: it holds the user's paths
-    os.replace(draft, current_session().writer.path(TRACE))
+    os.replace(draft, writer.path(TRACE))
 
 
-def _close_last_step(recording: Recording, tree: Tree) -> None:
+def _close_last_step(recording: Recording, tree: EventTree, path: str) -> None:
     """The profiler stops inside `Optimizer.step`, which then seems to last until it is done."""
     starts = [start for name, start, _ in tree.marks if name.startswith(STEP_MARK)]
-    with (
-        open(current_session().writer.path(RAW_TRACE), "r+b") as file,
-        mmap.mmap(file.fileno(), 0) as raw,
-    ):
+    with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as raw:
         at = raw.rfind(f'"{STEP_MARK}'.encode())
         found = _UNFINISHED.match(raw[at : at + 1000]) if at >= 0 and starts else None
         if found:
@@ -64,7 +58,7 @@ def _close_last_step(recording: Recording, tree: Tree) -> None:
 
 
 def _events(
-    recording: Recording, tree: Tree, first_step: int, offset: int
+    recording: Recording, tree: EventTree, first_step: int, offset: int
 ) -> Iterator[dict[str, Any]]:
     pid, thread, tracer = os.getpid(), threading.get_native_id(), recording.tracer
 
@@ -80,17 +74,17 @@ def _events(
     for (start, phase), (end, _) in itertools.pairwise([*recording.changes, (last, "")]):
         if end > start:
             yield drawn(PHASE_TRACK, "phase", phase, start, end)
-    modules = (tracer.modules.chains[where[2]] for where in tracer.stretches)
+    modules = (tracer.modules.chains[where[2]] for where in tracer.positions)
     for name, start, end in _spans(tracer.starts, modules):
         yield drawn(thread, "python_function", f"nn.Module: {name}", start, end)
-    lines = (tracer.lines.chains[where[1]] for where in tracer.stretches)
+    lines = (tracer.lines.chains[where[1]] for where in tracer.positions)
     for (file, line, function), start, end in _spans(tracer.starts, lines):
         if end - start > SHORTEST_NS:
             name = f"{os.path.basename(file)}:{line} in {function}"
             yield drawn(LINE_TRACK, "line", name, start, end)
 
 
-def _bounds(recording: Recording, tree: Tree) -> Iterator[int]:
+def _bounds(recording: Recording, tree: EventTree) -> Iterator[int]:
     """A step is counted just inside `Optimizer.step`, and slices on one track must nest."""
     steps = [(start, end) for name, start, end in tree.marks if name.startswith(STEP_MARK)]
     for bound in recording.bounds:
@@ -99,7 +93,7 @@ def _bounds(recording: Recording, tree: Tree) -> Iterator[int]:
 
 
 def _spans(starts: list[int], chains: Iterable[tuple[Any, ...]]) -> Iterator[Span]:
-    """From the chain of callers at each moment to the stretch for which each stayed on it."""
+    """Turn the chain of callers at each moment into each caller's start and end."""
     opened: list[tuple[Any, int]] = []
     for moment, chain in itertools.chain(zip(starts, chains, strict=True), [(max(starts), ())]):
         same = zip(opened, chain, strict=False)

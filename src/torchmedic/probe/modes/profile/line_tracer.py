@@ -9,7 +9,6 @@ from __future__ import annotations
 import bisect
 import inspect
 import os
-import sys
 from collections.abc import Callable, Hashable
 from time import perf_counter_ns
 from types import CodeType, FrameType
@@ -17,15 +16,15 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from ...core.hidden_hook import HiddenHook
+from ...core.hidden_hook import HiddenHook, running_frames
 from ...core.own_code import Site, is_own
 from ...core.probe_frames import HOME
 from ...core.watcher import Watcher
-from .clock import FORWARD, Clock
+from .phase_clock import FORWARD, PhaseClock
 
-# A stretch is only logged if it could hold an operator, and is not one of a hot loop's many.
+# An interval is only logged if it could hold an operator, and is not one of a hot loop's many.
 SHORTEST_NS, HOT_NS, HOT_EVENTS = 1_000, 30_000, 20_000
-MAX_STRETCHES = 1_000_000  # the profiler's own events would soon fill the memory
+MAX_INTERVALS = 1_000_000  # the profiler's own events would soon fill the memory
 _USER, _PROBE, _TORCH, _LIBRARY = range(1, 5)
 _TORCH_HOME = os.path.dirname(torch.__file__) + os.sep
 
@@ -47,7 +46,7 @@ class Chains(Generic[T]):
         return number
 
 
-class Where(NamedTuple):
+class Position(NamedTuple):
     phase: str
     line: int  # a chain of the user's lines
     module: int  # a chain of modules
@@ -59,14 +58,14 @@ def _passes_through(code: CodeType) -> bool:
     return bool(code.co_flags & inspect.CO_VARKEYWORDS) or code.co_name == "followed"
 
 
-class Tracer:
-    def __init__(self, watcher: Watcher, clock: Clock, paths: dict[int, str]) -> None:
+class LineTracer:
+    def __init__(self, watcher: Watcher, clock: PhaseClock, paths: dict[int, str]) -> None:
         self.lines: Chains[tuple[str, int, str]] = Chains()
         self.modules: Chains[str] = Chains()
-        self.totals: dict[Any, list[int]] = {}  # by `Where`: nanoseconds, and events traced
+        self.totals: dict[Any, list[int]] = {}  # by `Position`: nanoseconds, and events traced
         self.calls: dict[int, int] = {}  # by chain of modules
         self.starts: list[int] = []
-        self.stretches: list[Any] = []  # the `Where` from each start on
+        self.positions: list[Any] = []  # the `Position` from each start on, as a plain tuple
         self.events = 0
         self.on_model: Callable[[Any, Any], object] = lambda _module, _inputs: None
         self.on_overflow: Callable[[], object] = bool
@@ -74,34 +73,30 @@ class Tracer:
         self._kinds: dict[str, int] = {}
         self._outer: dict[int, tuple[int, int, bool]] = {}  # by frame: the state in its caller
         self._state = (0, 0, False)
-        self._where: Any = (clock.phase, *self._state)
+        self._position: Any = (clock.phase, *self._state)
         self._since = self._counted = 0
         self._on = False
-        self._global = HiddenHook("trace", watcher.guard(self._called))
-        self._local = watcher.guard(self._went_on)
+        self._in_frame = watcher.guard(self._line_or_return)
+        self._hook = HiddenHook("trace", watcher.guard(self._called), self._in_frame)
 
     def start(self) -> None:
-        frames: list[FrameType] = []
-        frame: FrameType | None = sys._getframe()
-        while frame:
-            frames += [frame] * is_own(frame)
-            frame = frame.f_back
+        frames = list(filter(is_own, running_frames()))
         for frame in reversed(frames):
             self._outer[id(frame)] = self._state
             self._state = (self._line(self._state[0], frame), 0, False)
-            frame.f_trace = self._local
         self._on = True
         self._begin(self._state)
-        self._global.install()
+        self._hook.install(frames)
 
     def stop(self) -> None:
         if self._on:
             self._on = False
-            self._global.remove()
+            self._hook.remove()
+            self._hook.release_frames()
 
-    def at(self, time: int) -> Where:
+    def at(self, time: int) -> Position:
         number = bisect.bisect_right(self.starts, time)
-        return Where(*(self.stretches[number - 1] if number else ("", 0, 0, True)))
+        return Position(*(self.positions[number - 1] if number else ("", 0, 0, True)))
 
     def site(self, line: int) -> Site | None:
         return Site(*self.lines.chains[line][-1]) if line else None
@@ -111,7 +106,7 @@ class Tracer:
 
     def _called(self, frame: FrameType, _event: str, _: object) -> object:
         self.events += 1
-        self._global.hide_in(frame.f_globals)
+        self._hook.hide_in(frame.f_globals)
         code = frame.f_code
         kind = self._kinds.get(code.co_filename) or self._kind(frame)
         line, module, ours = outer = self._state
@@ -130,9 +125,9 @@ class Tracer:
             module = self._module_called(frame.f_locals, module)
         self._outer[id(frame)] = outer
         self._begin((line, module, is_ours))
-        return self._local
+        return self._in_frame
 
-    def _went_on(self, frame: FrameType, event: str, _: object) -> None:
+    def _line_or_return(self, frame: FrameType, event: str, _: object) -> None:
         outer = self._outer.get(id(frame))
         if outer is None or not self._on:
             return
@@ -177,16 +172,16 @@ class Tracer:
 
     def _end(self) -> None:
         lasted = perf_counter_ns() - self._since
-        total = self.totals.get(self._where) or self.totals.setdefault(self._where, [0, 0])
+        total = self.totals.get(self._position) or self.totals.setdefault(self._position, [0, 0])
         total[0] += lasted
         total[1] += self.events - self._counted
         self._counted = self.events
         if lasted > (HOT_NS if total[1] > HOT_EVENTS and not self._state[1] else SHORTEST_NS):
             self.starts.append(self._since)
-            self.stretches.append(self._where)
-            if len(self.starts) > MAX_STRETCHES:
+            self.positions.append(self._position)
+            if len(self.starts) > MAX_INTERVALS:
                 self.on_overflow()
 
     def _begin(self, state: tuple[int, int, bool]) -> None:
-        self._state, self._where = state, (self._clock.phase, *state)
+        self._state, self._position = state, (self._clock.phase, *state)
         self._since = perf_counter_ns()

@@ -10,20 +10,17 @@ from time import perf_counter_ns
 from typing import Any
 
 import torch
-from torch.optim import optimizer as optimizing
 from torch.utils.data import dataloader
 
-from ...core.session import current_session
+from ...core import events
+from ...core.session import Event
 from ...core.watcher import Watcher
+from ...schema.profile import PHASES
 
-DATA, FORWARD, BACKWARD = "data", "forward", "backward"
-OPTIMIZER, COMMUNICATION, OTHER = "optimizer", "communication", "other"
-PHASES = (DATA, FORWARD, BACKWARD, OPTIMIZER, COMMUNICATION, OTHER)
-
-Args = tuple[Any, ...]
+DATA, FORWARD, BACKWARD, OPTIMIZER, COMMUNICATION, OTHER = PHASES
 
 
-class Clock:
+class PhaseClock:
     def __init__(self, watcher: Watcher) -> None:
         self.phase = OTHER
         self.thread = get_ident()
@@ -34,23 +31,30 @@ class Clock:
         self._spent = dict.fromkeys(PHASES, 0)
 
     def install(self) -> None:
-        self.follow(dataloader.DataLoader, "__iter__", DATA)
-        self.follow(dataloader._BaseDataLoaderIter, "__next__", DATA)
+        self.follow(dataloader.DataLoader, "__iter__", DATA)  # its failure has no event
         self.follow(dataloader._MultiProcessingDataLoaderIter, "_shutdown_workers", DATA)
-        self._watcher.wrap(torch.autograd, "backward", before=self._notice_last_node)
-        self.follow(torch.autograd, "backward", BACKWARD)
-        self.follow(torch.autograd, "grad", BACKWARD)
         self.follow(torch.optim.Optimizer, "zero_grad", OPTIMIZER)
-        guard, keep = self._watcher.guard, self._watcher.keep
-        keep(optimizing.register_optimizer_step_pre_hook(guard(self._about_to_step)))
-        keep(optimizing.register_optimizer_step_post_hook(guard(lambda *_: self.leave(OPTIMIZER))))
+        self._between(DATA, events.batch_requested, events.batch_returned, events.batch_failed)
+        self._watcher.subscribe(events.backward_starting, self._notice_last_node)
+        self._between(
+            BACKWARD, events.backward_starting, events.backward_finished, events.backward_failed
+        )
+        self._between(OPTIMIZER, events.step_starting, events.step_counted)
+        self._watcher.subscribe(events.step_starting, self._leave_closure_out)
         if torch.distributed.is_available():
             # Every blocking collective ends in `wait`, under whatever name it was imported.
             self.follow(torch._C._distributed_c10d.Work, "wait", COMMUNICATION)
             parallel = torch.nn.parallel.DistributedDataParallel
             self.follow(parallel, "_distributed_broadcast_coalesced", COMMUNICATION)
 
+    def _between(self, phase: str, start: Event[...], *ends: Event[...]) -> None:
+        self._watcher.subscribe(start, lambda *_: self.enter(phase))
+        for end in ends:
+            self._watcher.subscribe(end, lambda *_: self.leave(phase))
+
     def follow(self, owner: object, name: str, phase: str) -> None:
+        """Count the time in this function as this phase."""
+
         def enter(*_: object) -> None:
             self.enter(phase)
 
@@ -75,8 +79,8 @@ class Clock:
                     del self._outer[depth:]
                     break
 
-    def lap(self) -> dict[str, float]:
-        """The seconds in each phase since the last lap, on the thread that calls this."""
+    def take_seconds(self) -> dict[str, float]:
+        """Return the seconds in each phase since the last call, and follow the calling thread."""
         if get_ident() != self.thread:
             self.thread, self.phase, self._outer = get_ident(), OTHER, []
         self._switch(self.phase)
@@ -90,14 +94,10 @@ class Clock:
             self.changes.append((now, phase))
         self.phase, self._since = phase, now
 
-    def _about_to_step(self, _: object, args: Args, keywords: dict[str, Any]) -> object:
+    def _leave_closure_out(self, _: object, call: events.StepCall) -> None:
         """Lightning runs all of a training step in the optimizer's closure."""
-        self.enter(OPTIMIZER)
-        if callable(keywords.get("closure")):
-            return args, {**keywords, "closure": self._outside(keywords["closure"])}
-        if len(args) == 2 and callable(args[1]):
-            return (args[0], self._outside(args[1])), keywords
-        return None
+        if call.closure:
+            call.closure = self._outside(call.closure)
 
     def _outside(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         enter, leave = self._watcher.guard(self.enter), self._watcher.guard(self.leave)
@@ -112,14 +112,14 @@ class Clock:
 
         return wrapper
 
-    def _notice_last_node(self, args: Args, _: object) -> None:
+    def _notice_last_node(self, call: events.BackwardCall) -> None:
         """DDP waits for its gradients in a callback after the last node. Ours is queued before."""
-        roots = args[0] if args and isinstance(args[0], (tuple, list)) else args[:1]
-        node = getattr(next(iter(roots), None), "grad_fn", None)
+        node = getattr(next(iter(call.outputs), None), "grad_fn", None)
         compiling = sys.modules.get("torch._dynamo.compiled_autograd")
-        if node is None or getattr(compiling, "compiled_autograd_enabled", False):
+        is_compiled = getattr(compiling, "compiled_autograd_enabled", False)
+        if node is None or is_compiled or not call.accumulates:
             return
-        if current_session().progress.world() > 1 and get_ident() == self.thread:
+        if self._watcher.session.progress.world() > 1 and get_ident() == self.thread:
             engine = torch.autograd.Variable._execution_engine
             waiting = self._watcher.guard(self._waiting)
             node.register_prehook(self._watcher.guard(lambda _: engine.queue_callback(waiting)))

@@ -1,4 +1,4 @@
-"""The job's modules and tensors, found among Python's objects. No device is waited for."""
+"""Says what each of the job's weights, buffers and optimizer states is. It waits for no device."""
 
 from __future__ import annotations
 
@@ -12,19 +12,14 @@ import torch
 from torch import nn
 
 from ...core.batch_fields import fields_of
-from .blocks import GRADIENTS, OPTIMIZER, OTHER, PARAMETERS, Label
+from ...introspect.module_tree import ModuleNode, ModuleTree
+from .allocation_log import GRADIENTS, OPTIMIZER, OTHER, PARAMETERS, Purpose
 
 ALIGNMENT = 64  # of every block from torch's CPU allocator, and of no large NumPy array
-_WRAPPERS = {
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "OptimizedModule": "_orig_mod",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-}
 
 
 def storages(tensor: Any) -> list[torch.UntypedStorage]:
-    """Those that hold memory: a meta tensor has none, a sparse one two."""
+    """List the storages that hold memory: a meta tensor has none, a sparse one two."""
     if not issubclass(type(tensor), torch.Tensor):
         return []
     with contextlib.suppress(Exception), torch._C.DisableTorchFunction():
@@ -44,7 +39,7 @@ def storages_in(data: Any) -> list[torch.UntypedStorage]:
 
 
 def allocated(found: list[torch.UntypedStorage]) -> list[torch.UntypedStorage]:
-    """Without those that only borrow a NumPy array's memory or a mapped file's."""
+    """Leave out the storages that only borrow a NumPy array's memory or a mapped file's."""
     mapped: list[tuple[int, ...]] = []
     with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
         files = (line for line in maps if b" /" in line and b" /dev/" not in line)
@@ -57,21 +52,23 @@ def allocated(found: list[torch.UntypedStorage]) -> list[torch.UntypedStorage]:
     return [each for each in found if each.resizable() or not is_borrowed(each.data_ptr())]
 
 
-class Census:
-    """Keeps none of them alive."""
+class TensorIndex:
+    """It keeps none of the modules, optimizers and tensors alive."""
 
     def __init__(self, modules: list[Any], optimizers: list[Any], tensors: list[Any]) -> None:
         modules = [module for module in modules if "_modules" in vars(module)]
-        self.paths = _paths(modules)  # by `id`
+        self.paths = _paths(modules)  # by the module's id
         self._optimizers = [weakref.ref(each) for each in optimizers if "state" in vars(each)]
-        self._weights: dict[int, tuple[weakref.ref[Any], Label]] = {}
-        self._buffers: list[tuple[weakref.ref[Any], Label]] = []
+        self._weights: dict[int, tuple[weakref.ref[Any], Purpose]] = {}
+        self._buffers: list[tuple[weakref.ref[Any], Purpose]] = []
         for module in modules:
             path = self.paths.get(id(module))
             for name, weight in module._parameters.items():
                 self._add(weight, name, path)
             held = ((name, each) for name, each in module._buffers.items() if each is not None)
-            self._buffers += [(weakref.ref(each), Label(OTHER, name, path)) for name, each in held]
+            self._buffers += [
+                (weakref.ref(each), Purpose(OTHER, name, path)) for name, each in held
+            ]
         for optimizer in optimizers:
             for group in vars(optimizer).get("param_groups", ()):
                 for weight in group["params"]:
@@ -81,54 +78,38 @@ class Census:
                 if tensor.requires_grad and tensor.is_leaf:
                     self._add(tensor)
 
-    def gradients(self) -> Iterator[tuple[torch.UntypedStorage, Label]]:
-        for reference, label in self._weights.values():
+    def gradients(self) -> Iterator[tuple[torch.UntypedStorage, Purpose]]:
+        for reference, purpose in self._weights.values():
             weight = reference()
             for storage in storages(weight.grad) if weight is not None and weight.is_leaf else ():
-                yield storage, label._replace(category=GRADIENTS)
+                yield storage, purpose._replace(category=GRADIENTS)
 
-    def state(self) -> Iterator[tuple[torch.UntypedStorage, Label]]:
-        """Buffers, weights and what the optimizers keep."""
-        for reference, label in (*self._buffers, *self._weights.values()):
-            yield from ((storage, label) for storage in storages(reference()))
+    def state(self) -> Iterator[tuple[torch.UntypedStorage, Purpose]]:
+        """Yield the buffers, the weights and what the optimizers keep."""
+        for reference, purpose in (*self._buffers, *self._weights.values()):
+            yield from ((storage, purpose) for storage in storages(reference()))
         for optimizer in filter(None, (reference() for reference in self._optimizers)):
             for weight, state in list(optimizer.state.items()):
-                module = (
-                    self._weights[id(weight)][1].module if id(weight) in self._weights else None
-                )
+                known = self._weights.get(id(weight))
+                module = known[1].module if known else None
                 for path, item in fields_of(state):
-                    label = Label(OPTIMIZER, str(path[0]) if path else "", module)
-                    yield from ((storage, label) for storage in storages(item))
+                    purpose = Purpose(OPTIMIZER, str(path[0]) if path else "", module)
+                    yield from ((storage, purpose) for storage in storages(item))
 
     def _add(self, weight: Any, name: str = "", module: str | None = None) -> None:
         if isinstance(weight, torch.Tensor) and id(weight) not in self._weights:
-            self._weights[id(weight)] = weakref.ref(weight), Label(PARAMETERS, name, module)
+            self._weights[id(weight)] = weakref.ref(weight), Purpose(PARAMETERS, name, module)
 
 
 def _paths(modules: list[nn.Module]) -> dict[int, str]:
-    """As in the largest model's `named_modules()`, but without the names that wrappers add.
-
-    A model itself goes by its class. So do the parts of one whose paths another has taken.
-    """
-    inner = {id(child) for module in modules for child in module._modules.values()}
-    models = [_named(module, "", {}) for module in modules if id(module) not in inner]
-    paths: dict[int, str] = {}
+    """A model itself goes by its class. That also prefixes paths that another model has taken."""
+    tree = ModuleTree(modules)
+    names: dict[ModuleNode, str] = {}
     taken: set[str] = set()
-    for model in sorted(models, key=len, reverse=True):
-        title = [type(module).__name__ for path, module in model.values() if not path][-1]
-        new = {key: path for key, (path, _) in model.items() if key not in paths}
-        prefix = f"{title}." if taken & set(new.values()) else ""
-        paths.update({key: prefix + path if path else title for key, path in new.items()})
-        taken.update(filter(None, new.values()))
-    return paths
-
-
-def _named(
-    module: nn.Module, path: str, found: dict[int, tuple[str, nn.Module]]
-) -> dict[int, tuple[str, nn.Module]]:
-    found[id(module)] = path, module
-    for name, child in module._modules.items():
-        if child is not None and id(child) not in found:
-            wrapped = _WRAPPERS.get(type(module).__name__) == name
-            _named(child, path if wrapped else f"{path}.{name}".lstrip("."), found)
-    return found
+    for model in tree.models:
+        paths = {node.path for node in model.members if node.path}
+        prefix = f"{model.kind}." if taken & paths else ""
+        names |= {node: prefix + node.path if node.path else node.kind for node in model.members}
+        taken |= paths
+    nodes = {id(module): tree.node(module) for module in (*modules, *tree.modules())}
+    return {key: names[node] for key, node in nodes.items() if node}

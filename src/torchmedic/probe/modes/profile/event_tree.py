@@ -1,4 +1,4 @@
-"""One pass over the profiler's raw event tree, which is a private API."""
+"""Reads the profiler's raw event tree in one pass. It is a private API."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch._C import _profiler as raw
 
 from ...core.own_code import Site
-from .clock import BACKWARD, DATA, OPTIMIZER
+from .phase_clock import BACKWARD, DATA, OPTIMIZER
 
 NODE = "autograd::engine::evaluate_function: "
 _IN_PYTHON = (raw._ExtraFields_PyCall, raw._ExtraFields_PyCCall)
@@ -21,7 +21,7 @@ class Operator:
 
     __slots__ = ("end", "event", "module", "name", "sequence", "site", "start", "trained")
 
-    def __init__(self, event: Any, name: str, within: Context) -> None:
+    def __init__(self, event: Any, name: str, within: EventContext) -> None:
         self.event, self.name = event, name
         self.start: int = event.start_time_ns
         self.end: int = event.end_time_ns
@@ -30,7 +30,7 @@ class Operator:
         self.trained = False  # a backward pass went through it
 
 
-class Context(NamedTuple):
+class EventContext(NamedTuple):
     """What surrounds an event. The module and the site need the profiler's Python stacks."""
 
     phase: str = ""
@@ -45,11 +45,15 @@ class Allocation(NamedTuple):
     address: int
     size: int  # negative for a free
     total: int
-    within: Context
+    within: EventContext
 
 
-class Tree:
-    def __init__(self, results: Any, python: Callable[[Any, Context], Context] | None = None):
+class EventTree:
+    def __init__(
+        self,
+        results: Any,
+        on_python_call: Callable[[Any, EventContext], EventContext] | None = None,
+    ):
         self.allocations: list[Allocation] = []
         self.operators: list[Operator] = []
         self.nodes: list[Operator] = []
@@ -57,7 +61,7 @@ class Tree:
         self._makers: dict[int, Operator] = {}
         # The events must outlive the walk: each keeps only its own part of the tree alive.
         self._roots = results.experimental_event_tree()
-        self._walk(python)
+        self._walk(on_python_call)
         self.allocations.sort(key=lambda allocation: allocation.time)
         self.nodes.sort(key=lambda node: node.start)
         for node in self.nodes:
@@ -68,9 +72,9 @@ class Tree:
         """The forward operator behind a node."""
         return self._makers.get(operator.sequence) if operator else None
 
-    def _walk(self, python: Callable[[Any, Context], Context] | None) -> None:
+    def _walk(self, on_python_call: Callable[[Any, EventContext], EventContext] | None) -> None:
         devices: dict[object, str] = {}
-        waiting = [(event, Context()) for event in reversed(self._roots)]
+        waiting = [(event, EventContext()) for event in reversed(self._roots)]
         while waiting:
             event, within = waiting.pop()
             fields = event.extra_fields
@@ -84,11 +88,11 @@ class Tree:
             children = event.children
             if kind is raw._ExtraFields_TorchOp and within.phase != BACKWARD:
                 within = self._operation(event, fields, within)
-            elif python and children and kind in _IN_PYTHON:
-                within = python(fields, within)
+            elif on_python_call and children and kind in _IN_PYTHON:
+                within = on_python_call(fields, within)
             waiting += zip(reversed(children), itertools.repeat(within))
 
-    def _operation(self, event: Any, fields: Any, within: Context) -> Context:
+    def _operation(self, event: Any, fields: Any, within: EventContext) -> EventContext:
         name = event.name
         if name.startswith(NODE):
             node = Operator(event, name[len(NODE) :], within)
