@@ -8,11 +8,12 @@ import pytest
 
 import jobs
 from torchmedic.experiments import proving, sandbox
-from torchmedic.experiments.proving_verdict import Lap, verdict
+from torchmedic.experiments.proving_verdict import verdict
 from torchmedic.experiments.trial import Trial
 from torchmedic.model.findings import Diagnosis, Finding, Proved
 from torchmedic.model.settings import Settings
 from torchmedic.model.user import User
+from torchmedic.probe.schema.timed_run import TimedRun
 from torchmedic.probe.schema.waste import AnomalyMode, TrainingSpan
 from torchmedic.sources.run_folder.fact_files import read_fact_files
 from torchmedic.sources.run_folder.files import decoded
@@ -62,7 +63,7 @@ def test_the_fixes_take_effect_and_leave_the_weights_alone():
         assert trial_of(JOB).run(place, plan).status == 0
         output = (place.record / "output.0.log").read_text()
         epochs = [line.partition("epoch ")[2].split() for line in output.splitlines()]
-        return decoded(next(place.record.glob("probe/*.lap")), Lap), [e for e in epochs if e]
+        return decoded(next(place.record.glob("probe/*.lap")), TimedRun), [e for e in epochs if e]
 
     unchanged, before = run({})
     changed, after = run({"no_anomaly": 1, "no_printing": 1, "persistent": 1, "workers": 2})
@@ -110,22 +111,22 @@ def test_a_job_with_ranks_on_another_node_is_not_launched_again():
     assert not list(place.record.glob("proof-*"))
 
 
-def laps(*seconds, weights="aaaaa"):
+def runs(*seconds, weights="aaaaa"):
     pairs = zip(seconds, weights, strict=False)
-    return [Lap(steps=1, seconds=each, last_step=2, weights=digest) for each, digest in pairs]
+    return [TimedRun(steps=1, seconds=each, last_step=2, weights=digest) for each, digest in pairs]
 
 
 @pytest.mark.parametrize(
     ("before", "after", "proven", "same", "words"),
     [
-        (laps(3, 3.1, 2.9), laps(1, 1, 1.1), True, True, "3.0x faster, same weights"),
-        (laps(3, 4, 2), laps(2, 2.1, 1.9), False, True, "not proven"),
-        (laps(3, 3, 3), laps(2.95, 2.95, 2.95), False, True, "not proven"),
-        (laps(1, 1, 1), laps(2, 2, 2), False, True, "it got slower"),
-        (laps(3, 3, 30, 3, 3), laps(1, 1, 1, 1, 1), True, True, "3.0x faster"),
-        (laps(3, 3, 3), laps(1, 1, 1, weights="bbb"), True, False, "different weights"),
-        (laps(3, 3, 3, weights="abc"), laps(1, 1, 1), True, None, "between identical runs"),
-        (laps(3, weights=[None]), laps(1), True, None, "could not be read"),
+        (runs(3, 3.1, 2.9), runs(1, 1, 1.1), True, True, "3.0x faster, same weights"),
+        (runs(3, 4, 2), runs(2, 2.1, 1.9), False, True, "not proven"),
+        (runs(3, 3, 3), runs(2.95, 2.95, 2.95), False, True, "not proven"),
+        (runs(1, 1, 1), runs(2, 2, 2), False, True, "it got slower"),
+        (runs(3, 3, 30, 3, 3), runs(1, 1, 1, 1, 1), True, True, "3.0x faster"),
+        (runs(3, 3, 3), runs(1, 1, 1, weights="bbb"), True, False, "different weights"),
+        (runs(3, 3, 3, weights="abc"), runs(1, 1, 1), True, None, "between identical runs"),
+        (runs(3, weights=[None]), runs(1), True, None, "could not be read"),
     ],
 )
 def test_a_verdict_says_what_the_runs_show(before, after, proven, same, words):

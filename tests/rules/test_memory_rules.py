@@ -146,7 +146,7 @@ def test_a_steady_rise_without_a_holder_is_a_note_and_a_warm_up_is_nothing():
     ],
 )
 def test_a_limit_on_a_parent_cgroup_is_found(tmp_path, membership, folder, files):
-    from torchmedic.probe.watchers.memory.meters import in_cgroups
+    from torchmedic.probe.watchers.memory.usage import cgroup_limits
 
     limit, usage, prefix = files
     group = tmp_path / folder
@@ -156,7 +156,8 @@ def test_a_limit_on_a_parent_cgroup_is_found(tmp_path, membership, folder, files
     (group / usage).write_text("900\n")
     (group / "memory.stat").write_text(f"{prefix}active_file 100\n{prefix}inactive_file 200\n")
     (tmp_path / "cgroup").write_text(membership)
-    assert list(in_cgroups(str(tmp_path / "cgroup"), str(tmp_path))) == [(400, 1000, "cgroup")]
+    (found,) = cgroup_limits(str(tmp_path / "cgroup"), str(tmp_path))
+    assert (found.free, found.limit, found.kind) == (400, 1000, "cgroup")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""How often the supervisor reads the pulses, and whom it takes to be overdue."""
+"""How often the supervisor reads the heartbeats, and whom it takes to be overdue."""
 
 import json
 from pathlib import Path
@@ -6,20 +6,20 @@ from pathlib import Path
 import pytest
 
 from torchmedic import probe
-from torchmedic.supervisor.stalls.pulses import CALM_GAP, Pulses
+from torchmedic.supervisor.stalls.heartbeats import SLOW_INTERVAL, Heartbeats
 
 
 def read(*idle_seconds, hang_after=60, **group):
     for rank, idle in enumerate(idle_seconds):
-        pulse = {"beats": 1, "moves": 1, "events": 1, "idle": idle, "rank": rank, "size": 2}
-        Path(f"node-{rank + 1}.{probe.PULSE}").write_text(json.dumps({**pulse, **group}))
-    pulses = Pulses(Path(), hang_after)
-    pulses.read()
-    return pulses
+        heartbeat = {"beats": 1, "moves": 1, "events": 1, "idle": idle, "rank": rank, "size": 2}
+        Path(f"node-{rank + 1}.{probe.PULSE}").write_text(json.dumps({**heartbeat, **group}))
+    heartbeats = Heartbeats(Path(), hang_after)
+    heartbeats.read()
+    return heartbeats
 
 
 def test_readings_are_rare_while_every_rank_moves():
-    assert read(0, 5).interval() == CALM_GAP
+    assert read(0, 5).interval() == SLOW_INTERVAL
 
 
 @pytest.mark.parametrize(
@@ -32,11 +32,11 @@ def test_readings_are_rare_while_every_rank_moves():
         pytest.param((), {}, id="none has started"),
     ],
 )
-def test_otherwise_they_keep_up_with_the_pulses(idle, settings):
+def test_otherwise_they_keep_up_with_the_heartbeats(idle, settings):
     assert read(*idle, **settings).interval() == probe.TICK_SECONDS
 
 
 def test_one_rank_is_overdue_by_itself_and_other_processes_only_together():
-    assert [each.pulse.rank for each in read(0, 61).overdue()] == [1]
+    assert [each.heartbeat.rank for each in read(0, 61).overdue()] == [1]
     assert read(0, 61, size=0).overdue() == set()
     assert len(read(61, 61, size=0).overdue()) == 2

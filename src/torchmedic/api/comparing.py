@@ -1,4 +1,4 @@
-"""Faults that only show when the ranks are compared, told while the job still runs."""
+"""Reports faults that only show when the ranks are compared, while the job still runs."""
 
 from __future__ import annotations
 
@@ -8,16 +8,17 @@ from pathlib import Path
 
 from torchmedic.model.findings import Finding
 from torchmedic.model.settings import Settings
+from torchmedic.probe.core.scheduler import Backoff
 
-FIRST_SECONDS, GROWTH, LONGEST_SECONDS = 10.0, 2.0, 300.0
+INTERVALS = Backoff(10.0, growth=2.0, longest=300.0)  # each is twice the one before
 
 
 class Comparison:
-    """A monitor. No rank can ring the bell for these: each knows only its own figures."""
+    """A monitor that polls, since no rank can notify it: each knows only its own figures."""
 
-    def __init__(self, record: Path, settings: Settings, tell: Callable[[Finding], None]) -> None:
-        self._record, self._settings, self._tell = record, settings, tell
-        self._interval = FIRST_SECONDS
+    def __init__(self, record: Path, settings: Settings, report: Callable[[Finding], None]) -> None:
+        self._record, self._settings, self._report = record, settings, report
+        self._interval = INTERVALS.first
         self._due = time.monotonic() + self._interval
 
     def __call__(self, _pid: int) -> str:
@@ -29,7 +30,7 @@ class Comparison:
             if facts := read_fact_files(self._record):
                 for finding in judge(Evidence(facts), self._settings).findings:
                     if finding.confidence == "confirmed":
-                        self._tell(finding)
-                self._interval = min(self._interval * GROWTH, LONGEST_SECONDS)
+                        self._report(finding)
+                self._interval = INTERVALS.gap(self._interval)
             self._due = time.monotonic() + self._interval
         return ""

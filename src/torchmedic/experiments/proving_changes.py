@@ -12,16 +12,16 @@ from torchmedic.probe.schema.waste import DataWait, Respawns, Waste
 
 WARM_UP_STEPS = 3
 MIN_SECONDS = 1.0  # a shorter measurement is mostly noise
-LONGEST_SECONDS = 120.0  # spent waiting for an epoch to end
+MAX_SECONDS = 120.0  # spent waiting for an epoch to end
 MAX_STEPS = 5000
 PREFETCHED = 2  # batches that each worker has ready after any pause
-STEPS_FOR_A_WORKER = 8  # so that those batches cannot pass for a gain
+STEPS_PER_WORKER = 8  # so that those batches cannot pass for a gain
 
 
 @dataclass(frozen=True)
 class Change:
-    words: str  # for the user
-    patch: dict[str, int]  # for probe/trials/prove.py
+    description: str  # for the user
+    patch: dict[str, int]  # for probe/modes/prove/patches.py
     whole_epochs: bool = False
 
 
@@ -30,38 +30,38 @@ def change_for(code: str, evidence: Evidence) -> Change | None:
     return choose(evidence) if choose else None
 
 
-def course(changes: Sequence[Change], evidence: Evidence, steps: int) -> dict[str, int]:
-    """Counted in steps, never in seconds: all ranks and all runs must stop at the same one."""
+def plan_steps(changes: Sequence[Change], evidence: Evidence, steps: int) -> dict[str, int]:
+    """The plan counts steps and not seconds, since all ranks and runs must stop at the same one."""
     spans = [fact.span for fact in evidence.facts if isinstance(fact, Waste) and fact.span.steps]
     step = max((span.seconds / span.steps for span in spans), default=0.0) or MIN_SECONDS
     workers = max(change.patch.get("workers", 0) for change in changes)
-    steps = max(steps, min(math.ceil(MIN_SECONDS / step), MAX_STEPS), STEPS_FOR_A_WORKER * workers)
+    steps = max(steps, min(math.ceil(MIN_SECONDS / step), MAX_STEPS), STEPS_PER_WORKER * workers)
     warm_up = WARM_UP_STEPS + PREFETCHED * workers
     if not any(change.whole_epochs for change in changes):
         return {"warm_up": warm_up, "least": warm_up + steps, "most": warm_up + steps}
-    most = max(steps, math.ceil(LONGEST_SECONDS / step))
+    most = max(steps, math.ceil(MAX_SECONDS / step))
     return {"warm_up": 1, "least": 1 + steps, "most": 1 + most}
 
 
 def _keep_workers(evidence: Evidence) -> Change:
     if any(fact.rebuilt for fact in evidence.of(Respawns)):  # a new loader gets new workers
         return Change("num_workers=0", {"no_workers": 1}, whole_epochs=True)
-    words = "persistent_workers=True (shuffled order kept)"
-    return Change(words, {"persistent": 1}, whole_epochs=True)
+    description = "persistent_workers=True (shuffled order kept)"
+    return Change(description, {"persistent": 1}, whole_epochs=True)
 
 
 def _more_workers(evidence: Evidence) -> Change | None:
     wait = max(evidence.of(DataWait), key=lambda fact: fact.seconds, default=None)
     if wait is None or not wait.loaders:
         workers = min(max(2, os.cpu_count() or 1), 4)
-    elif wait.loaders[0].iterable:  # each worker would deal the whole stream again
+    elif wait.loaders[0].iterable:  # each worker would yield the whole stream again
         return None
     else:
         workers = wait.workers_needed()
         if workers <= wait.loaders[0].workers:
             return None
-    words = f"num_workers={workers}, persistent_workers=True"
-    return Change(words, {"workers": workers, "persistent": 1})
+    description = f"num_workers={workers}, persistent_workers=True"
+    return Change(description, {"workers": workers, "persistent": 1})
 
 
 _CHOICES: dict[str, Callable[[Evidence], Change | None]] = {

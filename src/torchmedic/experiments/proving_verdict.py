@@ -6,24 +6,14 @@ from collections.abc import Sequence
 from statistics import median
 
 from torchmedic.model.findings import Proof
-from torchmedic.probe.schema.record import Record
+from torchmedic.probe.schema.timed_run import TimedRun
 
 UNIT = "seconds per step"
 MIN_GAIN = 0.05  # a few runs can agree closely by chance
 RUNS_TO_DROP_ONE = 5  # of this many, the slowest is put down to the machine
 
 
-class Lap(Record):
-    """One run, as probe/trials/prove.py measured it."""
-
-    steps: int  # that were timed
-    seconds: float
-    last_step: int
-    restarts: int = 0  # of a loader with workers, among those steps
-    weights: str | None = None  # a digest, if they could be read
-
-
-def verdict(change: str, unchanged: Sequence[Lap], changed: Sequence[Lap]) -> Proof:
+def verdict(change: str, unchanged: Sequence[TimedRun], changed: Sequence[TimedRun]) -> Proof:
     slow, fast = _step_times(unchanged), _step_times(changed)
     before, after = median(slow), median(fast)
     spread = max(slow[-1] - slow[0], fast[-1] - fast[0])
@@ -48,13 +38,13 @@ def verdict(change: str, unchanged: Sequence[Lap], changed: Sequence[Lap]) -> Pr
     )
 
 
-def _step_times(laps: Sequence[Lap]) -> list[float]:
-    times = sorted(lap.seconds / lap.steps for lap in laps)
+def _step_times(runs: Sequence[TimedRun]) -> list[float]:
+    times = sorted(run.seconds / run.steps for run in runs)
     return times[:-1] if len(times) >= RUNS_TO_DROP_ONE else times
 
 
-def _weights(unchanged: Sequence[Lap], changed: Sequence[Lap]) -> tuple[bool | None, str]:
-    before, after = ({lap.weights for lap in laps} for laps in (unchanged, changed))
+def _weights(unchanged: Sequence[TimedRun], changed: Sequence[TimedRun]) -> tuple[bool | None, str]:
+    before, after = ({run.weights for run in runs} for runs in (unchanged, changed))
     if None in before | after:
         return None, "weights not compared: they could not be read"
     if len(before) > 1:

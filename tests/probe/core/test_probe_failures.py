@@ -89,11 +89,12 @@ FORK_UNDER_LOCKS = """
     import _thread, gc, signal
     expected = train()
     import _torchmedic_probe.postmortem.report as report
-    from _torchmedic_probe.watchers.hangs.sentry import sentry
-    from _torchmedic_probe.watchers.waste.crews import Crews
+    from _torchmedic_probe.watchers.hangs.heartbeat import HeartbeatThread
+    from _torchmedic_probe.watchers.waste.worker_pools import WorkerPools
 
-    locks = [sentry._at_work, report._busy]
-    locks += [each._lock for each in gc.get_objects() if type(each) is Crews]
+    locks = [report._busy]
+    owners = (HeartbeatThread, WorkerPools)
+    locks += [each._lock for each in gc.get_objects() if type(each) in owners]
     (held := _thread.allocate_lock()).acquire()
     _thread.start_new_thread(lambda: ([lock.acquire() for lock in locks], held.release()), ())
     held.acquire()

@@ -12,7 +12,7 @@ import torch
 from torchmedic.probe.core import rng, threads, watcher
 from torchmedic.probe.core.own_code import Site
 from torchmedic.probe.introspect.frame_tracer import Tracer
-from torchmedic.probe.watchers.waste import compiles
+from torchmedic.probe.watchers.waste import recompiles
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_a_recompiled_function_is_placed_without_importing_a_lazy_module(monkeyp
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     monkeypatch.setitem(sys.modules, "lazy", module)
-    assert compiles._is_own(Site(str(tmp_path / "train.py"), 1, "forward"))
+    assert recompiles._is_own(Site(str(tmp_path / "train.py"), 1, "forward"))
 
 
 def test_the_random_state_of_each_device_is_kept(monkeypatch, tmp_path):

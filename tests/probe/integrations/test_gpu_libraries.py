@@ -9,8 +9,8 @@ import torch
 from torch.torch_version import TorchVersion
 
 import jobs
-from torchmedic.probe.watchers.hangs import recorder
-from torchmedic.probe.watchers.memory import meters
+from torchmedic.probe.watchers.hangs import flight_recorder
+from torchmedic.probe.watchers.memory import usage
 
 pytestmark = pytest.mark.warm
 
@@ -70,7 +70,7 @@ def test_the_flight_recorder_is_known_to_be_off(monkeypatch, version, size, is_o
     monkeypatch.setattr(torch, "__version__", TorchVersion(version))
     monkeypatch.delenv("TORCH_FR_BUFFER_SIZE", raising=False)
     monkeypatch.setenv("TORCH_NCCL_TRACE_BUFFER_SIZE", size)
-    assert recorder._is_recording(SimpleNamespace(_dump_nccl_trace=None)) == is_on
+    assert flight_recorder._is_recording(SimpleNamespace(_dump_nccl_trace=None)) == is_on
 
 
 def test_an_allocator_without_statistics_leaves_the_hosts_reading(monkeypatch):
@@ -79,5 +79,5 @@ def test_an_allocator_without_statistics_leaves_the_hosts_reading(monkeypatch):
 
     gpu = SimpleNamespace(is_initialized=lambda: True, device_count=lambda: 1)
     gpu.memory_allocated = refuse
-    monkeypatch.setattr(meters, "torch", SimpleNamespace(cuda=gpu))
-    assert list(meters.in_use()) == [meters.HOST]
+    monkeypatch.setattr(usage, "torch", SimpleNamespace(cuda=gpu))
+    assert list(usage.in_use()) == [usage.HOST]

@@ -62,8 +62,8 @@ def scenarios(tmp_path_factory):
         assert status == "0", done.stderr
         (folder / name / "probe").mkdir(parents=True)
         for kind in ("growths", "footprints"):
-            for sheet in folder.glob(f"out/*/probe/*-{pid}.{kind}.json"):
-                shutil.copy(sheet, folder / name / "probe")
+            for path in folder.glob(f"out/*/probe/*-{pid}.{kind}.json"):
+                shutil.copy(path, folder / name / "probe")
         facts[name] = Evidence([*read_fact_files(folder / name), Exit(status=0, of="job")])
     return facts
 
@@ -124,7 +124,7 @@ def test_a_leak_is_the_cause_of_the_refusal_that_it_leads_to():
     assert done.report["outcome"] == "failed"
 
 
-def test_a_refusal_without_a_leak_gets_a_census():
+def test_a_refusal_without_a_leak_gets_a_breakdown():
     done = watched(
         script(LIMITED.format(limited=True, body="table = torch.ones(64 << 20); twin = table + 1"))
     )

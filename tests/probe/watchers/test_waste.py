@@ -22,10 +22,11 @@ SPEED |= {"recompilation"}
 
 
 @pytest.fixture(scope="module")
-def scenes(tmp_path_factory):
-    """Each scene's findings about speed, from the sheets of its own process."""
+def scenarios(tmp_path_factory):
+    """Each scenario's findings about speed, from the fact files of its own process."""
     home = tmp_path_factory.mktemp("waste")
-    job = Path(__file__).with_name("wasteful_job.py")
+    job = shutil.copy(Path(__file__).with_name("wasteful_job.py"), home)
+    shutil.copy(jobs.SIMULATED_DEVICE, home)
     variables = {**os.environ, "OMP_NUM_THREADS": "1", "TORCHMEDIC_STRICT": "1"}
     result = jobs.watched(sys.executable, str(job), cwd=home, env=variables)
     written = home / "out/record-1/probe"
@@ -33,7 +34,7 @@ def scenes(tmp_path_factory):
     assert list(written.glob("*.trail")) == []
     found = {}
     for line in result.stdout.splitlines():
-        if line.startswith("scene "):
+        if line.startswith("scenario "):
             _, name, pid, status = line.split()
             assert status == "0", result.stderr
             (home / name / "probe").mkdir(parents=True)
@@ -45,7 +46,7 @@ def scenes(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("scene", "code", "line", "words"),
+    ("scenario", "code", "line", "words"),
     [
         ("anomaly_block", "anomaly-mode-on", "detect_anomaly()", "anomaly detection is on"),
         ("hidden_log", "tensor-printing", "logging.debug", "even if nothing is shown"),
@@ -58,23 +59,23 @@ def scenes(tmp_path_factory):
         ("reads_from_a_device", "host-sync", "row.item()", "300 reads"),
     ],
 )
-def test_waste_is_found_at_its_line(scenes, scene, code, line, words):
-    (finding,) = scenes[scene]
+def test_waste_is_found_at_its_line(scenarios, scenario, code, line, words):
+    (finding,) = scenarios[scenario]
     assert (finding.code, finding.severity) == (code, "warning")
     assert line in finding.location.code
     assert words in f"{finding.title} {finding.explanation} {finding.fix}"
     assert 0 < finding.share <= 1
 
 
-def test_the_way_to_a_slow_line_in_a_worker_is_shown(scenes):
-    (finding,) = scenes["slow_samples_in_workers"]
+def test_the_way_to_a_slow_line_in_a_worker_is_shown(scenarios):
+    (finding,) = scenarios["slow_samples_in_workers"]
     assert "`download`" in finding.title
     entry, built = finding.related[:2]
     assert (entry.function, "num_workers=2" in built.code) == ("__getitem__", True)
 
 
 @pytest.mark.parametrize(
-    "scene",
+    "scenario",
     [
         "anomaly_for_one_step",
         "printing_after_training",
@@ -89,5 +90,5 @@ def test_the_way_to_a_slow_line_in_a_worker_is_shown(scenes):
         "a_long_wait_for_each_accumulated_batch",
     ],
 )
-def test_a_look_alike_is_left_alone(scenes, scene):
-    assert scenes[scene] == []
+def test_a_look_alike_is_left_alone(scenarios, scenario):
+    assert scenarios[scenario] == []

@@ -12,11 +12,11 @@ import torch._dynamo
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-SCENES = {}
+SCENARIOS = {}
 
 
-def scene(function):
-    SCENES[function.__name__] = function
+def scenario(function):
+    SCENARIOS[function.__name__] = function
 
 
 def train(batches, extra=lambda x, loss: None, epochs=1, model=None, device="cpu"):
@@ -58,20 +58,20 @@ def connect(_worker):
     time.sleep(0.4)
 
 
-@scene
+@scenario
 def anomaly_block():
     with torch.autograd.detect_anomaly():
         train(for_cpu_seconds(0.7, torch.ones(2, 4)))
 
 
-@scene
+@scenario
 def anomaly_for_one_step():
     torch.autograd.set_detect_anomaly(True)
     batches = for_cpu_seconds(0.3, torch.ones(2, 4))
     train(batches, lambda *_: torch.autograd.set_detect_anomaly(False))
 
 
-@scene
+@scenario
 def hidden_log():
     def report(x, _loss):
         logging.debug(f"batch {x}")
@@ -79,7 +79,7 @@ def hidden_log():
     train(for_cpu_seconds(1.0, torch.rand(100, 4)), report)
 
 
-@scene
+@scenario
 def printing_after_training():
     train([torch.ones(2, 4)] * 300)
     time.sleep(0.2)
@@ -87,45 +87,45 @@ def printing_after_training():
         str(batch)
 
 
-@scene
+@scenario
 def slow_samples():
     train(DataLoader(Remote(120, 0.01), 4))
 
 
-@scene
+@scenario
 def slow_samples_in_workers():
     train(DataLoader(Remote(160, 0.02), 4, num_workers=2))
 
 
-@scene
+@scenario
 def workers_keep_up():
     train(DataLoader(Remote(80, 0.005), 4, num_workers=2), lambda *_: time.sleep(0.04))
 
 
-@scene
+@scenario
 def tiny_steps():
     loader = DataLoader(TensorDataset(torch.randn(12800, 4)), 64, shuffle=True)
     train(lambda: (x for (x,) in loader), epochs=6)
 
 
-@scene
+@scenario
 def slow_start():
     train(DataLoader(Remote(16), 4, num_workers=1, worker_init_fn=connect), epochs=5)
 
 
-@scene
+@scenario
 def loader_built_in_the_loop():
     options = {"num_workers": 1, "worker_init_fn": connect, "persistent_workers": True}
     train(lambda: DataLoader(Remote(16), 4, **options), epochs=5)
 
 
-@scene
+@scenario
 def persistent_workers():
     options = {"num_workers": 1, "worker_init_fn": connect, "persistent_workers": True}
     train(DataLoader(Remote(16), 4, **options), epochs=20)
 
 
-@scene
+@scenario
 def few_quick_forks():
     train(DataLoader(Remote(64), 4, num_workers=2), epochs=4)
 
@@ -137,12 +137,12 @@ def compiled(layers):
     return torch.compile(forward, backend="eager", dynamic=False)
 
 
-@scene
+@scenario
 def changing_shapes():
     train([torch.ones(rows, 4) for rows in range(2, 16)], model=compiled)
 
 
-@scene
+@scenario
 def two_shapes():
     train([torch.ones(rows, 4) for rows in (8, 8, 8, 3)], model=compiled, epochs=20)
 
@@ -153,19 +153,19 @@ def read_each(x, _loss):
         row.item()  # one read for each row
 
 
-@scene
+@scenario
 def reads_on_the_cpu():
     train(for_cpu_seconds(0.5, torch.ones(2, 4)), read_each)
 
 
-@scene
+@scenario
 def reads_from_a_device():
     from simulated_device import DEVICE
 
     train(for_cpu_seconds(2.0, torch.ones(2, 4).to(DEVICE)), read_each, device=DEVICE)
 
 
-@scene
+@scenario
 def one_long_wait_for_a_device():
     import simulated_device
 
@@ -174,7 +174,7 @@ def one_long_wait_for_a_device():
     train(batches, lambda _, loss: loss.item(), device=simulated_device.DEVICE)
 
 
-@scene
+@scenario
 def a_long_wait_for_each_accumulated_batch():
     import simulated_device
 
@@ -196,22 +196,22 @@ def load_slowly_for_a_device(is_idle):
     train(lambda: (x.to(DEVICE) for x in loader), device=DEVICE)
 
 
-@scene
+@scenario
 def slow_samples_for_an_idle_device():
     load_slowly_for_a_device(is_idle=True)
 
 
-@scene
+@scenario
 def slow_samples_for_a_busy_device():
     load_slowly_for_a_device(is_idle=False)
 
 
 if __name__ == "__main__":
     torch.optim.SGD([torch.ones(1)])
-    for name in sys.argv[1:] or SCENES:
+    for name in sys.argv[1:] or SCENARIOS:
         if pid := os.fork():
-            print("scene", name, pid, os.waitpid(pid, 0)[1], flush=True)
+            print("scenario", name, pid, os.waitpid(pid, 0)[1], flush=True)
         else:
-            SCENES[name]()
+            SCENARIOS[name]()
             atexit._run_exitfuncs()
-            os._exit(0)  # tearing torch down would take longer than the scene
+            os._exit(0)  # tearing torch down would take longer than the scenario

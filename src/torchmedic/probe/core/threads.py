@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import gc
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Callable
@@ -15,9 +16,10 @@ from typing import Any
 _COLLECTION_DEADLOCKS = sys.version_info[:2] == (3, 11)
 _FORK_WARNING = "is multi-threaded, use of fork"
 
+# These describe the process and not the job, so they belong to no session.
 _ours: set[int] = set()
-_reading = _thread.allocate_lock()
-_paused = False
+_reading_frames = _thread.allocate_lock()
+_gc_paused = False
 
 
 def start(function: Callable[[], object]) -> None:
@@ -35,12 +37,19 @@ def start(function: Callable[[], object]) -> None:
         began.acquire(timeout=1)
 
 
+def block_signals(but: str = "") -> None:
+    """The job's signals must interrupt the job, and not the calling thread of the probe's."""
+    if hasattr(signal, "pthread_sigmask"):
+        allowed = {signal.Signals[but]} if but else set()
+        signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - allowed)
+
+
 def frame_of(thread: int) -> FrameType | None:
-    """Where another thread stands."""
-    global _paused
-    with _reading:
-        _paused = _COLLECTION_DEADLOCKS and gc.isenabled()
-        if _paused:
+    """The innermost frame of another thread."""
+    global _gc_paused
+    with _reading_frames:
+        _gc_paused = _COLLECTION_DEADLOCKS and gc.isenabled()
+        if _gc_paused:
             gc.disable()
         try:
             return sys._current_frames().get(thread)
@@ -49,10 +58,10 @@ def frame_of(thread: int) -> FrameType | None:
 
 
 def _resume_collecting() -> None:
-    global _paused
-    if _paused:
+    global _gc_paused
+    if _gc_paused:
         gc.enable()
-        _paused = False
+        _gc_paused = False
 
 
 def hide_from_fork_warning() -> Callable[[], None]:
@@ -80,12 +89,12 @@ def _job_has_one_thread() -> bool:
         return False
 
 
-def _forget_parent() -> None:
-    global _reading
+def _reset_after_fork() -> None:
+    global _reading_frames
     _resume_collecting()
-    _reading = _thread.allocate_lock()
+    _reading_frames = _thread.allocate_lock()
     _ours.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)
+    os.register_at_fork(after_in_child=_reset_after_fork)

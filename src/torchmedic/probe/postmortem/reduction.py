@@ -8,51 +8,48 @@ from typing import Any
 from ..core.modules import Modules
 from ..core.own_code import frame_at
 from ..core.session import current_session
-from ..watchers.replicas.ledger import ledger
-from ..watchers.replicas.replica import Replica
-from . import Record
+from ..introspect.ddp_models import DdpModel, DdpModels
+from ..schema.base import Layer
+from ..schema.error_context import DdpReduction
 from .stack import Stack
 
-MISSING = r"Parameter indices which did not receive grad for rank \d+:((?: \d+)+)"
-TWICE = r"Parameter at index (\d+) .*has been marked as ready twice"
+NO_GRADIENT = r"Parameter indices which did not receive grad for rank \d+:((?: \d+)+)"
+READY_TWICE = r"Parameter at index (\d+) .*has been marked as ready twice"
 MAX_NAMES = 200
 
 
-def examine(message: str, stack: Stack) -> Record | None:
-    replica = _replica(stack)
-    wrapper = replica.wrapper() if replica else None
-    if replica is None or wrapper is None:
+def examine(message: str, stack: Stack) -> DdpReduction | None:
+    model = _failed_model(stack)
+    wrapper = model.wrapper() if model else None
+    if model is None or wrapper is None:
         return None
-    managed = [(name, parameter()) for name, parameter in replica.managed]
-    if "LightningModule" in message:
-        message = _own_words(wrapper)
-    numbers = re.search(MISSING, message) or re.search(TWICE, message)
+    managed = [(name, parameter()) for name, parameter in model.managed]
+    message = _original_message(wrapper, message)
+    numbers = re.search(NO_GRADIENT, message) or re.search(READY_TWICE, message)
     named = [
         managed[n] for n in map(int, numbers[1].split() if numbers else ()) if n < len(managed)
     ]
     current = dict(wrapper.module.named_parameters(remove_duplicate=False))
-    modules = dict(wrapper.module.named_modules())
-    return {
-        "names": [name for name, _ in named][:MAX_NAMES],
-        "managed": len(managed),
-        "layers": [
-            {
-                "path": path,
-                "kind": type(layer).__name__,
-                "built": frame_at(Modules.current().built.get(layer)),
-            }
+    modules, built = dict(wrapper.module.named_modules()), Modules.current().built
+    return DdpReduction(
+        names=tuple(name for name, _ in named[:MAX_NAMES]),
+        managed=len(managed),
+        layers=tuple(
+            Layer(path=path, kind=type(layer).__name__, built=frame_at(built.get(layer)))
             for path in _layers({name for name, _ in named}, [name for name, _ in managed])
             if (layer := modules.get(path)) is not None
-        ],
-        "frozen": bool(named) and all(p is not None and not p.requires_grad for _, p in named),
-        "replaced": bool(named) and all(p is None or current.get(n) is not p for n, p in named),
-        "wrapped": frame_at(replica.built),
-        "finds_unused": bool(wrapper.find_unused_parameters),
-    }
+        ),
+        frozen=bool(named) and all(p is not None and not p.requires_grad for _, p in named),
+        replaced=bool(named) and all(p is None or current.get(n) is not p for n, p in named),
+        wrapped=frame_at(model.built),
+        finds_unused=bool(wrapper.find_unused_parameters),
+    )
 
 
-def _own_words(wrapper: Any) -> str:
-    """Lightning replaces the message. This check raises it again, and talks to no other rank."""
+def _original_message(wrapper: Any, message: str) -> str:
+    """Lightning replaces DDP's message. This check raises it again, and talks to no other rank."""
+    if "LightningModule" not in message:
+        return message
     try:
         wrapper.reducer._check_reducer_finalized()
     except RuntimeError as error:
@@ -60,16 +57,13 @@ def _own_words(wrapper: Any) -> str:
     return ""
 
 
-def _replica(stack: Stack) -> Replica | None:
-    """The one being called or, in a backward pass, the only one that can be meant."""
+def _failed_model(stack: Stack) -> DdpModel | None:
+    """The model being called or, in a backward pass, the only one that can be meant."""
+    models, step = DdpModels.current().by_wrapper, current_session().progress.steps
     calls = stack.within("torch.nn.parallel.distributed", "forward", "_pre_forward")
-    called: Any = calls[-1].locals.get("self") if calls else None
-    if found := ledger.replicas.get(called):
-        return found
-    living = ledger.replicas.notes()
-    active = [
-        each for each in living if each.synced_in == current_session().progress.steps
-    ] or living
+    if calls and (called := models.get(calls[-1].locals.get("self"))):
+        return called
+    active = [each for each in models.notes() if each.last_synced_step == step] or models.notes()
     return active[0] if len(active) == 1 else None
 
 

@@ -8,33 +8,34 @@ from .base import Fact, Frame
 from .record import Record
 
 HOST = "cpu"
+# chain: a tensor whose graph holds its own earlier values. tensor: one that is made longer.
+GrowthForm = Literal["container", "hooks", "chain", "tensor"]
 
 
 class GrowingVariable(Fact, file="growths"):
-    """A variable that held more at each survey. Its step is that of the last rise."""
+    """A variable that held more at each scan. Its step is that of the last rise."""
 
-    name: str  # the shortest way to it: "trainer.callbacks[0].outputs"
-    function: str = ""  # whose variable that way starts from; empty for a global
+    name: str  # the shortest path to it: "trainer.callbacks[0].outputs"
+    function: str = ""  # whose variable that path starts from; empty for a global
     owner: str = ""  # the class that it is an attribute of
-    # chain: a tensor whose graph holds its own earlier values. tensor: one that is made longer.
-    form: Literal["container", "hooks", "chain", "tensor"] = "container"
+    form: GrowthForm = "container"
     device: str = HOST  # where most of it is
     bytes: int = 0
     items: int = 0  # a chain's are steps, and a tensor's are bytes
     steps: int = 1  # over which it was seen to grow
-    rises: int = 0  # the surveys at which it had grown
+    rises: int = 0  # the scans at which it had grown
     step_bytes: float = 0.0
     step_items: float = 0.0
     step_nodes: float = 0.0  # of autograd graphs
     step_saved_bytes: float = 0.0  # what those nodes keep for a backward pass
     step_seconds: float = 0.0
-    recent_share: float = 1.0  # its latest pace, as a share of its mean pace
+    recent_share: float = 1.0  # its latest rate, as a share of its mean rate
     epochs: Literal["one", "more", "unknown"] = "unknown"  # those in which it grew
     released: bool = False  # the job let go of it later
     capped: bool = False  # a deque with a `maxlen`
     keyed: bool = False  # a dict or a set
     final: bool = False  # the process has ended
-    adder: Frame | None = None
+    adder: Frame | None = None  # the line that adds to it
     written: str = ""  # how that line spells it: "self.outputs"
     sums: bool = False  # that line is arithmetic, and no call of a model
     via: Frame | None = None  # the call that leads there, or that is handed the variable

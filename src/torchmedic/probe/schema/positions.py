@@ -1,10 +1,10 @@
-"""Where each process stood when a job stopped moving: from a live look, or from a dump."""
+"""Where each process stood when a job stopped moving: from a snapshot, or from a dump."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from .base import Fact, Frame, Origin, deepest_own
 from .record import Record
@@ -23,7 +23,7 @@ Activity = Literal[
     "paused",  # in a debugger, or stopped by a signal
     "left",  # it left its process group or ended, without an exception
     "failed",  # an exception ended it
-    "died",  # it vanished without a word
+    "died",  # it vanished and left no record
     "aborted",  # only its stack is known, as for the next
     "terminated",  # by SIGTERM, after another rank had aborted
 ]
@@ -90,6 +90,22 @@ class Position(Fact):
     @property
     def own_frame(self) -> Frame | None:
         return deepest_own(self.frames)
+
+
+class ProcessSnapshot(Record):
+    """What a process writes about itself when the supervisor asks, or when it leaves its group."""
+
+    activity: Activity
+    question: int = 0  # the number of the supervisor's request
+    rank: int | None = None
+    step: int | None = None
+    frames: tuple[Frame, ...] = ()
+    blocks: tuple[SourceBlock, ...] = ()
+    dump: Any = None  # of the Flight Recorder, in torch's own format
+    paired: CollectiveCall | None = None  # a blocking send or receive
+    workers: tuple[int, ...] = ()  # their process ids
+    joined_ns: int = 0
+    left_ns: int = 0
 
 
 def as_rank_ranges(ranks: Iterable[int]) -> tuple[RankRange, ...]:

@@ -1,4 +1,4 @@
-"""What each rank of a data-parallel job noted about itself, to be set beside the others'."""
+"""What each rank of a data-parallel job noted about itself, for comparison with the others."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class WeightSums(Record):
     updates: int  # of this model so far
     step: int
     rate: float | None = None  # the learning rate
-    # For each followed parameter, the sum of some of its elements and of their sizes.
+    # For each sampled parameter, the sum of some of its elements and of their magnitudes.
     sums: tuple[tuple[float, float] | None, ...] = ()
 
 
@@ -66,14 +66,14 @@ class RankTiming(Fact, file="paces"):
 
     launch: str = ""
     world: int
-    looks: int  # at its stack
+    looks: int  # samples of its stack
     on_device: bool = False  # then a wait shows at any line that reads from the device
     stretches: tuple[TimingWindow, ...] = ()
     lines: tuple[LineTime, ...] = ()
 
 
 class RepeatedOrder(Fact, file="shuffles"):
-    """A shuffling DistributedSampler dealt the same training batches in several epochs."""
+    """A shuffling DistributedSampler yielded the same training batches in several epochs."""
 
     launch: str = ""
     built: Frame | None = None

@@ -7,7 +7,7 @@ import math
 from .base import Fact, Frame
 from .record import Record
 
-MAX_WORKERS = 16  # past this, cheaper samples beat more processes
+MAX_WORKERS = 16  # past this, a cheaper dataset helps more than further processes
 
 
 class TrainingSpan(Record):
@@ -16,7 +16,7 @@ class TrainingSpan(Record):
     seconds: float
     steps: int
     batches: int = 0
-    looks: int = 0  # at its stack
+    looks: int = 0  # samples of its stack
     ran: float = 0.0  # seconds on a core, where the system tells
     queued: float = 0.0  # seconds ready to run and without a core
     cores: int = 1
@@ -51,7 +51,7 @@ class AnomalyMode(Waste, file="anomaly"):
 class Printing(Waste, file="printing"):
     calls: int
     cpu_seconds: float
-    lines: tuple[LineCost, ...] = ()  # the dearest first
+    lines: tuple[LineCost, ...] = ()  # the slowest first
 
 
 class HostReads(Waste, file="syncs"):
@@ -73,7 +73,7 @@ class LoaderTiming(Record):
     seconds: float = 0.0
     ran: float = 0.0
     queued: float = 0.0
-    lines: tuple[LineCost, ...] = ()  # from samples; the dearest first
+    lines: tuple[LineCost, ...] = ()  # from samples; the slowest first
 
 
 class DataWait(Waste, file="waits"):
@@ -81,7 +81,7 @@ class DataWait(Waste, file="waits"):
 
     longest: float = 0.0  # in one step
     loop: Frame | None = None
-    loaders: tuple[LoaderTiming, ...] = ()  # the dearest first
+    loaders: tuple[LoaderTiming, ...] = ()  # the slowest first
 
     def computing(self) -> float:
         """The share of the loading time that needs a core. The rest waits, as for a disk."""
@@ -104,7 +104,7 @@ class DataWait(Waste, file="waits"):
 
 
 class Respawns(Waste, file="respawns"):
-    """`seconds` went to ending and restarting all workers. The rest is of the dearest loader."""
+    """`seconds` went to ending and restarting all workers. The rest is of the slowest loader."""
 
     quiet_seconds: float = 0.0  # without the time in which a core was lacking
     built: Frame | None = None
@@ -127,3 +127,6 @@ class Recompiles(Waste, file="recompiles"):
     reasons: tuple[str, ...] = ()  # the guards that failed, the latest first
     limit: int | None = None  # set once it has given up
     called: Frame | None = None
+
+
+WASTE_FACTS = (AnomalyMode, Printing, HostReads, DataWait, Respawns, Recompiles)

@@ -1,4 +1,4 @@
-"""Where the job's processes stood: their answers to a look, and their farewells."""
+"""Where the job's processes stood: from the snapshots taken at a stall, and on leaving a group."""
 
 from __future__ import annotations
 
@@ -12,16 +12,8 @@ import msgspec
 from torchmedic import probe
 from torchmedic.model.facts import Rank
 from torchmedic.model.record import POSITIONS_SUFFIX, PROBE_FOLDER
-from torchmedic.probe.schema.base import Frame, Origin, as_ranks
-from torchmedic.probe.schema.positions import (
-    Activity,
-    CollectiveCall,
-    Position,
-    SourceBlock,
-    by_rank,
-    merge_alike,
-)
-from torchmedic.probe.schema.record import Record
+from torchmedic.probe.schema.base import Origin, as_ranks
+from torchmedic.probe.schema.positions import Position, ProcessSnapshot, by_rank, merge_alike
 from torchmedic.sources.flight_recorder import Dump, position_in
 from torchmedic.sources.ownership import brief
 from torchmedic.sources.run_folder.attempts import Attempts
@@ -31,18 +23,11 @@ from torchmedic.sources.run_folder.last_stacks import last_stacks
 _BUSY = ("working", "computing")
 
 
-class Answer(Record):
-    activity: Activity
-    question: int = 0
+class DecodedSnapshot(ProcessSnapshot):
+    """It adds the checks that the probe's schema cannot express without msgspec."""
+
     rank: Rank | None = None
-    step: int | None = None
-    frames: tuple[Frame, ...] = ()
-    blocks: tuple[SourceBlock, ...] = ()
     dump: Dump | None = None
-    paired: CollectiveCall | None = None
-    workers: tuple[int, ...] = ()  # their process ids
-    joined_ns: int = 0
-    left_ns: int = 0
 
     def position(self, own_packages: tuple[str, ...]) -> Position:
         recorded = position_in(self.dump or Dump(), own_packages)
@@ -60,70 +45,71 @@ class Answer(Record):
         )
 
 
-def farewells(record: Path, own_packages: tuple[str, ...]) -> list[Position]:
-    return _farewells((record / PROBE_FOLDER).glob(f"*.{probe.FAREWELL}"), own_packages, None)
+def exit_positions(record: Path, own_packages: tuple[str, ...]) -> list[Position]:
+    return _exit_positions((record / PROBE_FOLDER).glob(f"*.{probe.FAREWELL}"), own_packages, None)
 
 
 def read_positions(record: Path, own_packages: tuple[str, ...]) -> list[Position]:
-    """Those of the latest attempt."""
+    """Reads the positions of the latest attempt."""
     return positions_by_attempt(record, own_packages).popitem()[1]
 
 
 def positions_by_attempt(
     record: Path, own_packages: tuple[str, ...], unread: list[Path] | None = None
 ) -> dict[int, list[Position]]:
-    """The earliest attempt first. The supervisor keeps only its latest look."""
+    """The earliest attempt first. The supervisor keeps only its latest snapshots."""
     folder, attempts = record / PROBE_FOLDER, Attempts(record)
     files: dict[int, list[Path]] = defaultdict(list)
     for path in sorted(
         [*folder.glob(f"*.{probe.FAREWELL}"), *folder.glob(f"*.{probe.TERMINATED}")]
     ):
         files[attempts.of(process_of(path))].append(path)
-    looked = _looked(folder, unread)
-    of_ranks = files and any(each.origin.ranks for each in looked)
-    looked_at = max(files) if of_ranks and not attempts.starts[-1].restarts else attempts.last
+    stalled = _stall_positions(folder, unread)
+    of_ranks = files and any(each.origin.ranks for each in stalled)
+    stalled_attempt = max(files) if of_ranks and not attempts.starts[-1].restarts else attempts.last
     positions = {}
-    for attempt in sorted({*files, looked_at}):
-        said = (path for path in files[attempt] if path.name.endswith(probe.FAREWELL))
-        stood = _stood(looked * (attempt == looked_at), _farewells(said, own_packages, unread))
+    for attempt in sorted({*files, stalled_attempt}):
+        exit_files = (path for path in files[attempt] if path.name.endswith(probe.FAREWELL))
+        exits = _exit_positions(exit_files, own_packages, unread)
+        known = _combine(stalled if attempt == stalled_attempt else [], exits)
         stacks = (path for path in files[attempt] if path.name.endswith(probe.TERMINATED))
         last = last_stacks(stacks, own_packages)
         # A watchdog aborts a rank that has waited too long.
-        if last and not any(each.pending and each.overdue and not each.recovered for each in stood):
-            stood = merge_alike([*last, *(each for each in stood if each.activity == "failed")])
-        positions[attempt] = stood
+        if last and not any(each.pending and each.overdue and not each.recovered for each in known):
+            known = merge_alike([*last, *(each for each in known if each.activity == "failed")])
+        positions[attempt] = known
     return positions
 
 
-def _farewells(
+def _exit_positions(
     files: Iterable[Path], own_packages: tuple[str, ...], unread: list[Path] | None
 ) -> list[Position]:
-    """Those of the ranks that joined a group last."""
-    answers = list(filter(None, (decoded(path, Answer, unread) for path in files)))
-    latest_start = max((answer.joined_ns for answer in answers), default=0)
+    """Only the ranks of the latest process group count."""
+    snapshots = list(filter(None, (decoded(path, DecodedSnapshot, unread) for path in files)))
+    latest_start = max((snapshot.joined_ns for snapshot in snapshots), default=0)
     try:
-        return [each.position(own_packages) for each in answers if each.left_ns >= latest_start]
+        return [each.position(own_packages) for each in snapshots if each.left_ns >= latest_start]
     except msgspec.ValidationError:
         return []
 
 
-def _looked(folder: Path, unread: list[Path] | None) -> list[Position]:
+def _stall_positions(folder: Path, unread: list[Path] | None) -> list[Position]:
     files = sorted(folder.glob(f"*{POSITIONS_SUFFIX}"))  # one for each supervisor
-    looked = [each for file in files for each in decoded(file, list[Position], unread) or ()]
-    # One node's word that a stall is over may be older than another's that a new one began.
-    return merge_alike(sorted(looked, key=lambda each: (not each.recovered, bool(each.pending))))
+    stalled = [each for file in files for each in decoded(file, list[Position], unread) or ()]
+    # One node's report that a stall is over may be older than another's that a new one began.
+    return merge_alike(sorted(stalled, key=lambda each: (not each.recovered, bool(each.pending))))
 
 
-def _stood(looked: list[Position], final: list[Position]) -> list[Position]:
-    """The last look outranks a farewell, which may be a stuck rank's answer to SIGTERM."""
-    if any(each.activity == "failed" for each in final) or not all(p.recovered for p in looked):
-        looked = [position for position in looked if not position.recovered]
+def _combine(stalled: list[Position], exits: list[Position]) -> list[Position]:
+    """A stall's snapshot outranks an exit's, which may be a stuck rank's reaction to SIGTERM."""
+    if any(each.activity == "failed" for each in exits) or not all(p.recovered for p in stalled):
+        stalled = [position for position in stalled if not position.recovered]
     else:
-        return looked  # nobody missed the ranks that left
-    seen = by_rank(looked)
+        return stalled  # no rank waited for those that left
+    seen = by_rank(stalled)
 
-    def is_news(farewell: Position) -> bool:
-        before = seen.get(farewell.origin.ranks[0]) if farewell.origin.ranks else None
+    def is_news(at_exit: Position) -> bool:
+        before = seen.get(at_exit.origin.ranks[0]) if at_exit.origin.ranks else None
         return before is None or before.activity in _BUSY
 
-    return merge_alike([*looked, *filter(is_news, final)])
+    return merge_alike([*stalled, *filter(is_news, exits)])

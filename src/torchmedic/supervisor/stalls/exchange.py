@@ -26,7 +26,7 @@ class _Digest(Struct, frozen=True):
 class Exchange:
     def __init__(self, address: tuple[str, int]) -> None:
         self.address = address
-        self.trouble = ""
+        self.error_text = ""
         self._store: Store | None = None
         self._digest = _Digest()
         self.posted: list[Position] = []
@@ -39,9 +39,9 @@ class Exchange:
                 self._store = self._store or Store(self.address)
                 self._post(self._store, own)
                 self._catch_up(self._store)
-                self.trouble, self._failures = "", 0
+                self.error_text, self._failures = "", 0
             except (OSError, msgspec.MsgspecError) as error:
-                self.trouble = getattr(error, "strerror", None) or str(error)
+                self.error_text = getattr(error, "strerror", None) or str(error)
                 self._failures += 1
                 self.close()
         return self._digest.positions

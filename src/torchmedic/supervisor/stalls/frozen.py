@@ -29,14 +29,14 @@ def examine(
             return "paused", ()
     dump = b""
     with contextlib.suppress(OSError):
-        dump = _dumped(pid, folder / probe.STACKS) if sys.platform == "linux" else b""
+        dump = _dump_stacks(pid, folder / probe.STACKS) if sys.platform == "linux" else b""
     return "frozen", main_thread(dump, own_packages)
 
 
-def _dumped(pid: int, stacks: Path) -> bytes:
+def _dump_stacks(pid: int, stacks: Path) -> bytes:
     """The signal goes to the probe's own thread, so it interrupts no call of the job's."""
     threads = Path(f"/proc/{pid}/task").iterdir()
-    ours = next((thread for thread in threads if _is_the_probes(thread / "status")), None)
+    ours = next((thread for thread in threads if _is_heartbeat_thread(thread / "status")), None)
     if ours is None:
         return b""
     with stacks.open("rb") as file:
@@ -51,7 +51,7 @@ def _dumped(pid: int, stacks: Path) -> bytes:
     return text
 
 
-def _is_the_probes(status: Path) -> bool:
+def _is_heartbeat_thread(status: Path) -> bool:
     """It blocks every signal but SIGURG."""
     mask = re.search(r"SigBlk:\s*(\w+)", status.read_text())
     blocked = int(mask[1], 16) if mask else 0

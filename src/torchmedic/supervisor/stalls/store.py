@@ -10,7 +10,7 @@ import socket
 import struct
 
 TIMEOUT_SECONDS = 2.0
-LARGEST_VALUE = 8 << 20  # the server's own limit
+MAX_VALUE_BYTES = 8 << 20  # the server's own limit
 _VALIDATE, _SET, _GET, _ADD, _CHECK = 0, 1, 3, 4, 5
 _MAGIC = 0x3C85F7CE
 _READY = b"\0"
@@ -30,20 +30,24 @@ class Store:
         self._socket.close()
 
     def set(self, key: str, value: bytes) -> None:
-        if len(value) <= LARGEST_VALUE:
-            self._socket.sendall(bytes([_SET]) + _sized(key.encode()) + _sized(value))
+        if len(value) <= MAX_VALUE_BYTES:
+            self._socket.sendall(
+                bytes([_SET]) + _length_prefixed(key.encode()) + _length_prefixed(value)
+            )
 
     def add(self, key: str, amount: int) -> int:
-        self._socket.sendall(bytes([_ADD]) + _sized(key.encode()) + struct.pack("=q", amount))
+        self._socket.sendall(
+            bytes([_ADD]) + _length_prefixed(key.encode()) + struct.pack("=q", amount)
+        )
         return int(struct.unpack("=q", self._receive(8))[0])
 
     def get(self, key: str) -> bytes | None:
-        self._socket.sendall(struct.pack("=BQ", _CHECK, 1) + _sized(key.encode()))
+        self._socket.sendall(struct.pack("=BQ", _CHECK, 1) + _length_prefixed(key.encode()))
         if self._receive(1) != _READY:
             return None
-        self._socket.sendall(bytes([_GET]) + _sized(key.encode()))
+        self._socket.sendall(bytes([_GET]) + _length_prefixed(key.encode()))
         [size] = struct.unpack("=Q", self._receive(8))
-        if size > LARGEST_VALUE:
+        if size > MAX_VALUE_BYTES:
             raise OSError("the store's reply is not understood")
         return self._receive(size)
 
@@ -54,5 +58,5 @@ class Store:
         return data
 
 
-def _sized(data: bytes) -> bytes:
+def _length_prefixed(data: bytes) -> bytes:
     return struct.pack("=Q", len(data)) + data

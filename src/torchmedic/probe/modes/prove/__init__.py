@@ -8,65 +8,63 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from torch.utils.data import dataloader
 
-from ...core import device_values, optimizers
-from ...core.session import current_session
-from ...core.sheet import call_after
+from ...core import device_values, events, optimizers
 from ...core.watcher import Watcher
+from ...schema.timed_run import TIMED_RUN_FILE, TimedRun
 from ..trial import finish
 from . import patches
 
 
 def install(watcher: Watcher) -> None:
-    lap = Lap(watcher)
-    patches.apply(watcher, current_session().settings.plan["patch"])
-    # Wrapped last, so it sees a loader before a patch has changed it.
-    watcher.wrap(dataloader.DataLoader, "__iter__", before=lap.epoch_begins)
-    watcher.at_end(lap.save)
+    patches.apply(watcher, watcher.session.settings.plan["patch"])
+    StepTimer(watcher)  # it subscribes last, and so sees a loader before a patch has changed it
 
 
-class Lap:
-    """It ends at step `most`, or from step `least` on with the first step of an epoch."""
+class StepTimer:
+    """It ends the job at step `most`, or from step `least` on with the first step of an epoch."""
 
     def __init__(self, watcher: Watcher) -> None:
-        self._hook = watcher.guard(self._stepped)
+        self._watcher, self._progress = watcher, watcher.session.progress
+        self._plan = watcher.session.settings.plan
         self._began: float | None = None
         self._ended = 0.0
-        self._restarts: set[int] = set()
-        self._weights: dict[int, torch.Tensor] = {}  # held, since the job may end before the lap
-        call_after(1, self._hook)
+        self._worker_starts: set[int] = set()  # the steps after which they happened
+        self._weights: dict[int, torch.Tensor] = {}  # held, since the job may end early
+        watcher.subscribe(events.iteration_starting, self._iteration_starting)
+        watcher.after(1, self._stepped)
+        watcher.at_end(self._save)
 
-    def epoch_begins(self, args: tuple[Any, ...], _: object) -> None:
-        if args[0].num_workers and self._began is not None:
-            self._restarts.add(current_session().progress.steps)
+    def _iteration_starting(self, loader: Any) -> None:
+        if loader.num_workers and self._began is not None:
+            self._worker_starts.add(self._progress.steps)
 
     def _stepped(self) -> None:
-        step, course = current_session().progress.steps, current_session().settings.plan
-        new_epoch = step - 1 in self._restarts
-        last = step >= course["most"] or (step >= course["least"] and new_epoch)
-        if step == course["warm_up"] or last:
+        step, plan = self._progress.steps, self._plan
+        is_new_epoch = step - 1 in self._worker_starts
+        is_last = step >= plan["most"] or (step >= plan["least"] and is_new_epoch)
+        if step == plan["warm_up"] or is_last:
             for optimizer in optimizers.living():
                 self._weights.update({id(p): p for p in optimizers.parameters(optimizer)})
             device_values.wait_for(self._weights.values())
         self._ended = perf_counter()
-        if step == course["warm_up"]:
+        if step == plan["warm_up"]:
             self._began = self._ended
-        if last:
+        if is_last:
             finish()
-        call_after(1, self._hook)
+        self._watcher.after(1, self._stepped)
 
-    def save(self) -> None:
+    def _save(self) -> None:
         if self._began is not None:
-            lap = {
-                "steps": current_session().progress.steps
-                - current_session().settings.plan["warm_up"],
-                "seconds": self._ended - self._began,
-                "last_step": current_session().progress.steps,
-                "restarts": sum(step < current_session().progress.steps for step in self._restarts),
-                "weights": _digest(list(self._weights.values())),
-            }
-            current_session().writer.save("lap", lap)
+            last_step = self._progress.steps
+            run = TimedRun(
+                steps=last_step - self._plan["warm_up"],
+                seconds=self._ended - self._began,
+                last_step=last_step,
+                restarts=sum(step < last_step for step in self._worker_starts),
+                weights=_digest(list(self._weights.values())),
+            )
+            self._watcher.session.writer.save(TIMED_RUN_FILE, run)
 
 
 def _digest(weights: list[torch.Tensor]) -> str | None:

@@ -12,69 +12,65 @@ import sys
 from typing import Any
 
 import torch
-from torch.utils.data._utils import signal_handling
 
-from ... import STACKS, WATCH_STALLS
-from ...core import crash_stacks, events, threads
-from ...core.session import current_session
-from ...core.watcher import Watcher, has_device_failed
-from . import termination
-from .membership import membership
-from .sentry import sentry
+from ... import STACKS
+from ...core import crash_stacks, events
+from ...core.watcher import Watcher, has_device_failed, once_per_process
+from .heartbeat import HeartbeatThread
+from .termination_stack import TerminationStack
 
 Args = tuple[Any, ...]
 
 
 def install(watcher: Watcher) -> None:
-    if not os.environ.get(WATCH_STALLS):
+    if not watcher.session.settings.watch_stalls:
         return
+    termination = TerminationStack(watcher.session.writer)
+    heartbeat = once_per_process(lambda: HeartbeatThread(watcher, termination))
 
-    def start(*_: object) -> None:
-        if sentry.claim():
-            threads.start(watcher.guard(sentry.keep_watch))
-
-    def start_in_worker(*_: object) -> None:
-        sentry.become_worker()
-        start()
+    def group_built(_args: Args, keywords: dict[str, Any]) -> None:
+        heartbeat().groups.note_timeout(keywords.get("timeout"))
 
     def default_group_changes(args: Args, _: object) -> None:
-        if args[0] is None:
-            if not has_device_failed(error := sys.exc_info()[1]):  # its traceback goes first
-                sentry.leave(error)
-        else:
-            membership.join(args[0])
+        if args[0] is not None:
             crash_stacks.cover_all_threads()
-            termination.arm(membership.rank if membership.size > 1 else None)
-            start()
-            sentry.joined()
+            heartbeat().join(args[0])
+        elif not has_device_failed(error := sys.exc_info()[1]):  # its traceback goes first
+            heartbeat().leave(error)
 
-    def about_to_print(args: Args, _: object) -> None:
+    def printing_traceback(args: Args, _: object) -> None:
         """The launcher may be about to end this rank. All that is slow follows the traceback."""
         is_fatal = args[1] is getattr(sys, "last_value", None) and not hasattr(sys, "ps1")
-        if is_fatal and membership.size > 1:
-            termination.keep_stack_of(args[1])
+        if is_fatal and heartbeat().groups.size > 1:
+            termination.write_traceback(args[1])
 
-    _dump_stacks_on_request()
-    start()
-    atexit.register(watcher.guard(sentry.stop))
-    atexit.register(watcher.guard(termination.disarm))
-    watcher.subscribe(events.fatal_error, sentry.leave)
-    watcher.wrap(sys, "excepthook", before=about_to_print)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=sentry.forget_parent)
-        os.register_at_fork(after_in_child=watcher.guard(termination.disarm))
+    def exiting() -> None:
+        termination.disable()
+        heartbeat().stop()
+
+    _dump_stacks_on_request(watcher)
+    heartbeat().start()
+    # Not `at_end`: a trial calls those hooks early, and may still hang afterwards.
+    atexit.register(at_exit := watcher.guard(exiting))
+    watcher.keep(exiting)
+    watcher.keep(lambda: atexit.unregister(at_exit))
+    watcher.subscribe(events.fatal_error, lambda error: heartbeat().leave(error))
+    watcher.wrap(sys, "excepthook", before=printing_traceback)
+    watcher.subscribe(events.forked, termination.disable)
     # A forked child gets a thread only once it shows that it trains or loads.
-    watcher.wrap(signal_handling, "_set_worker_signal_handlers", after=start_in_worker)
-    watcher.wrap(torch.optim.Optimizer, "__init__", after=start)
+    watcher.subscribe(events.worker_started, lambda: heartbeat().start_in_worker())
+    watcher.subscribe(events.optimizer_built, lambda _: heartbeat().start())
     if torch.distributed.is_available():
         c10d = torch.distributed.distributed_c10d
-        watcher.wrap(c10d, "_new_process_group_helper", before=membership.note_timeout)
+        watcher.wrap(c10d, "_new_process_group_helper", before=group_built)
         watcher.wrap(c10d, "_update_default_pg", before=default_group_changes)
 
 
-def _dump_stacks_on_request() -> None:
-    """For when native code holds the GIL. SIGURG, since by default it does nothing."""
+def _dump_stacks_on_request(watcher: Watcher) -> None:
+    """This works while native code holds the GIL. By default SIGURG does nothing."""
     if sys.platform == "linux" and signal.getsignal(signal.SIGURG) == signal.SIG_DFL:
-        descriptor = current_session().writer.open_shared(STACKS)
+        descriptor = watcher.session.writer.open_shared(STACKS)
         if descriptor >= 0:
             faulthandler.register(signal.SIGURG, descriptor, all_threads=True, chain=True)
+            watcher.keep(lambda: os.close(descriptor))
+            watcher.keep(lambda: faulthandler.unregister(signal.SIGURG))

@@ -11,24 +11,25 @@ from collections.abc import Callable
 from types import FrameType
 
 from ...core.threads import frame_of
-from .blocks import is_in_polling_loop
+from ...schema.positions import Activity
+from .source_blocks import is_in_polling_loop
 
-LOOKS, LOOK_SECONDS = 10, 0.03
+SAMPLES, SAMPLE_SECONDS = 10, 0.03
 BUSY_SHARE = 0.05  # of one core; a waiting process with gloo's threads uses under 0.01
 BUSY_BYTES = 1 << 16
-MOVING_PLACES = 3  # a wait that wakes up now and then is seen in two
+MIN_PLACES_IF_WORKING = 3  # a wait that wakes up now and then is seen in two
 _DEBUGGERS = re.compile(r"[/\\](?:bdb|pdb|pydevd\w*)\.py$")
 _READS_INPUT = re.compile(r"(?<![\w.])input\(|\bstdin\b|\bgetpass\(")
 
 
-def observe(thread: int, must_stop: Callable[[], bool]) -> tuple[str, FrameType | None]:
-    began, used, moved = time.monotonic(), _others_cpu(), _bytes_moved()
+def observe(thread: int, must_stop: Callable[[], bool]) -> tuple[Activity, FrameType | None]:
+    began, used, moved = time.monotonic(), _other_threads_cpu(), _bytes_moved()
     places = set()
-    for _ in range(LOOKS):
-        places.add(_place(thread))
+    for _ in range(SAMPLES):
+        places.add(_instruction(thread))
         if not must_stop():
-            time.sleep(LOOK_SECONDS)
-    busy = _others_cpu() - used > BUSY_SHARE * (time.monotonic() - began)
+            time.sleep(SAMPLE_SECONDS)
+    busy = _other_threads_cpu() - used > BUSY_SHARE * (time.monotonic() - began)
     busy = busy or _bytes_moved() - moved > BUSY_BYTES
     frame = frame_of(thread)
     walked = traceback.walk_stack(frame) if frame else ()
@@ -37,14 +38,14 @@ def observe(thread: int, must_stop: Callable[[], bool]) -> tuple[str, FrameType 
         return "paused", frame
     if any(is_in_polling_loop(*place) for place in stack):
         return "polling", frame
-    if len(places) >= MOVING_PLACES or (busy and len(places) > 1):
+    if len(places) >= MIN_PLACES_IF_WORKING or (busy and len(places) > 1):
         return "working", frame
     if (stack and _READS_INPUT.search(linecache.getline(*stack[0]))) or _reads_standard_input():
         return "input", frame
     return "computing" if busy else "still", frame
 
 
-def _place(thread: int) -> tuple[object, ...]:
+def _instruction(thread: int) -> tuple[object, ...]:
     """It keeps no frame: that would keep the job's tensors."""
     frame = frame_of(thread)
     return (frame.f_code, frame.f_lasti) if frame else ()
@@ -57,7 +58,7 @@ def _is_debugged(stack: list[tuple[str, int]]) -> bool:
     return any(not stack[at][0].startswith("<") and "runpy" not in stack[at][0] for at in scripts)
 
 
-def _others_cpu() -> float:
+def _other_threads_cpu() -> float:
     return time.process_time() - time.thread_time()
 
 

@@ -1,4 +1,4 @@
-"""Where NCCL's Flight Recorder needs more care than gloo's. Private API."""
+"""The extra care that NCCL's Flight Recorder needs, which gloo's does not. Private API."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from typing import Any
 
 import torch
 
-Plain = dict[str, Any]
+from ...schema.positions import CONNECTING
+from .process_groups import group_names
+
+Json = dict[str, Any]
 MAX_WAIT_SECONDS, POLL_SECONDS = 0.3, 0.01  # torch's watchdog retires finished calls every 0.1 s
 _DISTRIBUTED = os.path.join(os.path.dirname(torch.__file__), "distributed", "")
 
@@ -46,7 +49,7 @@ def _has_unretired_calls() -> bool:
     )
 
 
-def unrecorded_first_calls(entries: list[Plain], innermost: FrameType) -> list[Plain]:
+def unrecorded_first_calls(entries: list[Json], innermost: FrameType) -> list[Json]:
     """NCCL counts a group's first collective, waits for all members, and only then records it."""
     if not innermost.f_code.co_filename.startswith(_DISTRIBUTED):
         return []
@@ -58,7 +61,7 @@ def unrecorded_first_calls(entries: list[Plain], innermost: FrameType) -> list[P
     return [
         {
             "process_group": (name, ""),
-            "profiling_name": "nccl:communicator init",
+            "profiling_name": f"nccl:{CONNECTING}",
             "collective_seq_id": 1,
             "is_p2p": False,
             "state": "scheduled",
@@ -66,7 +69,7 @@ def unrecorded_first_calls(entries: list[Plain], innermost: FrameType) -> list[P
             "time_created_ns": time.time_ns(),
             "frames": frames,
         }
-        for group, name in list(torch.distributed.distributed_c10d._world.pg_names.items())
+        for group, name in group_names()
         if name not in recorded and _nccl_calls(group) == 1
     ]
 

@@ -1,58 +1,47 @@
-"""Notices memory that grows from step to step, and takes a census when it runs out."""
+"""Notices memory that grows from step to step, and finds what holds it when it runs out."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ... import REPLAY, TRIAL
 from ...core import events
-from ...core.session import current_session
-from ...core.sheet import call_after
-from ...core.watcher import Watcher
-from .. import errors as errors
+from ...core.watcher import Watcher, once_per_process
 
-RAN_OUT = r"out of memory|DefaultCPUAllocator|bad_alloc|Cannot allocate memory"
-HANDLED_EXAMINED = 2  # a search for the batch size may run out many times
+if TYPE_CHECKING:
+    from .monitor import MemoryMonitor
+
+OUT_OF_MEMORY = r"out of memory|DefaultCPUAllocator|bad_alloc|Cannot allocate memory"
+MAX_HANDLED_ERRORS = 2  # that are examined: a search for the batch size may run out many times
 
 
 def install(watcher: Watcher) -> None:
-    if os.environ.get(REPLAY) or os.environ.get(TRIAL):  # a survey would spoil their timings
+    if watcher.session.settings.is_relaunch:  # a scan would distort its timings
         return
-    keepers: dict[int, Any] = {}  # by process: a fork starts afresh
     examined: list[tuple[int, int]] = []
 
-    def keeper() -> Any:
-        if os.getpid() not in keepers:
-            from .keeper import Keeper
+    @once_per_process
+    def monitor() -> MemoryMonitor:
+        from .monitor import MemoryMonitor
 
-            keepers[os.getpid()] = Keeper()
-        return keepers[os.getpid()]
+        return MemoryMonitor(watcher)
 
-    def look() -> None:
+    def poll() -> None:
         steps = 1
         with contextlib.suppress(MemoryError):  # the job is about to meet it too
-            steps = keeper().look()
-        call_after(steps, guarded_look)
+            steps = monitor().poll()
+        watcher.after(steps, poll)
 
-    def failed(error: Exception, fatal: bool) -> None:
-        identity = id(error), current_session().progress.events
-        if identity in examined or not (fatal or len(examined) < HANDLED_EXAMINED):
+    def error_recorded(error: Exception, fatal: bool) -> None:
+        identity = id(error), watcher.session.progress.events
+        if identity in examined or not (fatal or len(examined) < MAX_HANDLED_ERRORS):
             return
         message = next((text for text in error.args if type(text) is str), "")
-        if isinstance(error, MemoryError) or re.search(RAN_OUT, message):
+        if isinstance(error, MemoryError) or re.search(OUT_OF_MEMORY, message):
             examined.append(identity)
             with contextlib.suppress(MemoryError):
-                keeper().ran_out(error)
+                monitor().examine(error)
 
-    def end() -> None:
-        if os.getpid() in keepers:
-            with contextlib.suppress(MemoryError):
-                keeper().end()
-
-    guarded_look = watcher.guard(look)
-    call_after(1, guarded_look)
-    watcher.subscribe(events.error_recorded, failed)
-    watcher.at_end(end)
+    watcher.after(1, poll)
+    watcher.subscribe(events.error_recorded, error_recorded)

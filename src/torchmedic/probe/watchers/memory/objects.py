@@ -22,16 +22,16 @@ import torch
 from ...core.own_code import is_own_file
 from ...introspect.frame_locals import drop_snapshot
 
-ATOMS = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes, bytearray)))
+SCALAR_TYPE_IDS = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes, bytearray)))
 _CONTAINERS = (dict, list, tuple, deque, set)
-_PROBE = __name__.rsplit(".", 2)[0] + "."
+_PROBE = __name__.partition(".watchers.")[0] + "."
 _class_dict = type.__dict__["__dict__"].__get__
 _module_dict = vars(ModuleType)["__dict__"].__get__
 _class_mro = type.__dict__["__mro__"].__get__
 class_name = type.__dict__["__name__"].__get__
 
 
-class Kind(NamedTuple):
+class TypeInfo(NamedTuple):
     """What can safely be done with the instances of one class."""
 
     form: str  # "tensor", "array", "container", "function", "namespace", "object" or "opaque"
@@ -41,36 +41,36 @@ class Kind(NamedTuple):
     slots: tuple[tuple[str, Any], ...] = ()
 
 
-class Kinds:
-    """Lives for one survey, so that it keeps no class alive."""
+class TypeInfoCache:
+    """It lives for one scan, so that it keeps no class alive."""
 
     def __init__(self) -> None:
-        self._known: dict[int, Kind] = {}  # by id: a metaclass may define `__hash__`
+        self._known: dict[int, TypeInfo] = {}  # by id: a metaclass may define `__hash__`
 
-    def of(self, thing: object) -> Kind:
-        kind = self._known.get(id(type(thing)))
+    def of(self, value: object) -> TypeInfo:
+        kind = self._known.get(id(type(value)))
         if kind is None:
-            kind = self._known[id(type(thing))] = _kind(type(thing))
+            kind = self._known[id(type(value))] = _type_info(type(value))
         return kind
 
 
-def _kind(made: type) -> Kind:
-    if made is FunctionType or made is MethodType:
-        return Kind("function")
-    if issubclass(made, (type, ModuleType)):
-        return Kind("namespace")
-    tables = [_class_dict(each) for each in _class_mro(made)]
+def _type_info(cls: type) -> TypeInfo:
+    if cls is FunctionType or cls is MethodType:
+        return TypeInfo("function")
+    if issubclass(cls, (type, ModuleType)):
+        return TypeInfo("namespace")
+    tables = [_class_dict(each) for each in _class_mro(cls)]
     module = tables[0].get("__module__")
     if type(module) is str and module.startswith(_PROBE):
-        return Kind("opaque")
+        return TypeInfo("opaque")
     # A tensor class that does its own dispatch keeps its data in its attributes.
-    if issubclass(made, torch.Tensor):
+    if issubclass(cls, torch.Tensor):
         dispatch = next(t["__torch_dispatch__"] for t in tables if "__torch_dispatch__" in t)
         if dispatch is torch.Tensor.__torch_dispatch__:
-            return Kind("tensor")
+            return TypeInfo("tensor")
     array = getattr(sys.modules.get("numpy"), "ndarray", None)
-    if array and issubclass(made, array):
-        return Kind("array", array)
+    if array and issubclass(cls, array):
+        return TypeInfo("array", array)
     getter = next((table["__dict__"] for table in tables if "__dict__" in table), None)
     if type(getter) is not GetSetDescriptorType and type(getter) is not MemberDescriptorType:
         getter = None
@@ -81,22 +81,22 @@ def _kind(made: type) -> Kind:
         for name, slot in table.items()
         if type(slot) is MemberDescriptorType
     )
-    base = next((each for each in _CONTAINERS if issubclass(made, each)), None)
+    base = next((each for each in _CONTAINERS if issubclass(cls, each)), None)
     form = "container" if base else "object" if getter or slots else "opaque"
-    return Kind(form, base, own_file(made), getter, slots)
+    return TypeInfo(form, base, own_file(cls), getter, slots)
 
 
-def namespace(thing: Any) -> Any:
+def namespace(value: Any) -> Any:
     """A class's or a module's names. A lazy module would import on any attribute."""
-    if issubclass(type(thing), type):
-        return _class_dict(thing)
-    return _module_dict(thing)
+    if issubclass(type(value), type):
+        return _class_dict(value)
+    return _module_dict(value)
 
 
-def own_file(thing: Any) -> str:
+def own_file(value: Any) -> str:
     """The source of a class or a module, if it is the user's."""
-    if issubclass(type(thing), type):
-        names = namespace(thing)
+    if issubclass(type(value), type):
+        names = namespace(value)
         module = names.get("__module__")
         if type(module) is not str:
             return ""
@@ -105,20 +105,20 @@ def own_file(thing: Any) -> str:
             files = (method.__code__.co_filename for method in methods)
             if file := next((each for each in files if not each.startswith("<string")), ""):
                 return file if is_own_file(file, module) else ""
-        thing = sys.modules.get(module)
-    if not issubclass(type(thing), ModuleType):
+        value = sys.modules.get(module)
+    if not issubclass(type(value), ModuleType):
         return ""
-    names = namespace(thing)
+    names = namespace(value)
     path = names.get("__file__")
     return path if type(path) is str and is_own_file(path, names.get("__name__")) else ""
 
 
-def attributes(thing: object, kind: Kind) -> list[tuple[Any, Any]]:
-    held = kind.getter.__get__(thing) if kind.getter else None
+def attributes(value: object, kind: TypeInfo) -> list[tuple[Any, Any]]:
+    held = kind.getter.__get__(value) if kind.getter else None
     found = list(held.items()) if type(held) is dict else []
     for name, slot in kind.slots:
         try:
-            found.append((name, slot.__get__(thing)))
+            found.append((name, slot.__get__(value)))
         except AttributeError:
             continue
     return found
@@ -138,27 +138,27 @@ def enclosed(function: Any) -> list[tuple[str, Any]]:
     return found
 
 
-def length(container: Any, kind: Kind) -> int:
+def length(container: Any, kind: TypeInfo) -> int:
     return int(kind.base.__len__(container))
 
 
-def first(container: Any, kind: Kind, count: int) -> list[Any]:
+def first(container: Any, kind: TypeInfo, count: int) -> list[Any]:
     values = dict.values(container) if kind.base is dict else kind.base.__iter__(container)
-    return _taken(values, count)
+    return _take(values, count)
 
 
-def last(container: Any, kind: Kind, count: int) -> list[Any]:
+def last(container: Any, kind: TypeInfo, count: int) -> list[Any]:
     """The newest values, in the order in which they were added."""
     if kind.base is set:
         return first(container, kind, count)
     if kind.base is tuple:
         return list(tuple.__getitem__(container, slice(-count, None)))
     if kind.base is dict:
-        return _taken(reversed(dict.values(container)), count)[::-1]
-    return _taken(kind.base.__reversed__(container), count)[::-1]
+        return _take(reversed(dict.values(container)), count)[::-1]
+    return _take(kind.base.__reversed__(container), count)[::-1]
 
 
-def _taken(values: Iterable[Any], count: int) -> list[Any]:
+def _take(values: Iterable[Any], count: int) -> list[Any]:
     try:
         return list(islice(values, count))
     except RuntimeError:  # another thread changed it

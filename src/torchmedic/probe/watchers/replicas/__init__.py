@@ -5,18 +5,20 @@ Each rank only writes down a few sums of its own weights. Nothing is sent betwee
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
-import torch
+from ...core import events
+from ...core.watcher import Watcher, once_per_process
 
-from ...core.watcher import Watcher
+if TYPE_CHECKING:
+    from .tracker import ReplicaTracker
 
 
 def install(watcher: Watcher) -> None:
-    def wrapped(args: tuple[Any, ...], _: None) -> None:
-        from .ledger import ledger
+    @once_per_process
+    def tracker() -> ReplicaTracker:
+        from .tracker import ReplicaTracker
 
-        ledger.enter(args[0], watcher)
+        return ReplicaTracker(watcher)
 
-    if torch.distributed.is_available():
-        watcher.wrap(torch.nn.parallel.DistributedDataParallel, "__init__", after=wrapped)
+    watcher.subscribe(events.ddp_built, lambda wrapper: tracker().add(wrapper))

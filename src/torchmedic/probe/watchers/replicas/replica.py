@@ -5,142 +5,124 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
-from ...core import device_values, optimizers
-from ...core.own_code import builder_of, frame_at
+from ...core import optimizers
+from ...core.own_code import frame_at
 from ...core.watcher import Watcher
-from . import sums
-from .forward import Lookout
+from ...introspect.ddp_models import DdpModel, unignored_parameters
+from ...schema.replicas import Replica, SampledParameter, WeightSums
+from . import weight_sums
+from .forward_finder import ForwardFinder
 
 MAX_MANAGED, MAX_OTHERS = 24, 8  # parameters whose sums are taken
 FIRST_READINGS, LAST_READINGS = 24, 12
-MAX_LOOKOUTS = 2
+MAX_FORWARD_SEARCHES = 2
 
 
-class Replica:
-    def __init__(self, wrapper: Any, ordinal: int) -> None:
-        self.wrapper = weakref.ref(wrapper)
-        self.ordinal = ordinal
-        self.built = builder_of(wrapper)
-        self.group: list[int] = torch.distributed.get_process_group_ranks(wrapper.process_group)
-        # In the order of DDP's own list, to which its errors refer by number.
-        self.managed = [(name, weakref.ref(p)) for name, p in _named(wrapper) if p.requires_grad]
-        self.synced = 0  # forward passes after which DDP averages the gradients
-        self.synced_in = -1  # the step of the latest
-        self._steps = self._unsynced = 0
+class ReplicaState:
+    def __init__(self, watcher: Watcher, model: DdpModel, wrapper: Any, ordinal: int) -> None:
+        self._watcher, self._model, self.ordinal = watcher, model, ordinal
+        self.ranks: list[int] = torch.distributed.get_process_group_ranks(wrapper.process_group)
+        self.is_due = True  # its weights are to be read before the next update
+        self._updates = self._unsynced = 0
         self._first_unsynced: int | None = None
-        self._synced_at: dict[int, int] = {}  # `synced` at each optimizer's last step
-        self._read_at = -1
-        self._parameters: list[dict[str, Any]] = []
-        self._read: list[weakref.ref[torch.Tensor]] = []
-        self._first: list[dict[str, Any]] = []
-        self._last: deque[dict[str, Any]] = deque(maxlen=LAST_READINGS)
-        self._lookout: Lookout | None = None
-        self._lookouts = 0
+        self._synced_before: dict[int, int] = {}  # `synced_forwards` at each optimizer's last step
+        self._sampled: list[tuple[SampledParameter, weakref.ref[torch.Tensor]]] = []
+        self._first: list[WeightSums] = []
+        self._last: deque[WeightSums] = deque(maxlen=LAST_READINGS)
+        self._finder: ForwardFinder | None = None
+        self._searches = 0
         self._deliberate = self._ended_unsynced = False
 
-    def is_stepped_by(self, optimizer: Any) -> bool:
+    def is_updated_by(self, optimizer: Any) -> bool:
         held = set(map(id, optimizers.parameters(optimizer)))
-        return any(id(parameter()) in held for _, parameter in self.managed)
+        return any(id(parameter()) in held for _, parameter in self._model.managed)
 
-    def is_due(self) -> bool:
-        if not _is_round(self._steps) or self._read_at == self._steps:
-            return False
-        return not device_values.is_capturing()
-
-    def read(self, optimizer: Any, step: int) -> None:
-        """Before an update, and so after any averaging of the job's own."""
-        wrapper = self.wrapper()
-        if wrapper is None:
+    def read_weights(self, optimizer: Any, step: int) -> None:
+        """It is called before an update, and so after any averaging of the job's own."""
+        self.is_due = False
+        if (wrapper := self._model.wrapper()) is None:
             return
-        self._read_at = self._steps
         self._deliberate = self._deliberate or _drifts_on_purpose(wrapper, optimizer)
-        self._choose(wrapper, optimizer)
+        self._choose_parameters(wrapper, optimizer)
         rate = optimizer.param_groups[0].get("lr")
-        reading = {
-            "updates": self._steps,
-            "step": step,
-            "rate": rate if type(rate) is float and math.isfinite(rate) else None,
-            "sums": sums.sums([parameter() for parameter in self._read]),
-        }
+        reading = WeightSums(
+            updates=self._updates,
+            step=step,
+            rate=rate if type(rate) is float and math.isfinite(rate) else None,
+            sums=weight_sums.sums([parameter() for _, parameter in self._sampled]),
+        )
         (self._first if len(self._first) < FIRST_READINGS else self._last).append(reading)
 
-    def stepped(self, optimizer: Any, step: int, watcher: Watcher) -> None:
-        wrapper = self.wrapper()
-        if wrapper is None:
+    def count_update(self, optimizer: Any, step: int) -> None:
+        if (wrapper := self._model.wrapper()) is None:
             return
-        self._steps += 1
-        if self._lookout:
-            self._lookout.stop()
-        before, self._synced_at[id(optimizer)] = self._synced_at.get(id(optimizer), 0), self.synced
-        if self.synced > before:
+        self._updates += 1
+        self.is_due = _is_round_number(self._updates)
+        if self._finder:
+            self._finder.stop()
+        before = self._synced_before.get(id(optimizer), 0)
+        synced = self._synced_before[id(optimizer)] = self._model.synced_forwards
+        if synced > before:
             self._ended_unsynced = not wrapper.require_forward_param_sync
         elif _relies_on_reducer(wrapper):
             self._unsynced += 1
             self._first_unsynced = step if self._first_unsynced is None else self._first_unsynced
-            if self._lookouts < MAX_LOOKOUTS and not (self._lookout and self._lookout.site):
-                self._lookouts += 1
-                self._lookout = Lookout(wrapper.module, watcher)
+            if self._searches < MAX_FORWARD_SEARCHES and not (self._finder and self._finder.site):
+                self._searches += 1
+                self._finder = ForwardFinder(wrapper.module, self._watcher)
 
-    def _choose(self, wrapper: Any, optimizer: Any) -> None:
-        """A spread of DDP's parameters, and those that are trained without its knowledge."""
-        if not self._read:
-            stride = -(-len(self.managed) // MAX_MANAGED)
-            for name, parameter in self.managed[::stride]:
+    def _choose_parameters(self, wrapper: Any, optimizer: Any) -> None:
+        """Takes a spread of DDP's parameters, and those that are trained without its knowledge."""
+        managed = self._model.managed
+        if not self._sampled:
+            for name, parameter in managed[:: math.ceil(len(managed) / MAX_MANAGED)]:
                 self._add(name, parameter(), "managed")
-        known = {id(each()) for each in (*self._read, *(each for _, each in self.managed))}
+        known = {id(parameter()) for _, parameter in (*self._sampled, *managed)}
         others = [
             p for p in optimizers.parameters(optimizer) if id(p) not in known and p.requires_grad
         ]
-        room = MAX_OTHERS - sum(each["kind"] != "managed" for each in self._parameters)
+        room = MAX_OTHERS - sum(each.kind != "managed" for each, _ in self._sampled)
         if others and room > 0:
             inside = {id(p) for p in wrapper.module.parameters()}
-            names = {id(p): name for name, p in _named(wrapper)}
+            names = {id(p): name for name, p in unignored_parameters(wrapper)}
             for other in others[:room]:
                 if id(other) in names:
                     self._add(names[id(other)], other, "late")
                 elif id(other) not in inside:  # else DDP was told to ignore it
                     self._add(str(list(other.shape)), other, "outside")
 
-    def _add(self, name: str, parameter: torch.Tensor | None, kind: str) -> None:
-        if parameter is not None and sums.is_plain(parameter):
-            self._parameters.append({"name": name, "kind": kind})
-            self._read.append(weakref.ref(parameter))
+    def _add(
+        self, name: str, parameter: torch.Tensor | None, kind: Literal["managed", "late", "outside"]
+    ) -> None:
+        if parameter is not None and weight_sums.is_plain(parameter):
+            self._sampled.append((SampledParameter(name=name, kind=kind), weakref.ref(parameter)))
 
-    def record(self, optimizer: Any) -> dict[str, Any]:
-        lookout = self._lookout
-        return {
-            "ordinal": self.ordinal,
-            "first_rank": min(self.group),
-            "copies": len(self.group),
-            "built": frame_at(self.built),
-            "optimizer": frame_at(optimizers.state_of(optimizer).built),
-            "parameters": self._parameters,
-            "readings": [*self._first, *self._last],
-            "updates": self._steps,
-            "unsynced": self._unsynced,
-            "first_unsynced": self._first_unsynced,
-            "forward": frame_at(lookout.site) if lookout else None,
-            "through_wrapper": bool(lookout and lookout.through_wrapper),
-            "ended_unsynced": self._ended_unsynced,
-            "deliberate": self._deliberate,
-        }
-
-
-def _named(wrapper: Any) -> list[tuple[str, torch.Tensor]]:
-    found: dict[int, tuple[str, torch.Tensor]] = {}
-    for path, module in wrapper.module.named_modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            if f"{path}.{name}" not in wrapper.parameters_to_ignore:
-                found.setdefault(id(parameter), (f"{path}.{name}".lstrip("."), parameter))
-    return list(found.values())
+    def fact(self, optimizer: Any) -> Replica:
+        finder = self._finder
+        return Replica(
+            ordinal=self.ordinal,
+            first_rank=min(self.ranks),
+            copies=len(self.ranks),
+            built=frame_at(self._model.built),
+            optimizer=frame_at(optimizers.state_of(optimizer).built),
+            parameters=tuple(described for described, _ in self._sampled),
+            readings=(*self._first, *self._last),
+            updates=self._updates,
+            unsynced=self._unsynced,
+            first_unsynced=self._first_unsynced,
+            forward=frame_at(finder.site) if finder else None,
+            through_wrapper=bool(finder and finder.through_wrapper),
+            ended_unsynced=self._ended_unsynced,
+            deliberate=self._deliberate,
+        )
 
 
-def _is_round(updates: int) -> bool:
-    """At these, a job that averages its weights by itself has just done so."""
+def _is_round_number(updates: int) -> bool:
+    """After this many updates, a job that averages its weights by itself has just done so."""
     if updates <= 100:
         return updates < 5 or updates % 8 == 0 or updates % 10 == 0
     return updates % (40 if updates <= 1000 else 200) == 0

@@ -3,73 +3,63 @@
 from __future__ import annotations
 
 import functools
-import os
-import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import dataloader, get_worker_info
-from torch.utils.data._utils import fetch
 
-from ...core.sheet import call_after
-from ...core.watcher import Watcher
+from ...core import events
+from ...core.watcher import Watcher, once_per_process
 
 if TYPE_CHECKING:
-    from .anomaly import Switch
-    from .crews import Crews
-
-Args = tuple[Any, ...]
+    from .anomaly import AnomalySwitch
+    from .worker_pools import WorkerPools
 
 
 def install(watcher: Watcher) -> None:
-    several = dataloader._MultiProcessingDataLoaderIter
+    with_workers = dataloader._MultiProcessingDataLoaderIter
 
-    @functools.cache
-    def switch() -> Switch:
-        from .anomaly import Switch
+    @functools.cache  # a forked child inherits anomaly mode, and so this too
+    def anomaly_switch() -> AnomalySwitch:
+        from .anomaly import AnomalySwitch
 
-        return Switch()
+        return AnomalySwitch()
 
-    # These are made once in each process: a forked child inherits the hooks.
-    @functools.cache
-    def crews(_pid: int) -> Crews:
-        from .crews import Crews
+    @once_per_process
+    def pools() -> WorkerPools:
+        from .worker_pools import WorkerPools
 
-        return Crews()
+        return WorkerPools(watcher.session)
 
-    @functools.cache
-    def keep_ledger(pid: int) -> None:
-        from ...core import stack_sampler
-        from .ledger import Ledger
+    @once_per_process
+    def start_sampling() -> None:
+        from ...core.stack_sampler import StackSampler
+        from .time_breakdown import TimeBreakdown
 
-        stack_sampler.listen(Ledger(watcher, switch(), crews(pid)))
+        StackSampler.current().listen(TimeBreakdown(watcher, anomaly_switch(), pools()))
 
-    @functools.cache
-    def time_batches(_pid: int) -> None:
-        from .worker import Worker
+    @once_per_process
+    def time_batches() -> None:
+        from .worker_timing import WorkerTimer
 
-        Worker(watcher)
+        WorkerTimer(watcher)
 
-    def switched(_args: Args, _: None) -> None:
+    def anomaly_mode_set(*_: object) -> None:
         if torch.is_anomaly_enabled():
-            switch().thrown(sys._getframe(1))
+            anomaly_switch().note_caller()
 
-    def iterator_made(args: Args, _: None) -> None:
-        if isinstance(args[0], several):
-            crews(os.getpid()).starting(args[0])
+    def iterator_built(iterator: Any, _loader: object) -> None:
+        if isinstance(iterator, with_workers):
+            pools().starting(iterator)
 
-    def fetcher_made(_args: Args, _: None) -> None:
+    def fetcher_built(_fetcher: object) -> None:
         if (worker := get_worker_info()) and worker.id == 0:
-            time_batches(os.getpid())
+            time_batches()
 
-    def await_first_step() -> None:
-        call_after(1, watcher.guard(lambda: keep_ledger(os.getpid())))
-
-    watcher.wrap(torch.autograd.set_detect_anomaly, "__init__", after=switched)
-    watcher.wrap(torch.autograd.detect_anomaly, "__enter__", after=switched)
-    watcher.wrap(dataloader._BaseDataLoaderIter, "__init__", after=iterator_made)
-    watcher.wrap(several, "_reset", after=lambda args, _: crews(os.getpid()).started(*args[:2]))
-    watcher.wrap(fetch._BaseDatasetFetcher, "__init__", after=fetcher_made)
-    await_first_step()
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=watcher.guard(await_first_step))
+    watcher.wrap(torch.autograd.set_detect_anomaly, "__init__", after=anomaly_mode_set)
+    watcher.wrap(torch.autograd.detect_anomaly, "__enter__", after=anomaly_mode_set)
+    watcher.wrap(with_workers, "_reset", after=lambda args, _: pools().started(*args[:2]))
+    watcher.subscribe(events.iterator_built, iterator_built)
+    watcher.subscribe(events.fetcher_built, fetcher_built)
+    watcher.subscribe(events.forked, lambda: watcher.after(1, start_sampling))
+    watcher.after(1, start_sampling)

@@ -1,8 +1,7 @@
-"""Times each tensor that is turned into text. That is far dearer than timing it."""
+"""Times each tensor that is turned into text, which takes far longer than timing it."""
 
 from __future__ import annotations
 
-import sys
 from _thread import get_ident
 from time import perf_counter, thread_time
 from typing import Any
@@ -10,19 +9,20 @@ from typing import Any
 import torch
 
 from ...core.own_code import frame_at, site_of
+from ...core.probe_frames import calling_frame
 from ...core.watcher import Watcher
-from .stack import MAX_LINES
-from .tally import Tally
+from ...schema.waste import LineCost, Printing, TrainingSpan
+from .totals import MAX_LINES, Totals
 
 # On a device the first read also waits for the model's work, which formatting did not cause.
-DEVICE_SECONDS_FOR_A_CHARACTER = 1e-5
+MAX_DEVICE_SECONDS_PER_CHARACTER = 1e-5
 
 Args = tuple[Any, ...]
 
 
-class Printing:
-    def __init__(self, watcher: Watcher, tally: Tally) -> None:
-        self._tally = tally
+class PrintTimer:
+    def __init__(self, watcher: Watcher, totals: Totals) -> None:
+        self._totals = totals
         self._open: dict[int, tuple[int, float, float]] = {}  # by thread: the outermost call
         hooks = {"before": self._begins, "after": self._ends, "failed": self._ends}
         watcher.wrap(torch._tensor_str, "_str", **hooks)
@@ -40,17 +40,23 @@ class Printing:
             return
         seconds, cpu = perf_counter() - began[1], thread_time() - began[2]
         if "device='" in text:  # asking the tensor could run a subclass's code
-            seconds = cpu = min(seconds, len(text) * DEVICE_SECONDS_FOR_A_CHARACTER)
-        site = site_of(sys._getframe(1))
-        self._tally.add("printed", seconds, site)
-        self._tally.add("prints", 1, site)
-        self._tally.add("printed cpu", cpu)
+            seconds = cpu = min(seconds, len(text) * MAX_DEVICE_SECONDS_PER_CHARACTER)
+        site = site_of(calling_frame())
+        self._totals.add("print seconds", seconds, site)
+        self._totals.add("prints", 1, site)
+        self._totals.add("print cpu seconds", cpu)
 
-    def facts(self) -> list[dict[str, Any]]:
-        tally = self._tally
-        lines = [
-            {"frame": frame_at(site), "seconds": seconds, "calls": int(tally.of("prints", site))}
-            for site, seconds in tally.ranked("printed")[:MAX_LINES]
-        ]
-        whole = {"seconds": tally.total("printed"), "calls": int(tally.total("prints"))}
-        return [{**whole, "cpu_seconds": tally.of("printed cpu"), "lines": lines}] if lines else []
+    def facts(self, span: TrainingSpan) -> list[Printing]:
+        totals = self._totals
+        lines = tuple(
+            LineCost(frame=frame_at(site), seconds=seconds, calls=int(totals.of("prints", site)))
+            for site, seconds in totals.ranked("print seconds")[:MAX_LINES]
+        )
+        fact = Printing(
+            span=span,
+            seconds=totals.total("print seconds"),
+            calls=int(totals.total("prints")),
+            cpu_seconds=totals.of("print cpu seconds"),
+            lines=lines,
+        )
+        return [fact] if lines else []

@@ -7,14 +7,16 @@ from typing import Any
 
 from ...core.stack_sampler import SamplingPause
 
+MAX_LINES = 5  # in one fact
+
 Key = tuple[str, Any]  # what is counted, and where or for whom
 
 
-class Tally:
+class Totals:
     def __init__(self) -> None:
         self._pause = SamplingPause.current()
         self._pending: defaultdict[Key, float] = defaultdict(float)
-        self._kept: defaultdict[Key, float] = defaultdict(float)
+        self._committed: defaultdict[Key, float] = defaultdict(float)
 
     def add(self, what: str, amount: float, where: object = None) -> None:
         """Any thread may call this. A race with `commit` loses one amount at most."""
@@ -24,14 +26,16 @@ class Tally:
     def commit(self) -> None:
         pending, self._pending = self._pending, defaultdict(float)
         for key, amount in pending.copy().items():
-            self._kept[key] += amount
+            self._committed[key] += amount
 
     def of(self, what: str, where: object = None) -> float:
-        return self._kept.get((what, where), 0.0)
+        return self._committed.get((what, where), 0.0)
 
     def ranked(self, what: str) -> list[tuple[Any, float]]:
-        """Each place with its amount, the largest first."""
-        found = [(key[1], amount) for key, amount in self._kept.copy().items() if key[0] == what]
+        """Lists each place with its amount, the largest first."""
+        found = [
+            (key[1], amount) for key, amount in self._committed.copy().items() if key[0] == what
+        ]
         return sorted(found, key=lambda pair: -pair[1])
 
     def total(self, what: str) -> float:

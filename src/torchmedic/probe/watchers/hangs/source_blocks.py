@@ -7,32 +7,33 @@ import functools
 import linecache
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from ...core.own_code import is_own_file
+from ...schema.base import Frame
+from ...schema.positions import SourceBlock
 
-LONGEST_POLLING_LOOP = 12  # lines; a longer loop that polls has work of its own
-LONGEST_CODE = 200
+MAX_POLLING_LOOP_LINES = 12  # a longer loop that polls has work of its own
+MAX_CODE_CHARACTERS = 200
 MAX_EXITS = 2
 _POLLS = re.compile(r"\.(?:is_completed|is_success|query|done)\(\)")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
-def blocks_around(lines: Iterable[tuple[str, int]]) -> list[dict[str, Any]]:
+def blocks_around(lines: Iterable[tuple[str, int]]) -> tuple[SourceBlock, ...]:
     found = {}
     for file, line in sorted(lines):
         for node, body in _around(file, line):
             is_loop = not isinstance(node, ast.If)
             first = node.lineno if is_loop else body[0].lineno
             exits = list(dict.fromkeys(_exits(body))) if is_loop else []
-            found[file, first, is_loop] = {
-                "head": _frame(file, node.lineno),
-                "first": first,
-                "last": body[-1].end_lineno,
-                "is_loop": is_loop,
-                "exits": [_frame(file, at) for at in exits[:MAX_EXITS]],
-            }
-    return list(found.values())
+            found[file, first, is_loop] = SourceBlock(
+                head=source_line(file, node.lineno),
+                first=first,
+                last=body[-1].end_lineno or first,
+                is_loop=is_loop,
+                exits=tuple(source_line(file, at) for at in exits[:MAX_EXITS]),
+            )
+    return tuple(found.values())
 
 
 def is_in_polling_loop(file: str, line: int) -> bool:
@@ -40,7 +41,7 @@ def is_in_polling_loop(file: str, line: int) -> bool:
     for node, body in _around(file, line) if is_own_file(file) else ():
         if isinstance(node, ast.While):
             last = body[-1].end_lineno or 0
-            is_short = last - node.lineno < LONGEST_POLLING_LOOP
+            is_short = last - node.lineno < MAX_POLLING_LOOP_LINES
             lines = linecache.getlines(file)[node.lineno - 1 : last if is_short else node.lineno]
             if _POLLS.search("".join(lines)):
                 return True
@@ -48,20 +49,19 @@ def is_in_polling_loop(file: str, line: int) -> bool:
 
 
 def _around(file: str, line: int) -> Iterator[tuple[ast.stmt, list[ast.stmt]]]:
-    for node in _statements(file):
+    for node in _loops_and_branches("".join(linecache.getlines(file))):
         is_branch = isinstance(node, ast.If)
         for body in (node.body, node.orelse) if is_branch else (node.body,):
-            if body and (body[0] if is_branch else node).lineno <= line <= (
-                body[-1].end_lineno or 0
-            ):
+            first = body[0].lineno if is_branch and body else node.lineno
+            if body and first <= line <= (body[-1].end_lineno or 0):
                 yield node, body
 
 
 @functools.lru_cache(maxsize=32)
-def _statements(file: str) -> list[ast.If | ast.For | ast.While]:
+def _loops_and_branches(source: str) -> list[ast.If | ast.For | ast.While]:
     try:
         # Parsing would print the warning about a bad escape again, so take the escapes out.
-        tree = ast.parse(re.sub(r"\\(?=[^\n\\'\"])|\\\\", "_", "".join(linecache.getlines(file))))
+        tree = ast.parse(re.sub(r"\\(?=[^\n\\'\"])|\\\\", "_", source))
     except (SyntaxError, ValueError, RecursionError):
         return []
     return [node for node in ast.walk(tree) if isinstance(node, ast.If | ast.For | ast.While)]
@@ -77,6 +77,6 @@ def _exits(body: Iterable[ast.AST], condition: int | None = None) -> Iterator[in
             yield from _exits(ast.iter_child_nodes(node), decides)
 
 
-def _frame(file: str, line: int) -> dict[str, Any]:
-    code = linecache.getline(file, line).strip()[:LONGEST_CODE]
-    return {"file": file, "line": line, "code": code, "own": True}
+def source_line(file: str, line: int, function: str = "", own: bool = True) -> Frame:
+    code = linecache.getline(file, line).strip()[:MAX_CODE_CHARACTERS]
+    return Frame(file=file, line=line, function=function, code=code, own=own)

@@ -11,13 +11,13 @@ from ...core.hidden_hook import HiddenHook
 from ...core.own_code import Site, is_own, site_of
 from ...core.watcher import Watcher
 
-_CALL = torch.nn.Module._call_impl.__code__
-_WRAPPER = "torch.nn.parallel.distributed"
-MAX_EVENTS = 500_000  # there may be no next step to end the watch
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_DDP_MODULE = "torch.nn.parallel.distributed"
+MAX_EVENTS = 500_000  # there may be no next step to end the search
 
 
-class Lookout:
-    """A hook on the model would be pickled with it, and make torch.compile start again."""
+class ForwardFinder:
+    """It uses a profile function: a module hook would be pickled, and cause a recompilation."""
 
     def __init__(self, model: torch.nn.Module, watcher: Watcher) -> None:
         self.site: Site | None = None
@@ -40,7 +40,7 @@ class Lookout:
         self._hook.hide_in(frame.f_globals)
         if self._events > MAX_EVENTS:
             self.stop()
-        if event != "call" or frame.f_code is not _CALL or not torch.is_grad_enabled():
+        if event != "call" or frame.f_code is not _MODULE_CALL or not torch.is_grad_enabled():
             return
         if id(frame.f_locals.get("self")) not in self._modules:
             return
@@ -50,6 +50,8 @@ class Lookout:
         while caller:
             callers.append(caller)
             caller = caller.f_back
-        self.through_wrapper = any(each.f_globals.get("__name__") == _WRAPPER for each in callers)
+        self.through_wrapper = any(
+            each.f_globals.get("__name__") == _DDP_MODULE for each in callers
+        )
         outside = (each for each in callers if is_own(each) and each.f_code not in self._methods)
         self.site = site_of(next(outside, None))

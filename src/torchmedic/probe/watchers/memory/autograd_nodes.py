@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-LEAF = 2**63  # the nodes that stand for parameters have the highest sequence numbers
-Mark = tuple[int, str]  # a node's sequence number and kind: it names the node without holding it
+MIN_LEAF_NUMBER = 2**63  # the nodes that stand for parameters have the highest sequence numbers
+NodeId = tuple[int, str]  # a node's sequence number and kind: it names the node without holding it
 
 _grad_fn = torch._C.TensorBase.__dict__["grad_fn"].__get__
-_saved_names: dict[str, tuple[str, ...]] = {}
+_saved_names: dict[str, tuple[str, ...]] = {}  # by the name of a node's class, to keep none alive
 
 
-def head_of(tensor: Any) -> Any:
+def grad_fn_of(tensor: Any) -> Any:
     try:
         node = _grad_fn(tensor)
     except RuntimeError:  # a view whose base was changed in a way that autograd forbids
@@ -23,21 +23,23 @@ def head_of(tensor: Any) -> Any:
     return node if hasattr(node, "_sequence_nr") else None
 
 
-def mark_of(node: Any) -> Mark:
+def id_of(node: Any) -> NodeId:
     return node._sequence_nr(), type(node).__name__
 
 
-def nodes(head: Any, seen: set[Mark], after: int = -1, oldest_first: bool = False) -> Iterator[Any]:
-    """Those that are not in `seen` and were made after that sequence number, newest first."""
+def nodes(
+    head: Any, seen: set[NodeId], after: int = -1, oldest_first: bool = False
+) -> Iterator[Any]:
+    """Yields the nodes that are not in `seen` and have a later sequence number than `after`."""
     direction = 1 if oldest_first else -1
-    queue: list[tuple[int, Mark, Any]] = []
+    queue: list[tuple[int, NodeId, Any]] = []
     found = [head]
     while True:
         for node in found:
-            mark = mark_of(node)
-            if after < mark[0] < LEAF and mark not in seen:
-                seen.add(mark)
-                heapq.heappush(queue, (direction * mark[0], mark, node))
+            node_id = id_of(node)
+            if after < node_id[0] < MIN_LEAF_NUMBER and node_id not in seen:
+                seen.add(node_id)
+                heapq.heappush(queue, (direction * node_id[0], node_id, node))
         if not queue:
             return
         node = heapq.heappop(queue)[2]
@@ -45,18 +47,18 @@ def nodes(head: Any, seen: set[Mark], after: int = -1, oldest_first: bool = Fals
         found = [before for before, _ in node.next_functions if before is not None]
 
 
-def leads_back(head: Any, earlier: Mark, most: int) -> bool | None:
-    """Whether this graph holds that earlier node. None if `most` nodes do not settle it."""
-    seen: set[Mark] = set()
+def leads_back(head: Any, earlier: NodeId, max_nodes: int) -> bool | None:
+    """Whether this graph holds that earlier node. None if `max_nodes` nodes do not settle it."""
+    seen: set[NodeId] = set()
     for count, _ in enumerate(nodes(head, seen, earlier[0] - 1, oldest_first=True)):
         if earlier in seen:
             return True
-        if count > most:
+        if count > max_nodes:
             return None
     return False
 
 
-def saved(node: Any) -> Iterator[Any]:
+def saved_tensors(node: Any) -> Iterator[Any]:
     """What the node keeps for its backward pass: nothing once that has run without retaining."""
     kind = type(node).__name__
     if kind not in _saved_names:

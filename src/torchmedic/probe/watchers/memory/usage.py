@@ -7,11 +7,11 @@ import mmap
 import os
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 
-HOST = "cpu"
+from ...schema.memory import HOST, MemoryLimit
+
 CGROUPS = "/sys/fs/cgroup"
 UNLIMITED = 1 << 60  # cgroup v1 writes a huge number for no limit
 # The controller's folder, and its files for the limit and the usage.
@@ -19,14 +19,8 @@ _V1 = ("/memory", "memory.limit_in_bytes", "memory.usage_in_bytes")
 _V2 = ("", "memory.max", "memory.current")
 
 
-class Room(NamedTuple):
-    free: int
-    limit: int
-    kind: str  # "ram", "cgroup", "address-space" or "device"
-
-
 def in_use() -> dict[str, int]:
-    used = {HOST: resident(os.getpid()) or _highest_resident()}
+    used = {HOST: resident(os.getpid()) or _peak_resident()}
     if torch.cuda.is_initialized():
         with contextlib.suppress(RuntimeError):  # a plugged-in allocator, such as RMM, has no count
             for index in range(torch.cuda.device_count()):
@@ -41,15 +35,15 @@ def resident(pid: int) -> int:
     return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE if pages else 0
 
 
-def room(device: str, used: int) -> Room | None:
-    """Under the limit that will be met first."""
+def nearest_limit(device: str, used: int) -> MemoryLimit | None:
     if device != HOST:
         total = torch.cuda.get_device_properties(device).total_memory
-        return Room(total - used, total, "device")
-    return min((*_in_ram(), *in_cgroups(), *_in_address_space()), default=None)
+        return MemoryLimit(free=total - used, limit=total, kind="device")
+    limits = (*_ram_limits(), *cgroup_limits(), *_address_space_limits())
+    return min(limits, key=lambda each: (each.free, each.limit, each.kind), default=None)
 
 
-def _highest_resident() -> int:
+def _peak_resident() -> int:
     if sys.platform != "darwin":
         return 0
     import resource
@@ -57,13 +51,15 @@ def _highest_resident() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def _in_ram() -> Iterator[Room]:
+def _ram_limits() -> Iterator[MemoryLimit]:
     kib = _table("/proc/meminfo")
     if "MemAvailable:" in kib:
-        yield Room(kib["MemAvailable:"] << 10, kib["MemTotal:"] << 10, "ram")
+        yield MemoryLimit(free=kib["MemAvailable:"] << 10, limit=kib["MemTotal:"] << 10, kind="ram")
 
 
-def in_cgroups(membership: str = "/proc/self/cgroup", root: str = CGROUPS) -> Iterator[Room]:
+def cgroup_limits(
+    membership: str = "/proc/self/cgroup", root: str = CGROUPS
+) -> Iterator[MemoryLimit]:
     """Slurm and Kubernetes set the limit on a group above the process's own."""
     for row in _text(membership).splitlines():
         _, controllers, path = row.split(":", 2)
@@ -78,16 +74,17 @@ def in_cgroups(membership: str = "/proc/self/cgroup", root: str = CGROUPS) -> It
                 stat, prefix = _table(f"{folder}/memory.stat"), "total_" * bool(controllers)
                 cached = sum(stat.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
                 used = int(_text(f"{folder}/{usage_file}") or 0) - cached
-                yield Room(max(int(limit) - used, 0), int(limit), "cgroup")
+                yield MemoryLimit(free=max(int(limit) - used, 0), limit=int(limit), kind="cgroup")
 
 
-def _in_address_space() -> Iterator[Room]:
+def _address_space_limits() -> Iterator[MemoryLimit]:
     if sys.platform == "linux":
         import resource
 
         limit = resource.getrlimit(resource.RLIMIT_AS)[0]
         if limit > 0 and (pages := _text("/proc/self/statm").split()):
-            yield Room(max(limit - int(pages[0]) * mmap.PAGESIZE, 0), limit, "address-space")
+            free = max(limit - int(pages[0]) * mmap.PAGESIZE, 0)
+            yield MemoryLimit(free=free, limit=limit, kind="address-space")
 
 
 def _table(path: str) -> dict[str, int]:

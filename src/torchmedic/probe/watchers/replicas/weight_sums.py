@@ -1,8 +1,9 @@
-"""A few numbers that stand for a model's weights."""
+"""Sums a few elements of each weight, so that the ranks' copies can be compared."""
 
 from __future__ import annotations
 
 import math
+from itertools import islice
 
 import torch
 
@@ -10,7 +11,7 @@ ELEMENTS = 61  # of each parameter; a prime, so that the stride seldom stays in 
 
 
 def is_plain(parameter: torch.Tensor) -> bool:
-    """Not sharded, quantised, lazy or without values."""
+    """Whether it has values, and is not sharded, quantised or lazy."""
     return (
         type(parameter) is torch.nn.Parameter
         and parameter.is_floating_point()
@@ -20,24 +21,23 @@ def is_plain(parameter: torch.Tensor) -> bool:
     )
 
 
-def sums(parameters: list[torch.Tensor | None]) -> list[tuple[float, float] | None]:
-    """For each, the sum of some elements and of their sizes. One read per device."""
+def sums(parameters: list[torch.Tensor | None]) -> tuple[tuple[float, float] | None, ...]:
+    """For each, the sum of some elements and of their magnitudes. Each device is read once."""
     picked: dict[torch.device, dict[int, torch.Tensor]] = {}
     for number, parameter in enumerate(parameters):
         if parameter is not None and parameter.numel():
             picked.setdefault(parameter.device, {})[number] = _elements(parameter.detach())
     found: list[tuple[float, float] | None] = [None] * len(parameters)
     for parts in picked.values():
-        values, start = torch.cat(list(parts.values())).tolist(), 0
+        values = iter(torch.cat(list(parts.values())).tolist())
         for number, part in parts.items():
-            own, start = values[start : start + len(part)], start + len(part)
-            size = sum(map(abs, own))
-            found[number] = (sum(own), size) if math.isfinite(size) else None
-    return found
+            own = list(islice(values, part.numel()))
+            magnitude = sum(map(abs, own))
+            found[number] = (sum(own), magnitude) if math.isfinite(magnitude) else None
+    return tuple(found)
 
 
 def _elements(tensor: torch.Tensor) -> torch.Tensor:
     while not tensor.is_contiguous() and tensor.dim() > 1:  # flattening would copy all of it
         tensor = tensor[..., 0]
-    flat = tensor.reshape(-1)
-    return flat[:: -(-len(flat) // ELEMENTS)]
+    return tensor.flatten()[:: math.ceil(tensor.numel() / ELEMENTS)]

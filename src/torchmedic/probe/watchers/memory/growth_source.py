@@ -1,22 +1,35 @@
-"""Finds, in the user's source, the line that adds to a variable and any that sets it a bound."""
+"""Finds, in the user's source, the line that adds to a variable and any that limits its size."""
 
 from __future__ import annotations
 
 import ast
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 from ...core.own_code import Site, frame_at
 from ...introspect import source
-from .walk import Name
+from ...schema.base import Frame
+from ...schema.memory import GrowingVariable, GrowthForm
+from .variable_scan import VariableName
 
 MAX_FILES = 24
-ADDS = {"append", "appendleft", "extend", "add", "add_", "insert", "setdefault", "update", "put"}
-REMOVES = {"pop", "popleft", "popitem", "remove", "discard", "get"}
-SET_UP = ("__init__", "__post_init__", "setup")
+ADDING_METHODS = {
+    "append",
+    "appendleft",
+    "extend",
+    "add",
+    "add_",
+    "insert",
+    "setdefault",
+    "update",
+    "put",
+}
+REMOVING_METHODS = {"pop", "popleft", "popitem", "remove", "discard", "get"}
+SETUP_METHODS = ("__init__", "__post_init__", "setup")
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
-_REGISTERS = {
+_HOOK_REGISTRATIONS = {
     "_forward_hooks": "register_forward_hook$",
     "_forward_pre_hooks": "register_forward_pre_hook$",
     "_backward_hooks": "register_(?:full_)?(?:backward_)?hook$",
@@ -28,8 +41,8 @@ class Statement(NamedTuple):
     node: ast.stmt
     function: str
     owner: str  # the class around it
-    looped: bool
-    guarded: bool  # it is under an `if a < b`
+    in_loop: bool
+    under_limit: bool  # it is under an `if a < b`
 
     def calls(self) -> Iterator[ast.Call]:
         return (node for node in self.parts() if isinstance(node, ast.Call))
@@ -37,19 +50,19 @@ class Statement(NamedTuple):
     def parts(self) -> Iterator[ast.AST]:
         return (node for part in source.expressions(self.node) for node in ast.walk(part))
 
-    def place(self) -> Any:
+    def frame(self) -> Frame | None:
         return frame_at(Site(self.file, self.node.lineno, self.function))
 
 
-class Variable:
+class VariableMatcher:
     """`meter.history['loss']` is the attribute `history` of `meter`, under one key."""
 
-    def __init__(self, name: Name) -> None:
+    def __init__(self, name: VariableName) -> None:
         self.name = name
         stem = re.sub(r"(?:\[[^\]]*\])+$", "", name.path)
         self.keys = re.findall(r"\[([^\]]*)\]", name.path[len(stem) :])
-        holder, _, self.word = stem.rpartition(".")
-        self.holder = re.sub(r"\[.*", "", holder.rpartition(".")[2])
+        parent, _, self.identifier = stem.rpartition(".")
+        self.parent = re.sub(r"\[.*", "", parent.rpartition(".")[2])
 
     def depth(self, node: ast.AST, statement: Statement) -> int | None:
         """Under how many keys an expression is this variable; None if it is another."""
@@ -68,51 +81,59 @@ class Variable:
             return None
         if isinstance(node, ast.Name):
             in_reach = statement.file == self.name.file or not self.name.function
-            fits = node.id == self.word and not self.name.owner and in_reach
+            fits = node.id == self.identifier and not self.name.owner and in_reach
         else:
-            fits = isinstance(node, ast.Attribute) and node.attr == self.word
+            fits = isinstance(node, ast.Attribute) and node.attr == self.identifier
             fits &= bool(self.name.owner) or statement.file != self.name.file
         return len(keys) if fits else None
 
-    def is_at_home(self, statement: Statement) -> bool:
+    def is_in_own_scope(self, statement: Statement) -> bool:
         if self.name.owner:
             return statement.owner == self.name.owner
         function = self.name.function or "<module>"
         return (statement.file, statement.function) == (self.name.file, function)
 
 
-def find(name: Name, form: str, files: Iterable[str]) -> dict[str, Any]:
-    """The fields of a `Growth` fact that the source gives."""
+def describe(name: VariableName, form: GrowthForm, files: Iterable[str]) -> GrowingVariable:
+    """A fact with the variable's name and what the source says about it, but no figures."""
+    fact = GrowingVariable(name=name.path, function=name.function, owner=name.owner, form=form)
     ordered = list(dict.fromkeys(filter(None, [name.file, *files])))[:MAX_FILES]
     every = [each for file in ordered for each in _statements(file, source.nesting(file, 0)[0])]
-    variable = Variable(name)
+    variable = VariableMatcher(name)
     if form == "hooks":
-        pattern = _REGISTERS.get(variable.word, r"register_\w*hook$")
+        pattern = _HOOK_REGISTRATIONS.get(variable.identifier, r"register_\w*hook$")
         adding = [
             (s, "") for s in every if any(re.match(pattern, source.called(c)) for c in s.calls())
         ]
     else:
         adding = [(s, text) for s in every if (text := _added_to(variable, form, s))]
-    adding.sort(key=lambda pair: _unlikeliness(variable, pair[0]))
+    adding.sort(key=lambda pair: _candidate_order(variable, pair[0]))
     if not adding:
-        passing = next((s for s in every if _hands_on(variable, s)), None)
-        return {"via": passing and passing.place()}
-    adder, written = adding[0]
-    caller = next((s for s in every if not adder.looped and _calls(variable, adder, s)), None)
-    loops = {(s.file, s.function) for s in (adder, caller) if s}
-    retaining = next((s for s in every if (s.file, s.function) in loops and _retains(s)), None)
+        passing = next((s for s in every if _passes_variable(variable, s)), None)
+        return replace(fact, via=passing.frame() if passing else None)
+    addition, written = adding[0]
+    caller = next(
+        (s for s in every if not addition.in_loop and _calls(variable, addition, s)), None
+    )
+    loops = {(s.file, s.function) for s in (addition, caller) if s}
+    retaining = next(
+        (s for s in every if (s.file, s.function) in loops and _retains_graph(s)), None
+    )
     # Another class's or function's variable may have the same name.
-    near = [s for s in every if variable.is_at_home(s) or _is_outside(variable, adder, s)]
-    bounds = {_bound(variable, s) for s in near} | {"cap" * adder.guarded}
-    return {
-        "adder": adder.place(),
-        "written": written,
-        "via": caller and caller.place(),
-        "retains": retaining and retaining.place(),
-        "bound": next((bound for bound in ("cap", "reset") if bound in bounds), ""),
-        "sums": isinstance(adder.node, ast.AugAssign | ast.Expr)
-        or isinstance(getattr(adder.node, "value", None), ast.BinOp),
-    }
+    near = [
+        s for s in every if variable.is_in_own_scope(s) or _is_visible_from(variable, addition, s)
+    ]
+    bounds = {_bound(variable, s) for s in near} | {"cap" * addition.under_limit}
+    value = getattr(addition.node, "value", None)
+    return replace(
+        fact,
+        adder=addition.frame(),
+        written=written,
+        via=caller.frame() if caller else None,
+        retains=retaining.frame() if retaining else None,
+        bound="cap" if "cap" in bounds else "reset" if "reset" in bounds else "",
+        sums=isinstance(addition.node, ast.AugAssign | ast.Expr) or isinstance(value, ast.BinOp),
+    )
 
 
 def _statements(file: str, tree: ast.AST) -> Iterator[Statement]:
@@ -122,23 +143,26 @@ def _statements(file: str, tree: ast.AST) -> Iterator[Statement]:
             if isinstance(child, ast.ClassDef):
                 inner = around._replace(owner=child.name, function="__init__")
             elif isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef):
-                inner = around._replace(function=child.name, looped=False, guarded=False)
+                inner = around._replace(function=child.name, in_loop=False, under_limit=False)
             elif isinstance(child, ast.stmt):
                 yield around._replace(node=child)
                 if isinstance(child, _LOOPS):
-                    inner = around._replace(looped=True, guarded=False)
+                    inner = around._replace(in_loop=True, under_limit=False)
                 elif isinstance(child, ast.If) and isinstance(child.test, ast.Compare):
                     upper = isinstance(child.test.ops[0], ast.Lt | ast.LtE)
-                    inner = around._replace(guarded=around.guarded or upper)
+                    inner = around._replace(under_limit=around.under_limit or upper)
             if not isinstance(child, ast.expr):
                 yield from within(child, inner)
 
     return within(tree, Statement(file, ast.Pass(), "<module>", "", False, False))
 
 
-def _unlikeliness(variable: Variable, statement: Statement) -> tuple[bool, bool, bool]:
-    once = statement.function in (*SET_UP, "<module>") and not statement.looped
-    return once, not variable.is_at_home(statement), not statement.looped
+def _candidate_order(variable: VariableMatcher, statement: Statement) -> tuple[bool, bool, bool]:
+    return _runs_once(statement), not variable.is_in_own_scope(statement), not statement.in_loop
+
+
+def _runs_once(statement: Statement) -> bool:
+    return statement.function in (*SETUP_METHODS, "<module>") and not statement.in_loop
 
 
 def _targets(node: ast.stmt) -> list[ast.expr]:
@@ -154,12 +178,12 @@ def _targets(node: ast.stmt) -> list[ast.expr]:
     return flat
 
 
-def _added_to(variable: Variable, form: str, statement: Statement) -> str:
+def _added_to(variable: VariableMatcher, form: str, statement: Statement) -> str:
     """How the statement spells the variable, if it adds to it."""
     node, own = statement.node, len(variable.keys)
     for call in statement.calls():
         receiver = getattr(call.func, "value", None)
-        if receiver and source.called(call) in ADDS:
+        if receiver and source.called(call) in ADDING_METHODS:
             depth = variable.depth(receiver, statement)
             if depth is not None and depth >= own:
                 return ast.unparse(receiver) if depth == own == 0 else variable.name.path
@@ -170,25 +194,25 @@ def _added_to(variable: Variable, form: str, statement: Statement) -> str:
         if depth > own and form == "container":
             return variable.name.path
         whole = depth == own or form == "chain"  # a state may be a tuple
-        if whole and (isinstance(node, ast.AugAssign) or _feeds_itself(variable, statement)):
+        if whole and (isinstance(node, ast.AugAssign) or _reads_old_value(variable, statement)):
             return variable.name.path if depth else ast.unparse(target)
     return ""
 
 
-def _feeds_itself(variable: Variable, statement: Statement) -> bool:
+def _reads_old_value(variable: VariableMatcher, statement: Statement) -> bool:
     value = getattr(statement.node, "value", None)
     if value is None or isinstance(value, ast.Subscript):
         return False
     return any(variable.depth(part, statement) is not None for part in ast.walk(value))
 
 
-def _bound(variable: Variable, statement: Statement) -> str:
-    """ "cap" for code that limits its length, "reset" for code that empties it."""
+def _bound(variable: VariableMatcher, statement: Statement) -> str:
+    """Gives "cap" for code that limits its length, and "reset" for code that empties it."""
     node, own = statement.node, len(variable.keys)
     for part in statement.parts():
         if isinstance(part, ast.Call) and (receiver := getattr(part.func, "value", None)):
             depth, method = variable.depth(receiver, statement), source.called(part)
-            if depth == own and method in REMOVES:
+            if depth == own and method in REMOVING_METHODS:
                 return "cap"
             if depth is not None and depth <= own and method == "clear":
                 return "reset"
@@ -203,14 +227,14 @@ def _bound(variable: Variable, statement: Statement) -> str:
             return "cap"
         if isinstance(getattr(target, "slice", None), ast.Slice):
             return "cap"
-        elsewhere = statement.function not in (*SET_UP, "<module>", variable.name.function)
-        again = statement.looped or elsewhere
-        if depth <= own and again and not _feeds_itself(variable, statement):
+        elsewhere = statement.function not in (*SETUP_METHODS, "<module>", variable.name.function)
+        again = statement.in_loop or elsewhere
+        if depth <= own and again and not _reads_old_value(variable, statement):
             return "reset"
     return ""
 
 
-def _tests_fullness(variable: Variable, statement: Statement, test: ast.Compare) -> bool:
+def _tests_fullness(variable: VariableMatcher, statement: Statement, test: ast.Compare) -> bool:
     """`key in cache`, or `len(buffer) > capacity`."""
     own, sides = len(variable.keys), [test.left, *test.comparators]
     if isinstance(test.ops[0], ast.In | ast.NotIn):
@@ -221,40 +245,47 @@ def _tests_fullness(variable: Variable, statement: Statement, test: ast.Compare)
     return any(variable.depth(each, statement) == own for each in measured)
 
 
-def _is_outside(variable: Variable, adder: Statement, statement: Statement) -> bool:
+def _is_visible_from(variable: VariableMatcher, addition: Statement, statement: Statement) -> bool:
     """Whether code that is not the variable's own class or function can mean the variable."""
-    beside = (statement.owner, statement.function) == (adder.owner, adder.function)
+    beside = (statement.owner, statement.function) == (addition.owner, addition.function)
     return beside or bool(variable.name.owner) or not variable.name.function
 
 
-def _calls(variable: Variable, adder: Statement, statement: Statement) -> bool:
+def _calls(variable: VariableMatcher, addition: Statement, statement: Statement) -> bool:
     """`meter.update(loss)`, where `update` is what adds."""
     return any(
-        source.called(call) == adder.function
-        and (not adder.owner or _last_word(getattr(call.func, "value", None)) == variable.holder)
+        source.called(call) == addition.function
+        and (
+            not addition.owner
+            or _last_identifier(getattr(call.func, "value", None)) == variable.parent
+        )
         for call in statement.calls()
     )
 
 
-def _hands_on(variable: Variable, statement: Statement) -> bool:
+def _passes_variable(variable: VariableMatcher, statement: Statement) -> bool:
     """A call in a loop or a method that is given the variable, or is made on its owner."""
-    if _unlikeliness(variable, statement)[0] or not (statement.looped or statement.owner):
+    if _runs_once(statement) or not (statement.in_loop or statement.owner):
         return False
     for call in statement.calls():
-        receiver = getattr(call.func, "value", None) if source.called(call) in ADDS else call.func
+        receiver = (
+            getattr(call.func, "value", None)
+            if source.called(call) in ADDING_METHODS
+            else call.func
+        )
         given = source.called(call) not in ("len", "print", "sum", "max", "min") and any(
             variable.depth(argument, statement) is not None for argument in call.args
         )
-        if given or (variable.holder and _last_word(receiver) == variable.holder):
+        if given or (variable.parent and _last_identifier(receiver) == variable.parent):
             return True
     return False
 
 
-def _last_word(node: ast.AST | None) -> str:
+def _last_identifier(node: ast.AST | None) -> str:
     return getattr(node, "attr", None) or getattr(node, "id", "")
 
 
-def _retains(statement: Statement) -> bool:
+def _retains_graph(statement: Statement) -> bool:
     return any(
         keyword.arg in ("retain_graph", "create_graph")
         and getattr(keyword.value, "value", 0) is True

@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from ...core.session import current_session
+from ...core.writer import Writer
 from ...schema.coalesced import complete_members
+from ...schema.positions import CollectiveCall
 from . import nccl
-from .membership import membership
+from .process_groups import ProcessGroups, ranks_by_group
 
-Plain = dict[str, Any]
+Json = dict[str, Any]
 MAX_PENDING, MAX_FINISHED = 64, 64
 _RECORDERS = ("_dump_fr_trace", "_dump_nccl_trace")
 _NO_RECORDER = (
@@ -25,7 +26,13 @@ _NO_RECORDER = (
 ON_BY_DEFAULT_FROM = "2.11"
 
 
-def thinned(with_stacks: bool, failed: bool = False, innermost: FrameType | None = None) -> Plain:
+def short_dump(
+    writer: Writer,
+    groups: ProcessGroups,
+    with_stacks: bool,
+    failed: bool = False,
+    innermost: FrameType | None = None,
+) -> Json:
     """A dump in torch's own format: the unfinished calls, and the latest from each place.
 
     `innermost` is where the training thread stands still.
@@ -35,18 +42,18 @@ def thinned(with_stacks: bool, failed: bool = False, innermost: FrameType | None
         dumps = [getattr(c10d, n)(True, with_stacks, False) for n in _RECORDERS if hasattr(c10d, n)]
     recorded = [pickle.loads(dump).get("entries", []) for dump in dumps]
     # Groups are named and counted anew after `destroy_process_group`.
-    entries = [e for each in recorded for e in each if e["time_created_ns"] >= membership.joined_ns]
+    entries = [e for each in recorded for e in each if e["time_created_ns"] >= groups.joined_ns]
     none_dropped = not any(each[0]["record_id"] for each in recorded if each)
     if innermost and none_dropped and _is_recording(c10d):
         entries += nccl.unrecorded_first_calls(entries, innermost)
     if with_stacks and not failed and not entries and not _is_recording(c10d):
-        current_session().writer.gap(_NO_RECORDER)
+        writer.gap(_NO_RECORDER)
     entries.sort(key=lambda entry: entry["time_created_ns"])
     complete_members(entries)
     if failed and entries:  # gloo retires a call that ends in an error
         entries[-1]["retired"] = False
     pending = [entry for entry in entries if not entry["retired"]]
-    latest = {_kind(entry): entry for entry in entries if entry["retired"]}
+    latest = {_call_site(entry): entry for entry in entries if entry["retired"]}
     last_in_group = {
         (entry["process_group"], entry["profiling_name"].partition(":")[0]): entry
         for entry in entries
@@ -58,11 +65,11 @@ def thinned(with_stacks: bool, failed: bool = False, innermost: FrameType | None
     )
     return {
         "entries": [entry for entry in entries if id(entry) in kept],
-        "pg_config": {name: {"ranks": str(ranks)} for name, ranks in membership.groups().items()},
+        "pg_config": {name: {"ranks": str(ranks)} for name, ranks in ranks_by_group().items()},
     }
 
 
-def paired_call(innermost: FrameType) -> Plain | None:
+def blocking_send_or_recv(innermost: FrameType) -> CollectiveCall | None:
     """gloo records no send and no receive, so a blocking one is read from the stack."""
     for frame, _ in traceback.walk_stack(innermost):
         name = frame.f_code.co_name
@@ -72,7 +79,7 @@ def paired_call(innermost: FrameType) -> Plain | None:
             if peer is None and in_group is not None:
                 group: Any = given.get("group") or torch.distributed.group.WORLD
                 peer = torch.distributed.get_global_rank(group, in_group)
-            return {"operation": name, "peer": peer if isinstance(peer, int) else None}
+            return CollectiveCall(operation=name, peer=peer if isinstance(peer, int) else None)
     return None
 
 
@@ -83,6 +90,6 @@ def _is_recording(c10d: Any) -> bool:
     return is_on and any(hasattr(c10d, name) for name in _RECORDERS)
 
 
-def _kind(entry: Plain) -> tuple[object, ...]:
+def _call_site(entry: Json) -> tuple[object, ...]:
     lines = (frame["line"] for frame in entry.get("frames", ()))
     return (entry["process_group"], entry["profiling_name"], *lines)

@@ -1,0 +1,150 @@
+"""The thread that writes this process's heartbeat, and a snapshot when the supervisor asks."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import os
+import sys
+import time
+from typing import Any
+
+from ... import ANSWER, FAREWELL, PULSE, QUESTION, TICK_SECONDS
+from ...core import threads
+from ...core.watcher import Watcher
+from ...core.writer import InPlaceFile
+from ...schema.heartbeat import Heartbeat
+from ...schema.record import to_json
+from .process_groups import ProcessGroups, collective_counters
+from .termination_stack import TerminationStack
+
+MAX_TICK_SECONDS = 2.0  # a longer one means that the job was suspended, which is no stall
+HEARTBEAT_BYTES = 512
+EXIT_WAIT_SECONDS = 2.0
+
+_sleep, _now = time.sleep, time.monotonic  # as they are before a job's tests or gevent patch them
+
+
+class HeartbeatThread:
+    def __init__(self, watcher: Watcher, termination: TerminationStack) -> None:
+        self._watcher, self._termination = watcher, termination
+        self._session, self._writer = watcher.session, watcher.session.writer
+        self.groups = ProcessGroups()
+        self._started = self._stopped = self._is_worker = False
+        self._lock = _thread.allocate_lock()  # held while the thread is awake
+        self._file: InPlaceFile | None = None
+        self._pid_namespace = ""
+        self._beats = self._moves = self._events = self._last_request = 0
+        self._counters: list[object] | None = None
+        self._idle_seconds = 0.0
+        self._left = ""
+
+    def start(self) -> None:
+        if self._started:
+            return
+        self._started = True
+        if not self._is_worker:
+            with contextlib.suppress(OSError):
+                self._pid_namespace = os.readlink("/proc/self/ns/pid")
+            self._file = self._writer.open_in_place(PULSE)
+            self._write_heartbeat()
+        threads.start(self._watcher.guard(self._run))
+
+    def start_in_worker(self) -> None:
+        """A loader's worker has no progress of its own, and only writes snapshots."""
+        self._is_worker = True
+        if self._file:
+            self._file = None
+            self._writer.remove(PULSE)
+        self.start()
+
+    def join(self, default_group: Any) -> None:
+        self.groups.join(default_group)
+        if self.groups.size > 1:
+            self._termination.enable(default_group.rank())
+        self.start()
+        if self._left:
+            self._writer.remove(FAREWELL)
+        self._left, self._idle_seconds, self._moves = "", 0.0, self._moves + 1
+        self._write_heartbeat()
+
+    def leave(self, error: BaseException | None) -> None:
+        """Record how far this rank came, since the others may be left waiting for it."""
+        if self.groups.size > 1 and not self._left:
+            failure = None if isinstance(error, SystemExit) else error
+            if failure is not None:  # first, since the launcher may kill this rank during the rest
+                self._termination.write_traceback(failure)
+            from . import snapshot
+
+            self._left = "left" if failure is None else "failed"
+            self._write_heartbeat()
+            self._writer.save(FAREWELL, snapshot.on_leaving(self._session, self.groups, failure))
+
+    def stop(self) -> None:
+        """A thread that is inside torch while the interpreter shuts down aborts the process."""
+        self._stopped = True
+        if self._lock.acquire(timeout=EXIT_WAIT_SECONDS):
+            self._lock.release()
+        self.leave(getattr(sys, "last_value", None))
+        self._write_heartbeat()
+        if not self._left:
+            self._writer.remove(PULSE)
+
+    def _run(self) -> None:
+        threads.block_signals(but="SIGURG")  # the supervisor knows this thread by that mask
+        try:
+            while self._tick():
+                pass
+        except Exception:
+            self._writer.remove(PULSE)  # or its silence would be taken for a held GIL
+            raise
+
+    def _tick(self) -> bool:
+        """Returns whether to go on."""
+        before = _now()
+        _sleep(TICK_SECONDS)
+        with self._lock:
+            if self._stopped:
+                return False
+            self._answer_request()
+            self._note_progress(min(_now() - before, MAX_TICK_SECONDS))
+            self._write_heartbeat()
+        return True
+
+    def _note_progress(self, seconds: float) -> None:
+        before, self._events = self._events, self._session.progress.events
+        moved, counters = self._events != before, None
+        if not moved and self.groups.size and not self._left:
+            counters = collective_counters()
+            moved = self._counters not in (None, counters)
+        self._counters = counters
+        self._moves += moved
+        self._idle_seconds = 0.0 if moved else self._idle_seconds + seconds
+
+    def _write_heartbeat(self) -> None:
+        if file := self._file:
+            self._beats += 1
+            heartbeat = Heartbeat(
+                beats=self._beats,
+                moves=self._moves,
+                events=self._events,
+                idle=round(self._idle_seconds, 2),
+                namespace=self._pid_namespace,
+                left=self._left,
+                stopped=self._stopped,
+                **vars(self.groups),
+            )
+            file.write(to_json(heartbeat).ljust(HEARTBEAT_BYTES).encode())
+
+    def _answer_request(self) -> None:
+        try:
+            request = os.stat(os.path.join(self._writer.folder, QUESTION)).st_size
+        except OSError:
+            return
+        if request != self._last_request:
+            from . import snapshot
+
+            self._last_request = request
+            groups = None if self._is_worker else self.groups
+            taken = snapshot.on_request(self._session, groups, request, lambda: self._stopped)
+            self._writer.save(ANSWER, taken)
