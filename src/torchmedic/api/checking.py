@@ -55,12 +55,12 @@ def check(
     plan = {"kind": "check", "steps": options.steps, "budget": budget}
     plan["stream_budget"] = options.budget or STREAM_SECONDS
     hangs = Hangs(place.record, options.hang_after, True, settings, user)
-    stages = _Stages(place.record, hangs, options.time_limit, budget, user, progress)
+    monitor = _CheckMonitor(place.record, hangs, options.time_limit, budget, user, progress)
     user.tell(f"starting the job for {wording.count(options.steps, 'step')}")
-    end = trial.run(place, plan, [stages], {**EAGER, probe.WATCH_STALLS: "1"})
+    end = trial.run(place, plan, [monitor], {**EAGER, probe.WATCH_STALLS: "1"})
     hangs.finish(end)
-    unfinished = obstruction_in(place.record) or stages.timed_out
-    if not (unfinished or end.status or stages.has_scanned()):
+    unfinished = obstruction_in(place.record) or monitor.timed_out
+    if not (unfinished or end.status or monitor.has_scanned()):
         unfinished = NO_TRAINING
     if unfinished:
         folder.save(place.record / PROBE_FOLDER / "check.gaps", f"{unfinished}\n".encode())
@@ -70,8 +70,8 @@ def check(
     return Checked(diagnosis, report, bool(report) and not unfinished)
 
 
-class _Stages:
-    """A monitor. It watches the steps for a hang, then shows the scan, and limits both in time."""
+class _CheckMonitor:
+    """Watches the steps for a hang, then shows the scan, and limits both in time."""
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class _Stages:
         self._record, self._hangs, self._user, self._progress = record, hangs, user, progress
         self._budget = budget
         self._deadline = time.monotonic() + time_limit
-        self._late = (
+        self._timeout_reason = (
             f"no data was scanned: the job had not taken its steps after"
             f" {wording.duration(time_limit)} (`--time-limit` gives it longer)"
         )
@@ -99,10 +99,12 @@ class _Stages:
         if not self._scanning and self.has_scanned():
             self._scanning = True
             self._deadline = time.monotonic() + self._budget + OVERTIME_SECONDS
-            self._late = "the job was ended: it was still at work long after the scan's budget"
+            self._timeout_reason = (
+                "the job was ended: it was still at work long after the scan's budget"
+            )
             self._user.tell("reading the data")
         if time.monotonic() > self._deadline:
-            self.timed_out = self._late
+            self.timed_out = self._timeout_reason
             return "its time limit"
         if not self._scanning:  # then ranks rightly stand still, and wait for the slowest
             return self._hangs(pid)

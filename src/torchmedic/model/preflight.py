@@ -59,35 +59,35 @@ class Scan(Record):
 
 
 def by_loader(facts: list[ScannedLoader]) -> list[list[ScannedLoader]]:
-    """Each loader's readings, one for each rank that counts. The training loaders come first."""
-    groups: dict[tuple[object, ...], list[ScannedLoader]] = {}
+    """Each loader's scans, one for each rank that counts. The training loaders come first."""
+    by_name: dict[tuple[object, ...], list[ScannedLoader]] = {}
     earlier: Counter[tuple[object, ...]] = Counter()
     for fact in facts:
         if loader := fact.loader:
             name = loader.dataset, loader.built
             earlier[name, fact.origin.ranks] += 1
-            groups.setdefault((name, earlier[name, fact.origin.ranks]), []).append(fact)
-    counted = [_counted(group) for group in groups.values()]
-    return sorted(counted, key=lambda group: not any(fact.trained for fact in group))
+            by_name.setdefault((name, earlier[name, fact.origin.ranks]), []).append(fact)
+    counted = [_counted(scans) for scans in by_name.values()]
+    return sorted(counted, key=lambda scans: not any(fact.trained for fact in scans))
 
 
-def _counted(group: list[ScannedLoader]) -> list[ScannedLoader]:
-    whole = [fact for fact in group if fact.stands_in]
-    return [max(whole, key=lambda fact: fact.read)] if whole else group
+def _counted(scans: list[ScannedLoader]) -> list[ScannedLoader]:
+    whole = [fact for fact in scans if fact.stands_in]
+    return [max(whole, key=lambda fact: fact.read)] if whole else scans
 
 
 def scan_of(facts: list[ScannedLoader]) -> Scan | None:
     if not facts:
         return None
-    groups = by_loader(facts)
-    loaders = tuple(map(_loader_scan, groups))
+    per_loader = by_loader(facts)
+    loaders = tuple(map(_loader_scan, per_loader))
     return Scan(
         samples=sum(each.samples for each in loaders),
         total=_sum([each.total for each in loaders]),
         complete=bool(loaders) and all(each.ending == "whole" for each in loaders),
-        seconds=sum(max(fact.seconds for fact in group) for group in groups),
+        seconds=sum(max(fact.seconds for fact in scans) for scans in per_loader),
         loaders=loaders,
-        other_nodes=any(group[0].parts > len(group) for group in groups),
+        other_nodes=any(scans[0].parts > len(scans) for scans in per_loader),
     )
 
 
@@ -95,21 +95,23 @@ def _sum(numbers: list[int | None]) -> int | None:
     return None if None in numbers else sum(number or 0 for number in numbers)
 
 
-def _loader_scan(group: list[ScannedLoader]) -> LoaderScan:
-    loader = group[0].loader or Loader(dataset="")
+def _loader_scan(scans: list[ScannedLoader]) -> LoaderScan:
+    loader = scans[0].loader or Loader(dataset="")
     bad: dict[tuple[BadSampleKind, str, str], set[SampleId]] = {}
-    for flaw in (flaw for fact in group for flaw in fact.flaws if flaw.scene.guilty):
-        bad.setdefault((flaw.kind, dataset_of(flaw), flaw.field), set()).update(flaw.scene.guilty)
+    for group in (group for fact in scans for group in fact.flaws if group.scene.guilty):
+        bad.setdefault((group.kind, dataset_of(group), group.field), set()).update(
+            group.scene.guilty
+        )
     return LoaderScan(
         dataset=loader.dataset,
         file=loader.built.file if loader.built else None,
         line=loader.built.line if loader.built else None,
-        trained=any(fact.trained for fact in group),
-        samples=sum(fact.read for fact in group),
-        total=_sum([fact.total for fact in group]),
-        ending=next((fact.ending for fact in group if fact.ending != "whole"), "whole"),
-        ranks=len(group),
-        tested=tuple(dict.fromkeys(test for fact in group for test in fact.tested)),
+        trained=any(fact.trained for fact in scans),
+        samples=sum(fact.read for fact in scans),
+        total=_sum([fact.total for fact in scans]),
+        ending=next((fact.ending for fact in scans if fact.ending != "whole"), "whole"),
+        ranks=len(scans),
+        tested=tuple(dict.fromkeys(test for fact in scans for test in fact.tested)),
         bad=tuple(
             BadSamples(kind=kind, dataset=dataset, field=field, samples=in_order(samples))
             for (kind, dataset, field), samples in bad.items()
@@ -117,8 +119,8 @@ def _loader_scan(group: list[ScannedLoader]) -> LoaderScan:
     )
 
 
-def dataset_of(flaw: BadSampleGroup) -> str:
-    return flaw.scene.batch.loader.dataset if flaw.scene.batch else ""
+def dataset_of(group: BadSampleGroup) -> str:
+    return group.scene.batch.loader.dataset if group.scene.batch else ""
 
 
 def in_order(samples: set[SampleId]) -> tuple[SampleId, ...]:
@@ -136,8 +138,10 @@ def coverage(scan: Scan) -> str:
         parts = wording.listed(f"{_amount(each)} {_use(each)}" for each in scan.loaders)
         parts = parts if len(scan.loaders) <= MAX_LISTED else f"{len(scan.loaders)} loaders"
         read = f"{'all ' * scan.complete}{wording.count(scan.samples, 'sample')}{where} ({parts})"
-    short = dict.fromkeys(_ENDINGS[each.ending] for each in scan.loaders if each.ending != "whole")
-    read += "".join(f"; {why}" for why in short)
+    reasons = dict.fromkeys(
+        _ENDINGS[each.ending] for each in scan.loaders if each.ending != "whole"
+    )
+    read += "".join(f"; {why}" for why in reasons)
     if not scan.samples:
         return read
     learnt = {test for each in scan.loaders for test in each.tested}

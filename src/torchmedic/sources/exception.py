@@ -6,11 +6,7 @@ import io
 import sys
 import traceback
 
-import msgspec
-
 from torchmedic.model.evidence import Evidence
-from torchmedic.probe.schema.errors import Raised
-from torchmedic.probe.schema.record import to_json
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.text import read_log
 
@@ -20,7 +16,7 @@ def read_exception(error: BaseException, options: ReadOptions) -> Evidence:
     if "torch" in sys.modules and "Original Traceback" not in str(error):
         from torchmedic.probe.postmortem.report import describe
 
-        return Evidence([msgspec.json.decode(to_json(describe(error)), type=Raised)])
+        return Evidence([describe(error)])
     text = "".join(traceback.format_exception(error)).encode(errors="replace")
     if error.__traceback__ is None:
         text = b"Traceback (most recent call last):\n" + text

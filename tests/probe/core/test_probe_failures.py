@@ -88,11 +88,11 @@ SABOTAGE = """
 FORK_UNDER_LOCKS = """
     import _thread, gc, signal
     expected = train()
-    import _torchmedic_probe.postmortem.report as report
+    from _torchmedic_probe.postmortem.error_files import ErrorFiles
     from _torchmedic_probe.watchers.hangs.heartbeat import HeartbeatThread
     from _torchmedic_probe.watchers.waste.worker_pools import WorkerPools
 
-    locks = [report._busy]
+    locks = [ErrorFiles.current().lock]
     owners = (HeartbeatThread, WorkerPools)
     locks += [each._lock for each in gc.get_objects() if type(each) in owners]
     (held := _thread.allocate_lock()).acquire()

@@ -8,10 +8,11 @@ from typing import Any
 Path = tuple[Any, ...]  # keys and positions, from the outside in
 
 MAX_ITEMS = 32  # a longer list is data, not structure
-DEEPEST = 3
+MAX_DEPTH = 3
 
 
 def fields_of(data: Any, path: Path = ()) -> list[tuple[Path, Any]]:
+    """Each tensor or other leaf, with its path."""
     items: Any
     if isinstance(data, (list, tuple)):
         if not data or len(data) > MAX_ITEMS or (path and isinstance(data[0], (int, float, str))):
@@ -27,7 +28,7 @@ def fields_of(data: Any, path: Path = ()) -> list[tuple[Path, Any]]:
         return [(path, data)]
     found = []
     for key, item in items:
-        if hasattr(type(item), "shape") or len(path) >= DEEPEST:
+        if hasattr(type(item), "shape") or len(path) >= MAX_DEPTH:
             found.append(((*path, key), item))
         else:
             found += fields_of(item, (*path, key))

@@ -7,64 +7,64 @@ import os
 import signal
 import sys
 
-from torch.utils.data._utils import signal_handling
-
-from .session import current_session
+from . import events
+from .session import SessionState, current_session
 from .watcher import Watcher
 
 CRASH = "crash"
-
-_enable = faulthandler.enable
-_descriptor = -1
-_ours = True  # until the job enables faulthandler itself: then the stack goes where it asked
 
 
 def install(watcher: Watcher) -> None:
     # On Windows it also reports exceptions that native code handles itself.
     if sys.platform == "win32" or faulthandler.is_enabled() or _has_native_handler():
         return
-    _arm()
-    watcher.keep(_disarm)
-    watcher.at_end(_tidy)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=watcher.guard(_disarm))
-    watcher.wrap(signal_handling, "_set_worker_signal_handlers", before=_disarm, after=_arm)
-    watcher.wrap(faulthandler, "enable", after=_step_aside)
+    file = _CrashFile.current()
+    file.arm()
+    watcher.keep(file.disarm)
+    watcher.at_end(file.remove_if_empty)
+    watcher.subscribe(events.forked, file.disarm)  # a child's crash is not its parent's
+    watcher.subscribe(events.worker_starting, file.disarm)
+    watcher.subscribe(events.worker_started, file.arm)
+    watcher.wrap(faulthandler, "enable", after=file.leave_to_job)
 
 
-def _arm(*_: object) -> None:
-    """In a worker this goes on top of torch's handlers, which faulthandler calls in turn."""
-    global _descriptor
-    if _ours and (_descriptor := current_session().writer.open_in_place(CRASH).descriptor) >= 0:
-        _enable(_descriptor, all_threads=False)
+class _CrashFile(SessionState):
+    def __init__(self) -> None:
+        self.enable = faulthandler.enable  # before it is wrapped
+        self.descriptor = -1
+        self.is_ours = True  # until the job enables faulthandler: the stack goes where it asked
+        self._writer = current_session().writer
+
+    def arm(self) -> None:
+        """In a worker this goes on top of torch's handlers, which faulthandler calls in turn."""
+        if self.is_ours:
+            self.descriptor = self._writer.open_in_place(CRASH).descriptor
+            if self.descriptor >= 0:
+                self.enable(self.descriptor, all_threads=False)
+
+    def disarm(self) -> None:
+        if self.is_ours:
+            faulthandler.disable()
+
+    def leave_to_job(self, *_: object) -> None:
+        self.is_ours = False
+
+    def remove_if_empty(self) -> None:
+        if not self._writer.read(CRASH, os.getpid(), size=1):
+            self._writer.remove(CRASH)
 
 
 def arm_in_fork() -> None:
-    """For a forked child that trains, if its parent's crashes are recorded."""
-    if _descriptor >= 0 and not faulthandler.is_enabled():
-        _arm()
+    """Record the crashes of a forked child that trains, if its parent's are recorded."""
+    if _CrashFile.current().descriptor >= 0 and not faulthandler.is_enabled():
+        _CrashFile.current().arm()
 
 
 def cover_all_threads() -> None:
-    """For a rank: gloo aborts in a thread of its own, which has no Python stack."""
-    if _ours and _descriptor >= 0 and faulthandler.is_enabled():
-        _enable(_descriptor, all_threads=True)
-
-
-def _disarm(*_: object) -> None:
-    """A child's crash must not be written down as its parent's."""
-    if _ours:
-        faulthandler.disable()
-
-
-def _step_aside(*_: object) -> None:
-    global _ours
-    _ours = False
-
-
-def _tidy() -> None:
-    if not current_session().writer.read(CRASH, os.getpid(), size=1):
-        current_session().writer.remove(CRASH)
+    """A rank needs this: gloo aborts in a thread of its own, which has no Python stack."""
+    file = _CrashFile.current()
+    if file.is_ours and file.descriptor >= 0 and faulthandler.is_enabled():
+        file.enable(file.descriptor, all_threads=True)
 
 
 def _has_native_handler() -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 
 
 class _ThisThread:
-    """Stands where a filter has its pattern for the message."""
+    """Takes the place of a filter's message pattern, and matches any warning of one thread."""
 
     def __init__(self) -> None:
         self._thread = get_ident()

@@ -9,47 +9,52 @@ import json
 import sys
 from collections.abc import Iterator
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import Subset, get_worker_info
 from torch.utils.data._utils import fetch
 
+from . import events
+from .events import Args
 from .loader_state import LoaderState
-from .session import current_session
+from .probe_frames import calling_frame
+from .session import SessionState, current_session
 from .side_table import SideTable
 from .watcher import Watcher
 from .writer import InPlaceFile
 
-# A worker's trail: its state, then its CPU limit, then the keys of its latest batches.
+if TYPE_CHECKING:
+    from ..schema.error_context import LoadStage
+
+# A worker's status: its stage and index, then its CPU limit, then the keys of its latest batches.
 STATUS_FILE = "trail"
 KEYS_AT, KEY_SLOT_BYTES, KEY_SLOTS = 64, 16384, 16
 IDLE, LOADING, COLLATING = b"i", b"s", b"c"
+_STAGES: dict[bytes, LoadStage] = {LOADING: "sample", COLLATING: "collate"}
 UNKNOWN = -1
 # The stages that may follow `to_tuple` and still leave its samples in their order.
 _KEEP_ORDER = {"_map", "_map_tuple", "_batched"}
-
-Args = tuple[Any, ...]
 
 
 class Cursor:
     """Where one fetcher stands."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, status: InPlaceFile | None) -> None:
         self.row: int | None = None  # within the batch
         self.batches = 0  # finished
-        self.trail = _open_trail() if get_worker_info() else None
+        self.status = status  # only in a worker
         self.one_by_one = loads_one_by_one(dataset)
-        self.keyed = _to_tuple_keeps_order(dataset)
-        self.stream_batch = _stream_batch_size(dataset) if self.keyed else None
+        self.has_keys = _to_tuple_keeps_order(dataset)
+        self.stream_batch = _stream_batch_size(dataset) if self.has_keys else None
         self.read_ahead: list[str] = []  # keys that belong to the next batch
 
     def mark(self, stage: bytes, index: Any = UNKNOWN) -> None:
-        if self.trail:
+        if self.status:
             whole = type(index) is int or isinstance(index, Integral)
-            self.trail.write(b"%b %29d\n" % (stage, index if whole else UNKNOWN))
+            self.status.write(b"%b %29d\n" % (stage, index if whole else UNKNOWN))
 
 
-class _Followed(list[Any]):
+class _TrackedIndices(list[Any]):
     """A batch's indices that note which of them is being read. Only torch's own code sees it."""
 
     __slots__ = ("cursor",)
@@ -58,115 +63,106 @@ class _Followed(list[Any]):
     def __iter__(self) -> Iterator[Any]:
         cursor = self.cursor
         for cursor.row, index in enumerate(super().__iter__()):
-            if cursor.trail:
+            if cursor.status:
                 cursor.mark(LOADING, index)
             yield index
         cursor.mark(COLLATING)
 
 
-cursors: SideTable[Cursor] = SideTable()
-_keys: list[str] = []  # those that `to_tuple` has dropped during this fetch
-_trail: InPlaceFile | None = None
-_watching_keys = False
-
-
 def install(watcher: Watcher) -> None:
-    def constructed(args: Args, _: None) -> None:
-        global _watching_keys
-        if get_worker_info() and _trail is None:  # elsewhere the traceback shows the index
+    SampleCursors.current().install(watcher)
+
+
+class SampleCursors(SessionState):
+    def __init__(self) -> None:
+        self.by_fetcher: SideTable[Cursor] = SideTable()
+        self.keys: list[str] = []  # those that `to_tuple` has dropped in this process's last fetch
+        self._status: InPlaceFile | None = None
+        self._watches_keys = False
+
+    def install(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        watcher.subscribe(events.fetcher_built, self._fetcher_built)
+        streaming = fetch._IterableDatasetFetcher
+        watcher.wrap(streaming, "fetch", before=self._fetching_next, after=self._fetched)
+
+    def _fetcher_built(self, fetcher: Any) -> None:
+        watcher = self._watcher
+        if get_worker_info() and self._status is None:  # elsewhere the traceback shows the index
             mapped = fetch._MapDatasetFetcher
-            watcher.wrap(mapped, "fetch", before=_fetching_indices, after=_fetched)
-        cursor = Cursor(args[0].dataset)
-        cursors.put(args[0], cursor)
-        if cursor.keyed and not _watching_keys:
-            _watching_keys = True
-            watcher.wrap(sys.modules["webdataset.filters"], "getfirst", after=_key_read)
+            watcher.wrap(mapped, "fetch", before=self._fetching_indices, after=self._fetched)
+            self._status = watcher.session.writer.open_in_place(STATUS_FILE)
+            self._status.write(b"%b %29d\n%d\n" % (IDLE, UNKNOWN, _cpu_limit()))
+        self.by_fetcher.put(fetcher, cursor := Cursor(fetcher.dataset, self._status))
+        if cursor.has_keys and not self._watches_keys:
+            self._watches_keys = True
+            watcher.wrap(sys.modules["webdataset.filters"], "getfirst", after=self._key_read)
 
-    watcher.wrap(fetch._BaseDatasetFetcher, "__init__", after=constructed)
-    watcher.wrap(fetch._IterableDatasetFetcher, "fetch", before=_fetching_next, after=_fetched)
+    def _fetching_indices(self, args: Args, _: object) -> Args | None:
+        fetcher, indices = args
+        if (cursor := self.by_fetcher.get(fetcher)) is None:
+            return None
+        cursor.row = None
+        if not (fetcher.auto_collation and cursor.one_by_one and type(indices) is list):
+            cursor.mark(LOADING, indices)
+            return None
+        tracked = _TrackedIndices(indices)
+        tracked.cursor = cursor
+        return fetcher, tracked
 
+    def _fetching_next(self, args: Args, _: object) -> None:
+        self.keys.clear()
+        if cursor := self.by_fetcher.get(args[0]):
+            self.keys += cursor.read_ahead
+            cursor.mark(LOADING)
 
-def _fetching_indices(args: Args, _: object) -> Args | None:
-    fetcher, indices = args
-    if (cursor := cursors.get(fetcher)) is None:
-        return None
-    cursor.row = None
-    if not (fetcher.auto_collation and cursor.one_by_one and type(indices) is list):
-        cursor.mark(LOADING, indices)
-        return None
-    followed = _Followed(indices)
-    followed.cursor = cursor
-    return fetcher, followed
+    def _fetched(self, args: Args, _: object) -> None:
+        if (cursor := self.by_fetcher.get(args[0])) is None:
+            return
+        keys = self.keys
+        if cursor.status:
+            cursor.mark(IDLE)
+        if size := cursor.stream_batch:
+            # `batched` hands on a batch only once it has read the first sample of the next.
+            cursor.read_ahead = keys[-1:] if len(keys) > size else []
+            del keys[size if len(keys) <= size + 1 and not args[0].auto_collation else 0 :]
+        if not cursor.has_keys:
+            keys.clear()
+        elif cursor.status and len(line := json.dumps([cursor.batches, keys])) < KEY_SLOT_BYTES:
+            cursor.status.write(line.encode() + b"\n", _key_slot(cursor.batches))
+        cursor.batches += 1
 
-
-def _fetching_next(args: Args, _: object) -> None:
-    _keys.clear()
-    if cursor := cursors.get(args[0]):
-        _keys.extend(cursor.read_ahead)
-        cursor.mark(LOADING)
-
-
-def _fetched(args: Args, _: object) -> None:
-    if (cursor := cursors.get(args[0])) is None:
-        return
-    if cursor.trail:
-        cursor.mark(IDLE)
-    if size := cursor.stream_batch:
-        # `batched` hands on a batch only once it has read the first sample of the next.
-        cursor.read_ahead = _keys[-1:] if len(_keys) > size else []
-        del _keys[size if len(_keys) <= size + 1 and not args[0].auto_collation else 0 :]
-    if not cursor.keyed:
-        _keys.clear()
-    elif cursor.trail and len(line := json.dumps([cursor.batches, _keys])) < KEY_SLOT_BYTES:
-        cursor.trail.write(line.encode() + b"\n", _key_slot(cursor.batches))
-    cursor.batches += 1
-
-
-def _key_read(args: Args, _: object) -> None:
-    callers = (sys._getframe(2).f_code.co_name, sys._getframe(3).f_code.co_name)
-    if "_to_tuple" in callers and len(_keys) < KEY_SLOT_BYTES:
-        key = str(args[0].get("__key__"))
-        if not _keys or _keys[-1] != key:  # it is called for each field
-            _keys.append(key)
+    def _key_read(self, args: Args, _: object) -> None:
+        caller = calling_frame()  # before Python 3.12 a comprehension has a frame of its own
+        names = (frame.f_code.co_name for frame in (caller, caller and caller.f_back) if frame)
+        if "_to_tuple" in names and len(self.keys) < KEY_SLOT_BYTES:
+            key = str(args[0].get("__key__"))
+            if self.keys[-1:] != [key]:  # it is called for each field
+                self.keys.append(key)
 
 
-def keys_just_read() -> list[str]:
-    """Those of the batch that this process has just fetched."""
-    return list(_keys)
-
-
-def keys_of_latest(feed: LoaderState, number: int) -> list[str] | None:
+def keys_of_latest(loader: LoaderState, number: int) -> list[str] | None:
     """The keys of the batch that is being delivered, which has this number among its worker's."""
-    if not feed.workers:
-        return keys_just_read() or None
-    if feed.worker is None or "webdataset" not in sys.modules:
+    if not loader.workers:
+        return list(SampleCursors.current().keys) or None
+    if loader.worker is None or "webdataset" not in sys.modules:
         return None
-    slot = current_session().writer.read(
-        STATUS_FILE, feed.pids[feed.worker], _key_slot(number), KEY_SLOT_BYTES
-    )
-    line = slot.partition(b"\n")[0]
+    pid, writer = loader.pids[loader.worker], current_session().writer
+    line = writer.read(STATUS_FILE, pid, _key_slot(number), KEY_SLOT_BYTES).partition(b"\n")[0]
     return json.loads(line)[1] if line.startswith(b"[%d," % number) else None
 
 
-def last_state(pid: int) -> tuple[bytes, int | None, int | None] | None:
+def worker_status(pid: int) -> tuple[LoadStage, int | None, int | None] | None:
     """A worker's stage, the index that it was loading, and its CPU limit in seconds."""
     words = current_session().writer.read(STATUS_FILE, pid, 0, KEYS_AT).strip(b"\0").split()
     if len(words) != 3:
         return None
     index, limit = (None if int(word) == UNKNOWN else int(word) for word in words[1:])
-    return words[0], index, limit
+    return _STAGES.get(words[0], "idle"), index, limit
 
 
 def _key_slot(batch: int) -> int:
     return KEYS_AT + batch % KEY_SLOTS * KEY_SLOT_BYTES
-
-
-def _open_trail() -> InPlaceFile:
-    global _trail
-    if _trail is None:
-        _trail = current_session().writer.open_in_place(STATUS_FILE)
-        _trail.write(b"%b %29d\n%d\n" % (IDLE, UNKNOWN, _cpu_limit()))
-    return _trail
 
 
 def _cpu_limit() -> int:

@@ -33,4 +33,5 @@ class TrainingLoops(SessionState):
         self._current.clear()
 
     def cut_short(self) -> None:
+        """An error has ended the training, so it will not count as finished."""
         self._current.clear()

@@ -17,14 +17,13 @@ from ..core.loader_state import LoaderState
 from ..core.own_code import frame_at
 from ..core.recent_batches import BatchRecord, Field, RecentBatches
 from ..schema.base import Value
-from ..schema.error_context import Batch, Loader
+from ..schema.error_context import Batch, Loader, SampleId
 from . import source
 from .dataset_wrappers import wrapped
 from .tensors import dtype_name, is_tensor
 
-SampleId = Any  # an index or a key
 MAX_LISTED = 64
-FEWEST_FOR_USUAL = 2  # earlier batches
+MIN_EARLIER_BATCHES = 2  # to call a shape the usual one
 MAX_WRAPPERS = 8
 _PURE_CALLS = {"len", "__len__", "super", "size", "keys", "int", "min", "max", "sum", "ceil"}
 
@@ -47,47 +46,49 @@ def underlying(dataset: Any, index: Any) -> tuple[Any, Any, str]:
     return dataset, index, part
 
 
-def sample_ids(feed: LoaderState, indices: list[Any], beside: Any = None) -> list[SampleId]:
+def sample_ids(loader: LoaderState, indices: list[Any], beside: Any = None) -> list[SampleId]:
     """With `beside`, only those in its part of a ConcatDataset: each part counts from 0."""
-    if (held := feed.source()) is None:
+    if (held := loader.source()) is None:
         return []  # they may have been a Subset's
     found = [underlying(held[0], index) for index in indices[:MAX_LISTED]]
     if beside is not None:
-        home = underlying(held[0], beside)[0]
-        found = [each for each in found if each[0] is home]
+        holder = underlying(held[0], beside)[0]
+        found = [each for each in found if each[0] is holder]
     return [index if isinstance(index, int) else str(index) for _, index, _ in found]
 
 
 def load(dataset: Any, index: Any) -> Any:
-    """This runs the job's code, so it is for a child process."""
+    """Loads one sample. This runs the job's code, so call it only in a child process."""
     holder, inner, _ = underlying(dataset, index)
     if getattr(type(holder), "__getitem__", None) is Dataset.__getitem__:
         return holder.__getitems__([inner])[0]
     return dataset[index]
 
 
-def positions(feed: LoaderState, worker: int | None, batch: int, rows: list[int]) -> list[SampleId]:
+def positions(
+    loader: LoaderState, worker: int | None, batch: int, rows: list[int]
+) -> list[SampleId]:
     """An iterable dataset's samples, by their places in this epoch's stream."""
-    size = feed.batch_size if feed.batched else 1
-    if size is None or (feed.workers > 1 and worker is None):
+    size = loader.batch_size if loader.batched else 1
+    if size is None or (loader.workers > 1 and worker is None):
         return []
     numbers = (batch * size + row for row in rows)
-    return [f"worker {worker} #{number}" if feed.workers > 1 else number for number in numbers]
+    return [f"worker {worker} #{number}" if loader.workers > 1 else number for number in numbers]
 
 
-def indices_of(feed: LoaderState, ordered: Any) -> list[Any]:
-    """One for each sample of a batch."""
-    if ordered is None or feed.iterable:
+def indices_of(loader: LoaderState, ordered: Any) -> list[Any]:
+    """One index for each sample, from what the sampler gave for a batch."""
+    if ordered is None or loader.iterable:
         return []
-    if feed.batched:
+    if loader.batched:
         return list(ordered) if hasattr(ordered, "__len__") else []
     return [ordered] if isinstance(ordered, (Integral, str)) else []
 
 
-def length(feed: LoaderState) -> int | None:
-    """None where asking for it might change something."""
-    held = feed.source()
-    return _length(feed) if held and _has_plain_length(held[0]) else None
+def length(loader: LoaderState) -> int | None:
+    """The dataset's length, or None where asking for it might change something."""
+    held = loader.source()
+    return _length(loader) if held and _has_plain_length(held[0]) else None
 
 
 def _has_plain_length(thing: Any, depth: int = 0) -> bool:
@@ -111,59 +112,59 @@ def _has_plain_length(thing: Any, depth: int = 0) -> bool:
     return True
 
 
-def _length(feed: LoaderState) -> int | None:
-    held = None if feed.iterable else feed.source()
+def _length(loader: LoaderState) -> int | None:
+    held = None if loader.iterable else loader.source()
     try:
         return len(held[0]) if held else None
     except Exception:  # with a sampler of its own, a job need never ask for it
         return None
 
 
-def spread(feed: LoaderState, most: int) -> list[int]:
+def spread(loader: LoaderState, count: int) -> list[int]:
     """Indices from all over the dataset. This runs the job's code, so it is for a child process."""
-    size = _length(feed) or 0
-    indices = list(range(size)) if size <= most else [n * size // most for n in range(most)]
+    size = _length(loader) or 0
+    indices = list(range(size)) if size <= count else [n * size // count for n in range(count)]
     # Datasets are often sorted by class, and time may run out before the end.
     random.Random(0).shuffle(indices)
     return indices
 
 
-def first_index(feed: LoaderState) -> int | None:
-    return 0 if length(feed) else None
+def first_index(loader: LoaderState) -> int | None:
+    return 0 if length(loader) else None
 
 
-def loader_record(feed: LoaderState, index: Any) -> Loader:
-    """It names the dataset that holds this index."""
-    held = feed.source()
+def loader_record(loader: LoaderState, index: Any) -> Loader:
+    """Describes a loader, under the name of the inner dataset that holds this index."""
+    held = loader.source()
     dataset, _, part = underlying(held[0], index) if held else (None, None, "")
-    reader = "__iter__" if feed.iterable else "__getitem__"
+    reader = "__iter__" if loader.iterable else "__getitem__"
     getter = source.defined_at(inspect.getattr_static(type(dataset), reader, None))
     return Loader(
         dataset=type(dataset).__name__ + part if held else "dataset",
-        iterable=feed.iterable,
-        length=length(feed),
-        batch_size=feed.batch_size,
-        drop_last=feed.drop_last,
-        workers=feed.workers,
-        built=frame_at(feed.built),
+        iterable=loader.iterable,
+        length=length(loader),
+        batch_size=loader.batch_size,
+        drop_last=loader.drop_last,
+        workers=loader.workers,
+        built=frame_at(loader.built),
         getter=frame_at(getter and getter._replace(function=reader)),
     )
 
 
-def batch_record(delivery: BatchRecord, about: Any = None) -> Batch:
+def batch_record(batch: BatchRecord, about: Any = None) -> Batch:
     """`about` is the index whose dataset is named."""
-    indices = indices_of(delivery.loader, delivery.indices)
-    fields = delivery.fields
-    rows = fields[0].shape[0] if fields and fields[0].shape and delivery.loader.batched else None
+    indices = indices_of(batch.loader, batch.indices)
+    fields = batch.fields
+    rows = fields[0].shape[0] if fields and fields[0].shape and batch.loader.batched else None
     about = next(iter(indices), None) if about is None else about
-    keys = (delivery.keys or [])[:MAX_LISTED]
+    keys = (batch.keys or [])[:MAX_LISTED]
     return Batch(
-        loader=loader_record(delivery.loader, about),
-        number=delivery.number,
+        loader=loader_record(batch.loader, about),
+        number=batch.number,
         size=len(indices) or rows,
-        samples=tuple(keys or sample_ids(delivery.loader, indices, beside=about)),
+        samples=tuple(keys or sample_ids(batch.loader, indices, beside=about)),
         fields=tuple(map(_field_record, fields)),
-        usual=tuple(map(_field_record, _usual_fields(delivery))),
+        usual=tuple(map(_field_record, _usual_fields(batch))),
     )
 
 
@@ -172,12 +173,16 @@ def _field_record(field: Field) -> Value:
     return Value(name=name, shape=tuple(field.shape), dtype=dtype)
 
 
-def _usual_fields(delivery: BatchRecord) -> Iterator[Field]:
+def _usual_fields(batch: BatchRecord) -> Iterator[Field]:
     """The fields whose samples had one shape in the batches before, and have another now."""
     recent = RecentBatches.current().newest_first()
-    before = recent[recent.index(delivery) + 1 :] if delivery in recent else []
-    for field in delivery.fields:
+    before = recent[recent.index(batch) + 1 :] if batch in recent else []
+    for field in batch.fields:
         earlier = [f for each in before for f in each.fields if f.path == field.path]
         shapes = {f.shape[1:] for f in earlier}
-        if len(earlier) >= FEWEST_FOR_USUAL and len(shapes) == 1 and field.shape[1:] not in shapes:
+        if (
+            len(earlier) >= MIN_EARLIER_BATCHES
+            and len(shapes) == 1
+            and field.shape[1:] not in shapes
+        ):
             yield earlier[0]

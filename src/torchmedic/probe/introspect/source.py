@@ -5,20 +5,44 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
 from ..core.own_code import Site, is_own_file
 from ..core.quiet_warnings import no_warnings
+from ..core.session import SessionState
 
 MISSING: Any = object()
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+LOOPS = (ast.For, ast.While)
 _KEEP_VALUES = {"long", "to", "cpu", "view", "reshape", "flatten", "squeeze", "unsqueeze"}
 
 
-@functools.lru_cache(maxsize=16)
+class _ParsedFiles(SessionState):
+    def __init__(self) -> None:
+        self.tree = functools.lru_cache(maxsize=16)(_parse)
+        self.nesting = functools.lru_cache(maxsize=256)(_find_nesting)
+
+
 def tree(file: str) -> ast.Module:
+    return _ParsedFiles.current().tree(file)
+
+
+def nesting(file: str, line: int) -> list[ast.AST]:
+    """The module, then each statement around the line, from the outside in."""
+    return _ParsedFiles.current().nesting(file, line)
+
+
+def nesting_in_scope(file: str, line: int) -> list[ast.AST]:
+    """The innermost function, class or module, then each of its statements around the line."""
+    around = nesting(file, line)
+    return around[
+        max((n for n, node in enumerate(around) if isinstance(node, SCOPES)), default=0) :
+    ]
+
+
+def _parse(file: str) -> ast.Module:
     try:
         with no_warnings():
             return ast.parse("".join(linecache.getlines(file)))
@@ -26,11 +50,9 @@ def tree(file: str) -> ast.Module:
         return ast.Module([], [])
 
 
-@functools.lru_cache(maxsize=256)
-def nesting(file: str, line: int) -> list[ast.AST]:
-    """The module, then each statement around the line, from the outside in."""
+def _find_nesting(file: str, line: int) -> list[ast.AST]:
     around: list[ast.AST] = [tree(file)]
-    while inner := next((s for s in _children(around[-1]) if _covers(s, line)), None):
+    while inner := next((s for s in _children(around[-1]) if spans([s], line)), None):
         around.append(inner)
     return around
 
@@ -63,8 +85,16 @@ def _children(node: ast.AST) -> Iterator[ast.stmt]:
             yield from _children(child)
 
 
-def _covers(statement: ast.stmt, line: int) -> bool:
-    return statement.lineno <= line <= (statement.end_lineno or statement.lineno)
+def last_line(node: ast.stmt | ast.expr) -> int:
+    return node.end_lineno or node.lineno
+
+
+def spans(block: Sequence[ast.stmt | ast.expr], line: int) -> bool:
+    return bool(block) and block[0].lineno <= line <= last_line(block[-1])
+
+
+def contains(block: Sequence[ast.stmt], *kinds: type[ast.AST]) -> bool:
+    return any(isinstance(node, kinds) for statement in block for node in ast.walk(statement))
 
 
 def statements(scope: ast.AST) -> Iterator[ast.stmt]:
@@ -84,11 +114,18 @@ def expressions(statement: ast.AST) -> Iterator[ast.expr]:
             yield child.context_expr
 
 
+def nodes(statement: ast.AST) -> Iterator[ast.AST]:
+    """Every node in a statement's own expressions."""
+    return (node for part in expressions(statement) for node in ast.walk(part))
+
+
+def calls(statement: ast.AST) -> Iterator[ast.Call]:
+    return (node for node in nodes(statement) if isinstance(node, ast.Call))
+
+
 def references(node: ast.AST) -> Iterator[ast.expr]:
     """Each name, attribute and constant subscript that is read, longest first."""
-    if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)) and isinstance(
-        node.ctx, ast.Load
-    ):
+    if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)) and type(node.ctx) is ast.Load:
         yield node
     for child in ast.iter_child_nodes(node):
         yield from references(child)
@@ -111,15 +148,15 @@ def without_casts(node: ast.expr) -> ast.expr:
 
 def indexed(statement: ast.AST) -> set[str]:
     """What a statement subscripts with something that is computed."""
-    nodes = (node for part in expressions(statement) for node in ast.walk(part))
     return {
         ast.unparse(node.value)
-        for node in nodes
+        for node in nodes(statement)
         if isinstance(node, ast.Subscript) and isinstance(node.slice, (ast.Name, ast.Attribute))
     }
 
 
 def look_up(node: ast.AST, names: Mapping[str, Any]) -> Any:
+    """The value of a constant, name, attribute or constant subscript, or else MISSING."""
     if isinstance(node, ast.Constant):
         return node.value
     if isinstance(node, ast.Name):

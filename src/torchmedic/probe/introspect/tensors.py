@@ -37,11 +37,10 @@ def dtype_name(dtype: object) -> str:
 
 
 def value(name: str, thing: Any) -> Value | None:
+    """Describes a tensor or a NumPy array. Anything else gives None."""
     if type(thing).__module__ == "numpy" and type(thing).__name__ == "ndarray":
         return Value(name=name, shape=tuple(thing.shape), dtype=thing.dtype.name)
-    if not is_tensor(thing):
-        return None
-    if torch.nn.parameter.is_lazy(thing):
+    if not is_tensor(thing) or torch.nn.parameter.is_lazy(thing):
         return None
     try:
         with torch._C.DisableTorchFunctionSubclass():  # a subclass may answer with a collective
@@ -68,11 +67,14 @@ def values(named: Any) -> tuple[Value, ...]:
     return tuple(found for name, thing in named if (found := value(name, thing)))[:MAX_VALUES]
 
 
+def rounded(number: float) -> float:
+    """A float is cut to the digits that float32 has."""
+    return int(number) if isinstance(number, int) else float(f"{number:.7g}")
+
+
 def plain(number: float) -> float | str:
-    """JSON has no NaN, and a float32 printed in full is noise."""
-    if isinstance(number, int):
-        return int(number)
-    return float(f"{number:.7g}") if math.isfinite(number) else str(number)
+    """The number as JSON can hold it: NaN and the infinities become text."""
+    return rounded(number) if isinstance(number, int) or math.isfinite(number) else str(number)
 
 
 def on_host(thing: Any) -> Any:

@@ -1,7 +1,4 @@
-"""Examines an exception. Loaded only after one, so its cost is never a healthy job's.
-
-Its records are plain data in the shape of `model.raised.Raised` and `model.scene.Scene`.
-"""
+"""Examines an exception. Only `recorder` is loaded before there is one."""
 
 from typing import Any
 

@@ -63,22 +63,21 @@ def _detach_shared_memory() -> bool:
             shared.append((end - start, start, "".join(name)))
     room, all_copied = MAX_COPIED_BYTES, True
     for size, start, file in sorted(shared):
-        is_device = file.startswith(("/dev/", "anon_inode")) and not file.startswith(
-            _MEMORY_DEVICES
-        )
+        in_memory = file.startswith(_MEMORY_DEVICES)
+        is_device = file.startswith(("/dev/", "anon_inode")) and not in_memory
         if is_device or size > room:
-            _call("mprotect", start, size, _PROT_NONE if is_device else mmap.PROT_READ)
+            _call_libc("mprotect", start, size, _PROT_NONE if is_device else mmap.PROT_READ)
             all_copied = False
         else:
             room -= size
             access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-            copy = _call("mmap", 0, size, access, flags, -1, 0)
+            copy = _call_libc("mmap", 0, size, access, flags, -1, 0)
             ctypes.memmove(copy, start, size)
-            _call("mremap", copy, size, size, _MREMAP_TO_ADDRESS, start)
+            _call_libc("mremap", copy, size, size, _MREMAP_TO_ADDRESS, start)
     return all_copied
 
 
-def _call(name: str, *arguments: int) -> int:
+def _call_libc(name: str, *arguments: int) -> int:
     function = getattr(ctypes.CDLL(None, use_errno=True), name)
     function.restype = ctypes.c_int if name == "mprotect" else ctypes.c_long
     result: int = function(*map(ctypes.c_long, arguments))

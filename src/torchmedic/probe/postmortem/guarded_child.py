@@ -13,36 +13,44 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import torch
 
-from .. import disabled
 from ..core.quiet_warnings import no_warnings
+from ..core.session import current_session
+from ..schema.base import Frame
 from ..schema.record import to_json
-from . import Record, confinement, seccomp
+from . import confinement, seccomp
 from .stack import dumped_frames
 
 MAX_GROWTH = 2 << 30  # bytes; a sample that got a worker killed must not get the machine killed
 POLL_SECONDS = 0.02
 DUMP_SECONDS = 0.3
+STUCK_FACTOR = 50  # a sample that is less slow than this only shows a slow dataset
 _ANSWER = "\x1e"  # sets our lines apart from faulthandler's
 _CONFINED, _ALL_COPIED, _END = b"\x02", b"\x03", b"\x04"
 
+# "blocked" says nothing about the work: the child could not be confined, or that stopped it.
+ChildEnding = Literal["finishes", "dies", "hangs", "grows", "blocked"]
 
-class Outcome(NamedTuple):
+
+class ChildOutcome(NamedTuple):
     answers: list[Any]
-    # "finishes", "dies", "hangs", "grows" or "blocked". The last says nothing about the work:
-    # the child could not be confined, or its confinement stopped it.
-    ending: str
-    frames: list[Record]  # where it stood, unless it finished
+    ending: ChildEnding
+    frames: tuple[Frame, ...] = ()  # where it stood, unless it finished
 
 
-def available() -> bool:
-    return seccomp.is_supported() and "reload" not in disabled(os.environ)
+def is_available() -> bool:
+    return seccomp.is_supported() and "reload" not in current_session().settings.disabled
 
 
-def in_child(work: Callable[[], Iterator[Any]], seconds: float) -> Outcome:
+def is_stuck(seconds: float, usual_seconds: float) -> bool:
+    """Whether a sample that has been loading for so long is at fault, and not just slow."""
+    return seconds > STUCK_FACTOR * usual_seconds
+
+
+def in_child(work: Callable[[], Iterator[Any]], seconds: float) -> ChildOutcome:
     """Collects what `work` yields, up to where it ends or is stopped."""
     reader, writer = os.pipe()
     with no_warnings(), no_child_signals(), no_collection():  # Python warns of a fork with threads
@@ -51,9 +59,9 @@ def in_child(work: Callable[[], Iterator[Any]], seconds: float) -> Outcome:
         except (OSError, RuntimeError):  # no memory, or the interpreter is shutting down
             os.close(reader)
             os.close(writer)
-            return Outcome([], "blocked", [])
+            return ChildOutcome([], "blocked")
         if pid == 0:
-            _serve(work, writer)
+            _run_confined(work, writer)
         os.close(writer)
         try:
             text, ending = _collect(pid, reader, seconds)
@@ -68,8 +76,8 @@ def in_child(work: Callable[[], Iterator[Any]], seconds: float) -> Outcome:
         own_fault = status != -signal.SIGSEGV or text.startswith(_CONFINED + _ALL_COPIED)
         ending = "dies" if own_fault and status not in (None, -signal.SIGSYS) else "blocked"
     if ending == "blocked" or not text.startswith(_CONFINED):
-        return Outcome(answers, "blocked", [])
-    return Outcome(answers, ending, dumped_frames("\n".join(lines)))
+        return ChildOutcome(answers, "blocked")
+    return ChildOutcome(answers, ending, dumped_frames("\n".join(lines)))
 
 
 def _reap(pid: int) -> int | None:
@@ -105,10 +113,11 @@ def no_child_signals() -> Iterator[None]:
             signal.signal(signal.SIGCHLD, handler)
 
 
-def _collect(pid: int, reader: int, seconds: float) -> tuple[bytes, str]:
-    text, ending = bytearray(), "finishes"
+def _collect(pid: int, reader: int, seconds: float) -> tuple[bytes, ChildEnding]:
+    text = bytearray()
+    ending: ChildEnding = "finishes"
     deadline = time.monotonic() + seconds
-    most = _resident(os.getpid()) + MAX_GROWTH
+    max_bytes = _resident_bytes(os.getpid()) + MAX_GROWTH
     waiting = select.poll()
     waiting.register(reader, select.POLLIN)
     while True:
@@ -119,12 +128,12 @@ def _collect(pid: int, reader: int, seconds: float) -> tuple[bytes, str]:
         late = time.monotonic() > deadline
         if ending != "finishes" and late:
             return bytes(text), ending
-        if ending == "finishes" and (late or _resident(pid) > most):
+        if ending == "finishes" and (late or _resident_bytes(pid) > max_bytes):
             ending, deadline = "hangs" if late else "grows", time.monotonic() + DUMP_SECONDS
             os.kill(pid, signal.SIGUSR2)  # it writes its stack and dies
 
 
-def _resident(pid: int) -> int:
+def _resident_bytes(pid: int) -> int:
     try:
         with open(f"/proc/{pid}/statm") as figures:
             return int(figures.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
@@ -132,7 +141,7 @@ def _resident(pid: int) -> int:
         return 0
 
 
-def _serve(work: Callable[[], Iterator[Any]], writer: int) -> NoReturn:
+def _run_confined(work: Callable[[], Iterator[Any]], writer: int) -> NoReturn:
     try:
         import resource
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections import deque
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..core.batch_fields import field_name, fields_of
-from ..core.modules import Modules
-from ..core.own_code import frame_at
 from ..introspect import source
+from ..introspect.module_tree import ModuleTree, named_modules, own_parameters
 from ..introspect.tensors import is_tensor, values
-from . import Record
-from .stack import Level, Stack
+from ..schema.base import Layer
+from .stack import Stack, StackFrame
 
 MAX_EMPTY = 8
 MAX_GRAPH_NODES = 40  # the output layer is a few views and activations away from the loss
@@ -27,39 +27,38 @@ def _is_module(thing: object) -> bool:
 class Models:
     def __init__(self, stack: Stack) -> None:
         calls = stack.within("torch.nn.modules.module", "_call_impl")
-        self._calls = [level for level in calls if _is_module(level.locals.get("self"))]
-        self.called: list[nn.Module] = [level.locals["self"] for level in self._calls]
-        self.paths: dict[int, str] = {}
-        self.modules: list[nn.Module] = []
-        # A module in several models gets its path in the largest.
-        for named in sorted(map(_named_modules, _in_reach(stack)), key=len, reverse=True):
-            for path, module in named:
-                if id(module) not in self.paths:
-                    self.paths[id(module)] = path
-                    self.modules.append(module)
+        self._calls = [frame for frame in calls if _is_module(frame.locals.get("self"))]
+        self.called: list[nn.Module] = [frame.locals["self"] for frame in self._calls]
+        roots = _in_reach(stack)
+        self._tree = ModuleTree(roots)
+        self.modules: list[nn.Module] = self._tree.modules()
+        # Unlike the tree's, these paths include DDP's `module.`. The largest model's path wins.
+        models = sorted((list(nn.Module.named_modules(root)) for root in roots[::-1]), key=len)
+        self._paths: dict[int, str] = {id(m): path for model in models for path, m in model}
 
-    def layer(self, module: nn.Module, call: Level | None = None) -> Record:
-        return {
-            "path": self.paths.get(id(module), ""),
-            "kind": type(module).__name__,
-            "arguments": _arguments(module),
-            "built": frame_at(Modules.current().built.get(module)),
-            "parameters": values(own_parameters(module).items()),
-            "inputs": values(_inputs(module, call)) if call else [],
-        }
+    def layer(self, module: nn.Module, call: StackFrame | None = None) -> Layer:
+        return replace(
+            self._tree.layer(module),
+            path=self._paths.get(id(module), ""),
+            parameters=values(own_parameters(module).items()),
+            inputs=values(_inputs(module, call) if call else ()),
+        )
 
-    def layers(self) -> list[Record]:
-        return [self.layer(level.locals["self"], level) for level in self._calls]
+    def name_of(self, module: nn.Module | None) -> str:
+        """The last part of its path."""
+        return self._paths.get(id(module), "").rpartition(".")[2]
 
-    def empty_layers(self) -> list[Record]:
+    def layers(self) -> tuple[Layer, ...]:
+        return tuple(self.layer(frame.locals["self"], frame) for frame in self._calls)
+
+    def empty_layers(self) -> tuple[Layer, ...]:
         """Those of the models that were running: another model's do not explain this error."""
-        running = {id(m): m for root in self.called[:1] for _, m in _named_modules(root)}
-        empty = (m for m in running.values() if _has_empty_weight(m))
-        return [self.layer(module) for module in empty][:MAX_EMPTY]
+        running = (module for root in self.called[:1] for _, module in named_modules(root))
+        return tuple(map(self.layer, filter(_has_empty_weight, running)))[:MAX_EMPTY]
 
     def parameters(self) -> list[torch.Tensor]:
         held = (p for module in self.modules for p in own_parameters(module).values())
-        return list({id(p): p for p in held if p is not None}.values())
+        return list({id(p): p for p in held}.values())
 
     def owner(self, parameter: object) -> nn.Module | None:
         """Of tied weights' owners, the one that is being called."""
@@ -84,26 +83,9 @@ class Models:
         return fitting[0] if len(fitting) == 1 else None
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """As a plain dict: under ZeRO-3, a look-up in the module's own is a collective."""
-    return dict(dict.items(module._parameters))
-
-
-def _arguments(module: nn.Module) -> str:
-    if not type(module).__module__.startswith("torch.nn.modules."):  # another's may do anything
-        return ""
-    copy = object.__new__(type(module))
-    vars(copy).update(vars(module), _parameters=own_parameters(module))
-    return copy.extra_repr()
-
-
 def _output_sizes(module: nn.Module) -> list[int]:
     sizes = (source.attribute(module, name) for name in ("out_features", "out_channels"))
     return [size for size in sizes if type(size) is int]
-
-
-def _named_modules(root: nn.Module) -> list[tuple[str, nn.Module]]:
-    return list(nn.Module.named_modules(root))
 
 
 def _in_reach(stack: Stack) -> list[nn.Module]:
@@ -116,7 +98,7 @@ def _in_reach(stack: Stack) -> list[nn.Module]:
     return list(found.values())
 
 
-def _inputs(module: nn.Module, call: Level) -> list[tuple[str, Any]]:
+def _inputs(module: nn.Module, call: StackFrame) -> list[tuple[str, Any]]:
     code = getattr(type(module).forward, "__code__", None)
     names = code.co_varnames[1 : code.co_argcount] if code else ()
     given = call.locals.get("args") or call.locals.get("input") or ()

@@ -7,21 +7,23 @@ import itertools
 import linecache
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from types import FrameType, TracebackType
 from typing import Any
 
-from ..core import hidden_hook
-from ..core.own_code import Site, frame_at, is_own, is_own_file
+from ..core import crash_stacks, hidden_hook
+from ..core.own_code import Site, is_own, is_own_file
 from ..core.probe_frames import HOME, is_ours
+from ..core.session import current_session
 from ..introspect import source
 from ..introspect.frame_locals import MAY_DROP_WHILE_TRACED, drop_snapshot
 from ..introspect.tensors import values
-from . import Record
+from ..schema.base import Frame
 
 MAX_FRAMES = 200  # half from each end, for a runaway recursion
 
 
-class Level:
+class StackFrame:
     """One frame of a traceback."""
 
     def __init__(self, entry: TracebackType) -> None:
@@ -56,20 +58,20 @@ class Level:
         found = {ast.unparse(node): source.look_up(node, names) for node in nodes}
         return {name: thing for name, thing in found.items() if thing is not source.MISSING}
 
-    def record(self, with_values: bool) -> Record:
+    def record(self, with_values: bool) -> Frame:
         linecache.lazycache(self.site.file, self.frame.f_globals)
-        described = _place(self.site, self.own)
         named = self.named().items() if with_values else ()
-        return {**described, "span": self._span(), "values": values(named)}
+        return replace(_frame(self.site, self.own), span=self._span(), values=values(named))
 
-    def _span(self) -> list[int] | None:
+    def _span(self) -> tuple[int, int] | None:
         positions: Any = getattr(self.code, "co_positions", tuple)()  # from Python 3.11
         at = next(itertools.islice(positions, max(self._instruction, 0) // 2, None), None)
         if not at or None in at or at[0] != at[1]:
             return None
         line = linecache.getline(self.site.file, self.site.line)
         indent = len(line) - len(line.lstrip())
-        return [len(line.encode()[:column].decode(errors="ignore")) - indent for column in at[2:]]
+        start, end = (len(line.encode()[:column].decode(errors="ignore")) for column in at[2:])
+        return start - indent, end - indent
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
@@ -79,46 +81,53 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
     return copy
 
 
-def _place(site: Site, own: bool) -> Record:
-    return {**vars(frame_at(site)), "own": own}
+def _frame(site: Site, own: bool) -> Frame:
+    code = linecache.getline(site.file, site.line).strip()
+    return Frame(file=site.file, line=site.line, function=site.function, code=code, own=own)
 
 
 class Stack:
     def __init__(self, error: BaseException) -> None:
-        levels = []
+        frames = []
         entry = error.__traceback__
         while entry:
             if not is_ours(entry.tb_frame.f_code):
-                levels.append(Level(entry))
+                frames.append(StackFrame(entry))
             entry = entry.tb_next
         half = MAX_FRAMES // 2
-        self.levels = levels if len(levels) <= MAX_FRAMES else levels[:half] + levels[-half:]
-        self.own = next((level for level in reversed(self.levels) if level.own), None)
+        self.frames = frames if len(frames) <= MAX_FRAMES else frames[:half] + frames[-half:]
+        self.own = next((frame for frame in reversed(self.frames) if frame.own), None)
 
-    def within(self, module: str | tuple[str, ...], *functions: str) -> list[Level]:
+    def within(self, module: str | tuple[str, ...], *functions: str) -> list[StackFrame]:
         """The frames of these functions of a module or package, outermost first."""
         prefixes = tuple(f"{name}." for name in ([module] if isinstance(module, str) else module))
         return [
-            level
-            for level in self.levels
-            if f"{level.module}.".startswith(prefixes) and level.site.function in functions
+            frame
+            for frame in self.frames
+            if f"{frame.module}.".startswith(prefixes) and frame.site.function in functions
         ]
 
     def variables(self) -> Iterator[tuple[str, Any]]:
         """Every variable in reach, the innermost frame's first."""
-        for level in reversed(self.levels):
-            yield from (level.names if level.own else level.locals).items()
+        for frame in reversed(self.frames):
+            yield from (frame.names if frame.own else frame.locals).items()
 
-    def records(self, with_values: bool) -> list[Record]:
-        telling = (self.own, *self.levels[-1:]) if with_values else ()
-        return [level.record(level in telling) for level in self.levels]
+    def records(self, with_values: bool) -> tuple[Frame, ...]:
+        detailed = (self.own, *self.frames[-1:]) if with_values else ()
+        return tuple(frame.record(frame in detailed) for frame in self.frames)
 
 
-def dumped_frames(dump: str) -> list[Record]:
+def dumped_frames(dump: str) -> tuple[Frame, ...]:
     """The frames that faulthandler wrote, outermost first."""
     rows = re.findall(r'^  File "(.+)", line (\d+) in (.+)$', dump, re.MULTILINE)
     sites = [Site(file, int(line), function) for file, line, function in reversed(rows)]
     # A forked worker's stack starts with its parent's frames.
     starts = [n for n, site in enumerate(sites) if site.function in ("_worker_loop", "in_child")]
     theirs = [site for site in sites[max(starts, default=0) :] if not site.file.startswith(HOME)]
-    return [_place(site, is_own_file(site.file)) for site in theirs]
+    return tuple(_frame(site, is_own_file(site.file)) for site in theirs)
+
+
+def crash_frames(pid: int) -> tuple[Frame, ...]:
+    """Where a worker process stood when it crashed."""
+    dump = current_session().writer.read(crash_stacks.CRASH, pid)
+    return dumped_frames(dump.decode(errors="replace"))

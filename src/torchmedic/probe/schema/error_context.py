@@ -9,6 +9,7 @@ from .record import Record
 
 SampleId = int | str  # an index into the underlying dataset, or a key
 RangeKind = Literal["label", "embedding", "position", "index", "probability"]
+LoadStage = Literal["sample", "collate", "idle"]
 
 
 class FieldStats(Record):
@@ -88,9 +89,9 @@ class ReloadResult(Record):
 
 
 class LoadFailure(Record):
-    """The loader was at work when it happened."""
+    """What a loader was doing when it raised, or when its worker died."""
 
-    stage: Literal["sample", "collate", "idle"]
+    stage: LoadStage
     sample: SampleId | None = None
     worker: int | None = None
     file: str | None = None  # the file that was being read
@@ -136,7 +137,7 @@ class DdpReduction(Record):
     managed: int  # how many DDP has in all
     layers: tuple[Layer, ...] = ()  # the largest modules that they make up
     frozen: bool = False  # since the model was wrapped
-    replaced: bool = False  # likewise
+    replaced: bool = False  # since the model was wrapped
     wrapped: Frame | None = None
     finds_unused: bool = False
 
@@ -147,7 +148,7 @@ class ErrorContext(Record):
     breach: OutOfRange | None = None
     batch: Batch | None = None  # the batch in use or being made
     loading: LoadFailure | None = None
-    guilty: tuple[SampleId, ...] = ()  # confirmed
+    guilty: tuple[SampleId, ...] = ()  # the samples that are confirmed to be bad
     carried: tuple[CarriedTensor, ...] = ()
     cut: GraphCut | None = None
     checked: CheckedBatches | None = None

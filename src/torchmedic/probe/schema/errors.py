@@ -6,9 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
-from .base import Fact, Frame, Origin, deepest_own
+from .base import RANK_LIMIT, Fact, Frame, Origin, deepest_own
 from .error_context import Batch, ErrorContext
 from .record import Record
+
+# future: kept in a `concurrent.futures.Future`. thread: it ended one. test: a test runner.
+Catcher = Literal["handler", "thread", "future", "test"]
+Shown = Literal["traceback", "text", "nothing"]  # what the job printed of an error
+Cost = Literal["training", "all steps", "batches", "loop", "survived"]
 
 
 class Raised(Fact):
@@ -60,7 +65,7 @@ class Raised(Fact):
             link = link.cause
 
     def settled(self, origin: Origin, fatal: bool) -> Raised:
-        """The whole chain with one origin and fate. Each link keeps its own line."""
+        """Gives the whole chain one origin and one `fatal`. Each link keeps its own line."""
         cause = self.cause and self.cause.settled(origin, fatal)
         own_line = replace(origin, line=self.origin.line)
         return replace(self, origin=own_line, fatal=fatal, cause=cause)
@@ -69,10 +74,9 @@ class Raised(Fact):
 class Handling(Record):
     """How the job dealt with the errors of one type that one line raised."""
 
-    # future: kept in a `concurrent.futures.Future`. thread: it ended one. test: a test runner.
-    by: Literal["handler", "thread", "future", "test"]
+    by: Catcher
     at: Frame | None = None  # the `except` or `with` line, if it is the user's
-    shown: Literal["traceback", "text", "nothing"] = "traceback"  # when it was noticed
+    shown: Shown = "traceback"  # when it was noticed
     exits: bool = False  # the handler ends the process
     meant: bool = False  # a test's expectation, a way to stop early or a search for the batch size
     left_loop: bool = False
@@ -93,6 +97,22 @@ class Handling(Record):
     last_step: int = 0
 
 
+class RecordedError(Record):
+    """The content of a process's error.json, or of an error-N.json if it caught the error."""
+
+    time: float
+    raised: Raised
+    rank: int | None = None
+    step: int | None = None
+    events: int = 0  # the process's progress at that time
+    handling: Handling | None = None
+
+    def __post_init__(self) -> None:
+        """Called only where a file is decoded."""
+        if (self.rank or 0) >= RANK_LIMIT:
+            raise ValueError("not a rank")
+
+
 class Swallowed(Fact):
     """What an error cost that did not end the process."""
 
@@ -100,7 +120,7 @@ class Swallowed(Fact):
     raised_at: Frame | None
     handling: Handling
     # survived: training went on, or another trial finished. loop: one that does not train.
-    cost: Literal["training", "all steps", "batches", "loop", "survived"]
+    cost: Cost
     severity: Literal["error", "warning", "note"]
     steps: int  # of its process, in the end
     lost: int = 0  # batches

@@ -13,7 +13,7 @@ from .record import Record
 # on. gone: the job had closed or deleted its data before the scan.
 Ending = Literal["whole", "budget", "error", "gone", "reading"]
 
-
+# fatal: it kills its worker. lone: an epoch ends with a batch of one, which BatchNorm refuses.
 BadSampleKind = Literal[
     "label", "embedding", "index", "position", "probability", "non-finite",
     "load", "fatal", "stuck", "collate", "lone",
@@ -41,7 +41,7 @@ class BadSampleGroup(Record):
 
 
 class ScannedLoader(Fact, file="scans"):
-    """One process's reading of one loader's dataset. Without `loader`, it had none."""
+    """One process's scan of one loader's dataset. Without `loader`, it had none."""
 
     loader: Loader | None = None
     trained: bool = False
@@ -51,12 +51,12 @@ class ScannedLoader(Fact, file="scans"):
     stands_in: bool = False  # it failed, and so read the other ranks' parts as well
     seconds: float = 0.0
     ending: Ending = "reading"
-    tested: tuple[str, ...] = ()  # keys of TESTS
+    tested: tuple[str, ...] = ()  # kinds of bad samples that were looked for
     flaws: tuple[BadSampleGroup, ...] = ()
 
 
 class BadSamplesFound(Fact, file="flaws"):
-    """A scan found flaws of this kind.
+    """A scan found bad samples of this kind.
 
     Claims cite this, since ranking takes two that cite one fact for two accounts of one fault.
     """

@@ -12,7 +12,7 @@ from torchmedic.sources.run_folder.processes import Processes
 def find_deaths(
     processes: Processes, known: dict[str, ProcessDied], times: dict[str, float]
 ) -> dict[str, ProcessDied]:
-    """`known`: those that left an error or a crash. `times`: when the errors were raised."""
+    """`known` are those that left an error or a crash, and `times` says when they raised."""
     if processes.were_restarted:  # torchrun's own words say more
         return {}
     deaths = _killed(processes) | _exited(processes) | known
@@ -21,7 +21,7 @@ def find_deaths(
             death,
             origin=processes.origin(name),
             replaced=is_replaced(
-                processes, name, times.get(name) or processes.last_sign_of(name), deaths
+                processes, name, times.get(name) or processes.last_step_time(name), deaths
             ),
         )
         for name, death in deaths.items()
@@ -41,10 +41,10 @@ def _killed(processes: Processes) -> dict[str, ProcessDied]:
 
 def _exited(processes: Processes) -> dict[str, ProcessDied]:
     deaths = {name: ProcessDied(status=code) for name, code in processes.statuses.items() if code}
-    for name, called in processes.calls.items():
-        went_on = processes.progress_of(name).events > called.events + 1
+    for name, call in processes.calls.items():
+        went_on = processes.progress_of(name).events > call.events + 1
         if not went_on and processes.statuses.get(name) != 0:
-            deaths[name] = ProcessDied(status=called.status, call=called.call, at=called.at)
+            deaths[name] = ProcessDied(status=call.status, call=call.call, at=call.at)
     return deaths
 
 

@@ -6,11 +6,11 @@ import io
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torchmedic.model.facts import Exit, Rank, Stack
+from torchmedic.model.facts import Exit, Stack
 from torchmedic.model.record import End
 from torchmedic.probe.schema.base import Fact, Origin, as_ranks
-from torchmedic.probe.schema.errors import Handling, ProcessDied, Raised, Swallowed
-from torchmedic.probe.schema.record import Record
+from torchmedic.probe.schema.errors import ProcessDied, Raised, RecordedError, Swallowed
+from torchmedic.probe.schema.processes import FETCHED_ERRORS_FILE
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder.deaths import find_deaths, is_replaced
 from torchmedic.sources.run_folder.files import content, decoded, process_of
@@ -19,13 +19,7 @@ from torchmedic.sources.run_folder.swallowed import cost_of
 from torchmedic.sources.text import read_log
 
 
-class _Error(Record):
-    time: float
-    raised: Raised
-    rank: Rank | None = None
-    step: int | None = None
-    events: int = 0
-    handling: Handling | None = None
+class _ProcessError(RecordedError):
     process: str = ""  # from the file's name
 
 
@@ -36,9 +30,9 @@ class Failures:
         self._last = {error.process: error for error in self._errors}
         self._fatal = {error.process: error for error in self._errors if error.raised.fatal}
         self._crashes = dict(_crashes(files, options))
-        self._asked = tuple(
+        self._fetched = tuple(
             text
-            for path in files.folder.glob("*.asked.json")
+            for path in files.folder.glob(f"*.{FETCHED_ERRORS_FILE}")
             for text in decoded(path, list[str]) or ()
         )
         self._tests_passed = self._status == 0 and self._processes.are_tests
@@ -49,7 +43,7 @@ class Failures:
         """The errors in the order in which they were raised, and all else that went wrong."""
         judged = [self._judge(error) for error in self._errors]
         facts: list[Fact] = [
-            *(stack for name, stack in self._crashes.items() if not self._is_excused(name)),
+            *(stack for name, stack in self._crashes.items() if not self._is_harmless(name)),
             *(cost for _, cost in judged if cost),
             *(() if self._tests_passed else self._death_facts()),
         ]
@@ -65,7 +59,7 @@ class Failures:
         times = {name: error.time for name, error in self._fatal.items()}
         return find_deaths(self._processes, known, times)
 
-    def _is_excused(self, name: str) -> bool:
+    def _is_harmless(self, name: str) -> bool:
         return name in self._deaths and (self._tests_passed or self._deaths[name].replaced)
 
     def _death_facts(self) -> Iterator[Fact]:
@@ -75,21 +69,21 @@ class Failures:
             if death.status and death.status < 0 and not death.replaced:
                 yield Exit(status=death.status, origin=death.origin)
 
-    def _judge(self, error: _Error) -> tuple[Raised, Swallowed | None]:
+    def _judge(self, error: _ProcessError) -> tuple[Raised, Swallowed | None]:
         """The error, fatal if it failed the job, and what catching it cost."""
         name = error.process
-        is_excused = self._is_excused(name)
+        is_harmless = self._is_harmless(name)
         origin = Origin(ranks=as_ranks(error.rank), step=error.step, live=True, process=name)
-        raised = error.raised.settled(origin, error.raised.fatal and not is_excused)
+        raised = error.raised.settled(origin, error.raised.fatal and not is_harmless)
         cost = self._cost(error, raised)
-        death = None if is_excused else self._deaths.get(name)
+        death = None if is_harmless else self._deaths.get(name)
         status = death.status if death else self._status
         if self._ended_process(error, status) or (cost and cost.severity == "error"):
             raised = raised.settled(origin, fatal=True)
         was_passed_on = status and cost and cost.handling.exits
         return raised, None if was_passed_on else cost
 
-    def _cost(self, error: _Error, raised: Raised) -> Swallowed | None:
+    def _cost(self, error: _ProcessError, raised: Raised) -> Swallowed | None:
         if (handling := error.handling) is None or self._tests_passed or self._status is None:
             return None
         name, processes = error.process, self._processes
@@ -97,7 +91,7 @@ class Failures:
         steps = at.steps or at.passes * (not handling.has_optimizer)
         others = any(each.steps for other, each in processes.progress.items() if other != name)
         text = f"{raised.name}: {raised.message}"
-        unasked = handling.by == "future" and not text.startswith(self._asked)
+        unasked = handling.by == "future" and not text.startswith(self._fetched)
         if (unasked or handling.by == "thread") and handling.had_trained:
             handling = replace(handling, skipped_training=True)
         if unasked or handling.by == "thread":
@@ -116,21 +110,21 @@ class Failures:
             cost = replace(cost, cost="survived", severity="note")
         return replace(cost, unasked=unasked, handling=error.handling or handling)
 
-    def _ended_process(self, error: _Error, status: int | None) -> bool:
-        """A handled error after which nothing more was done, as under Hydra."""
+    def _ended_process(self, error: _ProcessError, status: int | None) -> bool:
+        """Whether the job caught the error and then did nothing more, as under Hydra."""
         events = self._processes.progress_of(error.process).events
         is_last = self._last[error.process] is error and not self._fatal
         if not is_last or events > error.events + bool(error.handling):
             return False
         if handling := error.handling:
-            told = handling.exits or handling.shown == "traceback"
-            return told and status is not None and status > 0
+            was_reported = handling.exits or handling.shown == "traceback"
+            return was_reported and status is not None and status > 0
         return bool(status) or any(link.scene and link.scene.batch for link in error.raised.chain())
 
 
-def _errors(files: ProbeFiles) -> Iterator[_Error]:
+def _errors(files: ProbeFiles) -> Iterator[_ProcessError]:
     for path in files.folder.glob("*.error*.json"):
-        if error := decoded(path, _Error, files.unread):
+        if error := decoded(path, _ProcessError, files.unread):
             yield replace(error, process=process_of(path))
 
 

@@ -9,19 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchmedic import probe
-from torchmedic.probe.schema.base import Frame, Origin
-from torchmedic.probe.schema.record import Record
+from torchmedic.probe.schema.base import Origin
+from torchmedic.probe.schema.processes import EXIT_CALL_FILE, STATUS_FILE, ExitCall, ProcessStart
 from torchmedic.sources.run_folder.files import content, decoded, process_of
 
 
-class Process(Record):
-    born: float
-    argv: tuple[str, ...] = ()
-    forked: bool = False
-    restarted: bool = False  # by torchrun
-
-
-class Progress(NamedTuple):
+class LastProgress(NamedTuple):
     steps: int = 0
     events: int = 0
     rank: int = -1
@@ -30,15 +23,6 @@ class Progress(NamedTuple):
     @property
     def has_trained(self) -> bool:
         return bool(self.steps or self.passes)
-
-
-class Called(Record):
-    """A call that exits."""
-
-    status: int
-    events: int
-    call: str = ""
-    at: Frame | None = None
 
 
 class Processes:
@@ -51,13 +35,13 @@ class Processes:
         self.running = self._read(probe.RUNNING)
         self.ended = self._read(probe.ENDED)
         self.calls = {
-            process_of(path): called
-            for path in folder.glob("*.exit.json")
-            if (called := decoded(path, Called))
+            process_of(path): call
+            for path in folder.glob(f"*.{EXIT_CALL_FILE}")
+            if (call := decoded(path, ExitCall))
         }
         self.statuses = {
             process_of(path): status[0]
-            for path in folder.glob("*.status")
+            for path in folder.glob(f"*.{STATUS_FILE}")
             if (status := content(path))
         }
         self.signals = {
@@ -66,15 +50,15 @@ class Processes:
             if (number := decoded(path, int))
         }
 
-    def _read(self, kind: str) -> dict[str, Process]:
+    def _read(self, kind: str) -> dict[str, ProcessStart]:
         paths = self._folder.glob(f"*.{kind}")
-        return {process_of(path): told for path in paths if (told := decoded(path, Process))}
+        return {process_of(path): start for path in paths if (start := decoded(path, ProcessStart))}
 
-    def get(self, name: str) -> Process | None:
+    def get(self, name: str) -> ProcessStart | None:
         return self.running.get(name) or self.ended.get(name)
 
-    def progress_of(self, name: str) -> Progress:
-        return self.progress.get(name, Progress())
+    def progress_of(self, name: str) -> LastProgress:
+        return self.progress.get(name, LastProgress())
 
     def origin(self, name: str) -> Origin:
         at = self.progress_of(name)
@@ -83,7 +67,7 @@ class Processes:
 
     @property
     def are_tests(self) -> bool:
-        """A test that passes has checked how its processes and threads ended."""
+        """Whether the command runs tests. One that passes has checked how its processes ended."""
         return any(re.search(r"\b(pytest|unittest)\b(?![-/.])", word) for word in self._command)
 
     @property
@@ -100,30 +84,30 @@ class Processes:
             if name in self.signals or not (self._is_the_command(process) or _is_alive(name)):
                 yield name
 
-    def last_sign_of(self, name: str) -> float:
+    def last_step_time(self, name: str) -> float:
         """When it last wrote down a step."""
         try:
             return (self._folder / f"{name}.progress").stat().st_mtime
         except OSError:
             return process.born if (process := self.get(name)) else 0.0
 
-    def _is_the_command(self, process: Process) -> bool:
-        """Then its status is known."""
+    def _is_the_command(self, process: ProcessStart) -> bool:
+        """Whether it is the process that the supervisor started, whose status is known."""
         program, *words = self._command or ("",)
         is_python = os.path.basename(program).startswith("python")
         return is_python and not process.forked and tuple(words[:1]) == process.argv
 
 
-def _progress(path: Path, unread: list[Path]) -> Progress:
+def _progress(path: Path, unread: list[Path]) -> LastProgress:
     try:
-        return Progress(*map(int, content(path).split()[:4]))
+        return LastProgress(*map(int, content(path).split()[:4]))
     except ValueError:
         unread.append(path)
-        return Progress()
+        return LastProgress()
 
 
 def _is_alive(name: str) -> bool:
-    """The command may have left it running in the background."""
+    """Whether the command has left it running in the background."""
     host, _, pid = name.rpartition("-")
     if host != probe.host_name() or not pid.isdecimal():
         return False

@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Literal
 
-from torchmedic.probe.schema.errors import Handling, Raised, Swallowed
+from torchmedic.probe.schema.errors import Cost, Handling, Raised, Swallowed
 
 MIN_SKIPPED = 5
 ERROR_SHARE, WARNING_SHARE = 0.5, 0.2  # of the batches
 
 
 def cost_of(
-    raised: Raised, handling: Handling, steps: int, batches: int, went_on: bool, others: bool
+    raised: Raised,
+    handling: Handling,
+    steps: int,
+    batches: int,
+    went_on: bool,
+    others_stepped: bool,
 ) -> Swallowed | None:
-    """None if it cost no training.
+    """Returns None if it cost no training.
 
     steps, batches: of its process, in the end; the batches roughly.
     went_on: it loaded or stepped after the error.
-    others: another process of the job took steps.
+    others_stepped: another process of the job took steps.
     """
-    scenes = [link.scene for link in raised.chain() if link.scene]
-    batch = next((scene.batch for scene in scenes if scene.batch), None)
-    loading = any(scene.loading for scene in scenes)
+    contexts = [link.scene for link in raised.chain() if link.scene]
+    batch = next((context.batch for context in contexts if context.batch), None)
+    loading = any(context.loading for context in contexts)
 
-    def swallowed(**fields: Any) -> Swallowed:
+    def swallowed(
+        cost: Cost, severity: Literal["error", "warning", "note"], lost: int = 0
+    ) -> Swallowed:
         return Swallowed(
             origin=raised.origin,
             error=raised.text,
@@ -31,7 +38,9 @@ def cost_of(
             handling=handling,
             steps=steps,
             batch=batch,
-            **fields,
+            cost=cost,
+            severity=severity,
+            lost=lost,
         )
 
     if handling.meant:
@@ -45,21 +54,20 @@ def cost_of(
     every_batch = handling.has_optimizer and MIN_SKIPPED <= skipped >= ERROR_SHARE * tried
     meant_to_train = handling.before_step and (handling.has_optimizer or not went_on)
     if not steps and (meant_to_train or handling.left_training or every_batch):
-        if others and not handling.left_training and not every_batch:
-            return swallowed(cost="survived", severity="note")
-        return swallowed(cost="all steps", severity="error", lost=lost)
+        if others_stepped and not handling.left_training and not every_batch:
+            return swallowed("survived", "note")
+        return swallowed("all steps", "error", lost=lost)
     if handling.left_training:
         if steps > handling.last_step or handling.trial:
-            return swallowed(cost="survived", severity="note")
-        return swallowed(cost="training", severity="error")
+            return swallowed("survived", "note")
+        return swallowed("training", "error")
     if handling.skipped_training and steps == handling.last_step and not handling.trial:
-        return swallowed(cost="training", severity="error")
+        return swallowed("training", "error")
     if handling.before_step and (handling.last_step or "out of memory" not in raised.message):
         if handling.retries:  # only a failure that no step followed is known to have cost one
             lost = min(lost, handling.in_a_row) if steps == handling.last_step else 0
         if lost >= MIN_SKIPPED and lost >= WARNING_SHARE * tried:
-            severity = "error" if lost >= ERROR_SHARE * tried else "warning"
-            return swallowed(cost="batches", severity=severity, lost=lost)
+            return swallowed("batches", "error" if lost >= ERROR_SHARE * tried else "warning", lost)
     elif batch and handling.left_loop and not went_on and (loading or batches):
-        return swallowed(cost="loop", severity="warning" if steps else "error")
+        return swallowed("loop", "warning" if steps else "error")
     return None

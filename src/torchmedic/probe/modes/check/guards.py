@@ -1,6 +1,6 @@
 """Finds the `if` or `try` by which the job may deal with a bad batch itself.
 
-A branch that the first steps did not take cannot be followed, so a flaw behind one is only a note.
+A branch that the first steps did not take cannot be followed, so a fault behind one is only a note.
 """
 
 from __future__ import annotations
@@ -12,38 +12,45 @@ from collections.abc import Iterable, Iterator
 from ...core.own_code import Site
 from ...introspect import source
 
-_ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+_INEQUALITIES = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 _BATCH_SIZE = r"(?i:batch_?size)|\bbs\b|\bbsz\b"
-_MEASURES = r"\blen\(|\.size\(|\.shape\b"
+_SIZE_CALLS = r"\blen\(|\.size\(|\.shape\b"
 _ONLY_REPORTS = r"^(?:print|warn|warning|info|debug|error|log|write)$"
 
 
 def on_values(reads: Iterable[Site]) -> Site | None:
-    """`reads` are the lines that turned a field's values into Python's."""
+    """A condition on a field's values. `reads` are the lines that turned them into Python's."""
     return next((site for site, _ in _tests(reads, "")), None)
 
 
 def on_length(reads: Iterable[Site]) -> Site | None:
-    """`reads` are the lines that asked for the size of a batch's tensor."""
-    for site, test in _tests(reads, _MEASURES):
-        ordered = any(isinstance(op, _ORDERS) for each in _comparisons(test) for op in each.ops)
+    """A condition on a sequence's length. `reads` are the lines that asked for a size."""
+    for site, test in _tests(reads, _SIZE_CALLS):
+        ordered = any(
+            isinstance(op, _INEQUALITIES) for each in _comparisons(test) for op in each.ops
+        )
         if ordered and not _is_about_one(test):
             return site
     return None
 
 
 def on_rows(reads: Iterable[Site]) -> Site | None:
-    return next((site for site, test in _tests(reads, _MEASURES) if _is_about_one(test)), None)
+    """A condition that skips a batch of one."""
+    return next((site for site, test in _tests(reads, _SIZE_CALLS) if _is_about_one(test)), None)
 
 
 def on_errors(fetch: Site | None) -> Site | None:
     """A `try` round the line that fetches a batch, in a loop that goes on after an error."""
     around = source.nesting(fetch.file, fetch.line) if fetch else []
-    loops = [n for n, node in enumerate(around) if isinstance(node, (ast.For, ast.While))]
+    loops = [n for n, node in enumerate(around) if isinstance(node, source.LOOPS)]
     for node in around[loops[-1] :] if fetch and loops else ():
         for handler in node.handlers if isinstance(node, ast.Try) else ():
             caught = ast.unparse(handler.type) if handler.type else ""
-            if fetch and caught not in ("StopIteration", "KeyboardInterrupt") and _acts(handler):
+            if (
+                fetch
+                and caught not in ("StopIteration", "KeyboardInterrupt")
+                and _does_more_than_report(handler)
+            ):
                 return fetch._replace(line=handler.lineno)
     return None
 
@@ -57,7 +64,7 @@ def _tests(reads: Iterable[Site], pattern: str) -> Iterator[tuple[Site, ast.expr
                 yield site._replace(line=line), test
         if isinstance(around[-1], ast.Assign):
             names = {name for target in around[-1].targets for name in _names(target)}
-            scope = next((n for n in around[::-1] if isinstance(n, source.SCOPES)), around[0])
+            scope = source.nesting_in_scope(site.file, site.line)[0]
             for statement in source.statements(scope):
                 for line, test in _conditions(statement):
                     if names & _names(test):
@@ -65,14 +72,12 @@ def _tests(reads: Iterable[Site], pattern: str) -> Iterator[tuple[Site, ast.expr
 
 
 def _conditions(statement: ast.AST) -> Iterator[tuple[int, ast.expr]]:
-    if isinstance(statement, (ast.If, ast.While)) and _acts(statement):
+    if isinstance(statement, (ast.If, ast.While)) and _does_more_than_report(statement):
         yield statement.lineno, statement.test
-    for part in source.expressions(statement):
-        yield from ((n.lineno, n.test) for n in ast.walk(part) if isinstance(n, ast.IfExp))
+    yield from ((n.lineno, n.test) for n in source.nodes(statement) if isinstance(n, ast.IfExp))
 
 
-def _acts(branch: ast.If | ast.While | ast.ExceptHandler) -> bool:
-    """It does more than raise or complain."""
+def _does_more_than_report(branch: ast.If | ast.While | ast.ExceptHandler) -> bool:
     if isinstance(branch.body[-1], ast.Raise):
         return False
     return not all(

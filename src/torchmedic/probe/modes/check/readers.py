@@ -1,4 +1,4 @@
-"""Runs the walks: in this process or, where the loader has workers, in as many of our own.
+"""Reads a dataset in this process or, where the loader has workers, in as many of our own.
 
 Unlike torch's workers they send back only what they find, and one that dies is started again.
 """
@@ -22,86 +22,90 @@ from torch.utils.data._utils import signal_handling, worker
 
 from ...core import crash_stacks
 from ...core.session import current_session
-from ...postmortem.guarded_child import no_child_signals
-from ...postmortem.stack import dumped_frames
-from .ledger import Ledger
-from .reading import BATCH, NO_ROW, REPORT_SECONDS, ROW, Walk
+from ...postmortem.guarded_child import ChildEnding, is_stuck, no_child_signals
+from ...postmortem.stack import Stack, crash_frames
+from ...schema.base import Frame
+from ...schema.error_context import LoadFailure, ReloadResult
+from .dataset_walk import BATCH, NO_ROW, REPORT_SECONDS, ROW, DatasetWalk
+from .results import ScanResults, Update
 
 STUCK_SECONDS = 30.0  # on one sample
-SLOWER_THAN_OTHERS = 50  # times; less is a slow dataset
 MAX_DEATHS = 100
-LAST_WORD_SECONDS = 5.0  # after the budget, for a batch that is being read
+GRACE_SECONDS = 5.0  # after the budget, for a batch that is being read
 
 
-def read_all(walk: Walk, loader: Any, ledger: Ledger, deadline: float) -> None:
-    def stops() -> bool:
-        return time.monotonic() > deadline or ledger.is_hopeless
+def read_all(walk: DatasetWalk, loader: Any, results: ScanResults, deadline: float) -> None:
+    def should_stop() -> bool:
+        return time.monotonic() > deadline or results.is_hopeless
 
     with no_child_signals():  # the job's own workers may be dying of what they prefetched
         if loader.num_workers:
             with contextlib.suppress(_CannotStart):
-                return _in_workers(walk, loader, ledger, stops)
-        return _here(walk, ledger, stops)
+                return _in_workers(walk, loader, results, should_stop)
+        return _in_this_process(walk, results, should_stop)
 
 
 class _CannotStart(Exception):
-    """As when Python is shutting down, or the dataset cannot be pickled."""
+    """No worker starts, as when Python is shutting down or the dataset cannot be pickled."""
 
 
 class _Stuck(BaseException):
-    pass
+    """Interrupts a sample that takes too long, past any `except Exception` of the job's."""
 
 
-class _Clock:
+class _SampleTimer:
     """Tells how long a reader has been at one sample."""
 
-    def __init__(self, cursor: Any, ledger: Ledger) -> None:
-        self._cursor, self._ledger = cursor, ledger
+    def __init__(self, cursor: Any, results: ScanResults) -> None:
+        self._cursor, self._results = cursor, results
         self._at, self._since = tuple(cursor), time.monotonic()
 
-    def still(self) -> float:
+    def seconds_on_sample(self) -> float:
         if tuple(self._cursor) != self._at:
             self._at, self._since = tuple(self._cursor), time.monotonic()
         return time.monotonic() - self._since
 
     def is_stuck(self) -> bool:
-        still, read = self.still(), self._ledger.read
-        others = (self._ledger.seconds - still) / read if read else STUCK_SECONDS
+        seconds, read = self.seconds_on_sample(), self._results.read
+        usual = (self._results.seconds - seconds) / read if read else STUCK_SECONDS
         started = self._at[BATCH] >= 0 and self._at[ROW] != NO_ROW
-        return started and still > max(STUCK_SECONDS, SLOWER_THAN_OTHERS * others)
+        return started and seconds > STUCK_SECONDS and is_stuck(seconds, usual)
 
 
-def _here(walk: Walk, ledger: Ledger, stops: Callable[[], bool]) -> None:
+def _in_this_process(
+    walk: DatasetWalk, results: ScanResults, should_stop: Callable[[], bool]
+) -> None:
     cursor = [-1, NO_ROW]
-    clock = _Clock(cursor, ledger)
+    timer = _SampleTimer(cursor, results)
 
-    def tell(upcoming: int, read: int, events: list[Any]) -> None:
+    def report(upcoming: int, read: int, updates: list[Update]) -> None:
         walk.start = upcoming
-        ledger.take(read, events)
+        results.apply(read, updates)
 
-    def look(*_: object) -> None:
-        if clock.is_stuck() or (stops() and clock.still() > LAST_WORD_SECONDS):
+    def check_progress(*_: object) -> None:
+        if timer.is_stuck() or (should_stop() and timer.seconds_on_sample() > GRACE_SECONDS):
             raise _Stuck
 
     while True:
         try:
-            with _every_second(look):
-                ledger.cut_short |= not walk.go(cursor, tell, stops)
+            with _every_second(check_progress):
+                results.cut_short |= not walk.run(cursor, report, should_stop)
             return
         except _Stuck as stuck:
-            if not clock.is_stuck():
-                ledger.cut_short = True
+            if not timer.is_stuck():
+                results.cut_short = True
                 return
-            ledger.stuck(_leave_out(walk, *cursor), clock.still(), stuck)
+            frames = Stack(stuck).records(with_values=False)
+            _note_stuck(results, _leave_out(walk, *cursor), timer, frames)
             cursor[:] = -1, NO_ROW
 
 
 @contextlib.contextmanager
-def _every_second(look: Callable[..., None]) -> Iterator[None]:
+def _every_second(check_progress: Callable[..., None]) -> Iterator[None]:
     if not hasattr(signal, "setitimer") or threading.current_thread() != threading.main_thread():
         yield
         return
-    handler = signal.signal(signal.SIGALRM, look)
+    handler = signal.signal(signal.SIGALRM, check_progress)
     signal.setitimer(signal.ITIMER_REAL, 1, 1)
     try:
         yield
@@ -110,9 +114,9 @@ def _every_second(look: Callable[..., None]) -> Iterator[None]:
         signal.signal(signal.SIGALRM, handler or signal.SIG_DFL)
 
 
-def _leave_out(walk: Walk, batch: int, row: int) -> Any:
-    """Returns the sample's index."""
-    walk.careful.add(batch)
+def _leave_out(walk: DatasetWalk, batch: int, row: int) -> Any:
+    """Has the walk skip this sample from here on, and returns its index."""
+    walk.one_at_a_time.add(batch)
     walk.skipped.add((batch, row))
     if walk.order is None or row == NO_ROW:
         return None
@@ -120,15 +124,24 @@ def _leave_out(walk: Walk, batch: int, row: int) -> Any:
     return given[row] if walk.batched else given
 
 
-class _Reader:
-    def __init__(self, walk: Walk, loader: Any, ledger: Ledger) -> None:
+def _note_stuck(
+    results: ScanResults, name: Any, timer: _SampleTimer, frames: tuple[Frame, ...] = ()
+) -> None:
+    reload = ReloadResult(result="hangs", seconds=round(timer.seconds_on_sample()))
+    failure = LoadFailure(stage="sample", frames=frames, retrial=reload)
+    results.stuck.add(name)
+    results.stuck.failure = results.stuck.failure or failure
+
+
+class _WorkerReader:
+    def __init__(self, walk: DatasetWalk, loader: Any, results: ScanResults) -> None:
         context = loader.multiprocessing_context or torch.multiprocessing
         self.walk = walk
         self.cursor = context.RawArray("q", [-1, NO_ROW])
-        self.clock = _Clock(self.cursor, ledger)
+        self.timer = _SampleTimer(self.cursor, results)
         self.pipe, theirs = context.Pipe(duplex=False)
         given = walk, loader.worker_init_fn, self.cursor, theirs, os.getpid()
-        self.process = context.Process(target=_serve, args=given, daemon=True)
+        self.process = context.Process(target=_run_worker, args=given, daemon=True)
         try:
             self.process.start()
         except Exception as error:
@@ -142,7 +155,7 @@ class _Reader:
         self.pipe.close()
 
 
-def _serve(walk: Walk, initialise: Any, cursor: Any, pipe: Any, parent: int) -> None:
+def _run_worker(walk: DatasetWalk, initialise: Any, cursor: Any, pipe: Any, parent: int) -> None:
     """Sets the process up as torch does for a worker."""
     signal_handling._set_worker_signal_handlers()  # type: ignore[attr-defined]
     torch.set_num_threads(1)
@@ -156,66 +169,71 @@ def _serve(walk: Walk, initialise: Any, cursor: Any, pipe: Any, parent: int) -> 
     )
     if initialise:
         initialise(walk.reader)
-    orphaned = os.getppid()
-    walk.go(cursor, lambda *told: pipe.send(told), lambda: os.getppid() not in (parent, orphaned))
+    first_parent = os.getppid()
+    walk.run(
+        cursor,
+        lambda *message: pipe.send(message),
+        lambda: os.getppid() not in (parent, first_parent),
+    )
     pipe.send(None)
 
 
-def _in_workers(whole: Walk, loader: Any, ledger: Ledger, stops: Callable[[], bool]) -> None:
-    readers: list[_Reader] = []
+def _in_workers(
+    whole: DatasetWalk, loader: Any, results: ScanResults, should_stop: Callable[[], bool]
+) -> None:
+    readers: list[_WorkerReader] = []
     try:
         for number in range(count := loader.num_workers):
             share = dataclasses.replace(whole, reader=number, readers=count, start=number)
-            readers.append(_Reader(share, loader, ledger))
-        while readers and not stops() and ledger.deaths < MAX_DEATHS:
+            readers.append(_WorkerReader(share, loader, results))
+        while readers and not should_stop() and results.deaths < MAX_DEATHS:
             ready = wait([reader.pipe for reader in readers], REPORT_SECONDS)
             for reader in list(readers):
-                ending = _hear(reader, ledger) if reader.pipe in ready else ""
-                if ending or (reader.clock.is_stuck() and (ending := "hangs")):
+                ending = _receive(reader, results) if reader.pipe in ready else None
+                if ending := ending or ("hangs" if reader.timer.is_stuck() else None):
                     readers.remove(reader)
                     reader.end()
-                    if ending != "finishes" and _after_death(reader, ending, ledger):
-                        readers.append(_Reader(reader.walk, loader, ledger))
-        ledger.cut_short |= bool(readers)
+                    if ending != "finishes" and _after_death(reader, ending, results):
+                        readers.append(_WorkerReader(reader.walk, loader, results))
+        results.cut_short |= bool(readers)
     finally:
         for reader in readers:
             reader.end()
 
 
-def _hear(reader: _Reader, ledger: Ledger) -> str:
+def _receive(reader: _WorkerReader, results: ScanResults) -> ChildEnding | None:
     """Returns how it ended, if it has."""
     try:
-        told = reader.pipe.recv()
+        message = reader.pipe.recv()
     except (EOFError, OSError):
-        reader.process.join(LAST_WORD_SECONDS)
+        reader.process.join(GRACE_SECONDS)
         return "dies"
-    if told is None:
+    if message is None:
         return "finishes"
-    reader.walk.start = told[0]
-    ledger.take(*told[1:])
-    return ""
+    reader.walk.start = message[0]
+    results.apply(*message[1:])
+    return None
 
 
-def _after_death(reader: _Reader, ending: str, ledger: Ledger) -> bool:
+def _after_death(reader: _WorkerReader, ending: ChildEnding, results: ScanResults) -> bool:
     """Returns whether to go on. A sample is to blame only if it kills a second reader too."""
     walk, (batch, row) = reader.walk, reader.cursor
-    ledger.deaths += 1
-    dump = (
-        current_session()
-        .writer.read(crash_stacks.CRASH, reader.process.pid)
-        .decode(errors="replace")
-    )
-    current_session().writer.remove(
-        crash_stacks.CRASH, reader.process.pid
-    )  # or it would be taken for the job's
+    results.deaths += 1
+    frames = crash_frames(pid := reader.process.pid)
+    current_session().writer.remove(crash_stacks.CRASH, pid)  # or it would be taken for the job's
     can_go_on = walk.order is not None and batch >= 0
     if ending == "hangs":
-        ledger.stuck(_leave_out(walk, batch, row), reader.clock.still(), None)
-    elif can_go_on and batch not in walk.careful:
-        walk.careful.add(batch)
+        _note_stuck(results, _leave_out(walk, batch, row), reader.timer)
+    elif can_go_on and batch not in walk.one_at_a_time:
+        walk.one_at_a_time.add(batch)
     elif batch >= 0:
-        status, frames = reader.process.exitcode, dumped_frames(dump)
-        ledger.died(_leave_out(walk, batch, row), walk.reader, status, frames)
-    if not can_go_on:
-        ledger.broke_off()
+        results.fatal.add(_leave_out(walk, batch, row))
+        results.fatal.failure = results.fatal.failure or LoadFailure(
+            stage="sample",
+            worker=walk.reader,
+            worker_died=True,
+            exit_status=reader.process.exitcode,
+            frames=frames,
+        )
+    results.broke_off |= not can_go_on
     return can_go_on

@@ -31,6 +31,7 @@ CASTS = frozenset(
     detach data pin_memory requires_grad tensor as_tensor""".split()  # noqa: SIM905
 )
 RESHAPES = frozenset(("view", "reshape", "view_as", "reshape_as", "expand", "expand_as", "repeat"))
+_PARTIAL_FUNCTIONS = tuple("log log1p log2 log10 sqrt div divide __rdiv__ pow exp".split())  # noqa: SIM905
 _CONSTANTS = (int, float, bool, str, type(None), type(...), torch.dtype)
 
 
@@ -40,7 +41,7 @@ def _put(tensor: torch.Tensor, key: Any, value: Any) -> torch.Tensor:
     return tensor
 
 
-_OWN: dict[str, Callable[..., Any]] = {
+_EXTRA_OPERATIONS: dict[str, Callable[..., Any]] = {
     "put": _put,
     "rows": lambda tensor: tensor.reshape(-1, tensor.shape[-1]),
     "F.pad": torch.nn.functional.pad,
@@ -49,7 +50,7 @@ _OWN: dict[str, Callable[..., Any]] = {
 
 @dataclass(frozen=True)
 class Recipe:
-    operation: str  # "field", a method of Tensor, "torch.where", or one of `_OWN`
+    operation: str  # "field", a method of Tensor, "torch.where", or one of `_EXTRA_OPERATIONS`
     args: tuple[Any, ...]
     keywords: tuple[tuple[str, Any], ...] = ()
 
@@ -57,7 +58,7 @@ class Recipe:
         name = self.operation
         if name == "field":
             return fields[self.args[0]]
-        function = _OWN.get(name) or (
+        function = _EXTRA_OPERATIONS.get(name) or (
             getattr(torch, name[6:]) if name.startswith("torch.") else getattr(torch.Tensor, name)
         )
         keywords = {key: _filled(each, fields) for key, each in self.keywords}
@@ -79,6 +80,11 @@ class Recipe:
         """What it does to the values, whichever of them it picks."""
         steps = (part for part in self.parts() if part.operation not in ("__getitem__", "select"))
         return repr([[a for a in step.args if isinstance(a, (int, float))] for step in steps])
+
+    @property
+    def may_make_non_finite(self) -> bool:
+        """Whether it can turn finite values of the field into a NaN or an infinity."""
+        return any(part.operation.endswith(_PARTIAL_FUNCTIONS) for part in self.parts())
 
     @property
     def shift(self) -> int:
@@ -109,7 +115,7 @@ def _recipes_in(thing: Any) -> Iterator[Recipe]:
             yield from _recipes_in(each)
 
 
-class Unknown(Exception):
+class _UnknownArgument(Exception):
     """An argument is neither a constant nor made from the batch."""
 
 
@@ -122,9 +128,9 @@ def of_call(
 ) -> Recipe | None:
     """The recipe for what this call returns, if there is one."""
 
-    def written(thing: Any) -> Any:
+    def recorded(thing: Any) -> Any:
         if type(thing) in (tuple, list, torch.Size):
-            return (list if type(thing) is list else tuple)(map(written, thing))
+            return (list if type(thing) is list else tuple)(map(recorded, thing))
         if type(thing) is slice:
             return slice(*map(_constant, (thing.start, thing.stop, thing.step)))
         return recipe_of(thing) or _constant(thing)
@@ -138,16 +144,16 @@ def of_call(
     elif function is getattr(torch, name, None) or not hasattr(torch.Tensor, name):
         name = f"torch.{name}"
     try:
-        named = tuple((key, written(each)) for key, each in keywords.items())
-        recipe = Recipe(name, written(args), named)
-    except Unknown:
+        named = tuple((key, recorded(each)) for key, each in keywords.items())
+        recipe = Recipe(name, recorded(args), named)
+    except _UnknownArgument:
         return None
     return recipe if sum(1 for _ in recipe.parts()) <= MAX_PARTS else None
 
 
 def _constant(thing: Any) -> Any:
     if type(thing) not in _CONSTANTS:
-        raise Unknown
+        raise _UnknownArgument
     return thing
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from ...core.sheet import call_after
 from ...core.watcher import Watcher
+from ...postmortem.recorder import ErrorRecorder
 from ...startup import start_session
-from ...watchers import errors
 from . import adoption, children, strays
 from .adoption import Heirlooms
 
@@ -68,10 +68,7 @@ class Hosted:
         """`error` has ended the watched code."""
         session = self._session
         try:
-            for watcher in (each for each in session.watchers if each.name == "errors"):
-                watcher.guard(errors._unlink_probe_frames)(error)
-                watcher.guard(errors._record)(error, True, True)  # fatal, and it ends the job
-                watcher.enabled = False  # at the end it would take an earlier cell's error for ours
+            ErrorRecorder.current().end_watched_code(error)
             session.finish()
             if session.progress.events:
                 session.progress.save()

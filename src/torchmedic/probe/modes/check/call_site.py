@@ -4,20 +4,30 @@ from __future__ import annotations
 
 import sys
 from types import FrameType, TracebackType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from ...core.probe_frames import is_ours
 from ...introspect.tensors import value
-from ...postmortem import Record
 from ...postmortem.models import Models
-from ...postmortem.out_of_range import called_by_user
+from ...postmortem.out_of_range import users_name_for
 from ...postmortem.stack import Stack
+from ...schema.base import Frame, Layer, Value
+
+
+class Usage(NamedTuple):
+    """Where the job passes a tensor to an operation."""
+
+    site: Frame | None
+    operand: Value
+    layer: Layer | None
+    operation: str = ""  # where it is not the usual one
+    guard: Frame | None = None  # a branch by which the job may deal with a bad batch itself
 
 
 def caller() -> FrameType:
-    """The frame that made the call now being followed, above torch's own and any mode's."""
+    """The frame that made the call that is being traced, above torch's own and any mode's."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_name != "__torch_function__":
         frame = frame.f_back
@@ -29,8 +39,8 @@ def caller() -> FrameType:
     return frame
 
 
-class Here:
-    """Costly, so it is made once for each limit."""
+class CallSite:
+    """The running call's stack and models. It is costly, so it is made once for each limit."""
 
     def __init__(self) -> None:
         frame: FrameType | None = sys._getframe(1)
@@ -42,9 +52,10 @@ class Here:
         self.stack = Stack(Exception().with_traceback(entry))
         self.models = Models(self.stack)
 
-    def described(self, operand: Any, default: str, layer: nn.Module | None) -> Record:
-        return {
-            "site": self.stack.own and self.stack.own.record(with_values=False),
-            "operand": value(called_by_user(operand, default, self.stack), operand),
-            "layer": None if layer is None else self.models.layer(layer),
-        }
+    def usage(self, operand: Any, default_name: str, layer: nn.Module | None) -> Usage:
+        name = users_name_for(operand, default_name, self.stack)
+        return Usage(
+            site=self.stack.own.record(with_values=False) if self.stack.own else None,
+            operand=value(name, operand) or Value(name=name),
+            layer=None if layer is None else self.models.layer(layer),
+        )

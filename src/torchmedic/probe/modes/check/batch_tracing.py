@@ -12,37 +12,38 @@ from torch.overrides import TorchFunctionMode
 
 from ...core.batch_fields import Path, fields_of
 from ...core.probe_frames import is_compiling
+from ...core.session import SessionState
 from ...core.side_table import SideTable
 from ...core.watcher import DEVICE_FAILED, came_from_signal_handler, record_bug
 from ...introspect.tensors import is_readable, is_tensor, on_host
 from . import recipes
-from .loaders import Source
+from .loaders import CheckedLoader
 from .recipes import Recipe
 
 MAX_COLUMNS = 64
 # Whatever their other arguments, a NaN that goes into these comes out.
-SPREADING = frozenset(
+PROPAGATE_NAN = frozenset(
     """add sub mul div true_divide __rsub__ cat concat stack dropout interpolate normalize unflatten
     """.split()  # noqa: SIM905
 )
 _TRANSPOSES = {"T": "t", "mT": "t"}
 
 
-class Batch(NamedTuple):
-    source: Source
+class TracedBatch(NamedTuple):
+    loader: CheckedLoader
     fields: dict[Path, torch.Tensor]  # copies, as they were delivered
 
 
 class Tag(NamedTuple):
     """What is known of a tensor that descends from a batch."""
 
-    batch: Batch
+    batch: TracedBatch
     recipe: Recipe | None = None
     exact: bool = False  # else the recipe gives an ancestor, whose NaNs it would inherit
     version: int = 0
 
 
-class Call(NamedTuple):
+class TorchCall(NamedTuple):
     name: str
     args: tuple[Any, ...]
     keywords: dict[str, Any]
@@ -57,11 +58,13 @@ class Call(NamedTuple):
             yield from filter(is_tensor, thing if type(thing) in (list, tuple) else (thing,))
 
 
-_tags: SideTable[Tag] = SideTable()
+class _Tags(SessionState):
+    def __init__(self) -> None:
+        self.by_tensor: SideTable[Tag] = SideTable()
 
 
 def tag_of(thing: Any) -> Tag | None:
-    tag = _tags.get(thing)
+    tag = _Tags.current().by_tensor.get(thing)
     changed = tag and tag.recipe and tag.version != _version(thing)
     return Tag(tag.batch) if tag and changed else tag
 
@@ -71,34 +74,35 @@ def _version(tensor: torch.Tensor) -> int:
 
 
 def _mark(tensor: torch.Tensor, tag: Tag) -> None:
-    _tags.put(tensor, tag._replace(version=_version(tensor)) if tag.recipe else tag)
+    tag = tag._replace(version=_version(tensor)) if tag.recipe else tag
+    _Tags.current().by_tensor.put(tensor, tag)
 
 
-def follow(source: Source, data: Any) -> None:
+def tag_batch(loader: CheckedLoader, data: Any) -> None:
     tensors = {path: each for path, each in fields_of(data) if is_readable(each)}
-    batch = Batch(source, {path: on_host(t) for path, t in tensors.items()})
-    source.layout = source.layout or {p: (t.dtype, t.dim()) for p, t in tensors.items()}
+    batch = TracedBatch(loader, {path: on_host(t) for path, t in tensors.items()})
+    loader.layout = loader.layout or {p: (t.dtype, t.dim()) for p, t in tensors.items()}
     for path, tensor in tensors.items():
         _mark(tensor, Tag(batch, Recipe("field", (path,)), exact=True))
 
 
-class Tracer(TorchFunctionMode):
-    def __init__(self, listener: Callable[[Call], None]) -> None:
+class BatchTracer(TorchFunctionMode):
+    def __init__(self, listener: Callable[[TorchCall], None]) -> None:
         self._listener = listener
         self.paused = False  # while a loader is at work
-        self._installed = self._retired = self._failed = False
+        self._installed = self._stopped = self._failed = False
 
     def start(self) -> None:
-        """Beneath any other mode: those are taken off from the top."""
-        if not (self._installed or self._retired):
+        """It goes beneath any other mode, since those are taken off from the top."""
+        if not (self._installed or self._stopped):
             self._installed = True
             others = _take_modes_off()
             devices = [mode for mode in others if type(mode).__name__ == "DeviceContext"]
             for mode in (*devices, self, *(each for each in others if each not in devices)):
                 overrides._push_mode(mode)
 
-    def retire(self) -> None:
-        self._retired = True
+    def stop(self) -> None:
+        self._stopped = True
         for mode in _take_modes_off():
             if mode is not self:
                 overrides._push_mode(mode)
@@ -107,14 +111,14 @@ class Tracer(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if is_compiling() or self.paused or self._retired:
+        if is_compiling() or self.paused or self._stopped:
             return func(*args, **kwargs)
-        call = Call(_name_of(func), args, kwargs)
+        call = TorchCall(_name_of(func), args, kwargs)
         self._attempt(self._listener, call)  # first, since the call may raise
         tags = self._attempt(_tags_in, call)
         result = func(*args, **kwargs)
         if tags:
-            self._attempt(_pass_on, call, func, tags, result)
+            self._attempt(_tag_results, call, func, tags, result)
         return result
 
     def _attempt(self, step: Callable[..., Any], *args: Any) -> Any:
@@ -139,11 +143,11 @@ def _name_of(function: Any) -> str:
     return getattr(function.__self__, "__name__", "") if name == "__get__" else name
 
 
-def _tags_in(call: Call) -> dict[int, Tag]:
+def _tags_in(call: TorchCall) -> dict[int, Tag]:
     return {id(tensor): tag for tensor in call.tensors() if (tag := tag_of(tensor))}
 
 
-def _pass_on(call: Call, function: Any, tags: dict[int, Tag], result: Any) -> None:
+def _tag_results(call: TorchCall, function: Any, tags: dict[int, Tag], result: Any) -> None:
     name, first = call.name, call.given(0, "input")
     descendant = Tag(next(iter(tags.values())).batch)
     in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
@@ -165,14 +169,14 @@ def _pass_on(call: Call, function: Any, tags: dict[int, Tag], result: Any) -> No
 
 
 def _tag_for(
-    name: str, function: Any, call: Call, tags: dict[int, Tag], result: torch.Tensor
+    name: str, function: Any, call: TorchCall, tags: dict[int, Tag], result: torch.Tensor
 ) -> Tag | None:
     known = [tag for tag in tags.values() if tag.recipe]
     if not known or (result.requires_grad and name not in recipes.CASTS):
         return None
     lead, first = known[0], call.args[0] if call.args else None
     if name in recipes.CASTS or name in recipes.RESHAPES or name in _TRANSPOSES:
-        return _reformed(name, tags.get(id(first)), first, result)
+        return _tag_after_reshape(name, tags.get(id(first)), first, result)
     joins_batches = name == "cat" and any(tag.batch is not lead.batch for tag in known)
     if joins_batches and all(tag.recipe == lead.recipe for tag in known):
         return lead  # accelerate's dispatcher, which then takes them apart again
@@ -183,11 +187,11 @@ def _tag_for(
 
     if recipe := recipes.of_call(name, function, call.args, call.keywords, recipe_of):
         return Tag(lead.batch, recipe, exact=True)
-    keeps_all = name in SPREADING or name in ("permute", "transpose", "flatten", "unsqueeze")
+    keeps_all = name in PROPAGATE_NAN or name in ("permute", "transpose", "flatten", "unsqueeze")
     return lead._replace(exact=False) if keeps_all else None
 
 
-def _reformed(name: str, tag: Tag | None, before: Any, after: torch.Tensor) -> Tag | None:
+def _tag_after_reshape(name: str, tag: Tag | None, before: Any, after: torch.Tensor) -> Tag | None:
     if tag is None or tag.recipe is None:
         return None
     if not tag.exact:

@@ -11,6 +11,7 @@ import inspect
 import re
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,11 +22,13 @@ from ..core.batch_fields import field_name
 from ..core.own_code import Site, frame_at
 from ..core.recent_batches import BatchRecord, Field, RecentBatches
 from ..introspect import source
+from ..introspect.limits import Limit
 from ..introspect.tensors import is_tensor
-from . import Record, provenance
-from .carriers import Carrier
+from ..schema.error_context import CheckedBatches, ErrorContext
+from . import offending_samples
+from .field_matching import FieldMatch
 from .models import Models
-from .out_of_range import POSITIONAL, Breach, first_position, tokenizer_facts
+from .out_of_range import POSITIONAL, Violation, first_position
 from .stack import Stack
 
 RECENT_BATCHES = 8  # an error surfaces within a step or two, of a few batches each
@@ -36,84 +39,75 @@ _LOSSES = {"cross_entropy", "nll_loss"}
 _LOSS_MODULES = (nn.CrossEntropyLoss, nn.NLLLoss)
 
 
-def examine(stack: Stack, may_reload: bool) -> Record:
-    models = Models(stack)
+def examine(stack: Stack, may_reload: bool) -> ErrorContext:
+    models, passes = Models(stack), BackwardPasses.current()
     # A batch that was read ahead has not reached the device's kernels, unless it is the next.
-    ahead = {
-        id(each)
-        for lane in (*BackwardPasses.current().epochs, *BackwardPasses.current().fresh)
-        for each in list(lane.waiting)[1:]
-    }
-    used = [
-        delivery for delivery in RecentBatches.current().newest_first() if id(delivery) not in ahead
-    ]
+    epochs = (*passes.epochs, *passes.fresh)
+    ahead = {id(batch) for epoch in epochs for batch in list(epoch.waiting)[1:]}
+    used = [batch for batch in RecentBatches.current().newest_first() if id(batch) not in ahead]
     recent, older = used[:RECENT_BATCHES][::-1], used[RECENT_BATCHES:]
-    limits = _Limits(stack, models)
+    limits = _ModelLimits(stack, models)
     checked = set()
-    for delivery in recent:
-        for field, breach in limits.for_batch(delivery):
+    for batch in recent:
+        for field, violation in limits.for_batch(batch):
             checked.add(field_name(field.path))
             # If an older batch broke this limit and did no harm, it is not this field's limit.
-            if _breaks(breach, field) and not any(_any_breaks(limits, d, field) for d in older):
-                return _scene(Carrier(delivery, field, breach), stack, models, may_reload)
-    return {"checked": {"batches": len(recent), "fields": sorted(checked)}} if checked else {}
+            if _breaks(violation, field) and not any(_any_breaks(limits, d, field) for d in older):
+                site = frame_at(_site(violation, stack))
+                described = replace(violation.record(models), inferred=True, site=site)
+                match = FieldMatch(batch, field, violation)
+                return offending_samples.in_batch(match, described, may_reload)
+    sound = CheckedBatches(batches=len(recent), fields=tuple(sorted(checked)))
+    return ErrorContext(checked=sound if checked else None)
 
 
-def _breaks(breach: Breach, field: Field) -> bool:
-    if breach.kind == "position":
-        return (breach.length or 0) > breach.limit - breach.first_position
-    return field.tensor is not None and bool(breach.offending(field.tensor).any())
+def _breaks(violation: Violation, field: Field) -> bool:
+    if violation.limit.kind == "position":
+        return (violation.length or 0) > violation.limit.max_length
+    return field.tensor is not None and bool(violation.limit.offending(field.tensor).any())
 
 
-def _any_breaks(limits: _Limits, delivery: BatchRecord, like: Field) -> bool:
-    return any(f.path == like.path and _breaks(b, f) for f, b in limits.for_batch(delivery))
+def _any_breaks(limits: _ModelLimits, batch: BatchRecord, like: Field) -> bool:
+    return any(f.path == like.path and _breaks(b, f) for f, b in limits.for_batch(batch))
 
 
-def _scene(carrier: Carrier, stack: Stack, models: Models, may_reload: bool) -> Record:
-    breach = carrier.breach
-    scene, more = provenance.in_batch(carrier, may_reload)
-    described = {**breach.record(models), **more, "inferred": True}
-    described["site"] = frame_at(_site(breach, stack))
-    if breach.kind == "embedding":
-        described.update(tokenizer_facts(described["values"], stack))
-    return {**scene, "breach": described}
-
-
-class _Limits:
+class _ModelLimits:
     def __init__(self, stack: Stack, models: Models) -> None:
         tables = [m for m in models.modules if isinstance(m, (nn.Embedding, nn.EmbeddingBag))]
-        names = {id(table): models.paths[id(table)].rpartition(".")[2] for table in tables}
-        self.positions = [table for table in tables if re.search(POSITIONAL, names[id(table)])]
-        self.segments = [table for table in tables if "token_type" in names[id(table)]]
+        self.positions = [table for table in tables if re.search(POSITIONAL, models.name_of(table))]
+        self.segments = [table for table in tables if "token_type" in models.name_of(table)]
         self.tokens = [table for table in tables if table not in self.positions + self.segments]
         self.head, self.classes, self.ignored = _classes(stack, models)
 
-    def for_batch(self, delivery: BatchRecord) -> Iterator[tuple[Field, Breach]]:
-        whole = [f for f in delivery.fields if f.dtype in (torch.int64, torch.int32) and f.shape]
-        for field in whole:
+    def for_batch(self, batch: BatchRecord) -> Iterator[tuple[Field, Violation]]:
+        """Each integer field, with each violation that it might be."""
+        integers = [f for f in batch.fields if f.dtype in (torch.int64, torch.int32) and f.shape]
+        for field in integers:
             name, values = str(field.path[-1]) if field.path else "", field.tensor
             if values is None or not values.is_cpu or re.search(_NOT_IDS, name):
                 continue
-            last_of_tuple = name.isdecimal() and field is whole[-1] and len(delivery.fields) > 1
+            last_of_tuple = name.isdecimal() and field is integers[-1] and len(batch.fields) > 1
             if re.search(_LABELS, name) or last_of_tuple:
                 if self.classes:
-                    yield (
-                        field,
-                        Breach("label", name, values, self.classes, self.head, self.ignored),
-                    )
+                    limit = Limit("label", self.classes, self.ignored)
+                    yield field, Violation(limit, name, values, self.head)
             elif tables := self.segments if "token_type" in name else self.tokens:
                 # Which table it feeds is not known, so only the largest one's limit is certain.
                 table = max(tables, key=lambda each: each.num_embeddings)
-                yield field, Breach("embedding", name, values, table.num_embeddings, table)
+                yield (
+                    field,
+                    Violation(Limit("embedding", table.num_embeddings), name, values, table),
+                )
                 if values.dim() == 2 and len(self.positions) == 1:
-                    yield field, _position_breach(name, values, self.positions[0])
+                    yield field, _position_violation(name, values, self.positions[0])
 
 
-def _position_breach(name: str, ids: torch.Tensor, table: Any) -> Breach:
+def _position_violation(name: str, ids: torch.Tensor, table: Any) -> Violation:
     padding, first = table.padding_idx, first_position(table)
     # RoBERTa gives padding no position.
     length = ids.shape[1] if padding is None else int((ids != padding).sum(1).max())
-    return Breach("position", name, ids, table.num_embeddings, table, None, 0, first, length)
+    limit = Limit("position", table.num_embeddings, first_position=first)
+    return Violation(limit, name, ids, table, length)
 
 
 def _classes(stack: Stack, models: Models) -> tuple[nn.Module | None, int | None, int]:
@@ -147,24 +141,25 @@ def _loss_node(stack: Stack) -> Any:
     return None
 
 
-def _site(breach: Breach, stack: Stack) -> Site | None:
+def _site(violation: Violation, stack: Stack) -> Site | None:
     """The user's line that calls the loss, or the deepest one that leads to the table."""
     calls = []  # the innermost frame's first, and in each the nearest to its current line
-    for level in reversed([level for level in stack.levels if level.own]):
-        around = level.nesting
-        scope = next((n for n in reversed(around) if isinstance(n, source.SCOPES)), around[0])
-        found = [
-            (level.site._replace(line=c.lineno), c, to) for c, to in _calls(scope, level.names)
-        ]
-        calls += sorted(found, key=lambda each: abs(each[0].line - level.site.line))
-    if breach.kind == "label":
+    for frame in reversed([frame for frame in stack.frames if frame.own]):
+        scope = source.nesting_in_scope(frame.site.file, frame.site.line)[0]
+        found = [(frame.site._replace(line=c.lineno), c, f) for c, f in _calls(scope, frame.names)]
+        calls += sorted(found, key=lambda each: abs(each[0].line - frame.site.line))
+    if violation.limit.kind == "label":
         for site, call, called in calls:
             if source.called(call) in _LOSSES or issubclass(type(called), _LOSS_MODULES):
                 return site
         calls.reverse()  # the model computes its own loss: the outermost call to it
     for site, _, called in calls:
-        if _contains(called, breach.layer):
-            return site if breach.kind == "label" else _site_within(called, breach.layer) or site
+        if _contains(called, violation.layer):
+            return (
+                site
+                if violation.limit.kind == "label"
+                else _site_within(called, violation.layer) or site
+            )
     return None
 
 
@@ -180,9 +175,8 @@ def _site_within(module: Any, table: nn.Module | None) -> Site | None:
 
 def _calls(scope: ast.AST, names: dict[str, Any]) -> Iterator[tuple[ast.Call, Any]]:
     for statement in source.statements(scope):
-        for node in (each for part in source.expressions(statement) for each in ast.walk(part)):
-            if isinstance(node, ast.Call):
-                yield node, source.look_up(node.func, names)
+        for call in source.calls(statement):
+            yield call, source.look_up(call.func, names)
 
 
 def _contains(module: Any, layer: nn.Module | None) -> bool:

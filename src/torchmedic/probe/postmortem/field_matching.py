@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from ..core.batch_fields import field_name, fields_of
 from ..core.recent_batches import BatchRecord, Field, RecentBatches
+from ..introspect.limits import Limit
 from ..introspect.tensors import is_readable
-from .out_of_range import Breach
+from .out_of_range import Violation
 from .stack import Stack
 
 MAX_COLUMNS = 256
-FEWEST_FOR_SHIFT = 4  # elements; fewer may differ by a constant by chance
+MIN_SHIFTED_ELEMENTS = 4  # fewer may differ by a constant by chance
 # How closely a field matches an operand.
 UNLIKE, SAME_SIZE, SLICED, SAME_OFFENDERS, DERIVED, EQUAL = range(6)
 
 
-class Carrier(NamedTuple):
-    delivery: BatchRecord
+class FieldMatch(NamedTuple):
+    """The field of a batch that an operand was made from."""
+
+    batch: BatchRecord
     field: Field
-    breach: Breach  # what counts as an offender in this field
+    violation: Violation  # its limit says what counts as an offender in this field
     column: int | None = None  # the operand is `field[..., column]`
     shift: int = 0  # the code adds this to the field's values
 
@@ -36,12 +38,12 @@ def batch_in_use(stack: Stack) -> BatchRecord | None:
     """The newest batch of which the failing code holds the most tensors."""
     held = _tensors_in_reach(stack)
 
-    def share(delivery: BatchRecord) -> int:
-        tensors = [field.tensor for field in delivery.fields if field.tensor is not None]
-        return sum(max((_sameness(ours, theirs) for theirs in held), default=0) for ours in tensors)
+    def shared_tensors(batch: BatchRecord) -> int:
+        tensors = [field.tensor for field in batch.fields if field.tensor is not None]
+        return sum(any(_is_same(ours, theirs) for theirs in held) for ours in tensors)
 
-    best = max(RecentBatches.current().newest_first(), key=share, default=None)
-    return best if best and share(best) else None
+    best = max(RecentBatches.current().newest_first(), key=shared_tensors, default=None)
+    return best if best and shared_tensors(best) else None
 
 
 def _tensors_in_reach(stack: Stack) -> list[torch.Tensor]:
@@ -49,43 +51,42 @@ def _tensors_in_reach(stack: Stack) -> list[torch.Tensor]:
     return list({id(t): t for t in things if is_readable(t) and t.is_cpu}.values())
 
 
-def _sameness(ours: torch.Tensor, theirs: torch.Tensor) -> int:
+def _is_same(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     alike = (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype) and is_readable(ours)
     return ours is theirs or (alike and ours.is_cpu and torch.equal(ours, theirs))
 
 
-def find(breach: Breach, stack: Stack) -> Carrier | None:
+def find(violation: Violation, stack: Stack) -> FieldMatch | None:
     """The closest likeness wins, and among equals the batch in use."""
     in_use = batch_in_use(stack)
-    if breach.kind == "position":
-        return _longest_field(breach, in_use) if in_use else None
-    operand = breach.operand.detach().cpu()
-    if breach.kind == "probability" and breach.name == "input":
-        return _field_with_nan(breach, in_use) if in_use and operand.isnan().any() else None
+    if violation.limit.kind == "position":
+        return _longest_field(violation, in_use) if in_use else None
+    operand = violation.operand.detach().cpu()
+    if violation.limit.kind == "probability" and violation.name == "input":
+        return _field_with_nan(violation, in_use) if in_use and operand.isnan().any() else None
     best, found = UNLIKE, None
-    for delivery in sorted(
-        RecentBatches.current().newest_first(), key=lambda each: each is not in_use
-    ):
-        for field in delivery.fields:
-            carrier = Carrier(delivery, field, breach)
-            likeness = _likeness(breach, operand, field)
-            if likeness < DERIVED and delivery is in_use and (made := _derived(carrier, operand)):
-                likeness, carrier = DERIVED, made
+    batches = RecentBatches.current().newest_first()
+    for batch in sorted(batches, key=lambda each: each is not in_use):
+        for field in batch.fields:
+            match = FieldMatch(batch, field, violation)
+            likeness = _likeness(violation, operand, field)
+            if likeness < DERIVED and batch is in_use and (made := _derived(match, operand)):
+                likeness, match = DERIVED, made
             if likeness > best:
-                best, found = likeness, carrier
+                best, found = likeness, match
     return found
 
 
-def _longest_field(breach: Breach, delivery: BatchRecord) -> Carrier | None:
-    long = [f for f in delivery.fields if max(f.shape[:2], default=0) >= (breach.length or 0)]
+def _longest_field(violation: Violation, batch: BatchRecord) -> FieldMatch | None:
+    long = [f for f in batch.fields if max(f.shape[:2], default=0) >= (violation.length or 0)]
     long.sort(key=lambda field: (len(field.shape) < 2, "mask" in field_name(field.path)))
-    return Carrier(delivery, long[0], breach) if long else None
+    return FieldMatch(batch, long[0], violation) if long else None
 
 
-def _field_with_nan(breach: Breach, delivery: BatchRecord) -> Carrier | None:
-    fields = (f for f in delivery.fields if f.tensor is not None and f.tensor.isnan().any())
+def _field_with_nan(violation: Violation, batch: BatchRecord) -> FieldMatch | None:
+    fields = (f for f in batch.fields if f.tensor is not None and f.tensor.isnan().any())
     field = next(fields, None)
-    return field and Carrier(delivery, field, replace(breach, kind="nan"))
+    return field and FieldMatch(batch, field, violation._replace(limit=Limit("nan")))
 
 
 def _comparable(field: Field) -> torch.Tensor | None:
@@ -99,14 +100,17 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.flatten().double().nan_to_num(float("inf"))
 
 
-def _likeness(breach: Breach, operand: torch.Tensor, field: Field) -> int:
+def _likeness(violation: Violation, operand: torch.Tensor, field: Field) -> int:
     if field.tensor is None:  # too large to keep: only loading it again can tell
         whole_numbers = not (field.dtype.is_floating_point or operand.is_floating_point())
         same_size = torch.Size(field.shape).numel() == operand.numel()
         return SAME_SIZE if whole_numbers and same_size else UNLIKE
     if (tensor := _comparable(field)) is None:
         return UNLIKE
-    ours, theirs = _flat(breach.offenders(operand)), _flat(breach.offenders(tensor))
+    ours, theirs = (
+        _flat(violation.limit.offenders(operand)),
+        _flat(violation.limit.offenders(tensor)),
+    )
     if tensor.numel() == operand.numel() and torch.equal(theirs, ours):
         return EQUAL if torch.equal(_flat(tensor), _flat(operand)) else SAME_OFFENDERS
     if not torch.isin(ours, theirs).all():
@@ -118,24 +122,24 @@ def _likeness(breach: Breach, operand: torch.Tensor, field: Field) -> int:
     return SLICED if 0 <= len(theirs) - len(ours) <= spare // 2 else UNLIKE
 
 
-def _derived(carrier: Carrier, operand: torch.Tensor) -> Carrier | None:
+def _derived(match: FieldMatch, operand: torch.Tensor) -> FieldMatch | None:
     """The operand as one column of the field, or as the field plus a constant."""
-    if (tensor := _comparable(carrier.field)) is None:
+    if (tensor := _comparable(match.field)) is None:
         return None
     wanted, columns = _flat(operand), tensor.shape[-1] if tensor.dim() > 1 else 0
     if 1 < columns <= MAX_COLUMNS and tensor.numel() == columns * len(wanted):
         fitting = [n for n in range(columns) if torch.equal(_flat(tensor[..., n]), wanted)]
-        return carrier._replace(column=fitting[0]) if len(fitting) == 1 else None
-    if tensor.numel() == len(wanted) >= FEWEST_FOR_SHIFT and len(torch.unique(wanted)) > 1:
+        return match._replace(column=fitting[0]) if len(fitting) == 1 else None
+    if tensor.numel() == len(wanted) >= MIN_SHIFTED_ELEMENTS and len(torch.unique(wanted)) > 1:
         shifts = torch.unique(wanted - _flat(tensor)).tolist()
         if len(shifts) == 1 and shifts[0].is_integer() and not operand.is_floating_point():
-            return carrier._replace(shift=int(shifts[0]))
+            return match._replace(shift=int(shifts[0]))
     return None
 
 
-def table_behind(breach: Breach, stack: Stack) -> tuple[str, torch.Tensor] | None:
+def table_behind(violation: Violation, stack: Stack) -> tuple[str, torch.Tensor] | None:
     """Without a loader: the variable of which the operand is a slice or a choice of rows."""
-    operand = breach.operand
+    operand = violation.operand
     if not operand.dim():
         return None
     named = {name: t for name, t in reversed(list(stack.variables())) if is_readable(t) and t.dim()}

@@ -15,21 +15,21 @@ from torch.utils import data
 from ...introspect import source
 from .loaders import samplers_of
 
-GOLDEN = 0.618  # steps of this share of a circle spread out most evenly
+GOLDEN_RATIO = 0.618  # steps of this share of a circle spread out most evenly
 MAX_EPOCHS = 4  # of a sampler that has no end
 
 
 @dataclass
-class Order:
+class SampleOrder:
     """Without `listed`, the batches are worked out, so a billion samples take no memory."""
 
     indices: Sequence[Any] = ()
     size: int | None = None  # None without batching
     stride: int = 1  # more mixes the batches as a shuffle would, and spreads a partial scan
-    fills: bool = False  # the job never sees a short batch
+    fills_last_batch: bool = False  # the job never sees a short batch
     listed: list[Any] | None = None
     parts: int = 1  # the ranks that share the dataset out
-    stands_in: bool = False  # it holds the other ranks' parts too
+    has_all_parts: bool = False  # it holds the other ranks' parts too
     total: int | None = None  # samples in this part
     ends_in_one: int | None = None  # the samples in an epoch, if its last batch has only one
 
@@ -46,7 +46,9 @@ class Order:
         indices, length, stride, size = self.indices, len(self.indices), self.stride, self.size or 1
         start = number * size
         new = min(size, length - start)
-        places = range(start * stride, (start + (size if self.fills else new)) * stride, stride)
+        places = range(
+            start * stride, (start + (size if self.fills_last_batch else new)) * stride, stride
+        )
         if type(indices) is range and (indices.start, indices.step) == (0, 1):
             chosen = [place % length for place in places]
         else:
@@ -54,23 +56,23 @@ class Order:
         return chosen if self.size else chosen[0], new
 
 
-def order_of(loader: Any, alone: bool, deadline: float) -> Order:
-    """`alone`: the other ranks cannot be counted on to read their share."""
+def order_of(loader: Any, all_parts: bool, deadline: float) -> SampleOrder:
+    """With `all_parts` it covers the other ranks' shares too."""
     chain = samplers_of(loader)
     batcher = next((each for each in chain if type(each) is data.BatchSampler), None)
     drawn = _drawn_by(chain[-1])
     if drawn is None or (batcher is None) != (loader.batch_sampler is None):
-        return _as_dealt(loader, deadline)
-    (indices, shuffled), (part, parts) = drawn, (0, 1) if alone else _share(chain)
+        return _one_epoch_of(loader, deadline)
+    (indices, shuffled), (part, parts) = drawn, (0, 1) if all_parts else _share(chain)
     size, drops = (None, False) if batcher is None else (batcher.batch_size, batcher.drop_last)
-    order = Order(indices[part::parts], size, parts=parts)
-    length, order.stands_in = len(order.indices), alone and _share(chain)[1] > 1
+    order = SampleOrder(indices[part::parts], size, parts=parts)
+    length, order.has_all_parts = len(order.indices), all_parts and _share(chain)[1] > 1
     if size and drops and not shuffled:
         order.indices = order.indices[: length - length % size]
     elif shuffled:
-        candidates = itertools.count(max(1, int(length * GOLDEN)))
+        candidates = itertools.count(max(1, int(length * GOLDEN_RATIO)))
         order.stride = next(each for each in candidates if math.gcd(each, length) == 1)
-        order.fills = drops
+        order.fills_last_batch = drops
     order.total = len(order.indices)
     evened = any(source.stored(each).get("even_batches") for each in chain)
     if size and size > 1 and not (drops or evened):
@@ -104,14 +106,14 @@ def _share(chain: list[Any]) -> tuple[int, int]:
     return 0, 1
 
 
-def _as_dealt(loader: Any, deadline: float) -> Order:
+def _one_epoch_of(loader: Any, deadline: float) -> SampleOrder:
     """A sampler of the job's own may leave samples out or group them, so take one epoch of it."""
     batched = loader.batch_sampler is not None
     sampler = loader.batch_sampler if batched else loader.sampler
     length = len(loader.dataset) if hasattr(type(loader.dataset), "__len__") else None
     _, parts = _share(samplers_of(loader))
-    order = Order(parts=parts)
-    order.listed, seen, dealt, sizes = [], set[Any](), 0, []
+    order = SampleOrder(parts=parts)
+    order.listed, seen, drawn, sizes = [], set[Any](), 0, []
     for given in sampler:
         many = batched or type(given) is list
         given = list(given) if many else given
@@ -120,12 +122,12 @@ def _as_dealt(loader: Any, deadline: float) -> Order:
         if len(seen) > before:
             order.listed.append((given, len(seen) - before))
         sizes.append(len(given) if many else 1)
-        dealt += sizes[-1]
-        if dealt > MAX_EPOCHS * (length or math.inf) or time.monotonic() > deadline:
+        drawn += sizes[-1]
+        if drawn > MAX_EPOCHS * (length or math.inf) or time.monotonic() > deadline:
             order.total = length and max(length // parts, len(seen))
             return order
     order.total = len(seen)
-    order.ends_in_one = dealt if 1 in sizes and max(sizes) > 1 else None
+    order.ends_in_one = drawn if 1 in sizes and max(sizes) > 1 else None
     return order
 
 

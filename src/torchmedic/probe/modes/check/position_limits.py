@@ -14,53 +14,52 @@ import torch
 from torch import nn
 
 from ...introspect import source
-from ...postmortem import Record
+from ...introspect.limits import Limit
 from ...postmortem.out_of_range import POSITIONAL, first_position
-from .limits import Limit
-from .loaders import Source
-from .places import Here, caller
+from .batch_tracing import Tag
+from .call_site import CallSite, Usage, caller
+from .field_limits import FieldLimit
+from .loaders import CheckedLoader
 from .recipes import Recipe
-from .tracing import Tag
 
 NEAR = 6  # events; tokens and their positions are looked up side by side
 MAX_EVENTS = 20_000
 
 
-class Table(NamedTuple):
-    rows: int
-    first: int
-    described: Record
+class PositionTable(NamedTuple):
+    limit: Limit
+    usage: Usage
 
 
-class Use(NamedTuple):
+class TableUse(NamedTuple):
     table: int
     length: int
-    measured: Input | None  # the latest of the batch's tensors whose size was asked for
+    measured: SequenceInput | None  # the latest of the batch's tensors whose size was asked for
 
 
-class Input(NamedTuple):
-    source: Source
+class SequenceInput(NamedTuple):
+    loader: CheckedLoader
     recipe: Recipe
     lengths: dict[int, int]  # by axis, the likeliest first
 
 
-def _input(tag: Tag, tensor: torch.Tensor) -> Input | None:
+def _input(tag: Tag, tensor: torch.Tensor) -> SequenceInput | None:
     if not (tag.exact and tag.recipe) or tensor.dim() < 2:
         return None
     if tensor.is_floating_point():
         axes = (1, 0) if tensor.dim() == 3 else ()
     else:
         axes = (tensor.dim() - 1, 0)
-    return Input(tag.batch.source, tag.recipe, {axis: tensor.shape[axis] for axis in axes})
+    return SequenceInput(tag.batch.loader, tag.recipe, {axis: tensor.shape[axis] for axis in axes})
 
 
-class Positions:
+class PositionLearner:
     def __init__(self) -> None:
-        self._tables: dict[int, Table | None] = {}
-        self._events: list[Use | Input] = []
-        self._measured: Input | None = None
+        self._tables: dict[int, PositionTable | None] = {}
+        self._events: list[TableUse | SequenceInput] = []
+        self._measured: SequenceInput | None = None
 
-    def entered(self, tag: Tag, tensor: torch.Tensor) -> None:
+    def input_used(self, tag: Tag, tensor: torch.Tensor) -> None:
         if (seen := _input(tag, tensor)) and len(self._events) < MAX_EVENTS:
             self._events.append(seen)
 
@@ -69,20 +68,21 @@ class Positions:
 
     def looked_up(self, ids: torch.Tensor, weight: torch.Tensor) -> None:
         if id(weight) not in self._tables:
-            here = Here()
+            here = CallSite()
             layer = here.models.owner(weight)
-            name = here.models.paths.get(id(layer), "").rpartition(".")[2]
+            name = here.models.name_of(layer)
             named = re.search(POSITIONAL, name) or re.search(POSITIONAL, type(layer).__name__)
-            table = Table(len(weight), first_position(layer), here.described(ids, "input", layer))
-            self._tables[id(weight)] = table if named or _counts(ids, 0) else None
+            limit = Limit("position", len(weight), first_position=first_position(layer))
+            table = PositionTable(limit, here.usage(ids, "input", layer))
+            self._tables[id(weight)] = table if named or _counted_length(ids, 0) else None
         known = self._tables[id(weight)]
-        if known and (length := _counts(ids, known.first)):
+        if known and (length := _counted_length(ids, known.limit.first_position)):
             self._use(id(weight), length)
         else:
             self._tables[id(weight)] = None
 
     def sliced(self, tensor: torch.Tensor, key: Any) -> None:
-        """`self.pe[:, :length]`"""
+        """Notes a table that is cut to a length, as in `self.pe[:, :length]`."""
         parts = key if type(key) is tuple else (key,)
         cuts = [n for n, part in enumerate(parts) if type(part) is slice and part.stop is not None]
         if len(cuts) != 1 or any(part is ... for part in parts):
@@ -94,52 +94,52 @@ class Positions:
             holder = _holder_of(tensor)
             if holder is None:
                 return
-            described = Here().described(tensor, "input", holder)
-            self._tables[id(tensor)] = Table(tensor.shape[axis], 0, described)
+            usage = CallSite().usage(tensor, "input", holder)
+            self._tables[id(tensor)] = PositionTable(Limit("position", tensor.shape[axis]), usage)
         self._use(id(tensor), cut.stop)
 
     def _use(self, table: int, length: int) -> None:
         if len(self._events) < MAX_EVENTS:
-            self._events.append(Use(table, length, self._measured))
+            self._events.append(TableUse(table, length, self._measured))
 
-    def limits(self) -> list[tuple[Source, Limit]]:
-        """Where a table went with the same axis of the same input most of the time."""
+    def limits(self) -> list[tuple[CheckedLoader, FieldLimit]]:
+        """One limit for each table that mostly went with the same axis of the same input."""
         seen: Counter[object] = Counter()
-        hits: Counter[tuple[int, str, int]] = Counter()
-        found: dict[tuple[int, str, int], tuple[Source, Limit]] = {}
+        hits: Counter[tuple[int, object, int]] = Counter()
+        found: dict[tuple[int, object, int], tuple[CheckedLoader, FieldLimit]] = {}
         for at, event in enumerate(self._events):
-            if isinstance(event, Input):
-                seen[_name(event)] += 1
+            if isinstance(event, SequenceInput):
+                seen[_identity(event)] += 1
             elif table := self._tables[event.table]:
                 seen[event.table] += 1
-                struck = event.length > table.rows - table.first
-                if match := self._match(at, event, struck):
-                    fed, axis = match
-                    key = event.table, _name(fed), axis
+                was_broken = event.length > table.limit.max_length
+                if match := self._match(at, event, was_broken):
+                    sequence, axis = match
+                    key = event.table, _identity(sequence), axis
                     hits[key] += 1
-                    limit = Limit("position", fed.recipe, table.rows, axis=axis, struck=struck)
-                    limit.first_position, limit.described = table.first, table.described
-                    found[key] = fed.source, limit
+                    limit = FieldLimit(table.limit, sequence.recipe, table.usage, axis)
+                    limit.was_broken = was_broken
+                    found[key] = sequence.loader, limit
         steady = (key for key, n in hits.items() if 2 * n > min(seen[key[0]], seen[key[1]]))
         return [found[key] for key in steady]
 
-    def _match(self, at: int, use: Use, struck: bool) -> tuple[Input, int] | None:
+    def _match(self, at: int, use: TableUse, was_broken: bool) -> tuple[SequenceInput, int] | None:
         before, after = self._events[max(at - NEAR, 0) : at][::-1], self._events[at + 1 :][:NEAR]
         # A sequence that is too long may raise before its tokens are looked up.
         near = [each for pair in zip(before, after, strict=False) for each in pair]
-        for event in (*near, *before, *after, use.measured if struck else None):
-            if isinstance(event, Input):
+        for event in (*near, *before, *after, use.measured if was_broken else None):
+            if isinstance(event, SequenceInput):
                 for axis, length in event.lengths.items():
                     if length == use.length:
                         return event, axis
         return None
 
 
-def _name(fed: Input) -> str:
-    return f"{fed.source.number} {fed.recipe}"
+def _identity(sequence: SequenceInput) -> object:
+    return sequence.loader, repr(sequence.recipe)
 
 
-def _counts(ids: torch.Tensor, first: int) -> int:
+def _counted_length(ids: torch.Tensor, first: int) -> int:
     """The length of the sequence, if these are its positions."""
     if not ids.numel() or ids.dim() > 2:
         return 0

@@ -12,24 +12,27 @@ from typing import Any
 from torch.utils.data import default_collate
 from torch.utils.data._utils import fetch
 
-from ...core import sample_cursor as keyed
-from ...postmortem import fetching
+from ...core.sample_cursor import SampleCursors, loads_one_by_one
+from ...postmortem.fetch_state import fetch_state
 from ...postmortem.stack import Stack
-from .inspection import Event, Inspector
-from .orders import Order
+from .batch_tests import BatchTester
+from .results import ScanResults, Update
+from .sample_order import SampleOrder
 
 REPORT_SECONDS = 0.25
 BATCH, ROW = 0, 1  # in a reader's cursor
 NO_ROW = -1  # several samples are being loaded at once, or collated
 
-Tell = Callable[[int, int, list[Event]], None]  # the next batch, the samples read, what was found
+Report = Callable[
+    [int, int, list[Update]], None
+]  # the next batch, the samples read, what was found
 
 
 @dataclass
-class Walk:
+class DatasetWalk:
     dataset: Any
-    inspector: Inspector
-    order: Order | None  # None for a stream
+    tester: BatchTester
+    order: SampleOrder | None  # None for a stream
     size: int | None  # a stream's batch size
     drop_last: bool
     collate: Callable[[Any], Any]
@@ -37,10 +40,10 @@ class Walk:
     reader: int = 0
     readers: int = 1
     start: int = 0  # the first batch that has not been reported
-    careful: set[int] = field(default_factory=set)  # batches to load a sample at a time
+    one_at_a_time: set[int] = field(default_factory=set)  # batches that have killed a reader
     skipped: set[tuple[int, int]] = field(default_factory=set)  # batches and rows that are fatal
 
-    def go(self, cursor: Any, tell: Tell, stops: Callable[[], bool]) -> bool:
+    def run(self, cursor: Any, report: Report, should_stop: Callable[[], bool]) -> bool:
         """Returns whether it came to the end."""
         batches = self._stream(cursor) if self.order is None else self._indexed(self.order, cursor)
         read, upcoming, due = 0, self.start, time.monotonic() + REPORT_SECONDS
@@ -48,17 +51,17 @@ class Walk:
             for upcoming, new in batches:
                 read += new
                 if time.monotonic() > due:
-                    read, told = 0, read
-                    tell(upcoming, told, self.inspector.drain())
+                    read, reported = 0, read
+                    report(upcoming, reported, self.tester.take_updates())
                     due = time.monotonic() + REPORT_SECONDS
-                    if stops():
+                    if should_stop():
                         return False
         finally:
-            tell(upcoming, read, self.inspector.drain())
+            report(upcoming, read, self.tester.take_updates())
         return True
 
-    def _indexed(self, order: Order, cursor: Any) -> Iterator[tuple[int, int]]:
-        one_by_one = keyed.loads_one_by_one(self.dataset)
+    def _indexed(self, order: SampleOrder, cursor: Any) -> Iterator[tuple[int, int]]:
+        one_by_one = loads_one_by_one(self.dataset)
         for number in range(self.start, len(order), self.readers):
             given, new = order.batch(number)
             cursor[BATCH], cursor[ROW] = number, NO_ROW
@@ -72,25 +75,25 @@ class Walk:
                 names, samples = self._loaded(number, given, cursor, one_by_one)
                 cursor[ROW] = NO_ROW
                 if samples:
-                    self.inspector.samples(names, samples, _reloader(self._load, names))
+                    self.tester.test_samples(names, samples, _reloader(self._load, names))
             yield number + self.readers, new
 
     def _loaded(
         self, number: int, indices: list[Any], cursor: Any, one_by_one: bool
     ) -> tuple[list[Any], Any]:
         dataset = self.dataset
-        if number not in self.careful:
+        if number not in self.one_at_a_time:
             try:
                 if not one_by_one and getattr(dataset, "__getitems__", None):
                     loaded = dataset.__getitems__(indices)
                     if type(loaded) is list:
                         return indices, loaded
-                    self.inspector.batch(indices, self.collate(loaded))
+                    self.tester.test_batch(indices, self.collate(loaded))
                     return [], []
                 return indices, [dataset[index] for cursor[ROW], index in enumerate(indices)]
             except Exception as error:
                 if cursor[ROW] != NO_ROW and self._attempt(indices[cursor[ROW]], quiet=True):
-                    self.inspector.failed(indices[cursor[ROW]], error, again=False)
+                    self.tester.failed(indices[cursor[ROW]], error, again=False)
         names, samples = [], []
         for cursor[ROW], index in enumerate(indices):
             if (number, cursor[ROW]) not in self.skipped and (loaded := self._attempt(index)):
@@ -104,13 +107,13 @@ class Walk:
         return self.dataset[index]
 
     def _attempt(self, index: Any, quiet: bool = False) -> list[Any]:
-        """The sample in a list, or an empty one."""
+        """Returns the sample in a list, or an empty list if it fails to load."""
         try:
             return [self._load(index)]
         except Exception as error:
             again = [] if quiet else self._attempt(index, quiet=True)
             if not quiet:
-                self.inspector.failed(index, error, again=not again)
+                self.tester.failed(index, error, again=not again)
             return again
 
     def _test_whole(self, index: Any) -> None:
@@ -122,20 +125,20 @@ class Walk:
         try:
             batch = self.collate(loaded)
         except Exception as error:
-            self.inspector.failed(name, error, again=None)
+            self.tester.failed(name, error, again=None)
         else:
-            self.inspector.batch(rows, batch)
+            self.tester.test_batch(rows, batch)
 
     def _stream(self, cursor: Any) -> Iterator[tuple[int, int]]:
-        """Through torch's fetcher, which the probe follows for webdataset's keys."""
+        """Reads through torch's fetcher, which the probe follows for webdataset's keys."""
         size, first = self.size or 1, 0
         try:
             fetcher = fetch._IterableDatasetFetcher(
                 self.dataset, self.batched, _same, self.drop_last
             )
         except Exception as error:
-            self.inspector.failed(None, error, again=None)
-            return self.inspector.note("broke_off")
+            self.tester.failed(None, error, again=None)
+            return self.tester.note(ScanResults.set_broke_off)
         for number in itertools.count():
             cursor[BATCH], cursor[ROW] = number, NO_ROW
             try:
@@ -143,10 +146,10 @@ class Walk:
             except StopIteration:
                 return None
             except Exception as error:
-                seen = fetching.observe(error, Stack(error)) or {}
-                row = seen.get("row") or 0
-                self.inspector.failed(seen.get("key") or self._place(first + row), error, None)
-                self.inspector.note("broke_off")
+                state = fetch_state(error, Stack(error))
+                row, key = (state.row or 0, state.key) if state else (0, None)
+                self.tester.failed(key or self._stream_name(first + row), error, None)
+                self.tester.note(ScanResults.set_broke_off)
                 yield number, row
                 return None
             names = self._names(loaded if self.batched else [loaded], first)
@@ -160,24 +163,24 @@ class Walk:
 
     def _test_streamed(self, names: list[Any], loaded: list[Any], number: int) -> None:
         if len(loaded) == 1 < (self.size or 1):
-            self.inspector.note("lone", number * (self.size or 1) + 1)
+            self.tester.note(ScanResults.set_ends_in_one, number * (self.size or 1) + 1)
         # They cannot be read again, and a collate function may take them apart.
         kept = loaded
         if self.collate is not default_collate:
             kept = [each.copy() if type(each) in (dict, list) else each for each in loaded]
-        self.inspector.samples(names, loaded, lambda row: copy.copy(kept[row]))
+        self.tester.test_samples(names, loaded, lambda row: copy.copy(kept[row]))
 
     def _names(self, loaded: list[Any], first: int) -> list[Any]:
-        keys: Any = keyed.keys_just_read()
+        keys: Any = SampleCursors.current().keys
         if not keys and type(loaded[0]) is dict and "__key__" in loaded[0]:
             keys = [each.get("__key__") for each in loaded]
             keys = keys[0] if type(keys[0]) is list else keys
         if keys and (len(keys) == len(loaded) or not self.batched):
             return list(keys)
         places = range(first, first + len(loaded))
-        return list(places if self.readers == 1 else map(self._place, places))
+        return list(places if self.readers == 1 else map(self._stream_name, places))
 
-    def _place(self, number: int) -> int | str:
+    def _stream_name(self, number: int) -> int | str:
         return number if self.readers == 1 else f"worker {self.reader} #{number}"
 
 
