@@ -6,7 +6,7 @@ import linecache
 import os
 import sys
 from types import FrameType
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
 import torch
 
@@ -112,6 +112,10 @@ def site_of(frame: FrameType | None) -> Site | None:
     return frame and Site(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
 
 
+@overload
+def frame_at(site: Site) -> Frame: ...
+@overload
+def frame_at(site: Site | None) -> Frame | None: ...
 def frame_at(site: Site | None) -> Frame | None:
     if site is None:
         return None
