@@ -46,8 +46,8 @@ TIMED = """
     if "no_printing" in plan["patch"]:
         sys.exit(3)
     seconds = 1.0 if "no_anomaly" in plan["patch"] else 2.9
-    lap = {"steps": 10, "seconds": seconds, "last_step": 13, "weights": "abc"}
-    json.dump(lap, open(os.environ["TORCHMEDIC_PROBE_FOLDER"] + "/host-1.lap", "w"))
+    run = {"steps": 10, "seconds": seconds, "last_step": 13, "weights": "abc"}
+    json.dump(run, open(os.environ["TORCHMEDIC_PROBE_FOLDER"] + "/host-1.lap", "w"))
 """
 
 

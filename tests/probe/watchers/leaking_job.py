@@ -327,7 +327,7 @@ if __name__ == "__main__":
     gc.freeze()
     for name in sys.argv[1:]:
         if not (child := os.fork()):
-            gc.disable()  # the surveys must leave no cycle that holds the job's objects
+            gc.disable()  # the scans must leave no cycle that holds the job's objects
             globals()[name](Run())
             os._exit(0)
         print(name, child, os.waitpid(child, 0)[1], flush=True)

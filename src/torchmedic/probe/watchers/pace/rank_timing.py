@@ -22,7 +22,7 @@ from ...schema.replicas import LineTime, RankTiming, TimingWindow
 MIN_WINDOW_STEPS, MIN_WINDOW_SECONDS = 8, 0.25
 MAX_WINDOWS, MAX_LINES = 32, 12
 PAUSE = 3  # a step with this many times the usual work or batches has saved, logged or evaluated
-WRITE_INTERVALS = Backoff(0, growth=0.1, longest=60.0)
+WRITE_INTERVALS = Backoff(0.5, growth=0.2, longest=60.0)
 
 Doing = Literal["working", "loading", "waiting"]
 
