@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -13,7 +12,7 @@ from torchmedic import probe
 from torchmedic.api.comparing import Comparison
 from torchmedic.api.hangs import Hangs
 from torchmedic.api.replaying import replay_record
-from torchmedic.api.reporting import save_reports
+from torchmedic.api.reporting import page, save_reports
 from torchmedic.diagnosis.configuration import load_settings
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.findings import NO_RESULT, Diagnosis, Finding, Outcome
@@ -73,7 +72,7 @@ def run(command: Sequence[str], options: RunOptions, user: User) -> Run:
         if task.leads:
             monitors.append(Comparison(task.shared.record, settings, _teller(user)))
     end = Job(program, _variables(place, options, settings), place, monitors).run(
-        lambda: _prepare(task.shared if task and task.describe_launch() else place)
+        lambda: _prepare(task.shared if task and task.describe_launch() else place, settings)
     )
     own_status = end.status or int(bool(end.lost_output))
     try:
@@ -142,15 +141,21 @@ def _teller(user: User) -> Callable[[Finding], None]:
     return tell
 
 
-def _prepare(place: RunFolder | None) -> None:
+def _prepare(place: RunFolder | None, settings: Settings) -> None:
+    """Signs the run, and makes a throwaway report so that the real one finds everything loaded."""
     from torchmedic.supervisor import signature
 
-    if place:
-        signature.sign(place.record)
-    for module in ("diagnosis.judge", "sources.run_folder", "reports.terminal"):
-        importlib.import_module(f"torchmedic.{module}")
-    importlib.import_module("torchmedic.diagnosis.rule_loading").load_rules()
-    importlib.import_module("torchmedic.reports.html").prepare()
+    if place is None:
+        return
+    signature.sign(place.record)
+
+    from torchmedic.diagnosis.judge import judge, read_options
+    from torchmedic.reports import html, terminal  # noqa: F401
+    from torchmedic.sources.run_folder import read_record
+
+    html.prepare()
+    evidence = read_record(place.record, read_options(settings), End(status=0))
+    page(judge(evidence, settings), evidence, place.path, charts=False)
 
 
 def _conclude(

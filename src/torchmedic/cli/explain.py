@@ -25,17 +25,22 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.format == "html":
         return _write_page(arguments)
     from torchmedic import api
-    from torchmedic.reports import json_report, markdown, terminal
 
     with reading_bar() as progress:
         diagnosis = api.explain(*arguments.paths, ignore=arguments.ignore, progress=progress)
     if arguments.format == "json":
-        sys.stdout.write(json_report.as_json(diagnosis))
+        from torchmedic.reports.json_report import as_json
+
+        sys.stdout.write(as_json(diagnosis))
     elif arguments.format == "markdown":
+        from torchmedic.reports.markdown import as_markdown
+
         encoding = sys.stdout.encoding or "utf-8"
-        text = markdown.as_markdown(diagnosis)
+        text = as_markdown(diagnosis)
         sys.stdout.write(text.encode(encoding, "replace").decode(encoding))
     else:
+        from torchmedic.reports import terminal
+
         terminal.write(diagnosis, sys.stdout)
     return int(diagnosis.reaches("warning"))
 

@@ -8,25 +8,26 @@ from collections.abc import Iterable, Iterator
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.errors import Raised
+from torchmedic.sources.patterns import lazy_regex
 from torchmedic.sources.text.blocks import CHUNK_BYTES, whole_lines
 
 _COMPRESSED = r"(?:\.(?:gz|bz2|xz))*$"
-_TABLE_NAME = re.compile(rf"(?i)\.[ct]sv{_COMPRESSED}")
-_TEXT_NAME = re.compile(
+_TABLE_NAME = lazy_regex(rf"(?i)\.[ct]sv{_COMPRESSED}")
+_TEXT_NAME = lazy_regex(
     r"(?i)^(?:(?:generated|train|val|eval|test)[_-])?(?:predictions|preds|generations|samples"
     rf"|completions|prompts|hypotheses|corpus|dataset|vocab|merges)(?:[_.-]?\d+)*\.txt{_COMPRESSED}"
 )
-_HEADER = re.compile(rb'"?[\w /.@-]{0,60}"?(?:[,;\t]"?[\w /.@-]{1,60}"?)+\r?\n')
-_DATA_COLUMN = re.compile(
+_HEADER = lazy_regex(rb'"?[\w /.@-]{0,60}"?(?:[,;\t]"?[\w /.@-]{1,60}"?)+\r?\n')
+_DATA_COLUMN = lazy_regex(
     rb'(?i)(?:^|[,;\t])"?(?:text|label|prompt|prediction|completion|question|answer)s?"?[,;\t\r\n]'
 )
-_LOG_COLUMN = re.compile(rb'(?i)(?:^|[,;\t])"?@?(?:message|msg|log|line|textPayload)"?[,;\t\r\n]')
-_TIME_COLUMN = re.compile(rb"(?i)time|date|level|severity")
-_WORDS = re.compile(rb"(?m)^[^\n]*?[A-Za-z]{4}[^\n]*")
+_LOG_COLUMN = lazy_regex(rb'(?i)(?:^|[,;\t])"?@?(?:message|msg|log|line|textPayload)"?[,;\t\r\n]')
+_TIME_COLUMN = lazy_regex(rb"(?i)time|date|level|severity")
+_WORDS = lazy_regex(rb"(?m)^[^\n]*?[A-Za-z]{4}[^\n]*")
 
-_JSON_START = re.compile(rb'\s*(?:\[\s*)*(?:\{\s*"[^"\n]{0,200}"\s*:|(?<=[\[\s])"[^\n]*"\s*[,\]])')
-_JSON_LINE = re.compile(rb'[\s,]*(?:[\[{]\s*)*"')
-_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*(?:"(\s*:)?|\\?$)')
+_JSON_START = lazy_regex(rb'\s*(?:\[\s*)*(?:\{\s*"[^"\n]{0,200}"\s*:|(?<=[\[\s])"[^\n]*"\s*[,\]])')
+_JSON_LINE = lazy_regex(rb'[\s,]*(?:[\[{]\s*)*"')
+_STRING = lazy_regex(rb'"[^"\\]*(?:\\.[^"\\]*)*(?:"(\s*:)?|\\?$)')
 MAX_KEY = 80
 
 

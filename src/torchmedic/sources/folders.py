@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from torchmedic.model.errors import TorchmedicError
+from torchmedic.sources.patterns import lazy_regex
 
 MAX_FILES = 20_000
 MAX_FOLDER_DEPTH = 6
@@ -21,15 +22,15 @@ PROSE = ("README", "LICENSE", "CHANGELOG", "METADATA", "requirements")
 WANDB_LOGS = ("debug-internal.log", "debug-core.log")
 NOT_OUTPUT_FOLDERS = {"__pycache__", "site-packages", "node_modules"}
 
-_RANK = re.compile(
+_RANK = lazy_regex(
     r"(?i)(?<!local)(?<!local[_-])(?<!node[_-])(?<!lora[_-])(?<![a-z])rank[_.-]?(\d{1,7})"
     r"(?!\d)[^/]*(?:/std(?:out|err)[^/]*)?$"
 )
-_LOCAL_RANK = re.compile(
+_LOCAL_RANK = lazy_regex(
     r"attempt_\d+/(\d{1,7})/(?:std(?:out|err)\.log|error\.json)$"  # torchrun
     r"|(?:workerlog\.|local[_-]?rank[_.-]?)(\d{1,7})[^/]*$"
 )
-_ATTEMPT = re.compile(r"(?:^|/)attempt_(\d{1,4})/(?:\d+/)?[^/]+$")
+_ATTEMPT = lazy_regex(r"(?:^|/)attempt_(\d{1,4})/(?:\d+/)?[^/]+$")
 
 
 def rank_in(path: str) -> int | None:

@@ -10,17 +10,18 @@ import contextlib
 import faulthandler
 import gc
 import os
-import pickle
 import signal
-import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.sources.unreadable import NotALog
+
+if TYPE_CHECKING:  # `closing` surrounds every input, and few need a child
+    import subprocess
 
 # Real files take under 0.1 s for each MB, and about ten times their size in memory.
 BASE_SECONDS, SECONDS_PER_MB = 1.0, 0.5
@@ -36,6 +37,8 @@ def call(
     reader: Callable[..., Evidence], data: bytes | bytearray, *arguments: Any, what: str
 ) -> Evidence:
     """Returns `reader(data, *arguments)`. `what` starts the error if it exceeds a limit."""
+    import pickle
+
     seconds = BASE_SECONDS + SECONDS_PER_MB * len(data) / 1e6
     memory = BASE_BYTES + BYTES_PER_BYTE * len(data)
     with _lock:
@@ -69,6 +72,8 @@ def closing() -> Iterator[None]:
 
 
 def _start() -> subprocess.Popen[bytes]:
+    import subprocess
+
     paths = [*map(str, sys.path), str(Path(__file__).parents[2])]
     child = _children[os.getpid()] = subprocess.Popen(
         [sys.executable, "-I", "-S", "-c", _MAIN, *paths],
@@ -87,6 +92,8 @@ def _stop() -> None:
 
 def serve() -> None:
     """Runs the child's loop, which ends with an EOFError when the parent exits."""
+    import pickle
+
     gc.disable()  # it would walk the growing data again and again, and find no garbage
     while True:
         reader, arguments, seconds, memory = pickle.load(sys.stdin.buffer)

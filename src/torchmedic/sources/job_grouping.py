@@ -15,11 +15,12 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
 from torchmedic.probe.schema.base import with_origin
 from torchmedic.probe.schema.errors import Raised
+from torchmedic.sources.patterns import lazy_regex
 
 Kind = Literal["run folder", "log", "recording"]  # a recording is a dump, trace or profile
 
 # The parts of a path in which the files of one job differ.
-_WRITER = re.compile(
+_WRITER = lazy_regex(
     r"(?<![a-z])(?<!lora[_-])(?:(?:local|global|node)[_-]?)?"
     r"(?:rank|node|host|machine|workerlog|worker|master|proc|process|replica|algo)[_.-]?\d+"
     r"|(?<![a-z])(?:master|worker)(?![a-z])"
@@ -28,7 +29,7 @@ _WRITER = re.compile(
 )
 _STREAM = {"stdout", "stderr", "out", "err", "output", "error", "errors", "o", "e"}
 _STORAGE = {"log", "txt", "json", "jsonl", "gz", "bz2", "xz"}
-_JOB_NUMBER = re.compile(
+_JOB_NUMBER = lazy_regex(
     r"(?:job|slurm(?:-\d+(?=_))?|run|exp|trial|seed|version|lora.r(?:ank)?"
     r"|(?<![a-z])(?:fold|split|sweep|lr|bs|batch|epochs?|workers|nodes|gpus))[_.-]?(\d+)"
 )

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from torchmedic.sources.data_files import lines_of_json, without_strings
+from torchmedic.sources.patterns import lazy_regex
 from torchmedic.sources.text.blocks import CHUNK_BYTES
 from torchmedic.sources.text.generated_text import is_data_key, is_data_record
 from torchmedic.sources.unreadable import read_whole
@@ -22,7 +23,7 @@ TEXT_KEYS = (*LOG_KEYS, "text", "line", "body", "data", "event")  # datasets hav
 TRACE_KEYS = ("exc_info", "exception", "stack_trace", "traceback", "exc_text", "stack")
 NESTING_KEYS = ("jsonPayload", "_source", "record", "fields", "message")
 # What a logger or a collector adds to each record.
-_LOGGER_KEY = re.compile(
+_LOGGER_KEY = lazy_regex(
     r"(?i)(?:log[._]?)?level(?:name|no)?|severity\w*|logger\w*|stream(?:_name)?|kubernetes"
     r"|[@_]*(?:asc|realtime_)?time(?:stamp)?|ts"
 )
@@ -32,14 +33,14 @@ WRITER_KEYS = ("pod", "pod_name", "logStreamName", "container_name", "hostname",
 LEVEL_KEYS = ("level", "levelname", "severity", "log.level", "lvl")
 STATED_LEVELS = ("WARNING", "WARN", "ERROR", "CRITICAL", "FATAL")
 
-_TRACEBACK_LINE = re.compile(
+_TRACEBACK_LINE = lazy_regex(
     r"\s|$|Traceback|During handling|The above|[\w.]+(?:Error|Exception)\b"
 )
-_LEVEL = re.compile(r"(?i)trace|debug|info|notice|warn(?:ing)?|error|critical|fatal")
-_LOG_START = re.compile(rf'\s*\{{.{{0,500}}?"(?:{"|".join(LOG_KEYS)})"\s*:\s*"'.encode())
-_LOG_FIELD = re.compile(rf'\s*"(?:{"|".join(LOG_KEYS)}|stack)"\s*:\s*"'.encode())
+_LEVEL = lazy_regex(r"(?i)trace|debug|info|notice|warn(?:ing)?|error|critical|fatal")
+_LOG_START = lazy_regex(rf'\s*\{{.{{0,500}}?"(?:{"|".join(LOG_KEYS)})"\s*:\s*"'.encode())
+_LOG_FIELD = lazy_regex(rf'\s*"(?:{"|".join(LOG_KEYS)}|stack)"\s*:\s*"'.encode())
 _IDENTITY_KEYS = {"kubernetes", *RANK_KEYS, *WRITER_KEYS}
-_LIST_OF_RECORDS = re.compile(rb'\s*(?:\{\s*"(?:events|entries|logs)"\s*:\s*)?\[\s*\{')
+_LIST_OF_RECORDS = lazy_regex(rb'\s*(?:\{\s*"(?:events|entries|logs)"\s*:\s*)?\[\s*\{')
 
 
 def exported_text(head: bytes, chunks: Iterable[bytes], source: str) -> Iterator[bytes]:

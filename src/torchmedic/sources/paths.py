@@ -21,7 +21,6 @@ from torchmedic.sources.json_logs import exported_text
 from torchmedic.sources.notebook import is_notebook, notebook_outputs
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.pstats_file import is_pstats, read_pstats
-from torchmedic.sources.run_folder import is_run_folder, read_run_folder
 from torchmedic.sources.snapshot import is_snapshot, read_snapshot
 from torchmedic.sources.text import read_text
 from torchmedic.sources.text.blocks import as_utf8, chunks_of, peeked
@@ -96,8 +95,11 @@ def _files(path: str, gaps: list[str]) -> list[str]:
     if path == STANDARD_INPUT:
         return [path]
     with _read_errors(path, must_open=True):
-        if stat.S_ISDIR(os.stat(path).st_mode) and not is_run_folder(path):
-            return folders.contents(path, is_run_folder, gaps)
+        if stat.S_ISDIR(os.stat(path).st_mode):
+            from torchmedic.sources.run_folder import is_run_folder  # slow, and no log needs it
+
+            if not is_run_folder(path):
+                return folders.contents(path, is_run_folder, gaps)
     return [path]
 
 
@@ -116,6 +118,8 @@ def _read_path(path: str, options: ReadOptions, progress: _ReadProgress) -> Inpu
             raise TorchmedicError("standard input is closed")
         return _read_chunks(progress.of(sys.stdin.buffer), "<stdin>", options)
     if os.path.isdir(path):
+        from torchmedic.sources.run_folder import read_run_folder
+
         return InputFile(path, "run folder", read_run_folder(path, options))
     with open(path, "rb", buffering=0) as stream:
         mode = os.fstat(stream.fileno()).st_mode

@@ -8,7 +8,7 @@ import os
 import signal
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.output import LostOutput
@@ -24,8 +24,7 @@ UNRECORDED = "the job's output was not recorded"
 _JobResult = tuple[int, set[int], tuple[dict[str, bytes], tuple[LostOutput, ...]]]
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     command: list[str]
     variables: Mapping[str, str]
     folder: RunFolder | None

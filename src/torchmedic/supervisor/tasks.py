@@ -15,8 +15,9 @@ import signal
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -43,8 +44,7 @@ _SHARED_HEADLINE = r"(?:error|warning|note)\[[\w-]+(?=\])|the job is moving agai
 _REPORTER, _REPORTED = "reporter", "reported"
 
 
-@dataclass(frozen=True)
-class SlurmIds:
+class SlurmIds(NamedTuple):
     job: int
     launch: int  # rises with each step and each requeue of the job
     task: int

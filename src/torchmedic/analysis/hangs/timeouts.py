@@ -6,7 +6,7 @@ import functools
 import re
 
 from torchmedic.analysis import signals
-from torchmedic.analysis.error_matches import ended_well, error_matches
+from torchmedic.analysis.error_matches import anchored, ended_well, error_matches
 from torchmedic.analysis.hangs import peer_errors
 from torchmedic.analysis.hangs.peer_errors import is_meeting
 from torchmedic.analysis.message_text import found, numbers_in
@@ -27,7 +27,8 @@ GLOO_TIMEOUT = r"Timed out waiting (?P<ms>\d{1,12})ms for (?:send|recv) operatio
 BARRIER_MISSED = r"Ranks? (?P<late>\d[\d, ]{0,2000}?) failed to pass monitoredBarrier"
 ID_TIMEOUT = rf"{peer_errors.AWAITS_ID}.{{0,200}}?(?:Socket Timeout|wait timeout|Wait timeout)"
 WATCHDOG_STUCK = r"watchdog got stuck for (?P<stuck>\d{1,9}) ?seconds"
-TIMEOUTS = (
+TIMEOUTS = anchored(
+    ("timeout", "timed out", "monitoredBarrier", "got stuck"),
     BARRIER_MISSED,
     ID_TIMEOUT,
     GLOO_TIMEOUT,

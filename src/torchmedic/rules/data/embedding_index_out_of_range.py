@@ -22,7 +22,7 @@ from torchmedic.analysis import error_context
 from torchmedic.analysis.bad_samples import Spot, Told, added_after_loading, scan_results
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
@@ -37,7 +37,8 @@ from torchmedic.rules.data._out_of_range import (
 from torchmedic.rules.rule import rule
 
 CHECKS = r"srcIndex < srcSelectDimSize|input_idx < numRows"
-ERRORS = (
+ERRORS = anchored(
+    ("index", "embedding_bag"),
     r"Tried to access index (?P<id>-?\d{1,20}) out of table with (?P<last>\d{1,20})",
     r"index out of range(?: in self| at )",
     r"embedding_bag: Expected idx|Index \d+ is out of bounds: -?\d+, range 0 to",

@@ -16,7 +16,7 @@ from torchmedic.analysis import error_context
 from torchmedic.analysis.bad_samples import Spot, Told, added_after_loading
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.message_text import found
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import OutOfRange
@@ -38,7 +38,8 @@ CHECKS = (
     r"|index >= -sizes\[i\]|idx < numel && idx >= -numel"
 )
 _INDEX, _SIZE = r"(?P<index>-?\d{1,20})", r"(?P<size>\d{1,20})"
-ERRORS = (
+ERRORS = anchored(
+    ("index", "DATA bounds", "exceeds dimension"),
     rf"index {_INDEX} is out of bounds for dim(?:ension)? (?:\d+ )?with size {_SIZE}",
     rf"tried to access index {_INDEX} on a tensor of {_SIZE} elements",
     rf"out of DATA bounds, id={_INDEX} axis_dim={_SIZE}",

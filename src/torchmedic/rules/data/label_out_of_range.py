@@ -24,7 +24,7 @@ from torchmedic.analysis import error_context
 from torchmedic.analysis.bad_samples import Spot, Told, added_after_loading
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
 from torchmedic.probe.schema.errors import Raised
@@ -39,7 +39,8 @@ from torchmedic.rules.data._out_of_range import (
 from torchmedic.rules.rule import rule
 
 CHECKS = r"(?:t|cur_target) >= 0 && (?:t|cur_target) < n_classes|target index is out of bounds"
-ERRORS = (
+ERRORS = anchored(
+    ("target", "Class values", "Label class"),
     r"Target (?P<label>-?\d{1,20}) is out of bounds",
     r"Class values must be (?:smaller than num_classes|non-negative)",
     r"cur_target >= 0 && cur_target < n_classes' failed|Error: target out of range",

@@ -17,7 +17,7 @@ from torchmedic.analysis import error_context
 from torchmedic.analysis.bad_samples import Spot, Told
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
-from torchmedic.analysis.error_matches import ErrorMatch, raised_matches
+from torchmedic.analysis.error_matches import ErrorMatch, anchored, raised_matches
 from torchmedic.analysis.known_errors import KnownErrors, known_matches
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
@@ -71,7 +71,7 @@ def _from_scan(bad: Spot, violation: OutOfRange) -> Told:
 def _from_messages(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     yield from (match.claim() for match in known_matches(evidence, known))
     _, warned = next(evidence.lines(WARNED), (None, None))
-    for seen in raised_matches(evidence, STATED, *SIZES, LOOKUP):
+    for seen in raised_matches(evidence, *anchored(("size", "index"), STATED, *SIZES, LOOKUP)):
         quoted_line = not error_context.frames_of(seen) and any(evidence.lines(POSITIONS))
         if error_context.scene_of(seen).breach is None and (
             quoted_line or _at_positions(seen, warned)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.cuda.error_names import OUT_OF_MEMORY
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.memory.sizes import GIB, SIZE, Size, read_size, size_in, size_of
 from torchmedic.analysis.message_text import found
 from torchmedic.analysis.ranks import ranks_of
@@ -96,7 +96,9 @@ class Shortage(NamedTuple):
 
 
 def shortage(evidence: Evidence) -> Shortage | None:
-    every = error_matches(evidence, OUT_OF_MEMORY)
+    every = error_matches(
+        evidence, *anchored(("mem", "alloc", "size", "disk", "exhausted"), OUT_OF_MEMORY)
+    )
     if not every:
         return None
     ranks = _ranks_at_fault(evidence, every)

@@ -31,7 +31,7 @@ from torchmedic.analysis import error_context
 from torchmedic.analysis.bad_samples import Spot, Told, added_after_loading, scan_results, with_scan
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda.late_errors import echo_of
-from torchmedic.analysis.error_matches import ErrorMatch, line_matches, raised_matches
+from torchmedic.analysis.error_matches import ErrorMatch, anchored, line_matches, raised_matches
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Stack
@@ -68,6 +68,10 @@ REJECTED = (
     r"|matrix contains invalid numeric entries|must not contain infs or NaNs"
     r"|input matrix contained non-finite|autodetected range of \[nan|The histogram is empty"
     r"|(?i:(?:Value|Assertion|Runtime|FloatingPoint)Error: [^\n]{0,80}\bnans?\b)"
+)
+ERRORS = anchored(
+    ("nan", "finite", "infinity", "loss scale", "invalid numeric", "histogram"),
+    *(BACKWARD, SCALE_AT_MINIMUM, STATED, REJECTED),
 )
 ASSERTED = r"assert\W+(?:[^,]*isfinite\(|not\b[^,]*is(?:nan|inf)\()"
 LOCATE = (
@@ -106,7 +110,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from _bad_sample_claims(evidence)
     errors = [
         seen
-        for seen in raised_matches(evidence, BACKWARD, SCALE_AT_MINIMUM, STATED, REJECTED)
+        for seen in raised_matches(evidence, *ERRORS)
         if not seen.passes("data/_utils/fetch.py")  # a sample's fault, not the model's
     ]
     errors = errors or list(filter(_asserts_finite, raised_matches(evidence, "^AssertionError")))

@@ -23,7 +23,13 @@ from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.cuda.error_names import SELF_EXPLAINING
 from torchmedic.analysis.cuda.late_errors import LATE_ERROR, REPORTED_LATE
-from torchmedic.analysis.error_matches import ErrorMatch, line_matches, quoted, raised_matches
+from torchmedic.analysis.error_matches import (
+    ErrorMatch,
+    anchored,
+    line_matches,
+    quoted,
+    raised_matches,
+)
 from torchmedic.analysis.message_text import found
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
@@ -112,7 +118,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         evidence, STATED_ERROR
     )
     symptoms = [error for error in errors if not _explains_itself(error)]
-    asserts = line_matches(evidence, KERNEL_ASSERT)
+    asserts = line_matches(evidence, *anchored(("Assertion",), KERNEL_ASSERT))
     for error in symptoms:
         yield _with_assertion(asserts[0], error) if asserts else _symptom(error)
     if asserts and not symptoms:

@@ -21,7 +21,7 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import signals
 from torchmedic.analysis.claims import Claim, Effect, claim, place
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.hangs import peer_errors
 from torchmedic.analysis.hangs.deadlocks import Deadlock, deadlock
 from torchmedic.analysis.hangs.rank_locations import call_name, called_from, waiting_place
@@ -99,7 +99,8 @@ def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
             yield _deadlocked(evidence, proven)
         return
     yield from (match.claim() for match in known_matches(evidence, known))
-    stated = error_matches(evidence, FINGERPRINTS, WRONG_SIZE, NCCL_NOTICED)
+    patterns = anchored(("mismatch", "bytes"), FINGERPRINTS, WRONG_SIZE, NCCL_NOTICED)
+    stated = error_matches(evidence, *patterns)
     timeouts = standstill(evidence)
     if stated:
         also = [*peer_errors.cited(stated), *(timeouts.cites if timeouts else ())]

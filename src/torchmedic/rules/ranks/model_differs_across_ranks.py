@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, Effect, claim
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.rule import rule
 
@@ -42,7 +42,7 @@ CAUSES = (
     anchors=("same model across all ranks", "of the same param in process"),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for seen in error_matches(evidence, COUNTS, SHAPES):
+    for seen in error_matches(evidence, *anchored(("same model", "same param"), COUNTS, SHAPES)):
         yield _counts(seen) if seen.match.re.pattern == COUNTS else _shapes(seen)
 
 

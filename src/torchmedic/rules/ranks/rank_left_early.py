@@ -19,7 +19,7 @@ from dataclasses import replace
 
 from torchmedic.analysis import signals
 from torchmedic.analysis.claims import Claim, Effect, claim, place
-from torchmedic.analysis.error_matches import ErrorMatch, all_lines, error_matches, quoted
+from torchmedic.analysis.error_matches import ErrorMatch, all_lines, anchored, error_matches, quoted
 from torchmedic.analysis.hangs import peer_errors
 from torchmedic.analysis.hangs.deadlocks import Deadlock, deadlock
 from torchmedic.analysis.hangs.rank_locations import (
@@ -60,6 +60,10 @@ NCCL_LOST = (
     r"|Horovod has been shut down"
 )
 OTHER_LOST = r"RuntimeError: .{0,200}?Connection (?:closed|reset) by peer"
+PEER_LOST = anchored(
+    ("connection", "broken pipe", "socket closed", "0 bytes", "remote", "Horovod"),
+    *(ID_LOST, GLOO_LOST, STORE_LOST, NCCL_LOST, OTHER_LOST),
+)
 PEER_ADDRESS = r"(?:by (?:remote )?peer|error) (\[[\w.:%]{2,60}\]:\d{1,5}|[\w.-]{1,80}<\d{1,5}>)"
 # torch prints this from a process that reaches the end of its script.
 RAN_TO_THE_END = r"destroy_process_group\(\) was not called|process group has NOT been destroyed"
@@ -103,7 +107,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     of_timeout = {id(fact) for fact in timeouts.cites} if timeouts else set()
     lost = [
         seen
-        for seen in error_matches(evidence, ID_LOST, GLOO_LOST, STORE_LOST, NCCL_LOST, OTHER_LOST)
+        for seen in error_matches(evidence, *PEER_LOST)
         if _is_a_lost_peer(evidence, seen) and of_timeout.isdisjoint(map(id, seen.cites))
     ]
     if left:

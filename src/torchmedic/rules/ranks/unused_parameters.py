@@ -22,7 +22,7 @@ from collections.abc import Iterable, Iterator
 
 from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.analysis.error_context import scene_of
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.hangs import peer_errors
 from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model import wording
@@ -30,11 +30,12 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import DdpReduction
 from torchmedic.rules.rule import rule
 
-UNUSED = (
+UNUSED = anchored(
+    ("prior iteration", "were not used", "graph has changed", "allreduced", "receive grad"),
     r"Expected to have finished reduction in the prior iteration"
     r"|LightningModule has parameters that were not used|Your training graph has changed in this"
     r"|Encountered gradient which is undefined, but still allreduced"
-    r"|Parameter(?:s| indices) which did not receive grad"
+    r"|Parameter(?:s| indices) which did not receive grad",
 )
 NAMES = r"Parameters which did not receive grad for rank \d+:\s*([\w.]+(?:, *[\w.]+)*)"
 INDICES = r"Parameter indices which did not receive grad for rank \d+:((?: \d+)+)( *\.\.\.)?"
@@ -49,7 +50,7 @@ MAX_LAYERS = 4
     anchors=("Expected to have finished reduction", "which did not receive grad"),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    every = error_matches(evidence, UNUSED)
+    every = error_matches(evidence, *UNUSED)
     for seen in every:
         if (reduction := scene_of(seen).reduction) and reduction.names:
             yield _from_probe(seen, reduction, every)

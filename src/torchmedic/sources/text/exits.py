@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from torchmedic.model.facts import Exit
 from torchmedic.probe.schema.base import Origin
+from torchmedic.sources.patterns import lazy_regex
 from torchmedic.sources.text import local_ranks
 from torchmedic.sources.text.prefixes import TORCHRUN_MARKS
 from torchmedic.sources.text.reader import LogLine, LookBack, Trigger
@@ -50,7 +51,7 @@ _DESCRIBED = f"(?P<words>{'|'.join(_DESCRIPTIONS)})"
 _STATUS = r"(?P<status>-?\d{1,10})"
 _PROGRESS = r"(?:\d(?=%\|)|\d(?= ?(?:(?:it|[kMG]?B)/s|s/it|m?s/step))|ETA: )"
 _FORMS = [
-    re.compile(form)
+    lazy_regex(form)
     for form in (
         r"srun: error: (?P<host>[\w.,\[\]-]{1,200}): tasks? (?P<tasks>[\d,-]{1,500}): "
         rf"(?:Exited with exit code {_STATUS}|(?P<words>Out Of Memory|{'|'.join(_DESCRIPTIONS)}))",
@@ -86,10 +87,10 @@ _FORMS = [
         rf"(?=Killed$|[\w ]+\(core dumped\)$){_DESCRIBED}",
     )
 ]
-_MPI_PROCESS = re.compile(
+_MPI_PROCESS = lazy_regex(
     r"(?:Process name: \[\[\d+,\d+\],|MPI_ABORT was invoked on rank )(\d{1,7})"
 )
-_MPI_STATUS = re.compile(rf"(?:Exit code: +|with errorcode ){_STATUS}\.?$")
+_MPI_STATUS = lazy_regex(rf"(?:Exit code: +|with errorcode ){_STATUS}\.?$")
 _TERMINATE = "terminate called after throwing"
 _CLEANING_UP = ("srun: Terminating", "srun: Job step aborted", "srun: forcing job termination")
 

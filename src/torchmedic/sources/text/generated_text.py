@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import re
 
+from torchmedic.sources.patterns import lazy_regex
+
 _NAMES = (
     r"prompt|completion|prediction|generation|answer|question|instruction|decoded|reference"
     r"|ground[ _]truth|(?:generated|sampled?|model|decoded)[ _](?:text|output|response|code)"
     r"|generated(?:[ _]sample)?"
 )
 # At the start of a line, or of what a logger or a step's number introduces.
-_LABEL = re.compile(
+_LABEL = lazy_regex(
     rf"(?i)(?:^[\W\d]{{0,40}}|(?:[|\]:-]|\d) )(?:{_NAMES})s?"
     r"(?: #?\d{1,9})?(?:\]?:|\]| ?[=-]{3,})"
     r"(?! *\d+(?:%|it \[))"  # a progress bar
 )
 _DATA_KEYS = rf"(?:{_NAMES}|label|target|response|result)s?|pred|output|content|task_id|passed"
-_DATA_KEY = re.compile(rf"""['"](?:{_DATA_KEYS})['"]: ?""")
-_LOG_KEY = re.compile(
+_DATA_KEY = lazy_regex(rf"""['"](?:{_DATA_KEYS})['"]: ?""")
+_LOG_KEY = lazy_regex(
     r"""['"](?:level|levelname|severity|logger|stream|stream_name|py_callstack)['"]: ?"""
 )
-_ERROR_WORD = re.compile(r"Error|ERROR|FATAL|CRITICAL|[Ff]ail")
+_ERROR_WORD = lazy_regex(r"Error|ERROR|FATAL|CRITICAL|[Ff]ail")
 MAX_LABEL_END = 120
 
 

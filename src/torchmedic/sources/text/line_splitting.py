@@ -5,20 +5,21 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.sources.patterns import lazy_regex
 from torchmedic.sources.text.generated_text import without_generated
 from torchmedic.sources.text.local_ranks import LocalRanks
 from torchmedic.sources.text.paste_repair import repair_paste, unfenced
 from torchmedic.sources.text.prefixes import MPI, Prefixes
 from torchmedic.sources.text.reader import LogLine
 
-_MPI_TAG = re.compile(MPI)
-_NEW_WRITER = re.compile(r"\[(?:rank|default)\d{1,7}\]:")
-_END_OF_BAR = re.compile(
+_MPI_TAG = lazy_regex(MPI)
+_NEW_WRITER = lazy_regex(r"\[(?:rank|default)\d{1,7}\]:")
+_END_OF_BAR = lazy_regex(
     r"\[[\d:]{4,12}(?:<[\d:?]{1,12})?, +[\d.?]{1,12} ?\w{0,12}/\w{1,12}[^\]]{0,400}\](?= ?\S)"
 )
-_RAY_SUFFIX = re.compile(r" ?\[repeated \d+x across cluster\].*")
+_RAY_SUFFIX = lazy_regex(r" ?\[repeated \d+x across cluster\].*")
 # A traceback within a quoted string or a JSON field.
-_ESCAPED_NEWLINE = re.compile(r'\\n +File \\?"')
+_ESCAPED_NEWLINE = lazy_regex(r'\\n +File \\?"')
 
 
 class Splitter:

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from torchmedic.probe.schema.base import Fact
 from torchmedic.probe.schema.errors import Raised
+from torchmedic.sources.patterns import lazy_regex
 
 MAX_NODES = 100_000
 PER_NODE = 10**7
@@ -23,16 +24,16 @@ TRIGGERS = (
     *("nnodes", "max_nodes", "num_machines", "--standalone", "partition count [1]"),
     *("num_nodes", "node_rank", "machine_rank"),
 )
-_SEVERAL_NODES = re.compile(
+_SEVERAL_NODES = lazy_regex(
     r"(?:nnodes|num_nodes|num_machines)['\"]?[ =:,']+(?:[2-9]|1\d)"
     r"|(?:node|machine)_rank['\"]?[ =:,']+[1-9]"
 )
-_ONE_NODE = re.compile(
+_ONE_NODE = lazy_regex(
     r"(?:nnodes|max_nodes|num_machines)['\"]?[ =:,']+1(?![\d:])|--standalone"
     r"|partition count \[1\]"  # ZeRO's, which has one for each rank
 )
-_FAILED = re.compile(r"local_rank: (\d{1,7}) \(pid: (\d+)")
-_TABLE_ROW = re.compile(r"rank *: (\d{1,7}) \(local_rank: (\d{1,7})\)")
+_FAILED = lazy_regex(r"local_rank: (\d{1,7}) \(pid: (\d+)")
+_TABLE_ROW = lazy_regex(r"rank *: (\d{1,7}) \(local_rank: (\d{1,7})\)")
 
 
 def placeholder(node: int, local: int) -> int:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import html
 import re
+
+from torchmedic.sources.patterns import lazy_regex
 
 _REPLACEMENTS = {
     "\xa0": " ",
@@ -17,21 +18,23 @@ _REPLACEMENTS = {
 }
 _DUNDERS = ("init", "main", "call", "getitem", "next", "iter", "del")  # Markdown makes them bold
 _REPLACEMENTS |= {f"**{name}**": f"__{name}__" for name in _DUNDERS}
-_REPLACED = re.compile("|".join(map(re.escape, _REPLACEMENTS)))
+_REPLACED = lazy_regex("|".join(map(re.escape, _REPLACEMENTS)))
 # Only whole entities: HTML would also read one in a URL's "&region=". None is a line break.
-_ENTITY = re.compile(r"&(?:[a-z]{2,6}|#x?[2-9]\w);")
+_ENTITY = lazy_regex(r"&(?:[a-z]{2,6}|#x?[2-9]\w);")
 # Colour codes whose escape character was spelled out, replaced or dropped.
-_COLOUR = re.compile(r"\[(?:[0349][\d;]{0,14}|[12](?:;[\d;]{1,12})?)m(?!s?\]|in\b| ?\d+s)")
-_ESCAPE_CHARACTER = re.compile(r"(?:#033|\^\[|\\x1b|\\u001b|\\033|[\ufffd\u241b\u2190])(?=\[\d)")
-_TAG = re.compile(r"</?(?:a|b|br|code|pre|span)(?: [^<>\n]{0,600})?/?>")
-_LINK = re.compile(r"\[([^\[\]\n]{1,300})\]\((?:https?|file|vscode[\w-]*):[^()\s]{0,600}\)")
-_ESCAPED = re.compile(r"\\([\[\]<>*#])|(?<=\w)\\(_)(?![\w.-]*(?:\\|\.py))")
-_BOLD = re.compile(r"(?<![\w*(])\*\*(?=\S)([^*\n]{1,2000})(?<=[^\s(,])\*\*(?![*(])")
+_COLOUR = lazy_regex(r"\[(?:[0349][\d;]{0,14}|[12](?:;[\d;]{1,12})?)m(?!s?\]|in\b| ?\d+s)")
+_ESCAPE_CHARACTER = lazy_regex(r"(?:#033|\^\[|\\x1b|\\u001b|\\033|[\ufffd\u241b\u2190])(?=\[\d)")
+_TAG = lazy_regex(r"</?(?:a|b|br|code|pre|span)(?: [^<>\n]{0,600})?/?>")
+_LINK = lazy_regex(r"\[([^\[\]\n]{1,300})\]\((?:https?|file|vscode[\w-]*):[^()\s]{0,600}\)")
+_ESCAPED = lazy_regex(r"\\([\[\]<>*#])|(?<=\w)\\(_)(?![\w.-]*(?:\\|\.py))")
+_BOLD = lazy_regex(r"(?<![\w*(])\*\*(?=\S)([^*\n]{1,2000})(?<=[^\s(,])\*\*(?![*(])")
 
 
 def repair_paste(text: str) -> str:
     """Returns the text without entities, tags and Markdown. It keeps the line breaks."""
     if "&" in text:
+        import html
+
         text = _ENTITY.sub(lambda found: html.unescape(found[0]), text)
     if not text.isascii() or "#011" in text or "**" in text:
         text = _REPLACED.sub(lambda found: _REPLACEMENTS[found[0]], text)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from torchmedic.sources.patterns import lazy_regex
 from torchmedic.sources.text.local_ranks import SLURM_STEP, LocalRanks, is_global, placeholder
 from torchmedic.sources.text.reader import LogLine
 
@@ -35,22 +36,22 @@ _FORMS = (
     r"(?P<host>localhost|\d{1,3}(?:\.\d{1,3}){3}|ip(?:-\d{1,3}){4}"  # pdsh
     r"|(?:node|host|worker|algo|dgx|compute|server)[a-z_-]{0,20}\d[\w.-]{0,60}):(?: |$)",
 )
-_PATTERNS = [re.compile(form) for form in _FORMS]
+_PATTERNS = [lazy_regex(form) for form in _FORMS]
 # One pass says which form fits, if any: the number of its group.
-_ANY_FORM = re.compile("|".join(f"({re.sub(r'[(][?]P<[a-z]+>', '(?:', form)})" for form in _FORMS))
+_ANY_FORM = lazy_regex("|".join(f"({re.sub(r'[(][?]P<[a-z]+>', '(?:', form)})" for form in _FORMS))
 
 # Any word may be a host's or a container's name, but only what follows it can show that.
-_LABEL = re.compile(r"(?P<name>[a-z][\w.-]{0,80})(?:(?P<colon>:)| +\|)(?: |$)")
-_AFTER_A_LABEL = re.compile(
+_LABEL = lazy_regex(r"(?P<name>[a-z][\w.-]{0,80})(?:(?P<colon>:)| +\|)(?: |$)")
+_AFTER_A_LABEL = lazy_regex(
     r'Traceback \(most|  File "|\[rank\d+\]:|\[\d{4}-\d\d-\d\d |\[[EW]\d* |Fatal Python error'
     r"|(?:[a-z_]+\.)*[A-Z]\w+Error: "
 )
 _NOT_LABELS = {"error", "warning", "traceback", "message", "reason", "exception", "wandb", "stderr"}
 
-_RANK_TAG = re.compile(
+_RANK_TAG = lazy_regex(
     r"\[(?:PG (?:ID )?0(?: PG GUID 0)? ?(?:\(default_pg\))? )?(?:Rank|RANK|rank:) ?(\d{1,7})\]"
 )
-_NCCL_HOST = re.compile(r"(?:\[[^\]]{1,30}\] )?([\w.-]{1,80}):\d+:\d+ \[\d+\] ")
+_NCCL_HOST = lazy_regex(r"(?:\[[^\]]{1,30}\] )?([\w.-]{1,80}):\d+:\d+ \[\d+\] ")
 _FROM_SLURM = ("slurmstepd", "srun:")
 TORCHRUN_MARKS = ("torch/distributed/run.py:", "torch.distributed.run:", "distributed.elastic")
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from torchmedic.probe.schema.base import Layer, as_ranks
+from torchmedic.sources.patterns import lazy_regex
 from torchmedic.sources.text.reader import LogLine, LookBack, Trigger
 from torchmedic.sources.text.repeats import Repeats
 
@@ -17,10 +18,10 @@ MAX_DEPTH = 40
 MAX_WRITERS = 4096
 MAX_OTHER_LINES = 6  # lines of a module's own description, or of other output
 
-_CHILD = re.compile(
+_CHILD = lazy_regex(
     r"\((?P<name>[\w-]{1,100})\): (?:\d+ x )?(?P<kind>[A-Za-z_][\w.]{0,100}) ?\((?P<rest>.*)"
 )
-_ROOT = re.compile(r"([A-Z]\w{0,100}) ?\($")
+_ROOT = lazy_regex(r"([A-Z]\w{0,100}) ?\($")
 
 
 @dataclass

@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from torchmedic.sources.patterns import lazy_regex
 from torchmedic.sources.text import metrics
 from torchmedic.sources.text.line_splitting import Splitter
 from torchmedic.sources.text.reader import LogLine, Trigger
@@ -32,36 +33,36 @@ FINISHED_WORDS = "raining complete|raining finished|'train_runtime'"
 # Hydra and argparse end a process without a traceback from its outermost frame.
 CLI_ERRORS = "HYDRA_FULL_ERROR=1 for|: error: argument|: error: unrecognized|: error: the following"
 
-_STEP = re.compile(rb"(?:poch|POCH|tep|TEP|ter|teration|atch|oss|/\d+ \[(?=[\d:]+<))\W{0,5}\d")
-_OUTERMOST = re.compile(rb"[^\n]*\n[^\n]*, line \d+, in (?:<module>|_run_module_as_main)")
-_LAUNCHER = re.compile(rb"distributed/(?:run|launch)\.py|bin/(?:torchrun|accelerate|deepspeed)")
-_PID = re.compile(rb"\(pid: (?P<pid>\d{1,9})")
-_ROOT_CAUSE = re.compile(
+_STEP = lazy_regex(rb"(?:poch|POCH|tep|TEP|ter|teration|atch|oss|/\d+ \[(?=[\d:]+<))\W{0,5}\d")
+_OUTERMOST = lazy_regex(rb"[^\n]*\n[^\n]*, line \d+, in (?:<module>|_run_module_as_main)")
+_LAUNCHER = lazy_regex(rb"distributed/(?:run|launch)\.py|bin/(?:torchrun|accelerate|deepspeed)")
+_PID = lazy_regex(rb"\(pid: (?P<pid>\d{1,9})")
+_ROOT_CAUSE = lazy_regex(
     rb"(?s).{0,600}?rank +: (?P<rank>\d{1,7}) \(local_rank: (?P<local>\d{1,7})\).{0,200}?"
     + _PID.pattern
 )
 _ENDS: dict[EndKind, re.Pattern[str]] = {
-    "failed": re.compile(r"failed \(exitcode"),
-    "stop": re.compile(r"CANCELLED AT|srun: error"),
-    "exit": re.compile(
+    "failed": lazy_regex(r"failed \(exitcode"),
+    "stop": lazy_regex(r"CANCELLED AT|srun: error"),
+    "exit": lazy_regex(
         r"ChildFailedError|exits with return code|exited on signal"
         r"|(?:finished|exited) with (?:exit )?code"
     ),
-    "part": re.compile(
+    "part": lazy_regex(
         rf"{FINISHED_WORDS}|{CLI_ERRORS}|(?:^|[\]\d] *)"
         r"(?:Killed|Terminated|Aborted|Segmentation fault|Bus error)(?:$| \(core|  )"
     ),
 }
 # Such a line comes again within one run.
-_RECURRING = re.compile(
+_RECURRING = lazy_regex(
     r"(?i)traceback|error|\b(?:pass|round|stage|phase|cycle|task|shard|chunk|file|worker)\W{0,3}\d"
 )
-_CHANGING = re.compile(
+_CHANGING = lazy_regex(
     r"\d+|\b(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun|Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec|[AP]M)\b"
 )
-_RANK = re.compile(r"(?i)(?:rank|gpu|cuda|node|process)\W{0,3}(\d{1,3})\b")
-_BAR_TOTAL = re.compile(r"/(\d+) \[[\d:]+<")
-_LINE_END = re.compile(rb"\r*\n|\r")
+_RANK = lazy_regex(r"(?i)(?:rank|gpu|cuda|node|process)\W{0,3}(\d{1,3})\b")
+_BAR_TOTAL = lazy_regex(r"/(\d+) \[[\d:]+<")
+_LINE_END = lazy_regex(rb"\r*\n|\r")
 
 # crash: an uncaught exception. failed: torchrun has ended its ranks, and may start them again.
 # exit: a launcher reports the end. part: one process or training ended, maybe of several.

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 
 from torchmedic.model.facts import Setting
+from torchmedic.sources.patterns import lazy_regex
 from torchmedic.sources.text.reader import LogLine, LookBack, Trigger
 
 VARIABLES = (
@@ -22,16 +22,16 @@ VARIABLES = (
 )
 _VERSIONED = ("orch", "CUDA", "NCCL", "Driver", "driver", "transformers")
 _BETWEEN = r"[`'\"]?(?:[ _]?[Vv]ersion|\.__version__)?[`'\"]?(?: *(?:==|[:=]) *| +|-)['\"v]?"
-_VERSION = re.compile(
+_VERSION = lazy_regex(
     r"(?<![\w/.-])(?:[Pp]y)?(?P<name>[Tt]orch|CUDA|NCCL|[Dd]river|transformers)"
     rf"{_BETWEEN}(?P<value>\d{{1,3}}\.\d{{1,3}}(?:\.\d{{1,3}})?(?:(?:[a+]|\.dev)[\w.+]{{0,30}}\w)?)"
 )
-_VARIABLE = re.compile(
+_VARIABLE = lazy_regex(
     rf"\b(?P<name>{'|'.join(VARIABLES)})(?:['\"]\]?)? ?[=:] ?['\"]?"
     r"(?P<value>\w[\w:,.^]{0,100}(?<![.,:]))"
 )
 # torch's messages and forum replies name settings that were never set, and other versions.
-_ADVICE = re.compile(
+_ADVICE = lazy_regex(
     r"(?i)\b(?:consider|try|passing|(?:re-?)?run\w* (?:\w+ ){0,3}with|set|setting|please|should"
     r"|requires?|since|in (?:py)?torch \d|upgrade|deprecated|removed|at least|before|after|until)\b"
 )

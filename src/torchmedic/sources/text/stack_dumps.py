@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from torchmedic.model.facts import Stack
 from torchmedic.probe.schema.base import Frame, Origin
+from torchmedic.sources.patterns import lazy_regex
 from torchmedic.sources.text.reader import LogLine, LookBack, Trigger
 from torchmedic.sources.text.repeats import Repeats
 from torchmedic.sources.text.tracebacks.frames import MAX_FRAMES, frame_at
@@ -16,18 +17,18 @@ MAX_STACKS = 200
 MAX_THREADS = 50
 MAX_WRITERS = 4096
 
-_REASON = re.compile(
+_REASON = lazy_regex(
     r"(?:Fatal Python error|Windows fatal exception): (?P<crash>.{1,200}?)(?=Fatal Python|$)"
     r"|^(?P<timeout>Timeout) \([\d:.]+\)!"
 )
-_THREAD = re.compile(
+_THREAD = lazy_regex(
     r"(?P<current>Current thread|Stack)?(?: ?0x\w+.{0,80})? \(most recent call first\):"
     r"|Thread \w+ \((?:idle|active)[\w+]*\)"
 )
 # Each lists the deepest frame first.
 _FRAMES = (
-    re.compile(r'File "(?P<file>[^"]{1,500})", line (?P<line>\d{1,9}) in ?(?P<function>\S{0,200})'),
-    re.compile(r"(?P<function>[\w<>.]{1,200}) \((?P<file>.{1,500}\.py):(?P<line>\d{1,9})\)$"),
+    lazy_regex(r'File "(?P<file>[^"]{1,500})", line (?P<line>\d{1,9}) in ?(?P<function>\S{0,200})'),
+    lazy_regex(r"(?P<function>[\w<>.]{1,200}) \((?P<file>.{1,500}\.py):(?P<line>\d{1,9})\)$"),
 )
 
 

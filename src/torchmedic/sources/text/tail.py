@@ -6,12 +6,12 @@ Nothing shows that the job survived them, so the rules see them all, with or wit
 from __future__ import annotations
 
 import itertools
-import re
 from collections import Counter, deque
 from collections.abc import Container, Iterable, Iterator
 
 from torchmedic.model.facts import Line
 from torchmedic.probe.schema.errors import Raised
+from torchmedic.sources.patterns import lazy_regex
 from torchmedic.sources.text.generated_text import label_end
 from torchmedic.sources.text.line_splitting import Splitter
 from torchmedic.sources.text.reader import LogLine
@@ -28,20 +28,20 @@ MAX_LINE = 4000
 MAX_CLOSING_LINES = 100
 MIN_LATER_STEPS = 2
 
-_ERROR_WORD = re.compile(rb"(?i)error|fatal|fail|not found")
-_ERROR_LINE = re.compile(r"\bERROR\b|[a-z]Error: \D|\bFATAL\b")
+_ERROR_WORD = lazy_regex(rb"(?i)error|fatal|fail|not found")
+_ERROR_LINE = lazy_regex(r"\bERROR\b|[a-z]Error: \D|\bFATAL\b")
 # What may stand before a quoted error: only punctuation, or words that report it.
-_REPORTED = re.compile(
+_REPORTED = lazy_regex(
     r"^[\W\d]*$|\b(?:ERROR|FATAL|CRITICAL)\b|(?i:\b(?:I(?= [a-z])|we|got|gets?|getting"
     r"|(?:this|following|same) (?:error|problem|issue)"
     r"|error (?:is|message)|(?:fail|crash|die)(?:e?s|e?d) with|throws|bug)\b)|报错|错误"
 )
-_NOT_REPORTED = re.compile(
+_NOT_REPORTED = lazy_regex(
     r"(?i)\b(?:if|unless|avoids?|prevents?|may|might|fixe[sd]|no longer|used to)\b"
 )
-_CODE = re.compile(r"\s*(?:#|//|(?:raise|except|assert|if|elif|print|with)\b.*[(:])")
+_CODE = lazy_regex(r"\s*(?:#|//|(?:raise|except|assert|if|elif|print|with)\b.*[(:])")
 # A paste may have lost the line break between a traceback's last statement and its error.
-_RAISE = re.compile(r"^raise (\w+)\([^\"']{0,200}? (?=[\w.]{0,80}\1: )")
+_RAISE = lazy_regex(r"^raise (\w+)\([^\"']{0,200}? (?=[\w.]{0,80}\1: )")
 _QUOTES = "\"'`"
 
 NumberedLine = tuple[int, bytes]

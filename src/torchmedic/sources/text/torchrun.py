@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from torchmedic.model.facts import Exit
 from torchmedic.probe.schema.base import Origin, as_ranks
+from torchmedic.sources.patterns import lazy_regex
 from torchmedic.sources.text.local_ranks import placeholder
 from torchmedic.sources.text.prefixes import TORCHRUN_MARKS
 from torchmedic.sources.text.reader import LogLine
 
 MAX_PROCESSES = 20_000
 
-_SIGNALLED = re.compile(r"Sending process (\d{1,9}) closing signal")
-_FAILED = re.compile(
+_SIGNALLED = lazy_regex(r"Sending process (\d{1,9}) closing signal")
+_FAILED = lazy_regex(
     r"failed \(exitcode: (-?\d{1,10})\) local_rank: (\d{1,7})(?: \(pid: (\d{1,9}))?"
 )
 _HOST_LABELS = ("host      :", "host :")
-_HOST = re.compile(r"\s*host +: (\S{1,200})")
-_RANK = re.compile(r"\s*rank *: (\d{1,7}) \(local_rank")
-_EXIT_CODE = re.compile(r"\s*exitcode *: (-?\d{1,10}) \(pid: (\d{1,9})")
+_HOST = lazy_regex(r"\s*host +: (\S{1,200})")
+_RANK = lazy_regex(r"\s*rank *: (\d{1,7}) \(local_rank")
+_EXIT_CODE = lazy_regex(r"\s*exitcode *: (-?\d{1,10}) \(pid: (\d{1,9})")
 
 
 class TorchrunReport:

@@ -7,14 +7,15 @@ from dataclasses import replace
 from typing import Literal
 
 from torchmedic.probe.schema.errors import Raised
+from torchmedic.sources.patterns import lazy_regex
 
 MAX_CHAIN_LENGTH = 20
 
-_CAUGHT = re.compile(
+_CAUGHT = lazy_regex(
     r"'?Caught \w+ in (?:DataLoader worker process (?P<worker>\d{1,6})"
     r"|replica (?P<replica>\d{1,6})|pin memory thread)"
 )
-_QUOTES_A_TRACEBACK = re.compile(
+_QUOTES_A_TRACEBACK = lazy_regex(
     r"'?Traceback \(most|ray::|The following operation failed in the"
     r"|The actor with name \w+ failed to import on the worker"
 )

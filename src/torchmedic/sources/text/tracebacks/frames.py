@@ -8,24 +8,25 @@ from dataclasses import replace
 
 from torchmedic.probe.schema.base import Frame
 from torchmedic.sources.ownership import is_own
+from torchmedic.sources.patterns import lazy_regex
 
 MAX_FRAMES = 400  # of a deeper stack, the middle is dropped
 MAX_CODE_LENGTH = 500
 
-PYTHON_FRAME = re.compile(
+PYTHON_FRAME = lazy_regex(
     r'File "?(?P<file>[^"]{1,500}?)"?, line (?P<line>\d{1,9})(?!\d| in )'
     r"(?:, in(?: (?P<function><[\w ]{1,30}>|[\w.<>]{1,200}))?)?"
 )
-_NOTEBOOK_FRAME = re.compile(
+_NOTEBOOK_FRAME = lazy_regex(
     r"(?:(?P<cell>(?:Cell|Input) In ?\[\d{0,9}\])(?:, line (?P<cell_line>\d{1,9}))?"
     r"|File (?P<file>[^\"]{1,500}?):(?P<line>\d{1,9}))(?:, in (?P<function>[^(]{1,200}).*)?$"
     r"|(?P<path><(?:ipython-input|command|timed|decorator)[^>]{0,80}>|\S.{0,500}?\.py[xc]?)"
     r" in(?: (?P<name><[^>]{1,40}>|[\w.]{1,200})? ?(?:\(.*)?)?$"
 )
-_POINTER = re.compile(r"(?:-{1,9}>|\u2771|\u2192) *(\d{1,9})(?: (.*))?$")
-_CONTEXT = re.compile(r"\d{1,9}(?: |$)|\(\.\.\.\)|\d+ frames$|\[\.\.\. skipping|\[Previous line")
-_BOXED_FRAME = re.compile(r"(\S.{0,500}?):(\d{1,9}) ?in ?([\w.<>]{1,200})$")
-_CARETS = re.compile(r"[~^]+$")
+_POINTER = lazy_regex(r"(?:-{1,9}>|\u2771|\u2192) *(\d{1,9})(?: (.*))?$")
+_CONTEXT = lazy_regex(r"\d{1,9}(?: |$)|\(\.\.\.\)|\d+ frames$|\[\.\.\. skipping|\[Previous line")
+_BOXED_FRAME = lazy_regex(r"(\S.{0,500}?):(\d{1,9}) ?in ?([\w.<>]{1,200})$")
+_CARETS = lazy_regex(r"[~^]+$")
 _BORDERS = "\u2502\u2503|"
 _BOX_EDGES = "\u256d\u2570\u2500\u250c\u2514\u2502"
 

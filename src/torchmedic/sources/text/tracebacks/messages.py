@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from torchmedic.sources.patterns import lazy_regex
+
 MAX_MESSAGE_LENGTH = 20_000
 MAX_BLANKS = 2
 MAX_HELD_LINES = 20  # lines within a long message that may or may not be part of it
@@ -15,15 +17,15 @@ _ERROR_TYPE = (
     r"|SystemExit|StopIteration|BackendCompilerFailed)|(?:\w{1,60}\.){1,12}(?:Error|error)"
 )
 _RAY_CAUSE = r"(?:\(\w{1,80}\))?"
-_ERROR_LINE = re.compile(rf"({_ERROR_TYPE}){_RAY_CAUSE}(?: ?:\s*(.*))?$")
-_DOUBLED = re.compile(r"(.{6,}?)\1+$")
-_ANY_LINE = re.compile(rf"({_NAME}[A-Za-z_]\w{{0,80}})(?::\s*(.*))?$")
-INLINE_ERROR = re.compile(rf"(?<![\w.])(?:{_ERROR_TYPE}): ")
-_LIKE_A_CLASS = re.compile(r"(?:.*\.(?:[A-Z]\w+|\w*error|timeout)|(?:[A-Z]+[a-z\d]+){2,})$")
-_A_METRIC = re.compile(r"(?:tensor\()?(?:[-+]?\d*\.\d(?!\d* is )|nan\b|inf\b|\d+ ?%)")
+_ERROR_LINE = lazy_regex(rf"({_ERROR_TYPE}){_RAY_CAUSE}(?: ?:\s*(.*))?$")
+_DOUBLED = lazy_regex(r"(.{6,}?)\1+$")
+_ANY_LINE = lazy_regex(rf"({_NAME}[A-Za-z_]\w{{0,80}})(?::\s*(.*))?$")
+INLINE_ERROR = lazy_regex(rf"(?<![\w.])(?:{_ERROR_TYPE}): ")
+_LIKE_A_CLASS = lazy_regex(r"(?:.*\.(?:[A-Z]\w+|\w*error|timeout)|(?:[A-Z]+[a-z\d]+){2,})$")
+_A_METRIC = lazy_regex(r"(?:tensor\()?(?:[-+]?\d*\.\d(?!\d* is )|nan\b|inf\b|\d+ ?%)")
 
 # Lines that some program prints by itself, and so are never part of a message.
-_LOGGED = re.compile(
+_LOGGED = lazy_regex(
     r"\[?\d{2,4}[-/]\d\d[-/]\d\d|\[?\d\d:\d\d:\d\d|\[?[DIWEF](?:\d{3,4} | \w+\.cpp)|={8}|-{8}|\+-"
     r"|\[?(?:INFO|WARNING|ERROR|DEBUG|CRITICAL)\b|srun:|slurmstepd|wandb:|mpirun|terminate called"
     r"|\S+:\d+:\d+ \[\d+\] |frame #\d|Exception (?:raised from|ignored|in thread)|Process \S+:$"
@@ -32,7 +34,7 @@ _LOGGED = re.compile(
     r"|.{0,200}?(?:\d%\||it/s|s/it|\] Assertion |\w+Warning: )|(?i:epoch|step|iter\w*)\W{1,4}\d"
 )
 # How the later lines of well-known messages start.
-_CONTINUATION = re.compile(
+_CONTINUATION = lazy_regex(
     r"(?:CUDA|HIP) kernel errors|For debugging consider|Compile with|Search for|Device-side assert"
     r"|nccl[A-Z]\w+:|Last error|Parameters? (?:indices )?which|Parameter at index|In addition, you"
     r"|Missing key|Unexpected key|size mismatch for|While copying|\(\d\) |WeightsUnpickler"

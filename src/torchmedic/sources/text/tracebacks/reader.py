@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torchmedic.probe.schema.errors import Raised
+from torchmedic.sources.patterns import lazy_regex
 from torchmedic.sources.text.local_ranks import spawned
 from torchmedic.sources.text.logger_prefixes import MAX_PREFIX_LENGTH, prefix_pattern
 from torchmedic.sources.text.reader import LogLine, LookBack, Trigger
@@ -21,18 +22,18 @@ from torchmedic.sources.text.tracebacks.survival import last_steps
 MAX_WRITERS = 4096  # with a traceback under way at once
 MAX_TAKEN_LINES = 200_000  # more than a log's tail has
 
-_HEADER = re.compile(
+_HEADER = lazy_regex(
     r"(?:Original T|T)?raceback (?:of TorchScript.{0,30})?\(most recent call last\):?"
 )
-_LINK = re.compile(r"(During handling of the above exc)|The above exception was the direct cause")
-_DEBUGGER = re.compile(r"Exception has occurred: ([\w.]{1,200})")
-_CHILD = re.compile(r"-- Process (\d{1,7}) terminated with the following error")
-_PARTIAL_FRAME = re.compile(r'File(?: "[^"]*(?:"(?:,(?: l?i?n?e?)?)?)?)?$')
-_TIME = re.compile(
+_LINK = lazy_regex(r"(During handling of the above exc)|The above exception was the direct cause")
+_DEBUGGER = lazy_regex(r"Exception has occurred: ([\w.]{1,200})")
+_CHILD = lazy_regex(r"-- Process (\d{1,7}) terminated with the following error")
+_PARTIAL_FRAME = lazy_regex(r'File(?: "[^"]*(?:"(?:,(?: l?i?n?e?)?)?)?)?$')
+_TIME = lazy_regex(
     r"\[?\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(?:[.,]\d{1,9})?\]?:? "
     r"(?:(?:[-|] )?\[?(?:INFO|ERROR)\]?(?: ?[-|:])?(?: |$))?"
 )
-_BAR = re.compile(r".{0,100}?\d%\|[^|]{0,300}\| *\S{1,30} \[[^\]]{0,400}\]$")
+_BAR = lazy_regex(r".{0,100}?\d%\|[^|]{0,300}\| *\S{1,30} \[[^\]]{0,400}\]$")
 
 
 @dataclass

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from torchmedic.probe.schema.errors import Raised
+from torchmedic.sources.patterns import lazy_regex
 from torchmedic.sources.text.generated_text import label_end
 from torchmedic.sources.text.reader import LogLine
 
@@ -17,36 +18,36 @@ TAIL_LINES = 1000
 SHORT_TAIL_LINES = 100  # when no caught exception needs more; a folder may hold thousands of logs
 BUFFER_CHARACTERS = 8192  # of standard output, which Python writes to a file only on its way out
 
-_IGNORED = re.compile(
+_IGNORED = lazy_regex(
     r"Exception ignored|--- Logging error ---|Error in atexit|Exception in callback"
     r"|Error in sys\.excepthook|exception was never retrieved|WON'T CONVERT|^future: <"
 )
-_WARNING = re.compile(r"\bWARN(?:ING)?\b|^\[?W\d{3,4} |\bDEBUG\b|^\[?[IV]\d{4} ")
-_TORCH_ERROR = re.compile(r"E\d{4} ")
-_CONTINUES = re.compile(
+_WARNING = lazy_regex(r"\bWARN(?:ING)?\b|^\[?W\d{3,4} |\bDEBUG\b|^\[?[IV]\d{4} ")
+_TORCH_ERROR = lazy_regex(r"E\d{4} ")
+_CONTINUES = lazy_regex(
     r"(?i)\bre-?try(?:ing)?\b(?! (?:limit|count))|\btrying again|\bskipp(?:ing|ed)\b(?! iter)"
     r"|\bignoring\b|\bfall(?:ing)? ?back|\bcontinuing\b|\bnon-?fatal"
 )
-_ERROR_WORD = re.compile(
+_ERROR_WORD = lazy_regex(
     r"(?i)error|exception|fail|could ?n|can ?not|can't|unable|timed? ?out|corrupt|\bbad|invalid"
     r"|attempt|\bre-?try"
 )
 # A training loop says this of a NaN or an overflow, at any time and with no exception.
-_SKIPS_A_STEP = re.compile(
+_SKIPS_A_STEP = lazy_regex(
     r"(?i)skipp\w+ (?:\w+ ){0,2}(?:\w*batch|step|update)|(?:batch|step|update)\W{0,3}\d* skipped"
 )
-_GIVES_UP = re.compile(r"Error executing job|(?i:\bgiving up|\baborting|\bexiting\b|\bfatal error)")
-_STEP = re.compile(
+_GIVES_UP = lazy_regex(r"Error executing job|(?i:\bgiving up|\baborting|\bexiting\b|\bfatal error)")
+_STEP = lazy_regex(
     r"(?i)\b(?:epoch|step|iter(?:ation)?|batch)\W{1,4}\d|loss\W{1,4}\d|\d/\d+ \[[\d:]+<"
 )
 # Progress bars and loggers flush each line; `print` does not.
-FLUSHED = re.compile(r"\d/\d+ \[[\d:]+<|^.{0,30}(?:(?<!eta: )\d\d:\d\d:\d\d|\bINFO\b)")
-_LOOP = re.compile(r"_?(?:do_|run_|inner_)?(?:train(?:ing)?|fit)(?:_loop|_model|(?:_one)?_epoch)?$")
-FINISHED = re.compile(r"(?i)\btraining (?:is )?(?:complete|finished)|'train_runtime'")
+FLUSHED = lazy_regex(r"\d/\d+ \[[\d:]+<|^.{0,30}(?:(?<!eta: )\d\d:\d\d:\d\d|\bINFO\b)")
+_LOOP = lazy_regex(r"_?(?:do_|run_|inner_)?(?:train(?:ing)?|fit)(?:_loop|_model|(?:_one)?_epoch)?$")
+FINISHED = lazy_regex(r"(?i)\btraining (?:is )?(?:complete|finished)|'train_runtime'")
 # Python prints an exception that nothing caught from one of these down.
 _OUTERMOST = {"<module>", "", "_run_module_as_main", "_bootstrap", "_wrap", "_main", "spawn_main"}
 # What a helper thread raises when the process around it is going down.
-_TEARDOWN = re.compile(r"Connection\w+Error|BrokenPipeError|EOFError|FileNotFoundError")
+_TEARDOWN = lazy_regex(r"Connection\w+Error|BrokenPipeError|EOFError|FileNotFoundError")
 
 
 class Fate(enum.Enum):
