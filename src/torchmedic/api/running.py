@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -19,6 +18,7 @@ from torchmedic.model.findings import NO_RESULT, Diagnosis, Finding, Outcome
 from torchmedic.model.record import PROBE_FOLDER, End
 from torchmedic.model.settings import HANG_AFTER, Settings
 from torchmedic.model.user import Permissions, User
+from torchmedic.probe.schema.record import Record
 
 if TYPE_CHECKING:
     from torchmedic.supervisor.folder import RunFolder
@@ -26,20 +26,18 @@ if TYPE_CHECKING:
     from torchmedic.supervisor.tasks import Task
 
 
-@dataclasses.dataclass(frozen=True)
-class RunOptions:
+class RunOptions(Record):
     out: str | None = None
     ignore: Iterable[str] = ()
     fail_on: Literal["warning", "error"] | None = None
     stop: bool = False
     replay: bool = False
-    allowed: Permissions = dataclasses.field(default_factory=Permissions)  # to the replay
+    allowed: Permissions = Permissions()  # to the replay
     capsule: bool = True
     hang_after: float = HANG_AFTER
 
 
-@dataclasses.dataclass(frozen=True)
-class Run:
+class Run(Record):
     diagnosis: Diagnosis
     status: int  # what the command should exit with; negative for a signal
     report: str | None = None  # where report.html was saved, or failing that report.json
@@ -62,8 +60,8 @@ def run(command: Sequence[str], options: RunOptions, user: User) -> Run:
     if place and (task is None or task.leads):
         outputs.archive_reports(task.shared.path if task else place.path)
     if task:
-        user = dataclasses.replace(user, tell=task.once(user.tell))
-        options = dataclasses.replace(options, capsule=False)  # no task can replay a step alone
+        user = replace(user, tell=task.once(user.tell))
+        options = replace(options, capsule=False)  # no task can replay a step alone
     monitors = _monitors(place, options, settings, user) if place else []
     hangs = place and Hangs(place.record, options.hang_after, options.stop, settings, user)
     monitors += [hangs] if hangs else []
@@ -87,10 +85,10 @@ def run(command: Sequence[str], options: RunOptions, user: User) -> Run:
             raise
         gap = f"{NO_RESULT}torchmedic could not finish its diagnosis: {error!r}"
         outcome: Outcome = "failed" if own_status else "unknown"
-        return Run(Diagnosis(outcome=outcome, gaps=(gap,)), own_status)
+        return Run(diagnosis=Diagnosis(outcome=outcome, gaps=(gap,)), status=own_status)
     bar = options.fail_on or settings.fail_on
     is_failure = own_status or (bar and result.diagnosis.reaches(bar))
-    return dataclasses.replace(result, status=result.status or int(bool(is_failure)))
+    return replace(result, status=result.status or int(bool(is_failure)))
 
 
 def _variables(place: RunFolder | None, options: RunOptions, settings: Settings) -> dict[str, str]:
@@ -169,7 +167,7 @@ def _conclude(
 
     if place is None:
         gap = "no run folder could be made, so the job ran unwatched"
-        return Run(judge(Evidence([exit_of(end)], [gap]), settings), end.status)
+        return Run(diagnosis=judge(Evidence([exit_of(end)], [gap]), settings), status=end.status)
     evidence = read_record(place.record, read_options(settings), end)
     diagnosis = judge(evidence, settings)
     report = save_reports(place.path, diagnosis, evidence, place.record, user)
@@ -178,7 +176,8 @@ def _conclude(
         report = save_reports(place.path, diagnosis, evidence, place.record, user)
     stopped = end.stopped or any(alert.stopped for alert in evidence.of(NonFinite))
     status = max(end.status, 1) if stopped else end.status
-    return Run(diagnosis, status, report, ends_mid_line(place.record))
+    mid_line = ends_mid_line(place.record)
+    return Run(diagnosis=diagnosis, status=status, report=report, ends_mid_line=mid_line)
 
 
 def _conclude_task(
@@ -189,9 +188,9 @@ def _conclude_task(
     try:
         whole = task.hand_in(end)
         if whole is None:
-            return Run(Diagnosis(outcome="unknown"), status, told_elsewhere=True)
+            return Run(diagnosis=Diagnosis(outcome="unknown"), status=status, told_elsewhere=True)
         told = _conclude(task.shared, whole, options, settings, user)
-        return dataclasses.replace(told, status=status, told_elsewhere=not task.reports)
+        return replace(told, status=status, told_elsewhere=not task.reports)
     finally:
         task.leave()
 
