@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shlex
-import tempfile
 from pathlib import Path
 
 from torchmedic.model.evidence import Evidence
@@ -46,6 +45,8 @@ def save_reports(
 
 def _save(path: Path, content: bytes, record: Path | None, user: User) -> Path | None:
     """At `path` or, where the job has written a file of that name, in the record."""
+    import tempfile
+
     from torchmedic.reports.phrases import relative
     from torchmedic.supervisor import folder, outputs
 

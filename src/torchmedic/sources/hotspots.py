@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from msgspec import Struct, field
 
 from torchmedic.model.profiles import Hotspot, ProfileTable
 from torchmedic.probe.schema.base import Frame, Origin
@@ -25,8 +26,7 @@ class HotspotRow(NamedTuple):
     caller: Frame | None = None
 
 
-@dataclass
-class HotspotTable:
+class HotspotTable(Struct):
     of: Literal["functions", "operators", "phases"]
     seconds: float | None = None
     section: str = ""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 
+from torchmedic.sources.patterns import lazy_regex
+
 MAX_PREFIX_LENGTH = 300
 
 _LEVEL = r"\[?(?:INFO|DEBUG|WARNING|ERROR)\]?"
-_USUAL = re.compile(
+_USUAL = lazy_regex(
     r"\[?(?:\d{2,4}[-/][\d/-]{2,5}[ T])?\d\d:\d\d:\d\d(?:[.,]\d{1,9})?\]?:?"
     rf"(?:.{{0,60}}?{_LEVEL}(?: ?[-|:])?(?: [\w.:<>]{{1,80}} -(?= ))?| [-|])? *"
     rf"|{_LEVEL}:(?:[\w.]{{1,80}}:(?!:))? *"

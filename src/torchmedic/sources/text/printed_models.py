@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from torchmedic.probe.schema.base import Layer, as_ranks
 from torchmedic.sources.patterns import lazy_regex
@@ -24,8 +25,7 @@ _CHILD = lazy_regex(
 _ROOT = lazy_regex(r"([A-Z]\w{0,100}) ?\($")
 
 
-@dataclass
-class _Printout:
+class _Printout(Struct):
     parents: list[tuple[str, int]] = field(default_factory=list)  # names and their indentation
     other_lines: int = 0
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
+
+from msgspec import Struct
 
 from torchmedic.probe.schema.base import Fact, Origin, as_ranks
 
@@ -21,8 +22,7 @@ class Trigger(NamedTuple):
     pattern: str = ""
 
 
-@dataclass(slots=True)
-class LogLine:
+class LogLine(Struct):
     text: str  # without prefixes, terminal codes and trailing space
     source: str = ""
     number: int = 0  # from 1; the redraws of a progress bar share one

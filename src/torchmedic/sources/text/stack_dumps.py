@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from torchmedic.model.facts import Stack
 from torchmedic.probe.schema.base import Frame, Origin
@@ -32,8 +33,7 @@ _FRAMES = (
 )
 
 
-@dataclass
-class _StackDump:
+class _StackDump(Struct):
     origin: Origin
     reason: str = ""
     threads: list[list[Frame]] = field(default_factory=list)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+
+from msgspec import Struct, field
 
 from torchmedic.probe.schema.base import Origin
 from torchmedic.probe.schema.errors import Raised
@@ -23,8 +25,7 @@ INTERLEAVED_WITHIN = 2  # a header this close to a frame is another rank's, not 
 _UNTYPED_ERROR = re.compile(r"(?i)\berror\b.{0,40}:|out of memory")
 
 
-@dataclass
-class _Draft:
+class _Draft(Struct):
     frames: FrameParser
     origin: Origin
     headers: int = 0
@@ -38,8 +39,7 @@ class _Draft:
     message: MessageBuilder | None = None
 
 
-@dataclass
-class _Finished:
+class _Finished(Struct):
     """A complete exception, held back since a later line may chain to it or show survival."""
 
     raised: Raised

@@ -6,7 +6,8 @@ import itertools
 import re
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.patterns import lazy_regex
@@ -36,8 +37,7 @@ _TIME = lazy_regex(
 _BAR = lazy_regex(r".{0,100}?\d%\|[^|]{0,300}\| *\S{1,30} \[[^\]]{0,400}\]$")
 
 
-@dataclass
-class _ProcessState:
+class _ProcessState(Struct):
     assembler: Assembler
     prefix: re.Pattern[str] | None = None  # what a logger puts before each line of its traceback
     prefixed: bool = False  # the latest line of its traceback had a logger's prefix
