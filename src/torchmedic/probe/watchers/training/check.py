@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from typing import Any, Generic
+from typing import Any, Generic, get_args
 
 from torch.nn import Module
 
@@ -23,7 +23,7 @@ MAX_TRACE_ATTEMPTS = 3  # an evaluation between two passes may be too long to fo
 
 
 class Check(Generic[F]):
-    """Finds one kind of mistake, and reports it as facts of the class `fact_type`.
+    """Finds one kind of mistake, and reports it as facts of the class `F`.
 
     A check overrides the hooks that it needs. For anything else, it subscribes `self.watcher`
     to an event. A fact's key names its cause in the code: two causes are two facts, and one
@@ -31,6 +31,9 @@ class Check(Generic[F]):
     """
 
     fact_type: type[F]
+
+    def __init_subclass__(cls) -> None:
+        (cls.fact_type,) = get_args(vars(cls)["__orig_bases__"][0])
 
     def __init__(self, inspection: InspectionState) -> None:
         self.inspection = inspection

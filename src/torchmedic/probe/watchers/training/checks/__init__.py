@@ -1,4 +1,4 @@
-"""One file for each check. To add one, subclass `Check` in a new file here.
+"""One file for each check. To add one, subclass `Check[TheFact]` in a new file here.
 
 Its fact goes in schema/training.py. empty_layers.py is the shortest example. The checks are
 called in no particular order.

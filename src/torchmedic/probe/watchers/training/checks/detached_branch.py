@@ -44,8 +44,6 @@ class CutPart(NamedTuple):
 
 
 class DetachedBranchCheck(Check[DetachedBranch]):
-    fact_type = DetachedBranch
-
     def __init__(self, inspection: InspectionState) -> None:
         super().__init__(inspection)
         self._idle: dict[OptimizerState, tuple[int, set[int]]] = {}  # steps and parameters

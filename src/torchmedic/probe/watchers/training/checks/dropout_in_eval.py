@@ -43,8 +43,6 @@ class WatchedModel:
 
 
 class DropoutInEvalCheck(Check[DropoutInEval]):
-    fact_type = DropoutInEval
-
     def __init__(self, inspection: InspectionState) -> None:
         super().__init__(inspection)
         self._tracer = inspection.tracer

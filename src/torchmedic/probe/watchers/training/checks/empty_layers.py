@@ -14,8 +14,6 @@ MAX_LAYERS = 16
 
 
 class EmptyLayersCheck(Check[EmptyLayers]):
-    fact_type = EmptyLayers
-
     def after_backward(self, backward: Backward) -> None:
         empty = [p for p in backward.reached.values() if p.dim() > 1 and not p.numel()]
         if not empty:

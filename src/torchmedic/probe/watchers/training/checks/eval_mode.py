@@ -39,8 +39,6 @@ def is_batch_norm(module: Any) -> bool:
 
 
 class EvalModeCheck(Check[EvalMode]):
-    fact_type = EvalMode
-
     def __init__(self, inspection: InspectionState) -> None:
         super().__init__(inspection)
         self._trained = inspection.trained_models

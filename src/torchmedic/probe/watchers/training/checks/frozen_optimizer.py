@@ -26,8 +26,6 @@ class SuspectedOptimizer(NamedTuple):
 
 
 class FrozenOptimizerCheck(Check[FrozenOptimizer]):
-    fact_type = FrozenOptimizer
-
     def __init__(self, inspection: InspectionState) -> None:
         super().__init__(inspection)
         self._suspected: dict[ModuleNode, SuspectedOptimizer] = {}  # by model

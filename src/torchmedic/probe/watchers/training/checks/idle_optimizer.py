@@ -49,8 +49,6 @@ class IdleState:
 
 
 class IdleOptimizerCheck(Check[IdleOptimizer]):
-    fact_type = IdleOptimizer
-
     def __init__(self, inspection: InspectionState) -> None:
         super().__init__(inspection)
         self._idle: dict[OptimizerState, IdleState] = {}

@@ -37,8 +37,6 @@ class PairwiseComparison(NamedTuple):
 
 
 class LossBroadcastCheck(Check[LossBroadcast]):
-    fact_type = LossBroadcast
-
     def __init__(self, inspection: InspectionState) -> None:
         super().__init__(inspection)
         self._expanded_shapes: dict[int, Shape] = {}  # by node number

@@ -31,8 +31,6 @@ WARMING_UP = 0.5  # of the scheduler's base rate
 
 
 class MissedUpdatesCheck(Check[MissedUpdates]):
-    fact_type = MissedUpdates
-
     def __init__(self, inspection: InspectionState) -> None:
         super().__init__(inspection)
         self._emptied: dict[OptimizerState, tuple[int, Fingerprints]] = {}

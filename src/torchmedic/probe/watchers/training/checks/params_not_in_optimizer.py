@@ -48,8 +48,6 @@ class PendingFact(NamedTuple):
 
 
 class ParamsNotInOptimizerCheck(Check[ParamsNotInOptimizer]):
-    fact_type = ParamsNotInOptimizer
-
     def __init__(self, inspection: InspectionState) -> None:
         super().__init__(inspection)
         self._pending: dict[object, PendingFact] = {}

@@ -21,8 +21,6 @@ MAX_TRACES = 4  # before the first step, and again after it
 
 
 class ScalingMistakesCheck(Check[ScalingMistake]):
-    fact_type = ScalingMistake
-
     def __init__(self, inspection: InspectionState) -> None:
         super().__init__(inspection)
         self._order_known = False

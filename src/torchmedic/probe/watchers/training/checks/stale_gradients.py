@@ -32,8 +32,6 @@ class UnclearedGradients:
 
 
 class StaleGradientsCheck(Check[StaleGradients]):
-    fact_type = StaleGradients
-
     def __init__(self, inspection: InspectionState) -> None:
         super().__init__(inspection)
         self._uncleared: dict[OptimizerState, UnclearedGradients] = {}

@@ -41,8 +41,6 @@ class WrongInput(NamedTuple):
 
 
 class WrongLossInputCheck(Check[WrongLossInput]):
-    fact_type = WrongLossInput
-
     def __init__(self, inspection: InspectionState) -> None:
         super().__init__(inspection)
         self._decided: set[object] = set()

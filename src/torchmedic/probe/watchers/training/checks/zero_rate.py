@@ -59,8 +59,6 @@ class Streak:
 class ZeroRateCheck(Check[ZeroRate]):
     """Reads the rates in an inspection and every so often, and in each step while they are 0."""
 
-    fact_type = ZeroRate
-
     def __init__(self, inspection: InspectionState) -> None:
         super().__init__(inspection)
         self._streaks: dict[int, Streak] = {}  # by model
