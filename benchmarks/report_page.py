@@ -20,17 +20,21 @@ from torchmedic.probe.schema.curves import Curve
 
 STEPS = 1_000_000
 CURVE = f"""
-import time
-from torchmedic.probe.curve_recorder import Recorder
-from torchmedic.probe.progress import progress
-from torchmedic.probe.watchers.numerics import sentry
+import os, time
+from torchmedic.probe.core.loss_history import LossHistory
+from torchmedic.probe.core.session import Session
+from torchmedic.probe.core.settings import ProbeSettings
+from torchmedic.probe.core.watcher import Watcher
+from torchmedic.probe.watchers.curves.recorder import CurveRecorder
 
-recorder, spent, due = Recorder(None), 0.0, 2
+session = Session(ProbeSettings(os.environ))
+session.start()
+history, recorder, spent, due = LossHistory.current(), CurveRecorder(Watcher("curves"), None), 0, 2
 for step in range({STEPS}):
-    sentry.losses.append((step, 1 / (step + 1)))
-    sentry.rates.append((step, 0.001))
+    history.losses.append((step, 1 / (step + 1)))
+    history.rates.append((step, 0.001))
     if step + 1 == due:
-        progress.steps, started = due, time.thread_time()
+        session.progress.steps, started = due, time.thread_time()
         due += recorder.copy()
         spent += time.thread_time() - started
 recorder.copy()
@@ -53,9 +57,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         variables = {**os.environ, probe.FOLDER: folder}
         spent = float(subprocess.check_output([sys.executable, "-c", CURVE], env=variables))
-        (sheet,) = (path.read_bytes() for path in Path(folder).glob("*.curves.json"))
-    print(f"the curve: {spent / STEPS * 1e6:.2f} us a step, {len(sheet) / 1000:.0f} kB on disk")
-    curve = Evidence([msgspec.convert(msgspec.json.decode(sheet)["curves"][0], Curve)])
+        (saved,) = (path.read_bytes() for path in Path(folder).glob("*.curves.json"))
+    print(f"the curve: {spent / STEPS * 1e6:.2f} us a step, {len(saved) / 1000:.0f} kB on disk")
+    curve = Evidence([msgspec.convert(msgspec.json.decode(saved)["curves"][0], Curve)])
 
     timed(
         "while the job starts", lambda: importlib.import_module("torchmedic.reports.html").prepare()

@@ -97,7 +97,7 @@ def test_a_failure_is_traced_harmlessly_without_a_step_and_is_gone_after_the_edi
     assert failed.report["outcome"] == "failed"
 
 
-def test_without_stop_it_is_told_at_once_and_the_job_goes_on():
+def test_without_stop_it_is_reported_at_once_and_the_job_goes_on():
     source = LOOP + "    if step == 15: sys.stdin.readline()\n"
     with jobs.started("python", jobs.script(source)) as job:
         assert job.stderr.readline().startswith("torchmedic: error[non-finite]: the gradients")

@@ -1,4 +1,4 @@
-"""`replay`: from a run folder to a deeper diagnosis, or to the news that the failure is gone."""
+"""Replays a run folder's failure, for a deeper diagnosis or to show that it is gone."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def replay(
     ignore: Iterable[str] = (),
     time_limit: float | None = None,
 ) -> tuple[Diagnosis, str | None]:
-    """Returns the diagnosis, and where its report was saved."""
+    """Return the diagnosis, and where its report was saved."""
     from torchmedic.sources.run_folder import latest_record
     from torchmedic.supervisor import folder, outputs
 
@@ -82,7 +82,7 @@ def replay_record(
         replayed = Replayed("unknown", f"{replayed.summary}, but {denial}")
     result = ReplayResult(verdict=replayed.verdict, summary=redacted(replayed.summary, recorded))
     if replayed.verdict == "reproduced" and replayed.last:
-        result = replace(result, repro=_hand_over_repro(replayed.last, target))
+        result = replace(result, repro=_copy_repro(replayed.last, target))
         evidence = read_record(record, options)
         return replace(judge(evidence, settings), replay=result), evidence
     if replayed.verdict == "unknown" and replayed.last and not replayed.last.end.stopped:
@@ -95,7 +95,7 @@ def replay_record(
     return Diagnosis(outcome=outcome, replay=result), Evidence()
 
 
-def _hand_over_repro(attempt: Relaunched, target: Path) -> str | None:
+def _copy_repro(attempt: Relaunched, target: Path) -> str | None:
     from torchmedic.probe.schema.numerics import ReplayTrace
     from torchmedic.supervisor.outputs import hand_out_repro
 

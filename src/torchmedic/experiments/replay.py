@@ -14,17 +14,18 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.record import CAPSULE_FOLDER, REPLAY_PREFIX, REPRODUCED_FILE
 from torchmedic.model.user import User
 from torchmedic.probe.schema.errors import Raised, Swallowed
-from torchmedic.probe.schema.numerics import Capsule, NonFinite, ReplayTrace
+from torchmedic.probe.schema.numerics import Capsule, NonFinite, ReplayPlan, ReplayTrace
 from torchmedic.sources.run_folder.files import content
 from torchmedic.sources.run_folder.replays import failure_of, same_errors
 from torchmedic.supervisor import folder
 
 Verdict = Literal["reproduced", "gone", "unknown"]
 ASK_ABOVE_SECONDS = 180
-SPARE_SECONDS = 300  # a time limit is twice the recorded time, and this
-LONGEST_START_SECONDS = 1800
+SPARE_SECONDS = 300  # a time limit is twice the recorded time, plus this
+MAX_START_SECONDS = 1800  # for a job to reach its first step
+MAX_SECONDS = 7 * 24 * 3600
 DEVICE_LAG_STEPS = 3  # a device's error may surface this many steps late
-DIRECT = b"direct"
+DIRECT, TRAINED = b"direct", b"trained"  # how an earlier replay reproduced the failure
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Failure:
     alert: NonFinite | None
     error: Raised | None
     capsule: Capsule | None
-    edited: bool
+    edited: bool  # the job's source, since then
     caught: bool  # by the job, which went on
 
     @classmethod
@@ -87,13 +88,14 @@ class Replay:
         # Weights that have blown up fail whatever the edit, so only training again can test it.
         diverged = failure.alert is not None and bool(failure.alert.climb)
         if capsule and capsule.feedable and not (diverged and failure.edited):
-            return self._feed(capsule) or self._train()
-        return self._train()
+            return self._replay_batch(capsule) or self._train_to_failure()
+        return self._train_to_failure()
 
-    def _feed(self, capsule: Capsule) -> Replayed | None:
-        was_direct = self._was_reproduced_directly()
+    def _replay_batch(self, capsule: Capsule) -> Replayed | None:
+        """Begin the job with the saved batch. Return None if that settles nothing."""
+        was_direct = DIRECT in self._earlier_reproductions()
         plan = self._plan(direct=True, step=self.failure.step, weights=bool(capsule.weights))
-        attempt = self._launch(plan, min(2 * capsule.seconds, LONGEST_START_SECONDS))
+        attempt = self._launch(plan, min(2 * capsule.seconds, MAX_START_SECONDS))
         traces = attempt.evidence.of(ReplayTrace)
         loaded = any(trace.weights_loaded for trace in traces)
         given = f"the saved batch on {'the saved' if loaded else 'fresh'} weights"
@@ -104,11 +106,11 @@ class Replay:
                 self.user.tell("the saved batch still fails, but the edit may be in the loader")
                 return None
             return self._reproduced(attempt, f"in one step, with {given}", DIRECT)
-        if _was_steered(attempt):
+        if _failed_while_traced(attempt):
             self.user.tell(f"the job cannot begin with {given}")
             return None
         if not _passed(attempt):
-            return None if "unfed" in {t.result for t in traces} else self._unsettled(attempt)
+            return None if "unfed" in {t.result for t in traces} else self._inconclusive(attempt)
         same_weights = loaded or not capsule.weights
         if (was_direct and same_weights) or (self.failure.edited and "changed" in fed):
             now = "the batch as it now loads" if fed & {"changed", "reloaded"} else given
@@ -116,7 +118,7 @@ class Replay:
         self.user.tell(f"the step passes with {given}")
         return None
 
-    def _train(self) -> Replayed:
+    def _train_to_failure(self) -> Replayed:
         failure, capsule = self.failure, self.failure.capsule
         seconds = capsule.seconds if capsule else None
         takes = "an unknown time" if seconds is None else f"about {wording.duration(seconds)}"
@@ -133,39 +135,39 @@ class Replay:
             self.user.tell(f"it already goes wrong at step {step:,}: training up to that")
             attempt = self._launch(self._plan(False, step, weights=False), limit)
         if self._is_reproduced(attempt):
-            return self._reproduced(attempt, "by training up to the failing step", b"trained")
+            return self._reproduced(attempt, "by training up to the failing step", TRAINED)
         if not _passed(attempt):
-            return self._unsettled(attempt)
+            return self._inconclusive(attempt)
         if failure.caught:
             hidden = "the job caught this error, and a replay sees only one that ends the job"
             return Replayed("unknown", f"{hidden}. Use `torchmedic run` again", attempt)
         past = f"training now gets past step {failure.step:,}"
-        if failure.edited or self._markers():
+        if failure.edited or self._earlier_reproductions():
             return Replayed("gone", past, attempt)
         why = "The data has changed, or the failure depends on chance, timing or the device"
         return Replayed("unknown", f"{past}, with the same code. {why}", attempt)
 
-    def _plan(self, direct: bool, step: int, weights: bool) -> dict[str, object]:
-        failure, capsule = self.failure, self.failure.capsule
+    def _plan(self, direct: bool, step: int, weights: bool) -> ReplayPlan:
+        failure, alert, capsule = self.failure, self.failure.alert, self.failure.capsule
         # The cause may lie in the step before: in its update, or in the graph that it left.
-        needs_previous = failure.error is not None or bool(failure.alert and failure.alert.spoiled)
-        return {
-            "capsule": str(self.relauncher.record / CAPSULE_FOLDER),
-            "direct": direct,
-            "step": step,
-            "steps_before": DEVICE_LAG_STEPS if failure.on_device else int(needs_previous),
-            "weights": weights,
-            "numeric": failure.alert is not None,
-            "bad_input": bool(failure.alert and failure.alert.bad_input),
-            "skipped": bool(failure.alert and failure.alert.before_backward),
-            "since": failure.alert.since if failure.alert else 0,
-            "passes": capsule.passes if capsule else 1,
-            "opening": capsule.opening if capsule else 0,
-        }
+        needs_previous = alert is None or alert.spoiled
+        return ReplayPlan(
+            capsule=str(self.relauncher.record / CAPSULE_FOLDER),
+            direct=direct,
+            step=step,
+            steps_before=DEVICE_LAG_STEPS if failure.on_device else int(needs_previous),
+            weights=weights,
+            numeric=alert is not None,
+            bad_input=bool(alert and alert.bad_input),
+            skipped=bool(alert and alert.before_backward),
+            since=alert.since if alert else 0,
+            passes=capsule.passes if capsule else 1,
+            opening=capsule.opening if capsule else 0,
+        )
 
-    def _launch(self, plan: dict[str, object], seconds: float) -> Relaunched:
-        a_day = 24 * 3600
-        return self.relauncher.run(plan, self.time_limit or min(seconds, 7 * a_day) + SPARE_SECONDS)
+    def _launch(self, plan: ReplayPlan, seconds: float) -> Relaunched:
+        limit = self.time_limit or min(seconds, MAX_SECONDS) + SPARE_SECONDS
+        return self.relauncher.run(vars(plan), limit)
 
     def _is_reproduced(self, attempt: Relaunched) -> bool:
         traces, first = attempt.evidence.of(ReplayTrace), self.failure.error
@@ -183,26 +185,23 @@ class Replay:
         folder.save(attempt.record / REPRODUCED_FILE, marker)
         return Replayed("reproduced", how, attempt)
 
-    def _markers(self) -> list[bytes]:
+    def _earlier_reproductions(self) -> list[bytes]:
         found = self.relauncher.record.glob(f"{REPLAY_PREFIX}*/{REPRODUCED_FILE}")
         return [content(path) for path in found]
 
-    def _was_reproduced_directly(self) -> bool:
-        return DIRECT in self._markers()
-
-    def _unsettled(self, attempt: Relaunched) -> Replayed:
+    def _inconclusive(self, attempt: Relaunched) -> Replayed:
         if attempt.end.stopped:
             why = "the relaunch reached its time limit; --time-limit sets another"
         elif any("replay watcher" in gap for gap in attempt.evidence.gaps):
             why = "the capsule is damaged, or torchmedic failed to trace this job"
         elif errors := _errors(attempt):
             why = f"the relaunch failed in another way: {wording.shortened(errors[0].text, 160)}"
-            if _was_steered(attempt):
+            if _failed_while_traced(attempt):
                 why += (
                     ". The replay may have caused that: it traces each operation, and without"
                     " torch.compile a step can take far more memory"
                 )
-            own = self.failure.edited and not _was_steered(attempt)
+            own = self.failure.edited and not _failed_while_traced(attempt)
             return Replayed("unknown", why, attempt, own)
         elif attempt.end.status:
             why = "the relaunch failed in another way"
@@ -222,8 +221,7 @@ def _errors(attempt: Relaunched) -> list[Raised]:
     return sorted(errors, key=lambda raised: not raised.origin.live)
 
 
-def _was_steered(attempt: Relaunched) -> bool:
-    """Whether the replay had begun to feed or to trace the job when that failed."""
+def _failed_while_traced(attempt: Relaunched) -> bool:
     return any(
         trace.result == "raised" and trace.traced for trace in attempt.evidence.of(ReplayTrace)
     )

@@ -182,7 +182,7 @@ def calls_the_engine():
         optimizer.step()
 
 
-def spoils_the_last_update():
+def makes_nan_in_the_last_update():
     global model, optimizer
     model, optimizer = build()
     for _, (x, y) in batches(1):

@@ -32,9 +32,9 @@ def summary(result):
 
 
 def curves():
-    (sheet,) = Path("out").rglob("*.curves.json")
+    (file,) = Path("out").rglob("*.curves.json")
     return {
-        each["origin"]["model"]: each["points"] for each in json.loads(sheet.read_text())["curves"]
+        each["origin"]["model"]: each["points"] for each in json.loads(file.read_text())["curves"]
     }
 
 
@@ -128,7 +128,7 @@ def test_a_gan_has_two_curves_and_one_fault():
     assert min(point[2] for point in judge) > 1000 > max(point[3] for point in maker)
 
 
-def test_a_new_optimizer_for_spoiled_weights_is_no_new_trial():
+def test_a_new_optimizer_for_nan_weights_is_no_new_trial():
     result = run("new_optimizer_in_each_epoch", "--stop")
     assert (result.status, result.stdout, result.finding["step"]) == (1, "", 19)
 
@@ -156,7 +156,7 @@ def test_a_rollback_is_a_note_and_is_not_stopped():
     assert "error[" not in result.stderr
 
 
-def test_a_rollback_that_leaves_the_optimizer_spoiled_is_stopped():
+def test_a_rollback_that_leaves_nan_in_the_optimizer_is_stopped():
     result = run_source(ROLLBACK.format("Adam"), "--stop")
     assert (result.status, result.finding["severity"], result.finding["step"]) == (1, "error", 20)
     assert "optimizer's state" in result.finding["explanation"]
@@ -179,9 +179,22 @@ def test_past_the_limit_for_all_runs_a_capsule_has_no_weights_and_nothing_is_del
 
 
 def test_weights_that_no_later_loss_shows_are_checked_at_the_end():
-    assert summary(run("spoils_the_last_update")) == [
+    assert summary(run("makes_nan_in_the_last_update")) == [
         ("error", "the weights are not finite (2.bias)")
     ]
+
+
+def test_the_check_at_the_end_leaves_the_alert_of_a_stopped_job_alone():
+    source = """
+model, optimizer = build()
+for n, (x, y) in batches():
+    optimizer.param_groups[0]["lr"] = math.nan if n == 5 else 0.01
+    learn(optimizer, error(model, x, y))
+"""
+    result = run_source(source, "--stop")
+    assert (result.status, result.report["outcome"], result.finding["step"]) == (1, "failed", 6)
+    assert "backward()" in result.finding["location"]["code"]
+    assert "times" not in result.finding["explanation"]
 
 
 def test_a_loss_that_overflows_only_for_deepspeeds_scale_is_recorded_unscaled():

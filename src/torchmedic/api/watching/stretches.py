@@ -175,8 +175,9 @@ class Borrowed(Stretch):
         return set(map(kind_of, self._judged(Evidence(facts)).findings)) if facts else set()
 
     def _start_stopping(self) -> None:
-        if sentry := self._part("watchers.numerics", "sentry"):
-            self._stopped_before, sentry.stops = sentry.stops, True
+        if current := self._part("core.session", "current_session"):
+            settings = current().settings
+            self._stopped_before, settings.stop = settings.stop, True
 
     @property
     def is_idle(self) -> bool:
@@ -194,7 +195,7 @@ class Borrowed(Stretch):
     def _gather(self, error: Exception | None) -> Evidence:
         self._finder.cancel()
         if self._stopped_before is not None:
-            self._part("watchers.numerics", "sentry").stops = self._stopped_before
+            self._part("core.session", "current_session")().settings.stop = self._stopped_before
         steps, events = self._progress()
         facts = [fact for fact in _standing(self._record) if not self._is_old_alert(fact)]
         if error and self._name in sys.modules:

@@ -14,11 +14,13 @@ import torch
 
 SLOTS = 256
 LAST_WAIT_SECONDS, POLL_SECONDS = 2.0, 0.005
-_UNSENT = -1.9073486328125e-06 * 2.0**-90  # exact in float32, and no loss or norm is ever this
+_NOT_ARRIVED = -(2.0**-109)  # exact in float32, and no loss or norm is ever this
+
+Callback = Callable[[float], None]
 
 
 def local(tensor: Any) -> torch.Tensor:
-    """This rank's dense values: using a sharded tensor whole would be a collective."""
+    """Return this rank's dense values. Using a sharded tensor whole would be a collective."""
     found: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
     return found._values() if found.is_sparse else found
 
@@ -32,16 +34,16 @@ def has_values(tensor: torch.Tensor) -> bool:
 
 
 def are_finite(tensors: list[torch.Tensor]) -> bool:
-    """Waits for a device. A sum is the quickest test, but may overflow, so it only acquits."""
+    """This waits for a device. A sum is the quickest test, but finite values may overflow it."""
     for tensor in map(local, tensors):
-        acquitted = not tensor.is_complex() and math.isfinite(tensor.sum().item())
-        if not (acquitted or tensor.isfinite().all()):
+        has_finite_sum = not tensor.is_complex() and math.isfinite(tensor.sum().item())
+        if not (has_finite_sum or tensor.isfinite().all()):
             return False
     return True
 
 
-def largest(tensors: list[torch.Tensor]) -> torch.Tensor | None:
-    """One number that is finite if they all are, computed on the first one's device."""
+def max_norm(tensors: list[torch.Tensor]) -> torch.Tensor | None:
+    """Return one number that is finite if they all are, on the first one's device."""
     dense = [tensor for tensor in map(local, tensors) if tensor.numel()]
     if not dense:
         return None
@@ -50,7 +52,7 @@ def largest(tensors: list[torch.Tensor]) -> torch.Tensor | None:
         return torch.stack([peak.to(dense[0].device, non_blocking=True) for peak in peaks]).max()
 
 
-def can_watch(tensor: torch.Tensor) -> bool:
+def can_read_async(tensor: torch.Tensor) -> bool:
     """Whether a copy from this device can be queued. On a lazy device such as XLA it cannot."""
     if tensor.is_cuda:
         return not torch.cuda.is_current_stream_capturing()
@@ -58,12 +60,12 @@ def can_watch(tensor: torch.Tensor) -> bool:
 
 
 def is_capturing() -> bool:
-    """A CUDA graph would record the probe's operations, and a wait would spoil it."""
+    """A CUDA graph would record the probe's operations, and a wait would break it."""
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def wait_for(tensors: Iterable[torch.Tensor]) -> None:
-    """For their devices. A job on "cuda:1" may never have made that the current one."""
+    """Synchronize their devices. A job on "cuda:1" may never have made that the current one."""
     for device in () if is_capturing() else {each.device for each in tensors if not each.is_cpu}:
         if wait := getattr(getattr(torch, device.type, None), "synchronize", None):
             wait(*([] if device.type == "mps" else [device]))
@@ -74,10 +76,11 @@ class AsyncScalarReader:
 
     def __init__(self) -> None:
         self._free: list[torch.Tensor] | None = None
-        self._sent: deque[tuple[torch.Tensor, Callable[[float], None]]] = deque()
+        self._sent: deque[tuple[torch.Tensor, Callback]] = deque()
         self._pid = 0
 
-    def send(self, value: torch.Tensor, then: Callable[[float], None]) -> None:
+    def send(self, value: torch.Tensor, then: Callback) -> None:
+        """Queue a copy of this scalar. `collect` calls `then` with it once it has arrived."""
         if self._free is None:
             pinned = value.device.type in ("cuda", "xpu")
             with torch.inference_mode(False):
@@ -86,20 +89,20 @@ class AsyncScalarReader:
             # Never freed: that records an event, which aborts the process once a GPU has failed.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(host))
         if self._free:  # else the host is hundreds of steps ahead, and this reading is skipped
-            slot = self._free.pop().fill_(_UNSENT)
+            slot = self._free.pop().fill_(_NOT_ARRIVED)
             slot.copy_(local(value.detach()).reshape(()).float(), non_blocking=True)
             self._sent.append((slot, then))
 
     def collect(self) -> None:
-        """Hand on, in order, the values that have arrived."""
-        while self._sent and (value := self._sent[0][0].item()) != _UNSENT:
+        """Call back, in order, with the values that have arrived."""
+        while self._sent and (value := self._sent[0][0].item()) != _NOT_ARRIVED:
             slot, then = self._sent.popleft()
             assert self._free is not None
             self._free.append(slot)
             then(value)
 
     def collect_last(self) -> None:
-        """A true wait would never end behind a collective that another rank has missed."""
+        """Poll for the rest: a true wait would never end behind a collective that a rank missed."""
         until = time.monotonic() + LAST_WAIT_SECONDS
         while self._sent and self._pid == os.getpid() and time.monotonic() < until:
             time.sleep(POLL_SECONDS)

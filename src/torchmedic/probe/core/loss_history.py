@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
 from collections import deque
 from typing import Any
@@ -10,32 +11,37 @@ from .session import SessionState
 
 LENGTH = 256
 
-Reading = tuple[int, Any]  # the step, and the value
+StepValue = tuple[int, Any]
 
 
 class LossHistory(SessionState):
     """A loss belongs to the model whose optimizer takes the next step."""
 
     def __init__(self) -> None:
-        self.losses: deque[Reading] = deque(maxlen=LENGTH)  # the finite ones
-        self.rates: deque[Reading] = deque(maxlen=LENGTH)
-        # Each step from which on another optimizer was stepping, and its model.
-        self.turns: deque[tuple[int, int | None]] = deque(maxlen=2 * LENGTH)
+        self.losses: deque[StepValue] = deque(maxlen=LENGTH)  # the finite ones
+        self.rates: deque[StepValue] = deque(maxlen=LENGTH)
+        # Each step at which another optimizer took over, and its model.
+        self.switches: deque[tuple[int, int | None]] = deque(maxlen=2 * LENGTH)
 
-    def by_model(self, readings: list[Reading]) -> dict[int | None, list[Reading]]:
-        turns = list(self.turns)
-        if not turns or not readings or turns[-1][0] <= readings[0][0]:
-            return {turns[-1][1] if turns else None: readings}
-        steps = [step for step, _ in turns]
-        parts: dict[int | None, list[Reading]] = {}
-        for reading in readings:
-            model = turns[max(bisect_right(steps, reading[0]) - 1, 0)][1]
-            parts.setdefault(model, []).append(reading)
+    def by_model(self, values: list[StepValue]) -> dict[int | None, list[StepValue]]:
+        switches = list(self.switches)
+        if not switches or not values or switches[-1][0] <= values[0][0]:
+            return {switches[-1][1] if switches else None: values}
+        steps = [step for step, _ in switches]
+        parts: dict[int | None, list[StepValue]] = {}
+        for value in values:
+            model = switches[max(bisect_right(steps, value[0]) - 1, 0)][1]
+            parts.setdefault(model, []).append(value)
         return parts
 
     def rows(self, model: int | None, first: int, last: int) -> list[tuple[int, float, Any]]:
-        """One model's step, loss and learning rate, from step `first` to step `last`."""
+        """Return one model's step, loss and learning rate, from step `first` to step `last`."""
         parts = self.by_model(list(self.losses))
-        rates = {step: float(rate) for step, rate in self.rates if isinstance(rate, (int, float))}
+        rates = {step: float(rate) for step, rate in self.rates if is_plain_rate(rate)}
         losses = parts.get(model) or parts.get(None, [])
         return [(step, loss, rates.get(step)) for step, loss in losses if first <= step <= last]
+
+
+def is_plain_rate(rate: object) -> bool:
+    """JSON has no NaN. A tensor is changed in place, so its past values are gone."""
+    return isinstance(rate, (int, float)) and math.isfinite(rate)

@@ -25,13 +25,15 @@ MAX_BYTES = 16 << 20
 MAX_INTEGERS, MAX_FLOATS, MAX_BATCH_BYTES = 1 << 18, 1 << 13, 4 << 20
 # Features are held briefly, up to so many bytes of one batch. A copy costs time, so less of those.
 MAX_HELD_BYTES, MAX_COPIED_BYTES = 1 << 20, 256 << 10
-LIGHT_BYTES = 64 << 10
-# On an accelerator the news of a bad batch comes a step or two late.
+LIGHT_BYTES = 64 << 10  # a flat batch of fresh tensors up to this size is kept as it is
+# In batches. On an accelerator a bad batch is noticed a step or two late.
 HELD_ON_CPU, HELD_ON_DEVICE = 1, 3
-_OPAQUE = object()
+_NOT_KEPT = object()
 
 
 class Field(NamedTuple):
+    """One tensor of a batch."""
+
     path: Path
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -47,42 +49,42 @@ class Field(NamedTuple):
 class BatchRecord:
     """One batch, in ordinary host memory: that can still be read once a GPU has failed."""
 
-    __slots__ = ("_fields", "_light", "_rest", "indices", "keys", "loader", "number", "worker")
+    __slots__ = ("_fields", "_light", "_others", "indices", "keys", "loader", "number", "worker")
 
     def __init__(self, loader: LoaderState, indices: Any, number: int, light: Any = None) -> None:
         """`light` is a flat batch of small fresh tensors, which is taken apart only if needed."""
         self.loader = loader
         self.indices = indices
-        self.number = number  # among that worker's
+        self.number = number  # among the batches of its worker
         self.worker = loader.worker
         self.keys: list[str] | None = None
         self._light = light
 
     def take_apart(self, data: Any) -> tuple[int, list[torch.Tensor]]:
-        """Returns the bytes that were kept, and the tensors that are to be held briefly."""
+        """Return the bytes that were kept, and the tensors that are to be held briefly."""
         self._light = None
         self._fields: list[Field] = []
-        self._rest: list[tuple[Path, Any]] = []
+        self._others: list[tuple[Path, Any]] = []
         size, held, held_size = 0, [], 0
         for path, item in fields_of(data):
             if type(item) is not torch.Tensor or item.is_nested:
-                fits = is_plain(item) and size + (more := _plain_bytes(item)) <= MAX_BATCH_BYTES
-                size += more if fits else 0
-                self._rest.append((path, item if fits else _OPAQUE))
+                fits = is_plain(item) and size + (nbytes := _plain_bytes(item)) <= MAX_BATCH_BYTES
+                size += nbytes if fits else 0
+                self._others.append((path, item if fits else _NOT_KEPT))
                 if path == ("__key__",) and isinstance(item, list):
                     self.keys = list(item)
                 continue
             kept: Any = weakref.ref(item)
             copy = None
             if item.is_cpu and item.layout == torch.strided and not item.requires_grad:
-                more = item.nbytes
-                most = MAX_FLOATS if item.is_floating_point() else MAX_INTEGERS
-                copies = self.loader.copies or item._base is not None or _was_changed(item)
-                if item.numel() <= most and size + more <= MAX_BATCH_BYTES:
-                    size += more
+                nbytes = item.nbytes
+                max_elements = MAX_FLOATS if item.is_floating_point() else MAX_INTEGERS
+                copies = self.loader.copies or item._base is not None or was_changed(item)
+                if item.numel() <= max_elements and size + nbytes <= MAX_BATCH_BYTES:
+                    size += nbytes
                     kept = item.clone() if copies else item
-                elif held_size + more <= (MAX_COPIED_BYTES if copies else MAX_HELD_BYTES):
-                    held_size += more
+                elif held_size + nbytes <= (MAX_COPIED_BYTES if copies else MAX_HELD_BYTES):
+                    held_size += nbytes
                     held.append(item.clone() if copies else item)
                     copy = weakref.ref(held[-1])
             self._fields.append(Field(path, item.shape, item.dtype, kept, copy))
@@ -90,7 +92,7 @@ class BatchRecord:
 
     def is_light(self, data: Any, size: int) -> bool:
         flat = type(data) in (list, dict) and all(len(field.path) == 1 for field in self._fields)
-        whole = not self._rest and all(type(f.kept) is torch.Tensor for f in self._fields)
+        whole = not self._others and all(type(f.kept) is torch.Tensor for f in self._fields)
         return flat and whole and size <= LIGHT_BYTES and not self.loader.copies
 
     @property
@@ -101,12 +103,12 @@ class BatchRecord:
         return [Field(path, t.shape, t.dtype, t) for path, t in parts if type(t) is torch.Tensor]
 
     def leaves(self) -> list[tuple[Path, Any]] | None:
-        """All of the batch as it was delivered, unless part of it is gone or has been changed."""
+        """Return all of the batch as it was delivered, unless a part is gone or has changed."""
         tensors = [(field.path, field.tensor) for field in self.fields]
-        rest = self._rest if self._light is None else []
-        if any(tensor is None or _was_changed(tensor) for _, tensor in tensors):
+        rest = self._others if self._light is None else []
+        if any(tensor is None or was_changed(tensor) for _, tensor in tensors):
             return None
-        return None if any(item is _OPAQUE for _, item in rest) else [*tensors, *rest]
+        return None if any(item is _NOT_KEPT for _, item in rest) else [*tensors, *rest]
 
     def drop_data(self) -> None:
         self._fields = [
@@ -115,11 +117,11 @@ class BatchRecord:
             else field
             for field in self._fields
         ]
-        self._rest = [(path, _OPAQUE) for path, _ in self._rest]
+        self._others = [(path, _NOT_KEPT) for path, _ in self._others]
 
 
 def flat_bytes(data: Any) -> int:
-    """Quick enough for every step. It counts only the dense tensors at the top of a batch."""
+    """Count only the dense tensors at the top of a batch, which is quick enough for every step."""
     kind, size = type(data), 0
     for item in (
         data if kind is list or kind is tuple else data.values() if kind is dict else (data,)
@@ -134,32 +136,32 @@ def _plain_bytes(item: Any) -> int:
     return sum(map(sys.getsizeof, parts))
 
 
-def _was_changed(tensor: torch.Tensor) -> bool:
+def was_changed(tensor: torch.Tensor) -> bool:
     return not tensor.is_inference() and tensor._version > 0
 
 
 class RecentBatches(SessionState):
     def __init__(self) -> None:
         self.batches: deque[BatchRecord] = deque(maxlen=MAX_BATCHES)
-        self._sized: deque[tuple[BatchRecord, int]] = deque()
+        self._sizes: deque[tuple[BatchRecord, int]] = deque()
         self._bytes = 0
         self._held: deque[list[torch.Tensor]] = deque()
 
     def add(self, batch: BatchRecord, size: int, held: list[torch.Tensor]) -> None:
         self.batches.append(batch)
-        self._sized.append((batch, size))
+        self._sizes.append((batch, size))
         self._bytes += size
-        while len(self._sized) > (2 if self._bytes > MAX_BYTES else MAX_BATCHES):
-            oldest, its_size = self._sized.popleft()
+        while len(self._sizes) > (2 if self._bytes > MAX_BYTES else MAX_BATCHES):
+            oldest, its_size = self._sizes.popleft()
             self._bytes -= its_size
-            if len(self._sized) < MAX_BATCHES:
+            if len(self._sizes) < MAX_BATCHES:
                 oldest.drop_data()
         self._held.append(held)
         while len(self._held) > (HELD_ON_DEVICE if torch.cuda.is_initialized() else HELD_ON_CPU):
             self._held.popleft()
 
     def release_held(self) -> None:
-        """A loader is done with, and so are the tensors that were held briefly."""
+        """Let go of the tensors that were held briefly, since their loader has ended."""
         self._held.clear()
 
     def newest_first(self) -> list[BatchRecord]:

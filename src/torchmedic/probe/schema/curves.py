@@ -8,7 +8,7 @@ from .base import Fact
 
 
 class Point(NamedTuple):
-    """The finite losses of some steps in a row."""
+    """A summary of the finite losses of consecutive steps."""
 
     step: int  # the first
     mean: float
@@ -19,7 +19,7 @@ class Point(NamedTuple):
 
 
 class Curve(Fact, file="curves"):
-    """What one process called `backward` on."""
+    """The losses that one process called `backward` on, for one model."""
 
     points: tuple[Point, ...]
     width: int = 1  # steps to a point

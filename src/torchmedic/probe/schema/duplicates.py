@@ -1,4 +1,4 @@
-"""How a job's samples reach it: what its workers and ranks read and drew at first."""
+"""The first samples and random numbers of a job's loader workers and ranks."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class GeneratorDraws(Record):
 
 
 class WorkerSamples(Record):
-    """A loader's worker or, without any, the process itself."""
+    """The first samples of a loader's worker or, without workers, of the process itself."""
 
     worker: int
     samples: int = 0  # that it had delivered, counting every batch as full
@@ -32,6 +32,8 @@ class WorkerSamples(Record):
 
 
 class EpochStart(Fact, file="epochs"):
+    """What the workers of one loader delivered at the start of one epoch."""
+
     launch: str = ""
     loader: Loader
     name: int  # the same for this loader's other epochs in this process

@@ -6,12 +6,23 @@ import itertools
 from dataclasses import field
 from typing import Literal
 
-from .base import Fact, Frame, Value
+from .base import RANK_LIMIT, Fact, Frame, Value
 from .error_context import Batch, SampleId
 from .record import Record
 
 Number = int | float | str  # "nan", "inf" and "-inf" are text
-CLIMB, MIN_CLIMBING_STEPS = 100, 2  # times the lowest loss, over this many steps or more
+# loss: with finite gradients. gradients: at an optimizer step. weights: found so at a NaN loss.
+# skipped: no step was taken with it. scale: a GradScaler's has collapsed.
+NonFiniteKind = Literal["loss", "gradients", "weights", "skipped", "scale"]
+CapsuleReason = Literal["non-finite", "exception", "device"]
+# loss, gradients: that was not finite. ended: the job finished after the step. unfed: the failing
+# batch could not be handed to it.
+TraceResult = Literal["loss", "gradients", "raised", "passed", "ended", "unfed"]
+# saved: the capsule's values. same: the loader still makes them. changed: it makes others now.
+# random: it makes others every time, so the saved ones are used. reloaded: none were saved.
+BatchSource = Literal["saved", "same", "changed", "random", "reloaded"]
+# A loss has exploded if it stays this many times above its lowest for this many steps.
+CLIMB_FACTOR, MIN_CLIMBING_STEPS = 100, 2
 
 
 class BadInput(Record):
@@ -24,11 +35,9 @@ class BadInput(Record):
 
 
 class NonFinite(Fact):
-    # loss: with finite gradients. gradients: at an optimizer step. weights: found so at a NaN
-    # loss. skipped: no step was taken with it. scale: a GradScaler's has collapsed.
-    what: Literal["loss", "gradients", "weights", "skipped", "scale"]
+    what: NonFiniteKind
     loss: str | None = None  # its value, if it was not finite
-    spoiled: bool = False  # the weights already were when this was noticed
+    spoiled: bool = False  # it had reached the weights when it was noticed
     stopped: bool = False
     frame: Frame | None = None
     optimizer: Frame | None = None  # where it was built
@@ -40,11 +49,9 @@ class NonFinite(Fact):
     since: int = 0  # the step at which its optimizer began, or its weights were last restored
     recovered: bool = False  # the weights were finite again later
     dropped: bool = False  # the job went on with another model
-    last_trial: bool = (
-        False  # of several that one loop built, of which an earlier one stayed finite
-    )
+    last_trial: bool = False  # the last model of a sweep, in which an earlier one stayed finite
     times: int = 1  # how often the weights turned non-finite; this fact is about the last time
-    relapsed: bool = False  # restored, they were spoiled again by a step with finite gradients
+    relapsed: bool = False  # once restored, they turned non-finite again with finite gradients
     lost_steps: int = 0  # taken on such weights before they were restored
     # Batches that were skipped and trained on. The fact is about the first of the last streak.
     skipped: int = 0
@@ -56,31 +63,33 @@ class NonFinite(Fact):
 
     @property
     def precedence(self) -> tuple[bool, int, int]:
-        """Sorts first the fault that matters most: one that stands, harms, and came early."""
+        """A sort key. First comes the earliest harmful fault that the job did not get over."""
         harm = {"skipped": 1, "loss": 2}.get(self.what, 0)
         return self.recovered or self.dropped, harm, self.origin.step or 0
 
     @property
     def climb(self) -> tuple[tuple[int, float, float | None], ...]:
         """The last steps, from the lowest loss on, if the loss exploded over them."""
-        by_step = list(
-            {step: (step, abs(loss), rate) for step, loss, rate in self.history}.values()
-        )
+        rows = {step: (step, abs(loss), rate) for step, loss, rate in self.history}
+        by_step = list(rows.values())
         start = min(range(len(by_step)), key=lambda at: by_step[at][1] or float("inf"), default=0)
         since = by_step[start:]
         if len(since) <= MIN_CLIMBING_STEPS:
             return ()
-        high = list(itertools.takewhile(lambda row: row[1] > CLIMB * since[0][1], reversed(since)))
-        exploded = len(high) >= MIN_CLIMBING_STEPS and high[0][1] > CLIMB * by_step[0][1]
+        limit = CLIMB_FACTOR * since[0][1]
+        high = list(itertools.takewhile(lambda row: row[1] > limit, reversed(since)))
+        exploded = len(high) >= MIN_CLIMBING_STEPS and high[0][1] > CLIMB_FACTOR * by_step[0][1]
         return tuple(since) if exploded else ()
 
 
 class Capsule(Fact):
-    reason: Literal["non-finite", "exception", "device"]
+    """What one process saved at a fault, for a replay."""
+
+    reason: CapsuleReason
     batches: int
     passes: int = 1
     opening: int = 0  # which of the process's epochs was the first to be trained on
-    feedable: bool = False  # its batches are of loaders that were trained on
+    feedable: bool = False  # a replay can begin with its batches: their loaders were trained on
     weights: str | None = None  # their file
     no_weights: str = ""  # why there are none
     seconds: float = 0.0  # from `import torch` to the failure
@@ -118,7 +127,7 @@ class NanOrigin(Record):
     operands: tuple[Operand, ...] = ()
     holder: str | None = None  # the batch's field, or the weight
     rows: tuple[int, ...] = ()
-    guilty: tuple[SampleId, ...] = ()
+    guilty: tuple[SampleId, ...] = ()  # the samples at fault
     needs_these_weights: bool = False  # those rows pass on the initial weights
     batch: Batch | None = None
 
@@ -136,17 +145,47 @@ class Repro(Record):
     shapes: tuple[tuple[int, ...], ...] = ()
 
 
+class ReplayPlan(Record):
+    """What a relaunch is to do."""
+
+    capsule: str  # its folder
+    direct: bool  # begin with the capsule's batches, instead of training up to `step`
+    step: int
+    steps_before: int  # that are traced too
+    weights: bool  # load the capsule's
+    numeric: bool  # the failure is a non-finite value, and not an exception
+    bad_input: bool  # the batch held that value
+    skipped: bool  # the job discarded the loss before `backward`
+    since: int  # a non-finite value before this step is no part of the failure
+    passes: int
+    opening: int
+
+
 class ReplayTrace(Fact):
     """What one process of a replay saw."""
 
-    # loss, gradients: that was not finite. ended: the job finished after the step. unfed: the
-    # failing batch could not be handed to it.
-    result: Literal["loss", "gradients", "raised", "passed", "ended", "unfed"]
+    result: TraceResult
     traced: bool = True
     of_error: bool = False  # the failure that was replayed is an exception, not an alert
-    fed: Literal["saved", "same", "changed", "random", "reloaded"] | None = None
+    fed: BatchSource | None = None
     weights_loaded: int = 0
     weights_unplaced: int = 0
     birth: NanOrigin | None = None
     rewrite: InPlaceWrite | None = None
     repro: Repro | None = None
+
+
+class FaultFile(Record):
+    """The file in which a process keeps one alert, capsule or trace."""
+
+    rank: int | None = None
+    step: int | None = None
+    model: int | None = None
+    alert: NonFinite | None = None
+    capsule: Capsule | None = None
+    trace: ReplayTrace | None = None
+
+    def __post_init__(self) -> None:
+        """Called only where a file is decoded."""
+        if (self.rank or 0) >= RANK_LIMIT:
+            raise ValueError("not a rank")

@@ -1,4 +1,4 @@
-"""The probe's alerts and capsules, and a replay's traces."""
+"""Reads the probe's alerts and capsules, and a replay's traces."""
 
 from __future__ import annotations
 
@@ -7,36 +7,26 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from torchmedic.model.facts import Attempt, Rank, Trained
+from torchmedic.model.facts import Attempt, Trained
 from torchmedic.model.record import CAPSULE_FOLDER, PROBE_FOLDER
 from torchmedic.probe.schema.base import Fact, Origin, as_ranks
-from torchmedic.probe.schema.numerics import Capsule, NonFinite, ReplayTrace
-from torchmedic.probe.schema.record import Record
+from torchmedic.probe.schema.numerics import Capsule, FaultFile, NonFinite
 from torchmedic.sources.run_folder.files import decoded, process_of
-
-
-class _Note(Record):
-    rank: Rank | None = None
-    step: int | None = None
-    model: int | None = None
-    alert: NonFinite | None = None
-    capsule: Capsule | None = None
-    trace: ReplayTrace | None = None
 
 
 def read_notes(record: Path, unread: list[Path]) -> Iterator[Fact]:
     for kind in ("nan", "nan-loss", "nan-skips", "capsule", "trace"):
         for path in sorted((record / PROBE_FOLDER).glob(f"*.{kind}.json")):
-            note = decoded(path, _Note, unread)
-            fact = (note.alert or note.capsule or note.trace) if note else None
-            if note is None or fact is None:
+            file = decoded(path, FaultFile, unread)
+            fact = (file.alert or file.capsule or file.trace) if file else None
+            if file is None or fact is None:
                 continue
             if isinstance(fact, Capsule):
-                fact = _measured(fact, record / CAPSULE_FOLDER)
+                fact = _with_folder(fact, record / CAPSULE_FOLDER)
             origin = Origin(
-                ranks=as_ranks(note.rank),
-                step=note.step,
-                model=note.model,
+                ranks=as_ranks(file.rank),
+                step=file.step,
+                model=file.model,
                 live=True,
                 process=process_of(path),
             )
@@ -61,7 +51,7 @@ def with_trials_dropped(facts: list[Fact]) -> list[Fact]:
     ]
 
 
-def _measured(capsule: Capsule, folder: Path) -> Capsule:
+def _with_folder(capsule: Capsule, folder: Path) -> Capsule:
     size = 0
     with contextlib.suppress(OSError):
         size = sum(path.stat().st_size for path in folder.iterdir())

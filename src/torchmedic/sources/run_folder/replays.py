@@ -1,4 +1,4 @@
-"""What a replay adds to the facts of the run that it reproduced."""
+"""Adds what a replay found to the facts of the run that it reproduced."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def latest_reproduction(record: Path) -> Path | None:
 
 
 def replayed_facts(replay: Evidence, first: list[Fact]) -> list[Fact]:
-    """What the replay found of the recorded failure, under that failure's process and model.
+    """Return what the replay found of the recorded failure, under that failure's process and model.
 
     Any other error of the relaunch may be the replay's own doing, or a peer's reaction to it.
     """
@@ -33,7 +33,7 @@ def replayed_facts(replay: Evidence, first: list[Fact]) -> list[Fact]:
     if isinstance(failure, Raised):
         on_device = any(isinstance(f, Capsule) and f.reason == "device" for f in first)
         errors = same_errors(failure, replay.of(Raised), on_device)
-        facts[:0] = [e for e in errors if e.origin.live and _knows_more(e, failure)]
+        facts[:0] = [e for e in errors if e.origin.live and _detail(e) > _detail(failure)]
     fed = any(trace.fed for trace in replay.of(ReplayTrace))
     at = failure.origin
     facts = [with_origin(fact, model=at.model, process=at.process) for fact in facts]
@@ -41,7 +41,7 @@ def replayed_facts(replay: Evidence, first: list[Fact]) -> list[Fact]:
 
 
 def failure_of(facts: Iterable[Fact]) -> NonFinite | Raised | None:
-    """The one of a run's failures that a replay is about."""
+    """Return the one of a run's failures that a replay is about."""
     facts = list(facts)
     alerts = [fact for fact in facts if isinstance(fact, NonFinite)]
     alert = min(alerts, key=lambda each: each.precedence, default=None)
@@ -52,7 +52,7 @@ def failure_of(facts: Iterable[Fact]) -> NonFinite | Raised | None:
 
 
 def same_errors(first: Raised, errors: Iterable[Raised], on_device: bool) -> list[Raised]:
-    """The bounds checks raise what the CPU would, where the device only broke."""
+    """Where the device only failed, a replay's bounds checks raise what the CPU would."""
     return [
         raised
         for raised in errors
@@ -67,18 +67,16 @@ def _is_same(again: Raised, first: Raised) -> bool:
     # A device reports late, compiled code has no frames, and a fed batch is loaded elsewhere.
     may_move = "CUDA" in first.message or first.passes("_dynamo/", "data/_utils/", "dataloader.py")
     moved = here and there and here.function != there.function and not may_move
-    return _gist(again) == _gist(first) and not moved
+    return _without_figures(again) == _without_figures(first) and not moved
 
 
-def _gist(raised: Raised) -> tuple[str, str]:
+def _without_figures(raised: Raised) -> tuple[str, str]:
     words = (word.strip("'\"`.,:") for word in raised.message.partition("\n")[0].split())
     return raised.name, " ".join(word for word in words if word.replace("_", "").isalpha())[:60]
 
 
-def _knows_more(again: Raised, first: Raised) -> bool:
-    return _knowledge(again) > _knowledge(first)
-
-
-def _knowledge(raised: Raised) -> tuple[bool, ...]:
-    scene = raised.scene or ErrorContext()
-    return bool(scene.breach and not scene.breach.inferred), bool(scene.guilty), bool(raised.scene)
+def _detail(raised: Raised) -> tuple[bool, ...]:
+    """Rank how much is known of an error: a value out of range, its samples, any context."""
+    context = raised.scene or ErrorContext()
+    saw_value = bool(context.breach and not context.breach.inferred)
+    return saw_value, bool(context.guilty), bool(raised.scene)

@@ -1,4 +1,4 @@
-"""The index checks that the CPU makes, for devices whose kernels would only assert."""
+"""Makes the CPU's index checks for devices whose kernels would only assert."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ from typing import Any
 
 import torch
 
+from ...introspect.limits import Limit
+
 
 def check(name: str, args: tuple[Any, ...]) -> None:
-    """Raises what the CPU raises for this operation, in its words."""
+    """Raise what the CPU raises for this operation, in its words."""
     if name in ("embedding", "_embedding_bag", "_embedding_bag_forward_only"):
-        if _outside(args[1], 0, args[0].shape[0]) is not None:
+        if _first_offender(args[1], Limit("embedding", args[0].shape[0])) is not None:
             raise IndexError("index out of range in self")
     elif name in ("nll_loss_forward", "nll_loss2d_forward"):
-        scores, target, ignored = args[0], args[1].cpu(), args[4]
-        label = _outside(target[target != ignored], 0, scores.shape[min(1, scores.dim() - 1)])
-        if label is not None:
+        classes = args[0].shape[min(1, args[0].dim() - 1)]
+        if (label := _first_offender(args[1], Limit("label", classes, args[4]))) is not None:
             raise IndexError(f"Target {label} is out of bounds.")
     elif name.startswith(("gather", "scatter", "index_select", "index_add", "index_copy")):
         if args[0].dim():
@@ -29,17 +30,16 @@ def check(name: str, args: tuple[Any, ...]) -> None:
             axis += index.dim() if is_mask else 1
     elif name == "binary_cross_entropy":
         for operand, values in zip(("input", "target"), args, strict=False):
-            if not ((values >= 0) & (values <= 1)).all():
+            if Limit("probability").offending(values).any():
                 raise RuntimeError(f"all elements of {operand} should be between 0 and 1")
 
 
 def _check_index(index: torch.Tensor, axis: int, size: int, negative: bool) -> None:
-    value = _outside(index, -size if negative else 0, size)
+    value = _first_offender(index, Limit("index", size, lowest=-size if negative else 0))
     if value is not None:
         raise IndexError(f"index {value} is out of bounds for dimension {axis} with size {size}")
 
 
-def _outside(index: torch.Tensor, low: int, limit: int) -> int | None:
-    values = index.cpu().long()
-    wrong = values[(values < low) | (values >= limit)]
-    return int(wrong[0]) if wrong.numel() else None
+def _first_offender(index: torch.Tensor, limit: Limit) -> int | None:
+    offenders = limit.offenders(index.cpu().long())
+    return int(offenders[0]) if len(offenders) else None

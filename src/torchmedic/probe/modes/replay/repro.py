@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ...core.session import current_session
 from ...introspect.tensors import on_host, size_of
-from ...postmortem import Record
+from ...schema.numerics import Repro
 
 SCRIPT, DATA = "repro.py", "repro.pt"
-LARGEST_BYTES = 50 << 20
+MAX_BYTES = 50 << 20
 _HEAD = '''"""{summary}
 
 Written by torchmedic with torch {version}. It needs only torch and repro.pt.
@@ -46,28 +47,34 @@ ENDINGS = {
 }
 
 
-class Case(NamedTuple):
+class ReproCase(NamedTuple):
     operation: Any
     operands: Any  # (args, kwargs)
-    ending: str
-    message: str = _NOT_FINITE  # how the error must start or end
+    ending: str  # a key of ENDINGS
+    message: str = _NOT_FINITE  # what the error must contain
     gradient: torch.Tensor | None = None
 
 
-def write(folder: str, case: Case) -> Record | None:
-    """Returns nothing, and leaves nothing, unless the script was run and failed in the same way."""
+def write(case: ReproCase | None) -> Repro | None:
+    """Return nothing, and leave no file, unless the script was run and failed in the same way."""
+    if case is None:
+        return None
+    session = current_session()
+    name = f"repro-{session.progress.rank() or 0}"
+    folder = os.path.join(os.path.dirname(session.writer.folder), name)
+    os.makedirs(folder, 0o700, exist_ok=True)
     operands, gradient = tree_map(on_host, (case.operands, case.gradient))
     case = _shrunk(case._replace(operands=operands, gradient=gradient))
     script, data = os.path.join(folder, SCRIPT), os.path.join(folder, DATA)
     try:
         text, tensors = _source(case)
-        if sum(map(size_of, tensors.values())) > LARGEST_BYTES:
+        if sum(map(size_of, tensors.values())) > MAX_BYTES:
             return None
         torch.save(tensors, data)
         with open(script, "w") as file:
             file.write(text)
-        if _fails_so(lambda: runpy.run_path(script), case):
-            return {"shapes": [list(tensor.shape) for tensor in tensors.values()]}
+        if _fails_in_same_way(lambda: runpy.run_path(script), case):
+            return Repro(folder=name, shapes=tuple(tuple(each.shape) for each in tensors.values()))
     except (OSError, TypeError):
         pass
     for path in (script, data):
@@ -76,32 +83,35 @@ def write(folder: str, case: Case) -> Record | None:
     return None
 
 
-def _source(case: Case) -> tuple[str, dict[str, torch.Tensor]]:
+def _source(case: ReproCase) -> tuple[str, dict[str, torch.Tensor]]:
     tensors: dict[str, torch.Tensor] = {}
     leaves: list[str] = []
     lines = []
 
-    def spelt(name: str, thing: Any) -> str:
+    def as_code(name: str, thing: Any) -> str:
         if isinstance(thing, torch.Tensor):
             name = {"self": "x", "input": "x"}.get(name, name)
             tensors[name] = thing.clone()
             tracked = thing.is_floating_point() and case.ending not in ("raises", "forward")
             tracked = tracked and not name.startswith("running_")
-            leaves.extend([name] * tracked)
-            lines.append(f'{name} = data["{name}"]{".requires_grad_()" * tracked}')
+            lines.append(f'{name} = data["{name}"]')
+            if tracked:
+                leaves.append(name)
+                lines[-1] += ".requires_grad_()"
             return name
         if isinstance(thing, (list, tuple)):
-            return f"[{', '.join(spelt(f'{name}_{at}', item) for at, item in enumerate(thing))}]"
+            return f"[{', '.join(as_code(f'{name}_{at}', item) for at, item in enumerate(thing))}]"
         return _literal(thing)
 
     args, kwargs = case.operands
     names = [parameter.name for parameter in case.operation._schema.arguments]
-    given = [spelt(name, thing) for name, thing in zip(names, args, strict=False)]
-    given += [f"{name}={spelt(name, thing)}" for name, thing in kwargs.items()]
+    given = [as_code(name, thing) for name, thing in zip(names, args, strict=False)]
+    given += [f"{name}={as_code(name, thing)}" for name, thing in kwargs.items()]
     if case.gradient is not None:
         tensors["gradient"] = case.gradient.clone()
     call = f"torch.ops.{case.operation}({', '.join(given)})"
-    lines += [f"leaves = [{', '.join(leaves)}]"] * bool(leaves)
+    if leaves:
+        lines.append(f"leaves = [{', '.join(leaves)}]")
     lines += ['for name, tensor in data.items():\n    print(f"{name} = {tensor}")', ""]
     if case.ending == "raises":
         lines.append(call)
@@ -123,7 +133,7 @@ def _literal(thing: Any) -> str:
     raise TypeError(f"cannot write a {type(thing).__name__}")
 
 
-def _fails_so(run: Callable[[], object], case: Case) -> bool:
+def _fails_in_same_way(run: Callable[[], object], case: ReproCase) -> bool:
     quiet = contextlib.redirect_stdout(io.StringIO())
     try:
         with (
@@ -139,38 +149,38 @@ def _fails_so(run: Callable[[], object], case: Case) -> bool:
     return False
 
 
-def _fails(case: Case) -> bool:
+def _fails(case: ReproCase) -> bool:
     try:
         text, tensors = _source(case)
     except TypeError:
         return False
     body = text.partition("weights_only=True)\n")[2]
-    return _fails_so(lambda: exec(body, {"torch": torch, "data": tensors}), case)
+    return _fails_in_same_way(lambda: exec(body, {"torch": torch, "data": tensors}), case)
 
 
-def _shrunk(case: Case) -> Case:
+def _shrunk(case: ReproCase) -> ReproCase:
     """Halve, while it still fails, the first axis of all the tensors that share its size."""
     for number in range(len(_tensors(case))):
         while _tensors(case)[number].dim() and (rows := len(_tensors(case)[number])) > 1:
             parts = (slice(rows // 2), slice(rows // 2, rows))
-            halves = (_rows(case, rows, part) for part in parts)
+            halves = (_with_rows(case, rows, part) for part in parts)
             if (smaller := next(filter(_fails, halves), None)) is None:
                 break
             case = smaller
     return case
 
 
-def _tensors(case: Case) -> list[torch.Tensor]:
+def _tensors(case: ReproCase) -> list[torch.Tensor]:
     tensors = [leaf for leaf in tree_leaves(case.operands) if isinstance(leaf, torch.Tensor)]
     # An embedding table with fewer rows would fail too, but for another reason.
     return tensors[1:] if _has_table(case) else tensors
 
 
-def _has_table(case: Case) -> bool:
+def _has_table(case: ReproCase) -> bool:
     return "embedding" in str(case.operation) or "index" in str(case.operation)
 
 
-def _rows(case: Case, rows: int, part: slice) -> Case:
+def _with_rows(case: ReproCase, rows: int, part: slice) -> ReproCase:
     table = case.operands[0][0] if _has_table(case) else None
 
     def cut(thing: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A record of operations that can be run again on other values, without the job's code.
+"""Records operations so that they can be run again on other values, without the job's code.
 
 Tensors are recorded as views of storages, so views and in-place operations need no special care.
 """
@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 Override = tuple[torch.Tensor, torch.Tensor]  # a tensor that the step began with, and a new value
+RERUN_ERRORS = (RuntimeError, IndexError, KeyError, TypeError)  # not every tape can be run again
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-class View(NamedTuple):
+class StorageView(NamedTuple):
     storage: int
     offset: int
     shape: tuple[int, ...]
@@ -26,21 +27,21 @@ class View(NamedTuple):
 
 
 class Slot:
-    """A view in place of a tensor. It is no tuple, so that pytree leaves it whole."""
+    """Stands for a recorded tensor. It is no tuple, so that pytree leaves it whole."""
 
     __slots__ = ("view",)
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: StorageView) -> None:
         self.view = view
 
 
-class Entry(NamedTuple):
+class TapeEntry(NamedTuple):
     operation: Any
     arguments: Any  # (args, kwargs), with slots for tensors
-    results: list[View | None]
-    written: list[View]
+    results: list[StorageView | None]
+    written: list[StorageView]
 
-    def reads(self) -> Iterator[View]:
+    def reads(self) -> Iterator[StorageView]:
         return (leaf.view for leaf in tree_leaves(self.arguments) if isinstance(leaf, Slot))
 
 
@@ -57,79 +58,76 @@ def storage_of(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def _on(storage: Any, view: View) -> torch.Tensor:
+def _tensor_on(storage: Any, view: StorageView) -> torch.Tensor:
     blank = torch.empty(0, dtype=view.dtype, device=storage.device)
     return blank.set_(storage, view.offset, view.shape, view.strides)
 
 
 class Tape:
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[TapeEntry] = []
         self._made: dict[int, StorageWeakRef] = {}  # a weak reference keeps the address unique
-        self._given: dict[int, Any] = {}  # storages from before the tape, as they were then
-        self._saved: set[int] = set()
+        self._inputs: dict[int, Any] = {}  # storages from before the tape, as they were then
+        self._copied: set[int] = set()  # those of them that were copied before a write
 
-    def view(self, tensor: torch.Tensor) -> View:
+    def view(self, tensor: torch.Tensor) -> StorageView:
         key = storage_of(tensor)
         if key not in self._made:
             self._made[key] = StorageWeakRef(tensor.untyped_storage())
-        return View(
+        return StorageView(
             key, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), tensor.dtype
         )
 
     def slots(self, arguments: Any, written: Iterable[torch.Tensor] = ()) -> Any:
-        """Call before the operation runs."""
+        """Return the arguments with slots for tensors. Call it before the operation runs."""
 
         def slot(thing: Any) -> Any:
             if not is_dense(thing):
                 return thing
             if storage_of(thing) not in self._made:
-                self._given[storage_of(thing)] = thing.untyped_storage()
+                self._inputs[storage_of(thing)] = thing.untyped_storage()
             return Slot(self.view(thing))
 
         recorded = tree_map(slot, arguments)
         for tensor in written:
             key = storage_of(tensor)
-            if key in self._given and key not in self._saved and type(tensor) in _PLAIN:
-                self._saved.add(key)
-                self._given[key] = self._given[key].clone()
+            if key in self._inputs and key not in self._copied and type(tensor) in _PLAIN:
+                self._copied.add(key)
+                self._inputs[key] = self._inputs[key].clone()
         return recorded
 
     def add(self, operation: Any, arguments: Any, result: Any, written: list[torch.Tensor]) -> int:
         results = [self.view(leaf) if is_dense(leaf) else None for leaf in tree_leaves(result)]
-        self.entries.append(Entry(operation, arguments, results, [self.view(t) for t in written]))
+        self.entries.append(TapeEntry(operation, arguments, results, list(map(self.view, written))))
         return len(self.entries) - 1
 
     def run(
         self, upto: int, overrides: Iterable[Override] = (), wanted: Any = ()
     ) -> tuple[Any, Any]:
-        """Run the entries before `upto`. Returns that entry's arguments, and `wanted` filled in."""
-        storages = dict(self._given)
-        own: set[int] = set()
+        """Run the entries before `upto`. Return that entry's arguments, and `wanted` filled in."""
+        storages = dict(self._inputs)
+        cloned: set[int] = set()
 
         def writable(key: int) -> Any:
-            if key in self._given and key not in own:
-                own.add(key)
+            if key in self._inputs and key not in cloned:
+                cloned.add(key)
                 storages[key] = storages[key].clone()
             return storages[key]
 
         def filled(tree: Any) -> Any:
-            return tree_map(
-                lambda x: _on(storages[x.view.storage], x.view) if isinstance(x, Slot) else x, tree
-            )
+            return tree_map_only(Slot, lambda x: _tensor_on(storages[x.view.storage], x.view), tree)
 
         for tensor, value in overrides:
-            if storage_of(tensor) in self._given:
-                _on(writable(storage_of(tensor)), self.view(tensor)).copy_(value)
+            if storage_of(tensor) in self._inputs:
+                _tensor_on(writable(storage_of(tensor)), self.view(tensor)).copy_(value)
         kept = {leaf.view.storage for leaf in tree_leaves(wanted) if isinstance(leaf, Slot)}
         last_use = {v.storage: n for n, e in enumerate(self.entries[: upto + 1]) for v in e.reads()}
         for number, entry in enumerate(self.entries[:upto]):
             for view in entry.written:
                 writable(view.storage)
             args, kwargs = filled(entry.arguments)
-            for made, result in zip(
-                entry.results, tree_leaves(entry.operation(*args, **kwargs)), strict=False
-            ):
+            results = tree_leaves(entry.operation(*args, **kwargs))
+            for made, result in zip(entry.results, results, strict=False):
                 if made and made.storage not in storages:
                     if (tuple(result.shape), result.stride()) != (made.shape, made.strides):
                         raise RuntimeError("a shape depends on the values")

@@ -1,1 +1,1 @@
-"""What a fault leaves for `torchmedic replay`. Loaded only after one."""
+"""Saves what `torchmedic replay` needs to repeat a fault. It is loaded only after one."""

@@ -11,92 +11,106 @@ import shutil
 import sys
 import time
 from numbers import Integral
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import torch
 
-from ... import CAPSULE_BYTES, RUNS_BYTES
 from ...core import rng
 from ...core.backward_passes import BackwardPass, BackwardPasses
+from ...core.batch_fields import Path
 from ...core.own_code import is_own_file
 from ...core.recent_batches import BatchRecord
 from ...core.session import SessionState, current_session
 from ...introspect import datasets
 from ...introspect.tensors import on_host, size_of
+from ...schema.numerics import Capsule, CapsuleReason, FaultFile
 from . import weights
 
-FOLDER = os.path.join(os.path.dirname(current_session().writer.folder), "capsule")
 SPARE_DISK = 4  # times the capsule's size: the job's own checkpoints come first
-PEER_SECONDS, WEIGHT_SECONDS = 2.0, 120.0
+PEER_SECONDS, WEIGHT_SECONDS = 2.0, 120.0  # to wait for other ranks, and while one is writing
 MAX_SOURCES = 500
 RUNS_FOLDER = ".torchmedic"
+CAPSULE_FILE = "capsule.json"
 
 
-def limit() -> int:
-    return int(os.environ.get(CAPSULE_BYTES) or 0)
+# These two are dicts, since a replay loads nothing but tensors and plain data.
+class SavedBatch(TypedDict):
+    loader: str  # its signature
+    opening: int | None  # which of the process's epochs was this loader's first to be trained on
+    length: int | None  # of the dataset
+    indices: Any
+    keys: list[str] | None
+    place: tuple[int | None, int]  # its worker, and its number among that worker's batches
+    leaves: list[tuple[Path, Any]] | None  # without them, it is made again from its indices
 
 
-def save(reason: str, chosen: list[BackwardPass], step: int, no_weights: str = "") -> None:
-    """`no_weights` says why the weights are not wanted."""
-    if not limit():
+class SavedState(TypedDict):
+    start: rng.State  # when the job started
+    rng: list[rng.State]  # before each pass
+    batches: list[SavedBatch]
+
+
+class Capsules(SessionState):
+    def __init__(self) -> None:
+        # The alerts that are harmful and that the job has not got over. They keep the capsule.
+        self.non_finite: set[Any] = set()
+
+
+def save(reason: str, passes: list[BackwardPass], step: int, why_no_weights: str = "") -> None:
+    session, folder = current_session(), _folder()
+    if not session.settings.capsule_bytes:
         return
-    name = f"rank-{current_session().progress.rank() or 0}"
+    rank = session.progress.rank()
+    name = f"rank-{rank or 0}"
     try:
-        os.makedirs(FOLDER, 0o700, exist_ok=True)
-        batches = _distinct(chosen)
-        saved = _batches(batches, reason == "device")
-        content = {
-            "start": rng.portable(rng.InitialState.current().state),
-            "rng": [rng.portable(made.rng) for made in chosen],
-            "batches": saved,
-        }
-        _write(content, f"{name}.pt")
-        file, no_weights = (None, no_weights) if no_weights else _save_weights(name)
+        os.makedirs(folder, 0o700, exist_ok=True)
+        batches = _saved_batches(passes, device_failed=reason == "device")
+        start = rng.portable(rng.InitialState.current().state)
+        states = [rng.portable(each.rng) for each in passes]
+        _write(SavedState(start=start, rng=states, batches=batches), f"{name}.pt")
+        file, why_no_weights = (None, why_no_weights) if why_no_weights else _save_weights(name)
     except (OSError, RuntimeError) as error:
         if getattr(error, "errno", None) != errno.EMFILE:  # then that is the job's own error
-            current_session().writer.gap(f"the capsule could not be saved: {error}")
+            session.writer.gap(f"the capsule could not be saved: {error}")
         return
-    described = {
-        "reason": reason,
-        "passes": len(chosen),
-        "opening": min(BackwardPasses.current().first_epochs.values(), default=0),
-        "batches": len(saved),
-        "feedable": bool(saved) and all(batch["opening"] is not None for batch in saved),
-        "weights": file,
-        "no_weights": no_weights,
-        "seconds": current_session().progress.seconds(),
-        "sources": source_digests(),
-    }
-    current_session().writer.save(
-        "capsule.json",
-        {"rank": current_session().progress.rank(), "step": step, "capsule": described},
+    capsule = Capsule(
+        reason=cast(CapsuleReason, reason),
+        passes=len(passes),
+        opening=min(BackwardPasses.current().first_epochs.values(), default=0),
+        batches=len(batches),
+        feedable=bool(batches) and all(batch["opening"] is not None for batch in batches),
+        weights=file,
+        no_weights=why_no_weights,
+        seconds=session.progress.seconds(),
+        sources=_source_digests(),
     )
+    session.writer.save(CAPSULE_FILE, FaultFile(rank=rank, step=step, capsule=capsule))
 
 
-def _distinct(chosen: list[BackwardPass]) -> list[BatchRecord]:
-    return list({id(batch): batch for made in chosen for batch in made.batches if batch}.values())
+def _folder() -> str:
+    return os.path.join(os.path.dirname(current_session().writer.folder), "capsule")
 
 
-def _batches(deliveries: list[BatchRecord], device_failed: bool) -> list[dict[str, Any]]:
-    room, saved = min(limit(), shutil.disk_usage(FOLDER).free // SPARE_DISK), []
-    for delivery in deliveries:
-        leaves = delivery.leaves()
-        if device_failed and not all(getattr(item, "is_cpu", True) for _, item in leaves or ()):
-            leaves = None  # the loader made them on the device
-        room -= sum(size_of(item) for _, item in leaves or ())
+def _saved_batches(passes: list[BackwardPass], device_failed: bool) -> list[SavedBatch]:
+    spare_disk = shutil.disk_usage(_folder()).free // SPARE_DISK
+    room, saved = min(current_session().settings.capsule_bytes, spare_disk), []
+    batches: list[BatchRecord] = [batch for each in passes for batch in each.batches if batch]
+    for batch in dict.fromkeys(batches):
+        leaves = batch.leaves() or []
+        if device_failed and not all(getattr(item, "is_cpu", True) for _, item in leaves):
+            leaves = []  # the loader made them on the device
+        room -= sum(size_of(item) for _, item in leaves)
+        copies = [(path, on_host(item)) for path, item in leaves] if room > 0 else []
         saved.append(
-            {
-                "loader": delivery.loader.signature,
-                "opening": BackwardPasses.current().first_epochs.get(delivery.loader.signature),
-                "length": datasets.length(delivery.loader),
-                "indices": _plain_indices(delivery.indices),
-                "keys": delivery.keys,
-                "place": [delivery.worker, delivery.number],
-                # Without its values a batch is made again from its indices.
-                "leaves": [(path, on_host(item)) for path, item in leaves]
-                if leaves and room > 0
-                else None,
-            }
+            SavedBatch(
+                loader=batch.loader.signature,
+                opening=BackwardPasses.current().first_epochs.get(batch.loader.signature),
+                length=datasets.length(batch.loader),
+                indices=_plain_indices(batch.indices),
+                keys=batch.keys,
+                place=(batch.worker, batch.number),
+                leaves=copies or None,
+            )
         )
     return saved
 
@@ -112,15 +126,16 @@ def _plain_indices(indices: Any) -> Any:
 
 
 def _save_weights(rank_name: str) -> tuple[str | None, str]:
-    named = weights.named_tensors()
+    """Return the name of their file, or else why they were not saved."""
+    named, limit = weights.named_tensors(), current_session().settings.capsule_bytes
     size = sum(map(size_of, named.values()))
     if weights.are_sharded(named):
         return None, "they are sharded"
-    if size > limit():
-        return None, f"their {size / 2**20:,.0f} MiB exceed the limit of {limit() / 2**20:,.0f} MiB"
-    if size * SPARE_DISK > shutil.disk_usage(FOLDER).free:
+    if size > limit:
+        return None, f"their {size / 2**20:,.0f} MiB exceed the limit of {limit / 2**20:,.0f} MiB"
+    if size * SPARE_DISK > shutil.disk_usage(_folder()).free:
         return None, "disk space is short"
-    if why_not := _runs_are_full(size):
+    if why_not := _why_no_room(size):
         return None, why_not
     file = "weights.pt" if weights.are_replicated(named) else f"weights-{rank_name}.pt"
     if file == "weights.pt" and not _claim(f"claim-{current_session().progress.steps}"):
@@ -129,38 +144,41 @@ def _save_weights(rank_name: str) -> tuple[str | None, str]:
     return file, ""
 
 
-def _runs_are_full(size: int) -> str:
-    """Why weights of this size do not fit beside the earlier runs, if they do not."""
-    record = os.path.dirname(FOLDER)
+def _why_no_room(size: int) -> str:
+    """Return why weights of this size do not fit beside the earlier runs, if they do not."""
+    record = os.path.dirname(_folder())
     run = os.path.dirname(record)
     in_home = os.path.basename(os.path.dirname(run)) == RUNS_FOLDER
     top = os.path.dirname(run) if in_home else run  # `--out` may hold the user's files too
     patterns = ("*/*", "*/record-*/*", "*/record-*/capsule/*")
-    used, total = 0, int(os.environ.get(RUNS_BYTES) or sys.maxsize)
+    used, total = 0, current_session().settings.runs_bytes
     for pattern in patterns if in_home else [each[2:] for each in patterns[1:]]:
         for path in glob.iglob(os.path.join(glob.escape(top), pattern)):
             with contextlib.suppress(OSError):
                 used += 0 if path.startswith(record + os.sep) else os.lstat(path).st_size
+    if used + size <= total:
+        return ""
     return (
         f"with them the runs in {os.path.basename(top)}/ would exceed {total / 2**20:,.0f} MiB."
         " To make room, delete old runs there or raise `runs-limit-mib`"
-    ) * (used + size > total)
+    )
 
 
 def _claim(name: str) -> bool:
+    """Return True in only one of the ranks that ask for this name."""
     try:
-        os.close(os.open(os.path.join(FOLDER, name), os.O_CREAT | os.O_EXCL, 0o600))
+        os.close(os.open(os.path.join(_folder(), name), os.O_CREAT | os.O_EXCL, 0o600))
     except FileExistsError:
         return False
     return True
 
 
 def _write(content: object, name: str) -> None:
-    draft = os.path.join(FOLDER, f"{name}.draft")
+    draft = os.path.join(_folder(), f"{name}.draft")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             torch.save(content, file)
-        os.replace(draft, os.path.join(FOLDER, name))
+        os.replace(draft, os.path.join(_folder(), name))
     finally:
         with contextlib.suppress(OSError):
             os.unlink(draft)
@@ -168,22 +186,19 @@ def _write(content: object, name: str) -> None:
 
 def wait_for_peers() -> None:
     """A launcher ends every rank as soon as one exits, so the first must let the others save."""
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or current_session().progress.world())
-    started = time.monotonic()
-    while ranks > 1 and limit() and os.path.isdir(FOLDER):
-        done = sum(
-            name.endswith(".capsule.json") for name in os.listdir(current_session().writer.folder)
-        )
-        writing = any(name.endswith(".draft") for name in os.listdir(FOLDER))
-        if done >= ranks or time.monotonic() - started > (
-            WEIGHT_SECONDS if writing else PEER_SECONDS
-        ):
+    session, folder, started = current_session(), _folder(), time.monotonic()
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or session.progress.world())
+    while ranks > 1 and session.settings.capsule_bytes and os.path.isdir(folder):
+        done = sum(name.endswith(CAPSULE_FILE) for name in os.listdir(session.writer.folder))
+        is_writing = any(name.endswith(".draft") for name in os.listdir(folder))
+        patience = WEIGHT_SECONDS if is_writing else PEER_SECONDS
+        if done >= ranks or time.monotonic() - started > patience:
             return
         time.sleep(0.02)
 
 
-def source_digests() -> dict[str, str]:
-    """To tell, at a replay, whether the code has been edited."""
+def _source_digests() -> dict[str, str]:
+    """A replay tells by these whether the code has been edited."""
     files = {
         file: name
         for name, module in list(sys.modules.items())
@@ -194,9 +209,3 @@ def source_digests() -> dict[str, str]:
         with contextlib.suppress(OSError), open(file, "rb") as source:
             digests[os.path.abspath(file)] = hashlib.sha256(source.read()).hexdigest()
     return digests
-
-
-class Capsules(SessionState):
-    def __init__(self) -> None:
-        # Harmful non-finite values that the job has not got over. An error then gets no capsule.
-        self.non_finite: set[Any] = set()

@@ -18,7 +18,7 @@ LAZY_VALUE = 0.01  # stands for the initial weights of a lazy layer, which has n
 
 
 def _roots() -> list[nn.Module]:
-    """The outermost modules that hold parameters. Copies are among them, hence the search."""
+    """Return the outermost modules with parameters. The heap is searched, to find copies too."""
     modules = [module for module in instances(nn.Module)[0] if "_modules" in module.__dict__]
     inner = {id(child) for module in modules for child in module._modules.values()}
     roots = [module for module in modules if id(module) not in inner]
@@ -28,7 +28,7 @@ def _roots() -> list[nn.Module]:
 
 
 def named_tensors(with_lazy: bool = False) -> dict[str, torch.Tensor]:
-    """Parameters, buffers, and tensors that only an optimizer holds: "Net#0/fc.weight"."""
+    """Name the parameters, buffers, and tensors that only an optimizer holds: "Net#0/fc.weight"."""
     named: dict[str, torch.Tensor] = {}
     seen: Counter[str] = Counter()
     for root in _roots():
@@ -59,7 +59,7 @@ def are_replicated(named: dict[str, torch.Tensor]) -> bool:
 
 
 def load(saved: dict[str, Any]) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], int]:
-    """Returns each overwritten tensor with its earlier value, and how many found no place."""
+    """Return each overwritten tensor with its earlier value, and how many found no place."""
     named = named_tensors(with_lazy=True)
     fits = {n: n in saved and (is_lazy(t) or t.shape == saved[n].shape) for n, t in named.items()}
     # Trained layers beside fresh ones would make a model that never existed.
@@ -73,7 +73,7 @@ def load(saved: dict[str, Any]) -> tuple[list[tuple[torch.Tensor, torch.Tensor]]
     with torch.no_grad():
         for name in fitting:
             value = saved[name]
-            # The capsule dates from after the forward pass, which spoils running statistics.
+            # The capsule dates from after the forward pass, which puts NaN in running statistics.
             if named[name].requires_grad or not value.isnan().any():
                 named[name].copy_(value)
     return earlier, len(saved) - len(fitting)

@@ -2,42 +2,42 @@
 
 from __future__ import annotations
 
-import os
 from typing import TYPE_CHECKING
 
-from ...core.sheet import call_after
+from ...core import events
+from ...core.loss_history import LossHistory, StepValue
 from ...core.watcher import Watcher
-from ..numerics import sentry
 
 if TYPE_CHECKING:
-    from .recorder import Recorder
+    from .recorder import CurveRecorder
 
-FIRST_STEPS = 2
+FIRST_COPY_STEP = 2
 
 
 def install(watcher: Watcher) -> None:
-    recorder: Recorder | None = None
-    before = sentry.losses[-1] if sentry.losses else None  # of an earlier watch in this process
-
-    def own_recorder() -> Recorder:
-        nonlocal recorder
-        if recorder is None or recorder.pid != os.getpid():
-            from .recorder import Recorder
-
-            inherited = sentry.losses[-1] if recorder and sentry.losses else before
-            recorder = Recorder(inherited)
-        return recorder
+    losses = LossHistory.current().losses
+    recorder: CurveRecorder | None = None
+    parents_last: StepValue | None = None
 
     def copy() -> None:
-        if (own := own_recorder()).wanted:
-            call_after(own.copy(), guarded_copy)
+        nonlocal recorder
+        if recorder is None:
+            from .recorder import CurveRecorder
+
+            recorder = CurveRecorder(watcher, parents_last)
+        if recorder.is_wanted:
+            watcher.after(recorder.copy(), copy)
+
+    def forked() -> None:
+        nonlocal recorder, parents_last
+        recorder, parents_last = None, losses[-1] if losses else None
 
     def finish() -> None:
-        if recorder and recorder.pid == os.getpid() and recorder.wanted:
-            sentry.drain()  # readings that are still on their way from a device
+        """The numerics watcher has ended before, and collected the last losses from a device."""
+        if recorder and recorder.is_wanted:
             recorder.copy()
             recorder.save()
 
-    guarded_copy = watcher.guard(copy)
-    call_after(FIRST_STEPS, guarded_copy)
+    watcher.after(FIRST_COPY_STEP, copy)
+    watcher.subscribe(events.forked, forked)
     watcher.at_end(finish)

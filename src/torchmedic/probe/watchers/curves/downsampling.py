@@ -1,4 +1,4 @@
-"""A loss curve of any length in a fixed number of points, each of which keeps its extremes."""
+"""Fits a loss curve of any length into a fixed number of points, and keeps its extremes."""
 
 from __future__ import annotations
 
@@ -6,23 +6,27 @@ import math
 from bisect import bisect_left
 from typing import Any, NamedTuple
 
-LARGEST = 1e300  # JSON has no infinity, which a sum or a rounding could reach
+from ...core.loss_history import is_plain_rate
+from ...schema.base import Origin
+from ...schema.curves import Curve, Point
+
+MAX_MAGNITUDE = 1e300  # JSON has no infinity, which a sum or a rounding could reach
 
 
-class Point(NamedTuple):
+class Bucket(NamedTuple):
     step: int
-    readings: int
+    losses: int  # how many
     total: float
     low: float
     high: float
     high_step: int
     rate: float | None
 
-    def joined(self, later: Point) -> Point:
+    def joined(self, later: Bucket) -> Bucket:
         top = later if later.high > self.high else self
-        return Point(
+        return Bucket(
             self.step,
-            self.readings + later.readings,
+            self.losses + later.losses,
             self.total + later.total,
             min(self.low, later.low),
             top.high,
@@ -31,14 +35,14 @@ class Point(NamedTuple):
         )
 
 
-class Curve:
-    def __init__(self, most_points: int) -> None:
-        self.most_points = most_points
-        self.width = 1
-        self.points: list[Point] = []
+class Downsampler:
+    def __init__(self, max_points: int) -> None:
+        self.max_points = max_points
+        self.width = 1  # steps to a bucket
+        self.buckets: list[Bucket] = []
 
     def extend(self, losses: list[tuple[int, float]], rates: list[tuple[int, Any]]) -> None:
-        """Both are in the order of their steps. No Python code runs for a single reading."""
+        """Both are in the order of their steps. No Python code runs for a single loss."""
         steps, values = zip(*losses, strict=True)
         start = 0
         while start < len(steps):
@@ -49,38 +53,39 @@ class Curve:
             high = max(part)
             high_step = steps[start + part.index(high)]
             rate = _rate_between(rates, step, limit)
-            self._add(Point(step, len(part), sum(part), min(part), high, high_step, rate))
+            self._add(Bucket(step, len(part), sum(part), min(part), high, high_step, rate))
             start = end
-            while len(self.points) > self.most_points:
+            while len(self.buckets) > self.max_points:
                 self.width *= 2
-                finer, self.points = self.points, []
-                for point in finer:
-                    self._add(point)
+                finer, self.buckets = self.buckets, []
+                for bucket in finer:
+                    self._add(bucket)
 
-    def _add(self, point: Point) -> None:
-        if self.points and self.points[-1].step // self.width >= point.step // self.width:
-            self.points[-1] = self.points[-1].joined(point)
+    def _add(self, bucket: Bucket) -> None:
+        if self.buckets and self.buckets[-1].step // self.width >= bucket.step // self.width:
+            self.buckets[-1] = self.buckets[-1].joined(bucket)
         else:
-            self.points.append(point)
+            self.buckets.append(bucket)
 
-    def as_fact(self) -> dict[str, Any]:
-        return {"width": self.width, "points": list(map(_row, self.points))}
+    def as_fact(self, model: int | None) -> Curve:
+        points = tuple(map(_point, self.buckets))
+        return Curve(points=points, width=self.width, origin=Origin(model=model))
 
 
 def _rate_between(rates: list[tuple[int, Any]], first: int, limit: int) -> float | None:
     at = bisect_left(rates, (first,))
-    rate = rates[at][1] if at < len(rates) and rates[at][0] < limit else None
-    # A tensor is changed in place, so its past values are gone.
-    return _rounded(rate) if isinstance(rate, (int, float)) and math.isfinite(rate) else None
+    found = at < len(rates) and rates[at][0] < limit and is_plain_rate(rates[at][1])
+    return _rounded(rates[at][1]) if found else None
 
 
-def _row(point: Point) -> tuple[object, ...]:
-    low = mean = high = _rounded(point.low)
-    if point.high != point.low:
-        high = _rounded(point.high)
-        mean = min(high, max(low, _rounded(point.total / point.readings)))
-    return point.step, mean, low, high, point.high_step, point.rate
+def _point(bucket: Bucket) -> Point:
+    low = mean = high = _rounded(bucket.low)
+    if bucket.high != bucket.low:
+        high = _rounded(bucket.high)
+        mean = min(high, max(low, _rounded(bucket.total / bucket.losses)))
+    return Point(bucket.step, mean, low, high, bucket.high_step, bucket.rate)
 
 
 def _rounded(value: float) -> float:
-    return float(f"{value if abs(value) < LARGEST else math.copysign(LARGEST, value):.5g}")
+    bounded = value if abs(value) < MAX_MAGNITUDE else math.copysign(MAX_MAGNITUDE, value)
+    return float(f"{bounded:.5g}")

@@ -1,60 +1,56 @@
-"""Notices samples that reach the job more than once. It looks at early batches only."""
+"""Notices samples that reach the job more than once. It reads early batches only."""
 
 from __future__ import annotations
 
-import functools
 import multiprocessing
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-from torch.utils.data._utils import fetch
+from torch.utils.data import IterableDataset, get_worker_info
 
-from ...core.session import current_session
-from ...core.watcher import Watcher
+from ...core import events
+from ...core.watcher import Watcher, once_per_process
 
-Args = tuple[Any, ...]
+if TYPE_CHECKING:
+    from .epochs import FirstEpochs
 
 
 def install(watcher: Watcher) -> None:
-    @functools.cache
-    def epochs(_pid: int) -> Any:
-        from .epochs import Epochs
+    @once_per_process
+    def epochs() -> FirstEpochs:
+        from .epochs import FirstEpochs
 
-        return Epochs(watcher)
+        return FirstEpochs(watcher)
 
-    @functools.cache
-    def follow_inputs(_pid: int) -> None:
-        from .inputs import Inputs
+    @once_per_process
+    def record_ddp_inputs() -> None:
+        from .ddp_inputs import InputRecorder
 
-        Inputs(watcher)
+        InputRecorder(watcher)
 
-    def beginning(args: Args, _: object) -> None:
-        if _has_several_readers(args[0]):
-            epochs(os.getpid()).beginning(args[0])
+    def has_several_readers(loader: Any) -> bool:
+        """One worker counts: each epoch starts a new one."""
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        return bool(loader.num_workers or (is_stream and watcher.session.progress.world() > 1))
 
-    def began(args: Args, iterator: object) -> None:
-        if _has_several_readers(args[0]):
-            epochs(os.getpid()).began(args[0], iterator)
+    def iteration_starting(loader: Any) -> None:
+        if has_several_readers(loader):
+            epochs().iteration_starting(loader)
 
-    def fetcher_made(args: Args, _: None) -> None:
+    def iteration_started(loader: Any, iterator: object) -> None:
+        if has_several_readers(loader):
+            epochs().iteration_started(loader, iterator)
+
+    def fetcher_built(fetcher: Any) -> None:
         if get_worker_info() and (parent := multiprocessing.parent_process()):
-            from .files import WANTED
+            from .worker_files import DRAWS_WANTED
 
-            if os.path.exists(current_session().writer.path(WANTED, parent.pid)):
-                from .generators import follow
+            if os.path.exists(watcher.session.writer.path(DRAWS_WANTED, parent.pid)):
+                from .generators import record_draws
 
-                follow(watcher, args[0])
+                record_draws(watcher, fetcher)
 
-    watcher.wrap(DataLoader, "__iter__", before=beginning, after=began)
-    watcher.wrap(fetch._BaseDatasetFetcher, "__init__", after=fetcher_made)
-    if torch.distributed.is_available():
-        wrapper = torch.nn.parallel.DistributedDataParallel
-        watcher.wrap(wrapper, "__init__", after=lambda *_: follow_inputs(os.getpid()))
-
-
-def _has_several_readers(loader: Any) -> bool:
-    """One worker counts: each epoch starts a new one."""
-    is_stream = isinstance(loader.dataset, IterableDataset)
-    return bool(loader.num_workers or (is_stream and current_session().progress.world() > 1))
+    watcher.subscribe(events.iteration_starting, iteration_starting)
+    watcher.subscribe(events.iteration_started, iteration_started)
+    watcher.subscribe(events.fetcher_built, fetcher_built)
+    watcher.subscribe(events.ddp_built, lambda _: record_ddp_inputs())

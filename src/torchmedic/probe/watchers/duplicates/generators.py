@@ -1,4 +1,4 @@
-"""In a loader's worker: which random generators it starts with, and which of them it draws from."""
+"""Records which random generators a loader's worker starts with, and which it draws from."""
 
 from __future__ import annotations
 
@@ -11,91 +11,100 @@ import zlib
 from collections import deque
 from collections.abc import Iterator
 from types import FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from ...core.own_code import Site, frame_at
-from ...core.session import current_session
 from ...core.watcher import Watcher
 from ...introspect import source
-from ...postmortem import Record
-from .files import DRAWS
+from ...schema.duplicates import GeneratorDraws
+from .worker_files import DRAWS
 
 BATCHES = 2  # a stream may shuffle once, at its start, and rightly alike in every worker
-MAX_VISITS, MAX_ITEMS, DEEPEST = 400, 32, 6
+MAX_VISITS, MAX_ITEMS, MAX_DEPTH = 400, 32, 6
 SEARCHED_WORDS = (1 << 12, 1 << 18)  # of a Mersenne Twister's output, for where it has got to
 _METHODS = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
-_NOISE = {"normal", "standard_normal", "uniform", "randn", "rand", "gauss", "randn_like"}
+_NOISE_FUNCTIONS = {"normal", "standard_normal", "uniform", "randn", "rand", "gauss", "randn_like"}
 
 
-class Found(NamedTuple):
+class FoundGenerator(NamedTuple):
     name: str  # as the job calls it
     generator: Any
     holder: Any = None  # the object, or the module's globals, that has it under `key`
     key: str = ""
-    augments: bool = False  # by the look of its holder
+    augments: bool = False  # judging by its holder's name and code
 
 
-def follow(watcher: Watcher, fetcher: Any) -> None:
+class RngState(NamedTuple):
+    kind: Literal["twister", "seeded", "other"]
+    seed: Any  # what only seeding changes, if anything
+    rest: Any
+
+
+def record_draws(watcher: Watcher, fetcher: Any) -> None:
     """Called after `worker_init_fn`, and before the first sample."""
-    found = [*_global_ones(), *_held_by(fetcher.dataset, fetcher.collate_fn)]
+    found = [*_global_generators(), *_held_by(fetcher.dataset, fetcher.collate_fn)]
     states = [[_state(each.generator) for each in found]]
 
     def fetched(*_: object) -> None:
         states.append([_state(each.generator) for each in found])
         if len(states) > BATCHES:
-            vars(fetcher).pop("fetch", None)
-        told = (_record(each, *history) for each, *history in zip(found, *states, strict=True))
-        current_session().writer.save(DRAWS, list(filter(None, told)))
+            unwrap()
+        draws = (_draws(each, *history) for each, *history in zip(found, *states, strict=True))
+        watcher.session.writer.save(DRAWS, list(filter(None, draws)))
 
-    watcher.wrap(fetcher, "fetch", after=fetched)
+    unwrap = watcher.wrap(fetcher, "fetch", after=fetched)
 
 
-def _record(found: Found, start: Any, after: Any, later: Any = None) -> Record | None:
+def _draws(
+    found: FoundGenerator, start: RngState, after: RngState, later: RngState | None = None
+) -> GeneratorDraws | None:
     if after == start:
         return None
-    return {
-        "name": found.name,
-        "start": _digest(start),
-        "after": _digest(after),
-        "continued": _continues(start, after),
-        "again": later is not None and later != after,
-        "augments": found.augments,
-        "is_global": found.holder is None,
-        "made": frame_at(_made_at(found)),
-    }
+    return GeneratorDraws(
+        name=found.name,
+        start=zlib.crc32(repr(start).encode()),
+        after=zlib.crc32(repr(after).encode()),
+        continued=_continues(start, after),
+        again=later is not None and later != after,
+        augments=found.augments,
+        is_global=found.holder is None,
+        made=frame_at(_assigned_at(found)),
+    )
 
 
-def _global_ones() -> Iterator[Found]:
-    yield Found("torch", torch.default_generator)
-    yield Found("random", random)
+def _global_generators() -> Iterator[FoundGenerator]:
+    yield FoundGenerator("torch", torch.default_generator)
+    yield FoundGenerator("random", random)
     if numpy_random := sys.modules.get("numpy.random"):
-        yield Found("numpy.random", numpy_random)
+        yield FoundGenerator("numpy.random", numpy_random)
 
 
-def _held_by(dataset: Any, collate: Any) -> Iterator[Found]:
-    """Breadth first, through attributes, short lists and the globals that its methods name."""
+def _held_by(dataset: Any, collate: Any) -> Iterator[FoundGenerator]:
+    """Search attributes, short lists and the globals that methods name, breadth first."""
     waiting = deque([(dataset, 0, False), (collate, 0, True)])
     seen = {id(torch.default_generator)}
     for _ in range(MAX_VISITS):
         if not waiting:
             return
         thing, depth, augments = waiting.popleft()
-        augments |= any(_NOISE & set(each.__code__.co_names) for each in _code_of(thing))
-        for holder, key, inner in _inside(thing):
+        codes = (function.__code__ for function in _own_functions(thing))
+        augments |= any(_NOISE_FUNCTIONS & set(code.co_names) for code in codes)
+        for holder, key, inner in _members(thing):
             if id(inner) in seen or type(inner) in (int, float, str, bool, type(None)):
                 continue
             seen.add(id(inner))
             below = augments or bool(re.search(r"(?i)transform|aug|noise", key))
             if _is_generator(inner):
                 owner = "" if type(holder) in (dict, list, tuple) else f"{type(holder).__name__}."
-                yield Found(owner + (key or type(inner).__name__), inner, holder, key, below)
-            elif depth < DEEPEST:
+                name = owner + (key or type(inner).__name__)
+                yield FoundGenerator(name, inner, holder, key, below)
+            elif depth < MAX_DEPTH:
                 waiting.append((inner, depth + 1, below))
 
 
-def _code_of(thing: Any) -> list[FunctionType]:
+def _own_functions(thing: Any) -> list[FunctionType]:
     if type(thing) is MethodType:
         thing = thing.__func__
     kinds = type(thing).__mro__
@@ -104,7 +113,7 @@ def _code_of(thing: Any) -> list[FunctionType]:
     return [each for each in functions if source.defined_at(each)]
 
 
-def _inside(thing: Any) -> Iterator[tuple[Any, str, Any]]:
+def _members(thing: Any) -> Iterator[tuple[Any, str, Any]]:
     if type(thing) in (list, tuple):
         yield from ((thing, "", each) for each in thing if len(thing) <= MAX_ITEMS)
     elif isinstance(thing, dict):
@@ -115,7 +124,7 @@ def _inside(thing: Any) -> Iterator[tuple[Any, str, Any]]:
         yield from ((thing, str(key), each) for key, each in held)
         if type(thing) is MethodType:
             yield thing, "", thing.__self__
-        for function in _code_of(thing):
+        for function in _own_functions(thing):
             names = function.__globals__
             yield from ((names, n, names[n]) for n in function.__code__.co_names if n in names)
 
@@ -127,43 +136,37 @@ def _is_generator(thing: Any) -> bool:
     return kind is random.Random or (kind is torch.Generator and thing.device.type == "cpu")
 
 
-def _state(generator: Any) -> tuple[str, Any, Any]:
-    """Its kind, what only seeding changes (if anything), and the rest."""
+def _state(generator: Any) -> RngState:
     if type(generator) is torch.Generator:
-        return "seeded", generator.initial_seed(), generator.get_state().tolist()
+        return RngState("seeded", generator.initial_seed(), generator.get_state().tolist())
     if generator is random or type(generator) is random.Random:
-        return "twister", None, generator.getstate()[1]
+        return RngState("twister", None, generator.getstate()[1])
     if hasattr(generator, "bit_generator") and not isinstance(generator, ModuleType):
         state = generator.bit_generator.state
     else:
         state = generator.get_state(legacy=False)
     inner = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in state["state"].items()}
     if state["bit_generator"] == "MT19937":
-        return "twister", None, (*inner["key"], inner["pos"])
+        return RngState("twister", None, (*inner["key"], inner["pos"]))
     stream = inner.get("inc", inner.get("key"))
-    return "seeded" if stream else "other", stream, inner
+    return RngState("seeded" if stream else "other", stream, inner)
 
 
-def _digest(state: Any) -> int:
-    return zlib.crc32(repr(state).encode())
+def _continues(start: RngState, after: RngState) -> bool:
+    """Whether it was only drawn from. A dataset may also seed it anew for each sample."""
+    if start.kind != "twister":
+        return bool(start.kind == "seeded" and start.seed == after.seed)
+    upcoming = _twister_output(after.rest, 4)
+    return any(upcoming in _twister_output(start.rest, words) for words in SEARCHED_WORDS)
 
 
-def _continues(start: Any, after: Any) -> bool:
-    """It was drawn from, and not seeded anew, as for each sample."""
-    if start[0] != "twister":
-        return bool(start[0] == "seeded" and start[1] == after[1])
-    upcoming = _output(after[2], 4)
-    return any(upcoming in _output(start[2], words) for words in SEARCHED_WORDS)
-
-
-def _output(state: tuple[int, ...], words: int) -> bytes:
+def _twister_output(state: tuple[int, ...], words: int) -> bytes:
     twister = random.Random(0)
     twister.setstate((3, state, None))
     return twister.getrandbits(32 * words).to_bytes(4 * words, "little")
 
 
-def _made_at(found: Found) -> Site | None:
-    """The line that assigns it."""
+def _assigned_at(found: FoundGenerator) -> Site | None:
     scopes: list[tuple[str, ast.AST]] = []
     if type(found.holder) is dict and type(file := found.holder.get("__file__")) is str:
         scopes.append((file, source.nesting(file, 0)[0]))

@@ -1,67 +1,69 @@
 """Decides whether a sample is at fault, by running the tape again with other rows and weights.
 
 One bad row is not a bad sample: a model can reach a singular point of its loss on any row. A sample
-is guilty only if the step passes without it, and fails with it on the initial weights too.
+is at fault only if the step passes without it, and fails with it on the initial weights too.
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from .tape import Override
-from .tracer import Event, Tracer, badness
+from ...core import rng
+from .tape import RERUN_ERRORS, Override
+from .tracer import BadResult, NanTracer, worst_value
 
 SEARCH_SECONDS = 1.5
 
 
-def guilty_rows(
-    tracer: Tracer,
-    event: Event,
+def find_bad_rows(
+    tracer: NanTracer,
+    bad: BadResult,
     batch: list[torch.Tensor],
-    initial: list[Override],
-    reseed: Callable[[], None],
+    initial_weights: list[Override],
+    rng_state: rng.State,
 ) -> tuple[list[int], bool]:
-    """The rows without which the step passes, and whether they fail on other weights too."""
+    """Return the rows without which the step passes, and whether they fail on other weights too."""
     rows = len(batch[0]) if batch and batch[0].dim() else 0
     batch = [tensor for tensor in batch if tensor.shape[:1] == (rows,)]
-    if rows < 2 or event.result is None:
+    if rows < 2 or bad.result is None:
         return [], False
-    if "ctc_loss" in event.name and not event.has_nan and event.result.shape == (rows,):
+    if "ctc_loss" in bad.name and not bad.has_nan and bad.result.shape == (rows,):
         # Its lengths are plain numbers on the tape, and they alone make a row infinite.
-        return event.result.isinf().nonzero().flatten().tolist(), not event.result.isinf().all()
+        return bad.result.isinf().nonzero().flatten().tolist(), not bad.result.isinf().all()
 
     def fails(overrides: list[Override]) -> bool:
-        reseed()
-        entry = tracer.tape.entries[event.entry]
-        (args, kwargs), _ = tracer.tape.run(event.entry, overrides)
+        rng.restore(rng_state)
+        entry = tracer.tape.entries[bad.entry]
+        (args, kwargs), _ = tracer.tape.run(bad.entry, overrides)
         result = entry.operation(*args, **kwargs)
-        return any(map(badness, tree_leaves(args[0] if entry.written else result)))
+        return any(map(worst_value, tree_leaves(args[0] if entry.written else result)))
 
     def without(suspects: list[int]) -> list[Override]:
-        innocent = [row for row in range(rows) if row not in suspects]
-        order = [innocent[row % len(innocent)] if row in suspects else row for row in range(rows)]
+        others = [row for row in range(rows) if row not in suspects]
+        order = [others[row % len(others)] if row in suspects else row for row in range(rows)]
         return [(tensor, tensor[order]) for tensor in batch]
 
     deadline = time.monotonic() + SEARCH_SECONDS
     try:
         if not fails([]):
             return [], False
-        for tried, suspects in enumerate(_suspects(event.result, rows)):
+        for tried, suspects in enumerate(_suspects(bad.result, rows)):
             if not fails(without(suspects)):
-                return suspects, fails(initial) and not fails([*initial, *without(suspects)])
+                with_initial = fails(initial_weights)
+                return suspects, with_initial and not fails([*initial_weights, *without(suspects)])
             if tried and time.monotonic() > deadline:
                 break
-    except (RuntimeError, IndexError, KeyError, TypeError):
+    except RERUN_ERRORS:
         pass  # this step cannot be run again apart from its code
     return [], False
 
 
 def _suspects(result: torch.Tensor, rows: int) -> Iterator[list[int]]:
-    """The rows that the bad elements lie in, however the batch may be laid out; then each row."""
+    """Yield the rows of the bad elements for each possible layout of the batch, then each row."""
     where = (~result.isfinite()).nonzero().cpu()
     layouts = []
     for axis, size in enumerate(result.shape):
