@@ -17,7 +17,7 @@ from ...core.own_code import is_own
 from ...core.probe_frames import is_ours
 from ...core.session import current_session
 from ...introspect.tensors import on_host
-from ...postmortem.stack import Level
+from ...postmortem.stack import StackFrame
 from ...schema.base import Frame
 from . import bounds
 from .tape import Tape, is_dense, storage_of
@@ -191,8 +191,8 @@ class NanTracer(TorchDispatchMode):
     def _describe(self, frame: FrameType) -> Frame:
         key = frame.f_code, frame.f_lasti
         if key not in self._frames:
-            level = Level(TracebackType(None, frame, frame.f_lasti, frame.f_lineno))
-            self._frames[key] = Frame(**level.record(False))
+            entry = TracebackType(None, frame, frame.f_lasti, frame.f_lineno)
+            self._frames[key] = StackFrame(entry).record(with_values=False)
         return self._frames[key]
 
 

@@ -42,13 +42,13 @@ def install(watcher: Watcher) -> None:
             epochs().iteration_started(loader, iterator)
 
     def fetcher_built(fetcher: Any) -> None:
-        if get_worker_info() and (parent := multiprocessing.parent_process()):
+        if (worker := get_worker_info()) and (parent := multiprocessing.parent_process()):
             from .worker_files import DRAWS_WANTED
 
             if os.path.exists(watcher.session.writer.path(DRAWS_WANTED, parent.pid)):
                 from .generators import record_draws
 
-                record_draws(watcher, fetcher)
+                record_draws(watcher, fetcher, worker.id)
 
     watcher.subscribe(events.iteration_starting, iteration_starting)
     watcher.subscribe(events.iteration_started, iteration_started)

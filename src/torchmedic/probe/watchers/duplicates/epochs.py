@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import zlib
 from collections import Counter
 from dataclasses import replace
@@ -21,7 +20,8 @@ from ...core.recent_batches import MAX_BATCHES
 from ...core.session import Session, Undo
 from ...core.watcher import Watcher
 from ...introspect import datasets, source
-from ...schema.base import Frame, Origin
+from ...schema.base import Origin
+from ...schema.decoding import from_json
 from ...schema.duplicates import EpochStart, GeneratorDraws, WorkerSamples
 from . import digests
 from .worker_files import DRAWS, DRAWS_WANTED
@@ -88,7 +88,7 @@ class ObservedEpoch:
     def update_fact(self) -> None:
         for worker, pid in enumerate(self.loader.pids):
             if worker in self._workers and (text := self._writer.read(DRAWS, pid)):
-                self._draws[worker] = tuple(map(_decode_draws, json.loads(text)))
+                self._draws[worker] = from_json(WorkerSamples, text.decode()).draws
             self._writer.remove(DRAWS, pid)
         self.fact = replace(self.fact, readers=tuple(map(self._samples_of, self._workers)))
 
@@ -200,11 +200,6 @@ class FirstEpochs:
             if not self._notified and observed.looks_repeated():
                 self._notified = True
                 self._writer.notify_supervisor()
-
-
-def _decode_draws(fields: dict[str, Any]) -> GeneratorDraws:
-    made = fields.pop("made", None)
-    return GeneratorDraws(**fields, made=made and Frame(**made))
 
 
 def _site_of(function: Any) -> Site | None:

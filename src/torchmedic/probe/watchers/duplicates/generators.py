@@ -18,7 +18,7 @@ import torch
 from ...core.own_code import Site, frame_at
 from ...core.watcher import Watcher
 from ...introspect import source
-from ...schema.duplicates import GeneratorDraws
+from ...schema.duplicates import GeneratorDraws, WorkerSamples
 from .worker_files import DRAWS
 
 BATCHES = 2  # a stream may shuffle once, at its start, and rightly alike in every worker
@@ -42,7 +42,7 @@ class RngState(NamedTuple):
     rest: Any
 
 
-def record_draws(watcher: Watcher, fetcher: Any) -> None:
+def record_draws(watcher: Watcher, fetcher: Any, worker: int) -> None:
     """Called after `worker_init_fn`, and before the first sample."""
     found = [*_global_generators(), *_held_by(fetcher.dataset, fetcher.collate_fn)]
     states = [[_state(each.generator) for each in found]]
@@ -52,7 +52,8 @@ def record_draws(watcher: Watcher, fetcher: Any) -> None:
         if len(states) > BATCHES:
             unwrap()
         draws = (_draws(each, *history) for each, *history in zip(found, *states, strict=True))
-        watcher.session.writer.save(DRAWS, list(filter(None, draws)))
+        samples = WorkerSamples(worker=worker, draws=tuple(filter(None, draws)))
+        watcher.session.writer.save(DRAWS, samples)
 
     unwrap = watcher.wrap(fetcher, "fetch", after=fetched)
 
