@@ -98,7 +98,10 @@ def _connect_step_starting(watcher: Watcher, hook: Hook) -> Undo:
     plain = StepCall((), {})
 
     def starting(optimizer: Optimizer, args: Args, keywords: Keywords) -> object:
-        call = StepCall(args, keywords) if keywords or len(args) > 1 else plain
+        if not keywords and len(args) == 1:
+            hook(optimizer, plain)
+            return None
+        call = StepCall(args, keywords)
         given = call.closure
         hook(optimizer, call)
         if call.closure is given:
