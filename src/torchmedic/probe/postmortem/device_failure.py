@@ -9,7 +9,6 @@ from __future__ import annotations
 import ast
 import inspect
 import re
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -27,7 +26,7 @@ from ..introspect.tensors import is_tensor
 from ..schema.error_context import CheckedBatches, ErrorContext
 from . import offending_samples
 from .field_matching import FieldMatch
-from .models import Models
+from .models import Models, graph_nodes
 from .out_of_range import POSITIONAL, Violation, first_position
 from .stack import Stack
 
@@ -52,7 +51,7 @@ def examine(stack: Stack, may_reload: bool) -> ErrorContext:
         for field, violation in limits.for_batch(batch):
             checked.add(field_name(field.path))
             # If an older batch broke this limit and did no harm, it is not this field's limit.
-            if _breaks(violation, field) and not any(_any_breaks(limits, d, field) for d in older):
+            if _breaks(violation, field) and not any(_any_breaks(limits, b, field) for b in older):
                 site = frame_at(_site(violation, stack))
                 described = replace(violation.record(models), inferred=True, site=site)
                 match = FieldMatch(batch, field, violation)
@@ -68,7 +67,7 @@ def _breaks(violation: Violation, field: Field) -> bool:
 
 
 def _any_breaks(limits: _ModelLimits, batch: BatchRecord, like: Field) -> bool:
-    return any(f.path == like.path and _breaks(b, f) for f, b in limits.for_batch(batch))
+    return any(f.path == like.path and _breaks(v, f) for f, v in limits.for_batch(batch))
 
 
 class _ModelLimits:
@@ -94,10 +93,8 @@ class _ModelLimits:
             elif tables := self.segments if "token_type" in name else self.tokens:
                 # Which table it feeds is not known, so only the largest one's limit is certain.
                 table = max(tables, key=lambda each: each.num_embeddings)
-                yield (
-                    field,
-                    Violation(Limit("embedding", table.num_embeddings), name, values, table),
-                )
+                limit = Limit("embedding", table.num_embeddings)
+                yield field, Violation(limit, name, values, table)
                 if values.dim() == 2 and len(self.positions) == 1:
                     yield field, _position_violation(name, values, self.positions[0])
 
@@ -132,13 +129,8 @@ def _width(layer: Any) -> int:
 
 def _loss_node(stack: Stack) -> Any:
     scalars = (t for _, t in stack.variables() if is_tensor(t) and t.dim() == 0)
-    queue = deque(tensor.grad_fn for tensor in scalars)
-    for _ in range(MAX_GRAPH_NODES):
-        node = queue.popleft() if queue else None
-        if type(node).__name__.startswith("NllLoss") and hasattr(node, "_input_metadata"):
-            return node
-        queue.extend(before for before, _ in getattr(node, "next_functions", ()) if before)
-    return None
+    nodes = (n for n in graph_nodes(scalars, MAX_GRAPH_NODES) if hasattr(n, "_input_metadata"))
+    return next((node for node in nodes if type(node).__name__.startswith("NllLoss")), None)
 
 
 def _site(violation: Violation, stack: Stack) -> Site | None:
@@ -148,18 +140,14 @@ def _site(violation: Violation, stack: Stack) -> Site | None:
         scope = source.nesting_in_scope(frame.site.file, frame.site.line)[0]
         found = [(frame.site._replace(line=c.lineno), c, f) for c, f in _calls(scope, frame.names)]
         calls += sorted(found, key=lambda each: abs(each[0].line - frame.site.line))
-    if violation.limit.kind == "label":
+    if is_label := violation.limit.kind == "label":
         for site, call, called in calls:
             if source.called(call) in _LOSSES or issubclass(type(called), _LOSS_MODULES):
                 return site
         calls.reverse()  # the model computes its own loss: the outermost call to it
     for site, _, called in calls:
         if _contains(called, violation.layer):
-            return (
-                site
-                if violation.limit.kind == "label"
-                else _site_within(called, violation.layer) or site
-            )
+            return site if is_label else _site_within(called, violation.layer) or site
     return None
 
 

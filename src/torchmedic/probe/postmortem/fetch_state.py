@@ -114,10 +114,8 @@ def odd_field(samples: Any, message: str) -> tuple[Path | None, tuple[str, ...]]
     # The job's own collate function may pad some fields. The message quotes the one that failed.
     differing.sort(key=lambda path: -sum(each in message for each in set(columns[path])))
     stackable = ("[", "a number", "a list", "a str", "a bytes")
-    unstackable = [
-        p for p, forms in columns.items() if forms and not forms[0].startswith(stackable)
-    ]
-    for path in (*differing, *unstackable):
+    unfit = [p for p, forms in columns.items() if forms and not forms[0].startswith(stackable)]
+    for path in (*differing, *unfit):
         return tuple(key if type(key) is int else str(key) for key in path), tuple(columns[path])
     return None, ()
 

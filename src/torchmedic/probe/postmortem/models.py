@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -67,20 +68,23 @@ class Models:
 
     def output_layer(self, logits: torch.Tensor, classes: int) -> nn.Module | None:
         """The nearest layer in the graph behind `logits` that has this many outputs."""
-        queue: deque[Any] = deque([logits.grad_fn])
-        for _ in range(MAX_GRAPH_NODES):
-            if not queue:
-                break
-            node = queue.popleft()
+        for node in graph_nodes([logits], MAX_GRAPH_NODES):
             weight = getattr(node, "variable", None)
             if weight is not None and weight.dim() > 1:
                 if weight.shape[0] == classes:
                     return self.owner(weight)
                 break
-            queue.extend(before for before, _ in getattr(node, "next_functions", ()) if before)
         # Evaluation leaves no graph.
         fitting = [m for m in self.modules if classes in _output_sizes(m)]
         return fitting[0] if len(fitting) == 1 else None
+
+
+def graph_nodes(tensors: Iterable[torch.Tensor], count: int) -> Iterator[Any]:
+    """The first few autograd nodes behind these tensors, the nearest first."""
+    queue = deque(tensor.grad_fn for tensor in tensors)
+    while queue and (count := count - 1) >= 0:
+        yield (node := queue.popleft())
+        queue.extend(before for before, _ in getattr(node, "next_functions", ()) if before)
 
 
 def _output_sizes(module: nn.Module) -> list[int]:

@@ -70,14 +70,13 @@ def _in_table(limit: Limit, described: OutOfRange, name: str, table: torch.Tenso
 
 
 def in_batch(match: FieldMatch, described: OutOfRange, may_reload: bool) -> ErrorContext:
-    batch, field = match.batch, match.field
-    loader = batch.loader
+    batch, field, loader = match.batch, match.field, match.batch.loader
     indices = datasets.indices_of(loader, batch.indices)
     rows = _offending_rows(match)
-    readings = _reload(match, indices) if may_reload else {}
-    again = {n: reading for (part, n), reading in readings.items() if part == "batch"}
-    survey = {n: reading for (part, n), reading in readings.items() if part == "survey" and reading}
-    reloaded = [indices[n] for n, reading in again.items() if reading and reading.offends]
+    samples = _reload(match, indices) if may_reload else {}
+    again = {n: sample for (part, n), sample in samples.items() if part == "batch"}
+    survey = {n: sample for (part, n), sample in samples.items() if part == "survey" and sample}
+    reloaded = [indices[n] for n, sample in again.items() if sample and sample.offends]
     # Where the samples load clean, the bad values were made later, or by chance.
     made_later = len(again) == len(indices) > 0 and not reloaded
     in_order = loader.keeps_order or (not again and _only_pads(loader))
@@ -104,9 +103,8 @@ def in_batch(match: FieldMatch, described: OutOfRange, may_reload: bool) -> Erro
         ids = _stream_ids(match, rows)
     else:
         ids = datasets.sample_ids(loader, confirmed, beside=first)
-    return ErrorContext(
-        batch=datasets.batch_record(batch, first), breach=described, guilty=tuple(ids)
-    )
+    record = datasets.batch_record(batch, first)
+    return ErrorContext(batch=record, breach=described, guilty=tuple(ids))
 
 
 def _only_pads(loader: LoaderState) -> bool:
@@ -136,8 +134,7 @@ def _attention_mask(fields: list[Field]) -> torch.Tensor | None:
 
 
 def _stream_ids(match: FieldMatch, rows: list[int] | None) -> list[SampleId]:
-    batch = match.batch
-    loader, keys = batch.loader, batch.keys
+    batch, loader, keys = match.batch, match.batch.loader, match.batch.keys
     if rows is None or (loader.batched and not loader.keeps_order):
         return []
     if keys and match.field.shape[:1] == (len(keys),):
@@ -206,18 +203,18 @@ def _reload(match: FieldMatch, indices: list[Any]) -> dict[tuple[str, int], Samp
             yield "survey", index, read(datasets.load(dataset, index))
 
     answers = guarded_child.in_child(work, SURVEY_SECONDS).answers
-    return {(part, number): reading and SampleValues(*reading) for part, number, reading in answers}
+    return {(part, number): sample and SampleValues(*sample) for part, number, sample in answers}
 
 
-def _stats(readings: list[SampleValues], whole: bool) -> FieldStats | None:
-    numbered = [reading for reading in readings if reading.distinct]
+def _stats(samples: list[SampleValues], whole: bool) -> FieldStats | None:
+    numbered = [sample for sample in samples if sample.distinct]
     if not numbered:
         return None
     return FieldStats(
-        samples=len(readings),
-        low=min(reading.low for reading in numbered),
-        high=max(reading.high for reading in numbered),
-        distinct=len({number for reading in numbered for number in reading.distinct}),
-        bad_samples=sum(reading.offends for reading in readings),
+        samples=len(samples),
+        low=min(sample.low for sample in numbered),
+        high=max(sample.high for sample in numbered),
+        distinct=len({number for sample in numbered for number in sample.distinct}),
+        bad_samples=sum(sample.offends for sample in samples),
         whole_dataset=whole,
     )

@@ -23,6 +23,7 @@ _OUT_OF_RANGE = (
     r"out of (?:bounds|range)|between 0 and 1|Class values must|valid range|Assertion `.*[<>]"
     r"|must match the (?:size of tensor|existing size)"
 )
+_BAD_INDEX = r"index (-?\d+) is out of bounds for dimension \d+ with size (\d+)"
 POSITIONAL = r"(?i)pos(?!t)|^wpe$|^pe$"
 
 
@@ -102,12 +103,8 @@ def _are_positions_of_tokens(ids: torch.Tensor, stack: Stack) -> bool:
     if caller is None or not ids.dim() or not _is_arange(ids):
         return False
     held = (thing for thing in caller.locals.values() if is_readable(thing) and thing.dim() == 2)
-    return any(
-        not tokens.is_floating_point()
-        and tokens.shape[1] == ids.shape[-1]
-        and not _is_arange(tokens)
-        for tokens in held
-    )
+    tokens = (t for t in held if not t.is_floating_point() and t.shape[1] == ids.shape[-1])
+    return not all(map(_is_arange, tokens))
 
 
 def _is_arange(tensor: torch.Tensor) -> bool:
@@ -117,10 +114,8 @@ def _is_arange(tensor: torch.Tensor) -> bool:
 def _in_one_hot(stack: Stack) -> Violation | None:
     frame = stack.frames[-1]
     for call in source.calls(frame.nesting[-1]):
-        if source.called(call) == "one_hot":
-            given = [*call.args, *(keyword.value for keyword in call.keywords)]
-            if len(given) != 2:
-                continue
+        given = [*call.args, *(keyword.value for keyword in call.keywords)]
+        if source.called(call) == "one_hot" and len(given) == 2:
             node = source.without_casts(given[0])
             labels, classes = source.look_up(node, frame.names), _size(given[1], frame.names)
             if is_readable(labels) and type(classes) is int:
@@ -138,19 +133,14 @@ def _size(node: ast.expr, names: dict[str, Any]) -> object:
 
 
 def _in_indexing(message: str, stack: Stack, models: Models) -> Violation | None:
-    figures = re.search(
-        r"index (-?\d+) is out of bounds for dimension \d+ with size (\d+)", message
-    )
-    if not figures:
+    if not (figures := re.search(_BAD_INDEX, message)):
         return None
     index, size = map(int, figures.groups())
-    frame = stack.frames[-1]
+    frame, limit = stack.frames[-1], Limit("index", size, lowest=0 if index < 0 else -size)
     indexed = source.indexed(frame.nesting[-1])  # a table of integers may hold this number too
     for name, thing in sorted(frame.named().items(), key=lambda item: item[0] in indexed):
         if is_readable(thing) and not thing.is_floating_point() and (thing.long() == index).any():
-            violation = Violation(
-                Limit("index", size, lowest=0 if index < 0 else -size), name, thing
-            )
+            violation = Violation(limit, name, thing)
             if re.search(r"(?i)position|^pos(?:_|$)", name) and index >= 0:
                 table = position_table(models, size)
                 return violation if table is None else _as_position(violation._replace(layer=table))
@@ -160,9 +150,7 @@ def _in_indexing(message: str, stack: Stack, models: Models) -> Violation | None
 
 def _as_position(violation: Violation) -> Violation:
     """Positions count up by one. RoBERTa's start after the padding id, which pads them too."""
-    positions = violation.operand.reshape(
-        -1, violation.operand.shape[-1] if violation.operand.dim() else 1
-    )
+    positions = torch.atleast_2d(violation.operand).flatten(end_dim=-2)
     if positions.shape[1] == 1:  # a column of positions, or one step of generation
         positions = positions.T
     row = positions[int(positions.amax(1).argmax())]

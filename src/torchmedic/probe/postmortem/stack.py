@@ -131,13 +131,3 @@ def crash_frames(pid: int) -> tuple[Frame, ...]:
     """Where a worker process stood when it crashed."""
     dump = current_session().writer.read(crash_stacks.CRASH, pid)
     return dumped_frames(dump.decode(errors="replace"))
-
-
-class Level:
-    """TRANSITION: use `StackFrame`, whose `record` returns a `Frame`."""
-
-    def __init__(self, entry: TracebackType) -> None:
-        self._frame = StackFrame(entry)
-
-    def record(self, with_values: bool) -> dict[str, Any]:
-        return dict(vars(self._frame.record(with_values)))

@@ -72,7 +72,9 @@ def install(watcher: Watcher) -> None:
                 recorder.record_if_caught(error, "nothing")
 
     recorder.start(watcher)
-    watcher.wrap(sys, "excepthook", before=_about_to_print, after=printed)
+    watcher.wrap(
+        sys, "excepthook", before=lambda args, _: remove_probe_frames(args[1]), after=printed
+    )
     watcher.at_end(exiting)
     watcher.wrap(os, "_exit", before=recorder.record_deferred)
     os._exit.__module__ = "os"  # where pickle finds the wrapper
@@ -80,10 +82,6 @@ def install(watcher: Watcher) -> None:
     watcher.wrap(traceback.TracebackException, "__init__", before=formatting)
     # The samples' files are about to be deleted, and may be needed to confirm one.
     watcher.wrap(tempfile.TemporaryDirectory, "__exit__", before=deleting_folder)
-
-
-def _about_to_print(args: Args, _: object) -> None:
-    remove_probe_frames(args[1])
 
 
 def _wrapper_being_built() -> ExceptionWrapper | None:

@@ -62,9 +62,8 @@ class BatchTester:
         if raised := self._describe_first(kind, error, stack):
             failure = fetch_state.sample_failure(error, stack.frames)
             if again is not None:
-                failure = replace(
-                    failure, retrial=ReloadResult(result="raises" if again else "loads")
-                )
+                retry = ReloadResult(result="raises" if again else "loads")
+                failure = replace(failure, retrial=retry)
             example = SampleSet(first=name, error=raised, failure=failure, is_flaky=again is False)
         self.note(ScanResults.add_load_error, kind, name, example)
 
@@ -92,14 +91,14 @@ class BatchTester:
             self._limits = [pair for pair in self._limits if self._applies(pair[1], fields)]
             self.note(ScanResults.set_tested, [number for number, _ in self._limits])
         self._batches += 1
-        broken = []
+        broken: dict[int, list[Any]] = {}
         for number, limit in self._limits:
             if measured := limit.measure(fields, self._batches <= THOROUGH_BATCHES):
                 if number not in self._ranges:
                     self._ranges[number] = ValueRange(measured.low, measured.high)
                 self._ranges[number].widen(measured.low, measured.high, measured.values)
                 if measured.offenders:
-                    broken.append((number, limit, measured.offenders))
+                    broken[number] = measured.offenders
         if broken:
             self._blame_samples(names, fields, broken, reload)
 
@@ -116,10 +115,9 @@ class BatchTester:
         self,
         names: list[Any],
         fields: dict[Path, Any],
-        broken: list[tuple[int, FieldLimit, list[Any]]],
+        broken: dict[int, list[Any]],
         reload: Reload | None,
     ) -> None:
-        explained = set()
         for row, name in enumerate(names):
             if reload:
                 # A collator may draw tokens at random. What a sample holds shows both times.
@@ -127,21 +125,16 @@ class BatchTester:
                 again = self._offenders(self._alone(reload, row)) if found else {}
                 found = again | found if again else {}
             else:
-                found = self._offenders(
-                    fields if len(names) == 1 else _row(fields, row, len(names))
-                )
+                found = self._offenders(_row(fields, row, len(names)))
             for number, offenders in found.items():
-                explained.add(number)
+                broken.pop(number, None)
                 self.note(ScanResults.add_violation, number, name, offenders)
-        for number, _, offenders in broken:
-            if number not in explained:
-                self.note(ScanResults.add_violation, number, None, offenders)
+        for number, offenders in broken.items():  # no single sample explains these
+            self.note(ScanResults.add_violation, number, None, offenders)
 
     def _offenders(self, fields: dict[Path, Any]) -> dict[int, list[Any]]:
-        measurements = ((number, limit.measure(fields)) for number, limit in self._limits)
-        return {
-            number: found.offenders for number, found in measurements if found and found.offenders
-        }
+        measured = ((number, limit.measure(fields)) for number, limit in self._limits)
+        return {number: each.offenders for number, each in measured if each and each.offenders}
 
     def _alone(self, reload: Reload, row: int) -> dict[Path, Any]:
         try:
@@ -172,8 +165,7 @@ class BatchTester:
             batch = self._collate([samples[row] for row in rest])
         except Exception:
             return
-        kept = rest
-        self.test_batch([names[row] for row in kept], batch, lambda row: reload(kept[row]))
+        self.test_batch([names[row] for row in rest], batch, lambda row: reload(rest[row]))
 
     def _without_refused(
         self, names: list[Any], samples: list[Any], reload: Reload
@@ -196,4 +188,4 @@ class BatchTester:
 
 def _row(fields: dict[Path, Any], row: int, rows: int) -> dict[Path, Any]:
     stacked = ((path, t) for path, t in fields.items() if is_tensor(t) and t.shape[:1] == (rows,))
-    return {path: tensor[row : row + 1] for path, tensor in stacked}
+    return fields if rows == 1 else {path: tensor[row : row + 1] for path, tensor in stacked}

@@ -13,7 +13,7 @@ import torch
 from ...core.batch_fields import Path
 from ...core.own_code import Site, frame_at, is_own
 from ...core.probe_frames import is_ours
-from ...introspect.limits import Limit, LimitKind
+from ...introspect.limits import Limit
 from ...introspect.tensors import is_readable, is_tensor
 from ...postmortem import out_of_range
 from . import guards
@@ -29,13 +29,7 @@ TAKES_FLOATS = re.compile(
     r"linear|conv(?:_transpose)?\dd|(?:batch|layer|group|instance)_norm|lstm.*|gru.*|rnn_.*|b?mm"
     r"|matmul|einsum|multi_head_attention_forward|(?!ctc|nll).*_loss|kl_div|binary_cross_entropy.*"
 )
-# An added mask rightly holds -inf.
-ARITHMETIC: dict[str, LimitKind] = {
-    "add": "nan",
-    "sub": "finite",
-    "__rsub__": "finite",
-    "mul": "finite",
-}
+ARITHMETIC = ("add", "sub", "__rsub__", "mul")
 SIZES = ("size", "shape", "__len__")
 TO_PYTHON = ("__bool__", "item", "tolist", "__int__", "__float__", "__contains__")
 SEEKS_NAN = ("isnan", "isinf", "isfinite", "nanmean", "nansum")
@@ -126,7 +120,8 @@ class LimitLearner:
         for tensor in tensors[:2]:  # the others are weights and masks
             if (tag := tag_of(tensor)) and tag.recipe and tensor.is_floating_point():
                 self._positions.input_used(tag, tensor)
-                self._add(Limit(ARITHMETIC.get(call.name, "finite")), tensor, operation=call.name)
+                limit = Limit("nan" if call.name == "add" else "finite")  # an added mask holds -inf
+                self._add(limit, tensor, operation=call.name)
 
     def _batch_norm(self, values: torch.Tensor) -> None:
         if (tag := tag_of(values)) is None or tag.batch.loader.batch_norm:

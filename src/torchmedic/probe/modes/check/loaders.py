@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import traceback
 from types import FrameType
 from typing import Any
 
@@ -23,8 +24,8 @@ _ACCELERATE = "accelerate.data_loader"
 class CheckedLoader:
     """One dataset, as one loader delivers it."""
 
-    def __init__(self, data_loader: Any, built: Site | None) -> None:
-        self.data_loader = data_loader
+    def __init__(self, loader: Any, built: Site | None) -> None:
+        self.data_loader = loader
         self.built = built
         self.fetched_at: Site | None = None
         self.delivered = 0  # batches
@@ -41,21 +42,17 @@ class CheckedLoaders:
     def __init__(self) -> None:
         self._all: list[CheckedLoader] = []
 
-    def built(self, data_loader: Any) -> None:
-        if not any(_reads_the_same(each.data_loader, data_loader) for each in self._all):
-            self._add(CheckedLoader(data_loader, builder_of(data_loader)))
+    def built(self, loader: Any) -> None:
+        if not any(_reads_the_same(each.data_loader, loader) for each in self._all):
+            self._add(CheckedLoader(loader, builder_of(loader)))
 
-    def started(self, data_loader: Any) -> CheckedLoader:
+    def started(self, loader: Any) -> CheckedLoader:
         """Frameworks build a loader again, and the copy that they read is the one that counts."""
-        alike = [each for each in self._all if _reads_the_same(each.data_loader, data_loader)]
-        same = (
-            each
-            for each in alike
-            if not each.delivered or _batches_alike(each.data_loader, data_loader)
-        )
+        alike = [each for each in self._all if _reads_the_same(each.data_loader, loader)]
+        same = (e for e in alike if not e.delivered or _batches_alike(e.data_loader, loader))
         if (found := next(same, None)) is None:
-            return self._add(CheckedLoader(data_loader, builder_of(data_loader)))
-        found.data_loader = data_loader
+            return self._add(CheckedLoader(loader, builder_of(loader)))
+        found.data_loader = loader
         return found
 
     def _add(self, new: CheckedLoader) -> CheckedLoader:
@@ -75,10 +72,8 @@ class CheckedLoaders:
 
 def build_evaluation_loaders() -> None:
     """HF Trainer builds its evaluation loaders only when it first evaluates."""
-    frame: FrameType | None = sys._getframe()
-    while frame and not _runs_trainer(frame):
-        frame = frame.f_back
-    trainer = frame.f_locals.get("self") if frame else None
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if _runs_trainer(frame))
+    trainer = next((frame.f_locals.get("self") for frame in frames), None)
     data = source.stored(trainer).get("eval_dataset")
     if trainer is not None and data is not None:
         for name in data if isinstance(data, dict) else [None]:
@@ -91,8 +86,8 @@ def _runs_trainer(frame: FrameType) -> bool:
     return module == "transformers.trainer" and frame.f_code.co_name == "train"
 
 
-def _data_of(data_loader: Any) -> Any:
-    dataset = data_loader.dataset
+def _data_of(loader: Any) -> Any:
+    dataset = loader.dataset
     return dataset.dataset if type(dataset).__module__ == _ACCELERATE else dataset
 
 
@@ -108,11 +103,9 @@ def _batches_alike(one: Any, other: Any) -> bool:
     return bool(one.batch_size == other.batch_size and one.drop_last == other.drop_last)
 
 
-def samplers_of(data_loader: Any) -> list[Any]:
+def samplers_of(loader: Any) -> list[Any]:
     """From the one that makes the batches inwards, as far as they are torch's or a framework's."""
-    chain = [
-        data_loader.sampler if data_loader.batch_sampler is None else data_loader.batch_sampler
-    ]
+    chain = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
     while type(chain[-1]).__module__ in ("torch.utils.data.sampler", _ACCELERATE):
         held = source.stored(chain[-1])
         if (inner := held.get("batch_sampler", held.get("sampler"))) is None:

@@ -35,14 +35,14 @@ GRACE_SECONDS = 5.0  # after the budget, for a batch that is being read
 
 
 def read_all(walk: DatasetWalk, loader: Any, results: ScanResults, deadline: float) -> None:
-    def should_stop() -> bool:
+    def is_over() -> bool:
         return time.monotonic() > deadline or results.is_hopeless
 
     with no_child_signals():  # the job's own workers may be dying of what they prefetched
         if loader.num_workers:
             with contextlib.suppress(_CannotStart):
-                return _in_workers(walk, loader, results, should_stop)
-        return _in_this_process(walk, results, should_stop)
+                return _in_workers(walk, loader, results, is_over)
+        return _in_this_process(walk, results, is_over)
 
 
 class _CannotStart(Exception):
@@ -72,9 +72,7 @@ class _SampleTimer:
         return started and seconds > STUCK_SECONDS and is_stuck(seconds, usual)
 
 
-def _in_this_process(
-    walk: DatasetWalk, results: ScanResults, should_stop: Callable[[], bool]
-) -> None:
+def _in_this_process(walk: DatasetWalk, results: ScanResults, is_over: Callable[[], bool]) -> None:
     cursor = [-1, NO_ROW]
     timer = _SampleTimer(cursor, results)
 
@@ -83,13 +81,13 @@ def _in_this_process(
         results.apply(read, updates)
 
     def check_progress(*_: object) -> None:
-        if timer.is_stuck() or (should_stop() and timer.seconds_on_sample() > GRACE_SECONDS):
+        if timer.is_stuck() or (is_over() and timer.seconds_on_sample() > GRACE_SECONDS):
             raise _Stuck
 
     while True:
         try:
             with _every_second(check_progress):
-                results.cut_short |= not walk.run(cursor, report, should_stop)
+                results.cut_short |= not walk.run(cursor, report, is_over)
             return
         except _Stuck as stuck:
             if not timer.is_stuck():
@@ -169,24 +167,20 @@ def _run_worker(walk: DatasetWalk, initialise: Any, cursor: Any, pipe: Any, pare
     )
     if initialise:
         initialise(walk.reader)
-    first_parent = os.getppid()
-    walk.run(
-        cursor,
-        lambda *message: pipe.send(message),
-        lambda: os.getppid() not in (parent, first_parent),
-    )
+    parents = parent, os.getppid()  # it stops once it is orphaned
+    walk.run(cursor, lambda *message: pipe.send(message), lambda: os.getppid() not in parents)
     pipe.send(None)
 
 
 def _in_workers(
-    whole: DatasetWalk, loader: Any, results: ScanResults, should_stop: Callable[[], bool]
+    whole: DatasetWalk, loader: Any, results: ScanResults, is_over: Callable[[], bool]
 ) -> None:
     readers: list[_WorkerReader] = []
     try:
         for number in range(count := loader.num_workers):
             share = dataclasses.replace(whole, reader=number, readers=count, start=number)
             readers.append(_WorkerReader(share, loader, results))
-        while readers and not should_stop() and results.deaths < MAX_DEATHS:
+        while readers and not is_over() and results.deaths < MAX_DEATHS:
             ready = wait([reader.pipe for reader in readers], REPORT_SECONDS)
             for reader in list(readers):
                 ending = _receive(reader, results) if reader.pipe in ready else None
