@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from pages import HOSTILE, everything, time_of
+from torchmedic.model import units
 from torchmedic.model.findings import Consequence, Diagnosis, Finding, Place, Proof, Quote
-from torchmedic.reports import html, markdown, phrases, terminal, units
+from torchmedic.reports import html, markdown, phrases, terminal
 
 FINDING = Finding(
     code="label-out-of-range",

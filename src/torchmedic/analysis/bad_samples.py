@@ -21,7 +21,7 @@ MAX_OTHERS = 3
 WIDESPREAD_SHARE = 0.05
 
 
-class Spot(NamedTuple):
+class BadSamples(NamedTuple):
     """One way in which a dataset's samples are bad, added up over the ranks."""
 
     group: BadSampleGroup
@@ -31,10 +31,6 @@ class Spot(NamedTuple):
     @property
     def scene(self) -> ErrorContext:
         return self.group.scene
-
-    @property
-    def flaw(self) -> BadSampleGroup:
-        return self.group
 
     @property
     def read(self) -> int:
@@ -80,7 +76,7 @@ class Spot(NamedTuple):
         return f"Among {among}, they are {wording.listed(ids, 12)}."
 
 
-class Told(NamedTuple):
+class Description(NamedTuple):
     """What a rule says about bad samples: the parts of a claim that differ between rules."""
 
     title: str
@@ -94,10 +90,10 @@ class Told(NamedTuple):
     label: str = ""
 
 
-def with_scan(
+def scan_claims(
     evidence: Evidence,
     kinds: tuple[str, ...],
-    describe: Callable[[Spot], Told],
+    describe: Callable[[BadSamples], Description],
     crashes: Iterable[Claim] = (),
     symptoms: Sequence[Fact] = (),
 ) -> Iterator[Claim]:
@@ -123,14 +119,16 @@ def with_scan(
     yield merged
 
 
-def _is_other_failure(bad: Spot, crash: Claim) -> bool:
+def _is_other_failure(bad: BadSamples, crash: Claim) -> bool:
     """Whether the job failed in the same way, but on other samples than the scan found."""
     if bad.group.struck or bad.group.kind == "lone" or bad.group.error:
         return False
     return not set(crash.finding.samples) & set(bad.scene.guilty)
 
 
-def _certainty(bad: Spot, description: Told, failed: bool = False) -> tuple[Severity, Confidence]:
+def _certainty(
+    bad: BadSamples, description: Description, failed: bool = False
+) -> tuple[Severity, Confidence]:
     group = bad.group
     if failed:
         return "error", "confirmed"
@@ -144,7 +142,9 @@ def _certainty(bad: Spot, description: Told, failed: bool = False) -> tuple[Seve
     return ("note", "possible") if is_target and is_widespread else ("warning", "likely")
 
 
-def _claim(every: list[tuple[Spot, Told]], failures: list[Fact], found: Sequence[Fact]) -> Claim:
+def _claim(
+    every: list[tuple[BadSamples, Description]], failures: list[Fact], found: Sequence[Fact]
+) -> Claim:
     (bad, description), others = every[0], every[1:]
     group = bad.group
     severity, confidence = _certainty(bad, description, bool(failures))
@@ -198,21 +198,21 @@ def _caveat(group: BadSampleGroup) -> str:
     return ""
 
 
-def _also(bad: Spot, description: Told, lead: Spot) -> str:
+def _also(bad: BadSamples, description: Description, lead: BadSamples) -> str:
     ids = bad.scene.guilty
     lists = description.blames_samples and len(ids) > 1 and not bad.is_every_sample
     samples = f" (samples {wording.listed(ids)})" if lists else ""
     return f"Also{_in_loader(bad, lead)}: {description.title}{samples}."
 
 
-def _in_loader(bad: Spot, lead: Spot) -> str:
+def _in_loader(bad: BadSamples, lead: BadSamples) -> str:
     built = bad.scene.batch.loader.built if bad.scene.batch else None
     if bad.facts is not lead.facts and built:
         return f", in the loader of line {built.line}"
     return f", on {wording.ranks(bad.ranks)}" if bad.ranks != lead.ranks and bad.ranks else ""
 
 
-def _same_dataset(bad: Spot, lead: Spot) -> bool:
+def _same_dataset(bad: BadSamples, lead: BadSamples) -> bool:
     """Whether an index means the same sample in both."""
     return (
         bad.facts is lead.facts
@@ -222,7 +222,7 @@ def _same_dataset(bad: Spot, lead: Spot) -> bool:
     )
 
 
-def scan_results(evidence: Evidence, kinds: tuple[str, ...]) -> Iterator[Spot]:
+def scan_results(evidence: Evidence, kinds: tuple[str, ...]) -> Iterator[BadSamples]:
     """Yield each distinct problem of these kinds, merged over the ranks that share the data."""
     for scans in by_loader(evidence.of(ScannedLoader)):
         alike: dict[tuple[object, ...], list[tuple[BadSampleGroup, Origin]]] = {}
@@ -245,7 +245,7 @@ def scan_results(evidence: Evidence, kinds: tuple[str, ...]) -> Iterator[Spot]:
 
 def _merged(
     groups: list[BadSampleGroup], facts: list[ScannedLoader], ranks: tuple[int, ...]
-) -> Spot:
+) -> BadSamples:
     first = groups[0]
     ids = in_order({sample for group in groups for sample in group.scene.guilty})
     unlisted = sum(group.samples - len(group.scene.guilty) for group in groups)
@@ -256,14 +256,14 @@ def _merged(
         struck=any(group.struck for group in groups),
         scene=replace(first.scene, guilty=ids),
     )
-    bad = Spot(merged, facts, ranks)
+    bad = BadSamples(merged, facts, ranks)
     if violations := [group.scene.breach for group in groups if group.scene.breach]:
         context = replace(merged.scene, breach=_merged_violation(violations, bad))
         bad = bad._replace(group=replace(merged, scene=context))
     return bad
 
 
-def _merged_violation(violations: list[OutOfRange], bad: Spot) -> OutOfRange:
+def _merged_violation(violations: list[OutOfRange], bad: BadSamples) -> OutOfRange:
     stats = [violation.seen for violation in violations if violation.seen]
     seen = FieldStats(
         samples=bad.read,
@@ -279,7 +279,7 @@ def _merged_violation(violations: list[OutOfRange], bad: Spot) -> OutOfRange:
     return replace(lead, seen=seen, values=values, tokens=tokens, loads_clean=not bad.group.samples)
 
 
-def added_after_loading(bad: Spot) -> str:
+def added_after_loading(bad: BadSamples) -> str:
     if bad.group.samples:
         return ""
     return "No sample holds it alone, so the collate function or a random transform adds it."

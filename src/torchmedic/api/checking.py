@@ -13,7 +13,7 @@ from torchmedic.api.reporting import save_reports
 from torchmedic.api.trials import TrialOptions, prepare
 from torchmedic.diagnosis.judge import judge, read_options
 from torchmedic.experiments.launching import EAGER, obstruction_in
-from torchmedic.model import wording
+from torchmedic.model import units, wording
 from torchmedic.model.findings import Diagnosis
 from torchmedic.model.preflight import Scan, scan_of
 from torchmedic.model.record import PROBE_FOLDER
@@ -87,7 +87,7 @@ class _CheckMonitor:
         self._deadline = time.monotonic() + time_limit
         self._timeout_reason = (
             f"no data was scanned: the job had not taken its steps after"
-            f" {wording.duration(time_limit)} (`--time-limit` gives it longer)"
+            f" {units.rough_duration(time_limit)} (`--time-limit` gives it longer)"
         )
         self._scanning = False
         self.timed_out = ""

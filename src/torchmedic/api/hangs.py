@@ -38,7 +38,7 @@ class Hangs:
 
     def finish(self, end: End) -> None:
         """Log the ranks' last positions, since a rank that exits early causes no stall."""
-        from torchmedic.analysis.hangs.deadlocks import deadlock
+        from torchmedic.analysis.hangs.deadlocks import find_deadlock
         from torchmedic.model.evidence import Evidence
         from torchmedic.sources.run_folder.positions import read_positions
 
@@ -47,7 +47,7 @@ class Hangs:
             self._log([replace(each, recovered=True) for each in self._logged.values()])
             return
         positions = read_positions(self._record, self._settings.own_packages)
-        found = deadlock(Evidence(positions))
+        found = find_deadlock(Evidence(positions))
         # A rank that failed has its own traceback in the log.
         is_new = found and not (found.cause == "gone" and found.odd.position.activity == "failed")
         if is_new or any(position.activity == "aborted" for position in positions):
@@ -62,8 +62,8 @@ class Hangs:
         return self._stalls
 
     def _judge(self) -> str:
-        from torchmedic.analysis.hangs.blockers import holdup
-        from torchmedic.analysis.hangs.deadlocks import deadlock
+        from torchmedic.analysis.hangs.blockers import find_blocker
+        from torchmedic.analysis.hangs.deadlocks import find_deadlock
         from torchmedic.diagnosis.judge import judge
         from torchmedic.model.evidence import Evidence
         from torchmedic.probe.schema.positions import Position
@@ -86,7 +86,7 @@ class Hangs:
             place = finding.location
             key: tuple[object, ...] = (finding.code, finding.severity, place)
             if finding.severity == "note":  # a busy process is at another line each time
-                blocker = holdup(evidence)
+                blocker = find_blocker(evidence)
                 key = (finding.code, "note", blocker and blocker.signature)
             if finding.severity != "note" or self._monitor().is_unheard:
                 self._log(positions)
@@ -94,7 +94,7 @@ class Hangs:
                 self._reported.add(key)
                 at = f" --> {brief_where(place)}" if place else ""
                 self._user.tell(headline(finding) + at)
-        proven = deadlock(evidence) and any(finding.code in DEADLOCKS for finding in findings)
+        proven = find_deadlock(evidence) and any(finding.code in DEADLOCKS for finding in findings)
         return "a deadlock" if proven and self._stop else ""
 
     def _log(self, positions: list[Position]) -> None:

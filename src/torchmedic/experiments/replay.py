@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from torchmedic.experiments.relaunch import Relaunched, Relauncher
-from torchmedic.model import wording
+from torchmedic.model import units, wording
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.record import CAPSULE_FOLDER, REPLAY_PREFIX, REPRODUCED_FILE
@@ -121,7 +121,7 @@ class Replay:
     def _train_to_failure(self) -> Replayed:
         failure, capsule = self.failure, self.failure.capsule
         seconds = capsule.seconds if capsule else None
-        takes = "an unknown time" if seconds is None else f"about {wording.duration(seconds)}"
+        takes = "an unknown time" if seconds is None else f"about {units.rough_duration(seconds)}"
         self.user.tell(f"training up to step {failure.step:,}, which takes {takes}")
         is_long = failure.step > 0 if seconds is None else seconds > ASK_ABOVE_SECONDS
         if is_long and not (self.user.agrees or self.user.ask("Go on?")):

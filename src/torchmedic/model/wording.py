@@ -5,13 +5,9 @@ from __future__ import annotations
 import signal
 from collections.abc import Iterable, Sequence
 
-from torchmedic.model import units
-
 # A log from a cluster may be read on Windows, which lacks these.
 _LINUX_SIGNALS = {1: "SIGHUP", 3: "SIGQUIT", 6: "SIGABRT", 9: "SIGKILL"}
 _LINUX_SIGNALS |= {10: "SIGUSR1", 12: "SIGUSR2", 13: "SIGPIPE", 24: "SIGXCPU"}
-
-duration = units.rough_duration
 
 
 def count(number: int, noun: str, plural: str = "") -> str:

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from torchmedic.model import wording
+from torchmedic.model import units, wording
 from torchmedic.model.findings import (
     NO_RESULT,
     Diagnosis,
@@ -19,7 +19,6 @@ from torchmedic.model.findings import (
     Verdict,
 )
 from torchmedic.model.usage import Site
-from torchmedic.reports import units
 
 REPLAY_VERDICTS = {"reproduced": "reproduced", "gone": "gone:", "unknown": "could not tell:"}
 _CELL = re.compile(r"(?:Cell|Input) In ?\[\d*\]")

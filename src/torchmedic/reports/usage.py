@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torchmedic.model import wording
+from torchmedic.model import units, wording
 from torchmedic.model.findings import Diagnosis
 from torchmedic.model.preflight import coverage
 from torchmedic.model.usage import PHASES, Held, Memory, Spent, Time
-from torchmedic.reports import phrases, units
+from torchmedic.reports import phrases
 
 MAX_ROWS = 3
 MAX_LINES = 4

@@ -88,7 +88,7 @@ class Blocker(Struct, frozen=True):
         return self.workers[0].activity if self.workers else self.position.activity
 
     @property
-    def is_innocent(self) -> bool:
+    def may_recover(self) -> bool:
         """Whether it is busy, paused or waiting for input, so that the job may yet go on."""
         if self.is_recorded or not self.ranks:
             return self.activity in MAY_RECOVER
@@ -164,10 +164,10 @@ class Blocker(Struct, frozen=True):
     @property
     def fix(self) -> list[str]:
         if self.activity == "unknown":
-            if self.is_innocent:
+            if self.may_recover:
                 return [IF_INTENDED]
             return [FROM_DUMPS.format(who(self.ranks)) if self.ranks else TEST_THE_LINK]
-        if self.is_innocent:
+        if self.may_recover:
             return [IF_INTENDED if self.waiting else "Nothing, if it is meant to take this long."]
         return [IN_NATIVE if self.activity == "frozen" else IN_WORKER if self.workers else IN_CODE]
 
@@ -207,7 +207,7 @@ class Blocker(Struct, frozen=True):
             return f"No rank is absent from {collective}, so suspect the link or a stuck GPU."
         if not self.is_recorded:
             status = (
-                "may be making progress on another node" if self.is_innocent else "left no record"
+                "may be making progress on another node" if self.may_recover else "left no record"
             )
             return sentence(f"{who(self.ranks)} {status}; all the others have started {collective}")
         own = self.position.pending
@@ -245,7 +245,7 @@ class Blocker(Struct, frozen=True):
 
 
 @functools.lru_cache(maxsize=1)
-def holdup(evidence: Evidence) -> Blocker | None:
+def find_blocker(evidence: Evidence) -> Blocker | None:
     """Find what blocks the job, or return None if nothing has waited for long."""
     graph = build_wait_graph(evidence)
     present = [each for each in graph.positions if each.activity not in GONE]
@@ -258,7 +258,7 @@ def holdup(evidence: Evidence) -> Blocker | None:
     if awaited and has_waited:
         blockers = {rank: Blocker(graph, graph.at[rank]) for rank in sorted(awaited)}
         worst = min(blockers.values(), key=_blame_order)
-        alike = {rank for rank, each in blockers.items() if each.is_innocent == worst.is_innocent}
+        alike = {rank for rank, each in blockers.items() if each.may_recover == worst.may_recover}
         return Blocker(graph, worst.position, frozenset(alike), tuple(graph.waiting_for(alike)))
     if has_waited and (waiting := graph.waiting_for(unknown := graph.awaited_unknown)):
         return Blocker(graph, waiting[0].position, frozenset(unknown), tuple(waiting), False)
@@ -288,7 +288,7 @@ def _is_waiting(position: Position) -> bool:
 
 
 def _blame_order(found: Blocker) -> tuple[bool, int]:
-    return found.is_innocent, len(found.position.origin.ranks)
+    return found.may_recover, len(found.position.origin.ranks)
 
 
 def _is_idle(worker: WorkerPosition) -> bool:

@@ -57,7 +57,7 @@ class Deadlock(Struct, frozen=True):
 
 
 @functools.lru_cache(maxsize=1)
-def deadlock(evidence: Evidence) -> Deadlock | None:
+def find_deadlock(evidence: Evidence) -> Deadlock | None:
     graph = build_wait_graph(evidence)
     if ended_well(evidence) or any(position.recovered for position in graph.at.values()):
         return None

@@ -55,12 +55,12 @@ def launched(evidence: Evidence) -> set[int]:
     return set(range(stated_size(evidence) or 0)) | ranks_of(evidence.facts)
 
 
-def is_meeting(seen: ErrorMatch) -> bool:
+def is_rendezvous_error(seen: ErrorMatch) -> bool:
     """Whether the error was raised during the rendezvous, in a rank or in the launcher."""
     return seen.calls(*RENDEZVOUS) or seen.passes("elastic/rendezvous/", "elastic/utils/store.py")
 
 
-def cited(every: Iterable[ErrorMatch]) -> list[Fact]:
+def cited_facts(every: Iterable[ErrorMatch]) -> list[Fact]:
     return [fact for seen in every for fact in seen.cites]
 
 
@@ -72,7 +72,7 @@ def quote_message(seen: ErrorMatch) -> list[Quote]:
     return [Quote(text=words.strip()[:QUOTE_CHARACTERS], source=origin.source, line=origin.line)]
 
 
-def details(evidence: Evidence, fact: Raised | Line, pattern: str) -> re.Match[str] | None:
+def search_message(evidence: Evidence, fact: Raised | Line, pattern: str) -> re.Match[str] | None:
     """Search the rest of an error's message, which a paste may have split into separate lines."""
     others = (match for _, match in evidence.lines(pattern))
     return re.search(pattern, fact.text) or next(others, None)

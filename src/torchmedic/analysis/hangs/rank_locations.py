@@ -5,7 +5,7 @@ from __future__ import annotations
 from torchmedic.analysis import signals
 from torchmedic.analysis.claims import place
 from torchmedic.analysis.hangs.deadlocks import is_in_backward
-from torchmedic.analysis.hangs.timeouts import standstill
+from torchmedic.analysis.hangs.timeouts import find_timeouts
 from torchmedic.analysis.hangs.wait_graph import WORLD, Waiters, WaitGraph
 from torchmedic.analysis.message_text import sentence
 from torchmedic.analysis.ranks import ranks_with_verb, who
@@ -23,9 +23,9 @@ _SHUTDOWN_ERRORS = (
 )
 
 
-def aftermath(evidence: Evidence) -> list[Fact]:
+def hang_consequences(evidence: Evidence) -> list[Fact]:
     """Return the timeouts, signals and lost connections with which a hung job ends."""
-    timeouts = standstill(evidence)
+    timeouts = find_timeouts(evidence)
     return [
         *(timeouts.cites if timeouts else ()),
         *(ended for ended in evidence.of(Exit) if ended.status),
@@ -37,7 +37,7 @@ def aftermath(evidence: Evidence) -> list[Fact]:
 
 def own_errors(evidence: Evidence) -> list[Raised]:
     """Return the job's fatal exceptions that are not consequences of the hang."""
-    consequences = set(map(id, aftermath(evidence)))
+    consequences = set(map(id, hang_consequences(evidence)))
     return [raised for raised in signals.job_errors(evidence) if id(raised) not in consequences]
 
 

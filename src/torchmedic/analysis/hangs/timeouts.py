@@ -8,7 +8,7 @@ import re
 from torchmedic.analysis import signals
 from torchmedic.analysis.error_matches import anchored, ended_well, error_matches
 from torchmedic.analysis.hangs import peer_errors
-from torchmedic.analysis.hangs.peer_errors import is_meeting
+from torchmedic.analysis.hangs.peer_errors import is_rendezvous_error
 from torchmedic.analysis.message_text import found, numbers_in
 from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model.collectives import Collective, CollectiveCounters
@@ -60,12 +60,14 @@ class Timeouts:
 
         self.collectives = sorted(evidence.of(Collective), key=lambda each: each.sequence or 0)
         self.counters = evidence.of(CollectiveCounters)
-        self.errors = [seen for seen in error_matches(evidence, *TIMEOUTS) if not is_meeting(seen)]
+        self.errors = [
+            seen for seen in error_matches(evidence, *TIMEOUTS) if not is_rendezvous_error(seen)
+        ]
 
     @property
     def reports(self) -> list[Fact]:
         """Every fact that says that a rank waited, in the order in which they were printed."""
-        facts = [*self.collectives, *peer_errors.cited(self.errors), *self.counters]
+        facts = [*self.collectives, *peer_errors.cited_facts(self.errors), *self.counters]
         return sorted(facts, key=lambda fact: fact.origin.line or 0)
 
     @property
@@ -85,7 +87,7 @@ class Timeouts:
         notifiers = {report.told_by for report in self.counters if report.told_by is not None}
         busy = [report for report in self.counters if report.enqueued > report.completed]
         # Without a prefix, a rank in an exception's text may be its number in a subgroup.
-        raised = [] if self.collectives else peer_errors.cited(self.errors)
+        raised = [] if self.collectives else peer_errors.cited_facts(self.errors)
         return ranks_of([*self.collectives, *busy, *raised]) | notifiers
 
     @property
@@ -168,7 +170,7 @@ class Timeouts:
 
 
 @functools.lru_cache(maxsize=1)  # four rules ask, and a job may have thousands of ranks
-def standstill(evidence: Evidence) -> Timeouts | None:
+def find_timeouts(evidence: Evidence) -> Timeouts | None:
     """Return the job's timeout reports, unless there are none or the job ended well."""
     timeouts = Timeouts(evidence)
     return timeouts if timeouts.reports and not ended_well(evidence) else None

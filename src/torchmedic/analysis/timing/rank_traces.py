@@ -17,7 +17,7 @@ from torchmedic.probe.schema.base import Frame
 MIN_TRACE_SECONDS = 0.002  # of a step; the profiler's own cost blurs anything shorter
 
 
-class Waste(Struct, frozen=True):
+class TraceWaste(Struct, frozen=True):
     """What a fault costs in the trace where it costs most, with the phrases that report it."""
 
     trace: ProfilerTrace
@@ -50,7 +50,7 @@ class Waste(Struct, frozen=True):
         return f"A fix saves at most {duration(self.seconds)} of {whole}."
 
     @property
-    def whose(self) -> str:
+    def source_sentence(self) -> str:
         if len(self.job) < 2:
             return f"This is from {self.trace.origin.source}." * self.among_other_jobs
         own, others = wording.ranks(self.trace.origin.ranks), ranks_of(self.affected[1:])
@@ -84,7 +84,9 @@ def jobs(evidence: Evidence) -> list[list[ProfilerTrace]]:
     return found
 
 
-def wastes(evidence: Evidence, seconds: Callable[[ProfilerTrace], float]) -> Iterator[Waste]:
+def trace_wastes(
+    evidence: Evidence, seconds: Callable[[ProfilerTrace], float]
+) -> Iterator[TraceWaste]:
     """Yield each job's waste, the worst first. `seconds` gives 0 for a trace without it."""
     found, every = [], jobs(evidence)
     for job in every:
@@ -92,7 +94,7 @@ def wastes(evidence: Evidence, seconds: Callable[[ProfilerTrace], float]) -> Ite
         costs.sort(key=lambda pair: -pair[0] / pair[1].step_seconds)
         if costs:
             affected = [trace for _, trace in costs]
-            found.append(Waste(affected[0], costs[0][0], affected, job, len(every) > 1))
+            found.append(TraceWaste(affected[0], costs[0][0], affected, job, len(every) > 1))
     return iter(sorted(found, key=lambda waste: -waste.share))
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from markupsafe import Markup
 
+from torchmedic.model import units
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
 from torchmedic.probe.schema.memory import HOST, GrowingVariable, MemoryUse
-from torchmedic.reports import units
 from torchmedic.reports.html import plots
 from torchmedic.reports.html.bars import segments
 from torchmedic.reports.html.palette import BLUE, VERMILION, faded

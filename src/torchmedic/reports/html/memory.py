@@ -6,10 +6,11 @@ from collections.abc import Mapping
 
 from markupsafe import Markup
 
+from torchmedic.model import units
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
 from torchmedic.model.usage import Memory, MemoryTimeline
-from torchmedic.reports import units, usage
+from torchmedic.reports import usage
 from torchmedic.reports.html import plots
 from torchmedic.reports.html.bars import Segment, StackedBar, segments
 from torchmedic.reports.html.palette import VERMILION, colours, faded

@@ -9,8 +9,8 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from torchmedic.model import wording
-from torchmedic.reports import phrases, units
+from torchmedic.model import units, wording
+from torchmedic.reports import phrases
 from torchmedic.reports.control_characters import printable
 from torchmedic.reports.home_folders import without_homes
 

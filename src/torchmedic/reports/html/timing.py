@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
+from torchmedic.model import units
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
 from torchmedic.model.usage import Spent, Time, Timing
 from torchmedic.probe.schema.replicas import RankTiming
-from torchmedic.reports import units, usage
+from torchmedic.reports import usage
 from torchmedic.reports.html import plots
 from torchmedic.reports.html.bars import StackedBar, segments
 from torchmedic.reports.html.icicle import icicle

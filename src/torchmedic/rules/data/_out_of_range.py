@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from torchmedic.analysis.bad_samples import WIDESPREAD_SHARE, Spot, Told, with_scan
+from torchmedic.analysis.bad_samples import WIDESPREAD_SHARE, BadSamples, Description, scan_claims
 from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.analysis.error_context import built, data_place, sample_names
 from torchmedic.model import wording
@@ -28,8 +28,8 @@ Crash = tuple[Raised, ErrorContext, OutOfRange]
 def range_claims(
     evidence: Evidence,
     kind: str,
-    from_scan: Callable[[Spot, OutOfRange], Told],
-    from_crash: Callable[[Raised, ErrorContext, OutOfRange], Told] | None,
+    from_scan: Callable[[BadSamples, OutOfRange], Description],
+    from_crash: Callable[[Raised, ErrorContext, OutOfRange], Description] | None,
     from_messages: Iterable[Claim],
     layer_label: str = "",
     symptoms: Sequence[Fact] = (),
@@ -39,13 +39,15 @@ def range_claims(
     `layer_label` goes under the line that builds the layer, with `{}` for its limit.
     """
 
-    def with_places(description: Told, context: ErrorContext, violation: OutOfRange) -> Told:
+    def with_places(
+        description: Description, context: ErrorContext, violation: OutOfRange
+    ) -> Description:
         layer = violation.layer if layer_label else None
         related = [built(layer, layer_label.format(violation.limit)), data_place(context)]
         module = layer.path if layer else None
         return description._replace(related=description.related or related, module=module)
 
-    def describe(bad: Spot) -> Told:
+    def describe(bad: BadSamples) -> Description:
         if bad.scene.breach is None:
             raise ValueError(f"bad samples of kind {kind} have no limit")
         return with_places(from_scan(bad, bad.scene.breach), bad.scene, bad.scene.breach)
@@ -55,7 +57,7 @@ def range_claims(
         for crash in _measured_crashes(evidence)
         if from_crash and crash[2].kind == kind
     ]
-    return with_scan(evidence, (kind,), describe, [*crashes, *from_messages], symptoms)
+    return scan_claims(evidence, (kind,), describe, [*crashes, *from_messages], symptoms)
 
 
 def _measured_crashes(evidence: Evidence) -> list[Crash]:
@@ -65,7 +67,7 @@ def _measured_crashes(evidence: Evidence) -> list[Crash]:
     return [crash for crash in found if not crash[2].inferred] or found
 
 
-def _crash_claim(crash: Crash, description: Told) -> Claim:
+def _crash_claim(crash: Crash, description: Description) -> Claim:
     raised, context, violation = crash
     blames_samples = description.blames_samples
     made = claim(

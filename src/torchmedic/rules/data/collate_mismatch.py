@@ -16,7 +16,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.bad_samples import Spot, Told, with_scan
+from torchmedic.analysis.bad_samples import BadSamples, Description, scan_claims
 from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches, raised_matches
 from torchmedic.analysis.message_text import found, numbers_in
@@ -59,10 +59,10 @@ IMAGE_CHANNELS = {1, 2, 3, 4}
     refines=("shape-mismatch", "dtype-mismatch", "sample-load-error"),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    return with_scan(evidence, ("collate",), _from_scan, _from_errors(evidence))
+    return scan_claims(evidence, ("collate",), _from_scan, _from_errors(evidence))
 
 
-def _from_scan(bad: Spot) -> Told:
+def _from_scan(bad: BadSamples) -> Description:
     group, related = bad.group, [error_context.data_place(bad.scene)]
     difference = bad.scene.loading.oddity if bad.scene.loading else None
     at = group.error.own_frame if group.error else None
@@ -71,13 +71,13 @@ def _from_scan(bad: Spot) -> Told:
         title = f"{bad.subject('fails', 'fail')} in the collate function: {error}"
         why = "Their samples have the same fields and shapes, and none of them fails alone."
         fix = "Fix the collate function: it must take any mix and any number of samples."
-        return Told(title, [why], [fix], related, at=at)
+        return Description(title, [why], [fix], related, at=at)
     described = _describe(bad.scene, difference)
     title, (count, hint) = described.title, described.explanation
     if group.samples > 1 and difference.odd:
         who = error_context.sample_names(bad.scene, bad.scene.guilty)
         title = title.replace(who, f"{group.samples:,} samples{bad.of_dataset}")
-    return Told(title, [bad.extent() or count, hint], described.fix, related, at=at)
+    return Description(title, [bad.extent() or count, hint], described.fix, related, at=at)
 
 
 def _from_errors(evidence: Evidence) -> Iterator[Claim]:
@@ -109,14 +109,14 @@ def _is_collating(seen: ErrorMatch) -> bool:
     return "missing" in forms if seen.match[0] == "KeyError" else bool(seen.match[0])
 
 
-def _describe(context: ErrorContext, difference: CollateDifference) -> Told:
+def _describe(context: ErrorContext, difference: CollateDifference) -> Description:
     """Describe how the samples differ. The explanation is a count, and then a hint at the cause."""
     usual, odd, compared = difference.usual, difference.odd, difference.compared
     field = f"field `{difference.field}`" if difference.field else "the sample"
     related = [error_context.data_place(context)]
     if not odd:
         title = f"{field} is {usual}, which cannot be put in a batch"
-        return Told(title, ["", ""], [_unsupported_type_fix(usual)], related)
+        return Description(title, ["", ""], [_unsupported_type_fix(usual)], related)
     if context.guilty:
         who = error_context.sample_names(context, context.guilty)
         fits = "do not fit their" if len(context.guilty) > 1 else "does not fit its"
@@ -130,7 +130,7 @@ def _describe(context: ErrorContext, difference: CollateDifference) -> Told:
         count = f"{compared} samples have {len(odd) + 1} shapes or types, and none stands out."
     fix = _fix(usual, odd[0])
     fixes = [fix, NOT_BATCH_SIZE_1 if fix in (PAD, PAD_OR_LIST) else ""]
-    return Told(title, [count, _hint(usual, odd[0])], fixes, related)
+    return Description(title, [count, _hint(usual, odd[0])], fixes, related)
 
 
 def _from_probe(seen: ErrorMatch, difference: CollateDifference) -> Claim:

@@ -19,7 +19,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.bad_samples import Spot, Told, added_after_loading, scan_results
+from torchmedic.analysis.bad_samples import (
+    BadSamples,
+    Description,
+    added_after_loading,
+    scan_results,
+)
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
@@ -69,10 +74,10 @@ def _is_label_error(raised: Raised) -> bool:
     return bool(raised.scene and raised.scene.breach and raised.scene.breach.kind == "label")
 
 
-def _from_scan(bad: Spot, violation: OutOfRange) -> Told:
+def _from_scan(bad: BadSamples, violation: OutOfRange) -> Description:
     table, rows = _table(violation), violation.limit
     explanation, fix = _cause(violation, table)
-    return Told(
+    return Description(
         f"{bad.subject('holds', 'hold')} {_ids(violation)}, but {table} has {rows} rows"
         f" (0..{rows - 1})",
         [explanation, added_after_loading(bad), "" if _is_miscounted(violation) else bad.extent()],
@@ -101,11 +106,11 @@ def _from_messages(evidence: Evidence) -> Iterator[Claim]:
             )
 
 
-def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) -> Told:
+def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) -> Description:
     table, rows = _table(violation), violation.limit
     explanation, fix = _cause(violation, table)
     named = violation.layer and violation.layer.path
-    return Told(
+    return Description(
         f"{_ids(violation)} reached an embedding table of {rows} rows (0..{rows - 1})",
         [f"The table is {table}. {explanation}" if named else explanation],
         fix,

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.bad_samples import Spot, Told, added_after_loading
+from torchmedic.analysis.bad_samples import BadSamples, Description, added_after_loading
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
@@ -71,14 +71,14 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     return range_claims(evidence, "index", _from_scan, None, _from_messages(evidence))
 
 
-def _from_scan(bad: Spot, violation: OutOfRange) -> Told:
+def _from_scan(bad: BadSamples, violation: OutOfRange) -> Description:
     hint, fix = _cause(int(violation.values[-1]), violation.limit)
     few_bad = bool(bad.group.samples) and not is_widespread(violation)
     if shifted := wrong_shift(violation):
         (hint, fix), few_bad = shifted, False
     elif few_bad:
         fix = f"{correct_samples(bad.scene, violation, 'index')} Or enlarge the tensor."
-    return Told(
+    return Description(
         f"{bad.subject('holds', 'hold')} {bad_values(violation)}{bad.in_field}, which"
         f" indexes a dimension of size {violation.limit}",
         [hint, bad.extent() if few_bad else added_after_loading(bad)],

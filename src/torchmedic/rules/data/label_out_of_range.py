@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.bad_samples import Spot, Told, added_after_loading
+from torchmedic.analysis.bad_samples import BadSamples, Description, added_after_loading
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
@@ -77,11 +77,11 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     return range_claims(evidence, "label", _from_scan, _from_crash, logged, label)
 
 
-def _from_scan(bad: Spot, violation: OutOfRange) -> Told:
+def _from_scan(bad: BadSamples, violation: OutOfRange) -> Description:
     cause = _cause(bad.scene, violation)
 
     consumer = "`one_hot`" if bad.group.taker == "one_hot" else "the loss"
-    return Told(
+    return Description(
         f"{bad.subject('has', 'have')} {_labels(violation)}, but {consumer} has only classes"
         f" 0..{violation.limit - 1}",
         [added_after_loading(bad) or cause.explanation, bad.extent() * cause.blames_samples],
@@ -102,10 +102,10 @@ def _from_messages(evidence: Evidence) -> Iterator[Claim]:
         )
 
 
-def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) -> Told:
+def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) -> Description:
     cause = _cause(context, violation)
     consumer = "a `one_hot`" if "Class values" in raised.message else "a loss"
-    return Told(
+    return Description(
         f"{_labels(violation)} reached {consumer} that has only classes 0..{violation.limit - 1}",
         [cause.explanation],
         cause.fix,

@@ -16,7 +16,7 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.bad_samples import Spot, Told, added_after_loading
+from torchmedic.analysis.bad_samples import BadSamples, Description, added_after_loading
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.error_matches import error_matches
@@ -72,10 +72,10 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     return range_claims(evidence, "probability", _from_scan, _from_crash, _from_messages(evidence))
 
 
-def _from_scan(bad: Spot, violation: OutOfRange) -> Told:
+def _from_scan(bad: BadSamples, violation: OutOfRange) -> Description:
     few_bad = bool(bad.group.samples) and not is_widespread(violation)
     span = f"The targets run from {_span(violation)}."
-    return Told(
+    return Description(
         f"{bad.subject('has', 'have')} a target of {bad_values(violation)}, but "
         "binary cross-entropy takes only 0..1",
         [bad.extent() if few_bad else span, added_after_loading(bad)],
@@ -105,7 +105,7 @@ def _without_values(operand: str) -> tuple[str, list[str], list[str]]:
     return title, ["It takes probabilities, not raw outputs."], [USE_LOGITS, IF_NAN, NO_CLAMP]
 
 
-def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) -> Told:
+def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) -> Description:
     operand, span = violation.operand, _span(violation)
     if "nan" in violation.values:
         title = f"binary cross-entropy got NaN in its {operand.name}"
@@ -134,7 +134,7 @@ def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) ->
     # Where many targets are out of range, their encoding is at fault, not any sample.
     blamed = from_data and ("nan" in violation.values or not is_widespread(violation))
     related = [error_context.data_place(context) if from_data else None]
-    return Told(title, [explanation], fix, related, blames_samples=blamed)
+    return Description(title, [explanation], fix, related, blames_samples=blamed)
 
 
 def _span(violation: OutOfRange) -> str:

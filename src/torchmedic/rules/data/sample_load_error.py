@@ -15,7 +15,7 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.bad_samples import Spot, Told, with_scan
+from torchmedic.analysis.bad_samples import BadSamples, Description, scan_claims
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import quoted
 from torchmedic.analysis.message_text import found
@@ -49,10 +49,10 @@ BAD_INDEX = r"^(?:IndexError|KeyError)"
     leads_to=(Effect.ENDS_WORKER,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    return with_scan(evidence, ("load", "stuck"), _from_scan, _from_errors(evidence))
+    return scan_claims(evidence, ("load", "stuck"), _from_scan, _from_errors(evidence))
 
 
-def _from_scan(bad: Spot) -> Told:
+def _from_scan(bad: BadSamples) -> Description:
     context, raised = bad.scene, bad.group.error
     loading = context.loading or LoadFailure(stage="sample")
     if raised is None:
@@ -62,7 +62,7 @@ def _from_scan(bad: Spot) -> Told:
     subject = bad.subject("fails", "fail") if bad.group.samples else "the dataset fails"
     first = f"The first was sample {loading.sample}. " * (bad.group.samples > 1)
     is_stream = bool(context.batch and context.batch.loader.iterable and not bad.is_whole)
-    return Told(
+    return Description(
         f"{subject} to load{' at the first try' * flaky}: {error}",
         [
             "A stream cannot go on after an error, so what follows is unread."
@@ -79,9 +79,9 @@ def _from_scan(bad: Spot) -> Told:
     )
 
 
-def _stuck(bad: Spot, loading: LoadFailure) -> Told:
+def _stuck(bad: BadSamples, loading: LoadFailure) -> Description:
     seconds = loading.retrial.seconds if loading.retrial else 0
-    return Told(
+    return Description(
         f"{bad.subject('was', 'were')} still loading after {seconds:g} s",
         ["The others load in a fraction of that time.", bad.extent()],
         ["Bound the loop or the wait that it is stuck in, or remove such samples."],

@@ -14,7 +14,7 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.bad_samples import Spot, Told
+from torchmedic.analysis.bad_samples import BadSamples, Description
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, raised_matches
@@ -56,11 +56,11 @@ def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     return range_claims(evidence, "position", _from_scan, _from_crash, logged, "gets {} positions")
 
 
-def _from_scan(bad: Spot, violation: OutOfRange) -> Told:
+def _from_scan(bad: BadSamples, violation: OutOfRange) -> Description:
     usable, longest = violation.limit - violation.first_position, violation.length or 0
     up_to = "up to " * (len(violation.values) > 1)
     padded = not bad.group.samples
-    return Told(
+    return Description(
         f"{bad.subject('has', 'have')} {up_to}{longest} tokens, but the model has positions for"
         f" {usable}",
         [_limit_sentence(violation), PADDED if padded else bad.extent()],
@@ -119,11 +119,11 @@ def _measured_fix(violation: OutOfRange, longest: int, padded: bool) -> list[str
     ]
 
 
-def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) -> Told:
+def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) -> Description:
     usable, stats = violation.limit - violation.first_position, violation.seen
     longest = int(max(violation.length or 0, stats.high if stats else 0))
     padded = bool(violation.field and stats and stats.high <= usable) or violation.loads_clean
-    return Told(
+    return Description(
         _title(violation.length, usable),
         [_limit_sentence(violation), PADDED if padded else ""],
         _measured_fix(violation, longest, padded),

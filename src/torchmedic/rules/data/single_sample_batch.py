@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.bad_samples import Spot, Told, with_scan
+from torchmedic.analysis.bad_samples import BadSamples, Description, scan_claims
 from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.analysis.message_text import continuing
@@ -33,15 +33,15 @@ IF_INFERENCE = "If this is evaluation or inference, call `model.eval()` first."
 
 @rule("single-sample-batch", anchors=("Expected more than 1 value per channel",))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    return with_scan(evidence, ("lone",), _from_scan, _from_errors(evidence))
+    return scan_claims(evidence, ("lone",), _from_scan, _from_errors(evidence))
 
 
-def _from_scan(bad: Spot) -> Told:
+def _from_scan(bad: BadSamples) -> Description:
     layer = error_context.innermost(bad.scene)
     norm = f"{layer.kind} `{layer.path}`" if layer and layer.path else "BatchNorm"
     loader = bad.scene.batch.loader if bad.scene.batch else None
     size = f" in batches of {loader.batch_size}" if loader and loader.batch_size else ""
-    return Told(
+    return Description(
         f"{bad.group.epoch or 0:,} samples{size} leave a last batch of one, which {norm} refuses",
         ["In training it cannot compute a variance from one value per channel, and raises."],
         [DROP_LAST, "" if any(fact.trained for fact in bad.facts) else IF_INFERENCE],

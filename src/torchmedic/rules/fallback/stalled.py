@@ -26,35 +26,35 @@ from collections.abc import Iterator
 from torchmedic.analysis import signals
 from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.error_matches import ended_well
-from torchmedic.analysis.hangs.blockers import holdup
-from torchmedic.analysis.hangs.deadlocks import deadlock
-from torchmedic.analysis.hangs.rank_locations import aftermath, own_errors
-from torchmedic.analysis.hangs.timeouts import standstill
-from torchmedic.analysis.timing.profile_rows import duration
-from torchmedic.analysis.timing.rank_traces import Waste, wastes
+from torchmedic.analysis.hangs.blockers import find_blocker
+from torchmedic.analysis.hangs.deadlocks import find_deadlock
+from torchmedic.analysis.hangs.rank_locations import hang_consequences, own_errors
+from torchmedic.analysis.hangs.timeouts import find_timeouts
+from torchmedic.analysis.timing.rank_traces import TraceWaste, trace_wastes
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.traces import ProfilerTrace
+from torchmedic.model.units import duration
 from torchmedic.rules.rule import rule
 
 
 @rule("stalled", refines=("preempted",), outcome="hung")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from _blocked(evidence)
-    yield from map(_idle_gpu, wastes(evidence, _idle_seconds))
+    yield from map(_idle_gpu, trace_wastes(evidence, _idle_seconds))
 
 
 def _blocked(evidence: Evidence) -> Iterator[Claim]:
-    found = None if deadlock(evidence) else holdup(evidence)
+    found = None if find_deadlock(evidence) else find_blocker(evidence)
     if found is None:
         return
     recovered = found.position.recovered or ended_well(evidence)
-    if standstill(evidence) and found.waiting and not recovered:
+    if find_timeouts(evidence) and found.waiting and not recovered:
         return  # `collective-timeout` reports it
     is_over = recovered or _has_another_end(evidence)
-    if is_over and found.is_innocent and not found.waiting:
+    if is_over and found.may_recover and not found.waiting:
         return
-    is_note = is_over or found.is_innocent
-    ends = [] if is_note else aftermath(evidence) + signals.scheduler_stops(evidence)
+    is_note = is_over or found.may_recover
+    ends = [] if is_note else hang_consequences(evidence) + signals.scheduler_stops(evidence)
     yield claim(
         found.position,
         *ends,
@@ -62,7 +62,7 @@ def _blocked(evidence: Evidence) -> Iterator[Claim]:
         explanation=["The job went on afterwards."]
         if recovered
         else [*found.explanation, "It was still there when the job was stopped." * bool(ends)],
-        fix=[] if recovered and found.is_innocent else found.fix,
+        fix=[] if recovered and found.may_recover else found.fix,
         severity="note" if is_note else "warning",
         confidence=found.confidence,
         at=found.frame,
@@ -85,7 +85,7 @@ def _idle_seconds(trace: ProfilerTrace) -> float:
     return trace.part("idle") if trace.complete and trace.paused else 0.0
 
 
-def _idle_gpu(waste: Waste) -> Claim:
+def _idle_gpu(waste: TraceWaste) -> Claim:
     trace, brief = waste.trace, len(waste.trace.steps) == 1
     return claim(
         trace,
@@ -95,7 +95,7 @@ def _idle_gpu(waste: Waste) -> Claim:
             f"That is {duration(waste.seconds)} of {duration(trace.step_seconds)}. Waits for data, "
             "other ranks, compilation and launches do not account for it.",
             "This need not be a fault: start-up and a first step look the same." * brief,
-            waste.whose,
+            waste.source_sentence,
         ],
         fix=[
             "Trace several steps after a warm-up: `schedule(wait=5, warmup=2, active=5)`." * brief,

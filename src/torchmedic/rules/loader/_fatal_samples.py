@@ -17,7 +17,7 @@ SIGKILL = 9
 
 def fatal_samples(evidence: Evidence) -> Iterator[Claim]:
     deaths = [raised for raised in evidence.of(Raised) if raised.fatal and _is_worker_death(raised)]
-    return bad_samples.with_scan(evidence, ("fatal",), _scanned, (), deaths)
+    return bad_samples.scan_claims(evidence, ("fatal",), _scanned, (), deaths)
 
 
 def _is_worker_death(raised: Raised) -> bool:
@@ -27,20 +27,20 @@ def _is_worker_death(raised: Raised) -> bool:
     )
 
 
-def _scanned(group: bad_samples.Spot) -> bad_samples.Told:
-    loading = group.scene.loading or LoadFailure(stage="sample")
+def _scanned(bad: bad_samples.BadSamples) -> bad_samples.Description:
+    loading = bad.scene.loading or LoadFailure(stage="sample")
     status, frame = loading.exit_status or 0, deepest_own(loading.frames)
     how = wording.signal_name(-status) if status < 0 else f"exit status {status}"
     fix = "Mend or remove these samples, or upgrade the library that crashes on them."
     if status == -SIGKILL:
         fix = "Remove these samples, or limit the memory and time that the dataset takes for one."
-    return bad_samples.Told(
-        f"{group.subject('kills', 'kill')} the loader's worker ({how})",
+    return bad_samples.Description(
+        f"{bad.subject('kills', 'kill')} the loader's worker ({how})",
         [
-            "Each was tried twice, and killed both workers." * bool(group.flaw.samples),
-            group.extent(),
+            "Each was tried twice, and killed both workers." * bool(bad.group.samples),
+            bad.extent(),
         ],
         [fix, "`num_workers=0` would only move the crash into the main process."],
-        [] if frame else [error_context.data_place(group.scene)],
+        [] if frame else [error_context.data_place(bad.scene)],
         at=frame,
     )

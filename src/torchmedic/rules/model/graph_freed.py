@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis import error_context, non_finite_operations
+from torchmedic.analysis import error_context, operator_names
 from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.model.evidence import Evidence
@@ -35,7 +35,7 @@ NO_RETAIN = (
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     freed = next((trace.rewrite.saver for trace in evidence.of(ReplayTrace) if trace.rewrite), None)
     label = (
-        f"this `{non_finite_operations.name_of(freed.name)}` is in the freed graph" if freed else ""
+        f"this `{operator_names.operator_name(freed.name)}` is in the freed graph" if freed else ""
     )
     saved_at = place(freed.frame, label) if freed else None
     for error in error_matches(evidence, ERROR):

@@ -16,7 +16,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmedic.analysis import non_finite_operations
+from torchmedic.analysis import operator_names
 from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.analysis.message_text import found
@@ -48,7 +48,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 def _from_replay(error: ErrorMatch, write: InPlaceWrite) -> Claim:
     saver, writer = write.saver, write.writer or write.saver
-    saved_by = f"`{non_finite_operations.name_of(saver.name)}`"
+    saved_by = f"`{operator_names.operator_name(saver.name)}`"
     if write.by_optimizer:
         title = f"the optimizer changed a weight that {saved_by} had saved for a later backward"
         fix = REORDER

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torchmedic.analysis import error_context, non_finite_operations
+from torchmedic.analysis import error_context, operator_names
 from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model import wording
 from torchmedic.model.findings import SEVERITIES, Place
@@ -253,7 +253,7 @@ def _diverged(alert: NonFinite, at: Frame | None, overflow: str) -> NanCause:
 
 def _traced(source: NanOrigin, alert: NonFinite | None) -> NanCause:
     operation, value = source.operation, _value_name(source.value)
-    name = f"`{non_finite_operations.name_of(operation.name)}`"
+    name = f"`{operator_names.operator_name(operation.name)}`"
     if source.phase in ("batch", "weights", "outside"):
         return _from_outside(source, name, value)
     fault = explain_operation(source)

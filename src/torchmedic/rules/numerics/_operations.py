@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from torchmedic.analysis import non_finite_operations
+from torchmedic.analysis import operator_names
 from torchmedic.probe.schema.numerics import NanOrigin, Number, Operand
 
 HUGE = {"float16": 200.0, "float64": 1e150}  # values whose square or product overflows
@@ -78,7 +78,7 @@ def number_text(number: Number | None) -> str:
 
 
 def explain_operation(source: NanOrigin) -> OperationFault:
-    name, operands = non_finite_operations.name_of(source.operation.name), source.operands
+    name, operands = operator_names.operator_name(source.operation.name), source.operands
     values = [operand.at for operand in operands if operand.at is not None]
     cause = f"got {number_text(values[0])}" if values else ""
     if name in _SYMBOLS and len(values) == 2:

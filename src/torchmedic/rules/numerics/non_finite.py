@@ -28,7 +28,13 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.bad_samples import Spot, Told, added_after_loading, scan_results, with_scan
+from torchmedic.analysis.bad_samples import (
+    BadSamples,
+    Description,
+    added_after_loading,
+    scan_claims,
+    scan_results,
+)
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda.late_errors import echo_of
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, line_matches, raised_matches
@@ -330,10 +336,10 @@ def _message(seen: ErrorMatch) -> str:
 def _bad_sample_claims(evidence: Evidence) -> Iterator[Claim]:
     """Report samples with NaN or infinite values, which `check` finds before the loss does."""
     in_a_step = any(bad.group.struck for bad in scan_results(evidence, SCAN_KINDS))
-    yield from with_scan(evidence, SCAN_KINDS, _from_scan, (), evidence.of(NonFinite) * in_a_step)
+    yield from scan_claims(evidence, SCAN_KINDS, _from_scan, (), evidence.of(NonFinite) * in_a_step)
 
 
-def _from_scan(bad: Spot) -> Told:
+def _from_scan(bad: BadSamples) -> Description:
     group = bad.group
     values = wording.listed("NaN" if each == "nan" else each for each in group.values)
     if group.computed:
@@ -346,7 +352,7 @@ def _from_scan(bad: Spot) -> Told:
             "division by 0 where the sample is made, such as by the standard deviation of a "
             "constant signal."
         )
-    return Told(
+    return Description(
         title,
         [
             bad.extent() or added_after_loading(bad),

@@ -5,9 +5,9 @@ from __future__ import annotations
 from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.hangs.deadlocks import Deadlock
 from torchmedic.analysis.hangs.rank_locations import (
-    aftermath,
     call_name,
     collective_name,
+    hang_consequences,
     other_blocked_ranks,
 )
 from torchmedic.analysis.ranks import ranks_with_verb, who
@@ -35,7 +35,7 @@ def deadlock_claim(
     return claim(
         odd.position,
         *evidence.of(Position),
-        *aftermath(evidence),
+        *hang_consequences(evidence),
         *also,
         title=title,
         explanation=[*explanation, other_blocked_ranks(proven.graph, odd.ranks, usual.ranks)],

@@ -23,16 +23,16 @@ from torchmedic.analysis import signals
 from torchmedic.analysis.claims import Claim, Effect, claim, place
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.hangs import peer_errors
-from torchmedic.analysis.hangs.deadlocks import Deadlock, deadlock
+from torchmedic.analysis.hangs.deadlocks import Deadlock, find_deadlock
 from torchmedic.analysis.hangs.rank_locations import call_name, called_from, waiting_place
 from torchmedic.analysis.hangs.timeouts import (
     CALLS_NEVER_MATCH,
     STEP_CALLS,
     Timeouts,
     call_of,
+    find_timeouts,
     payload,
     quote_of,
-    standstill,
     timeout_sites,
 )
 from torchmedic.analysis.known_errors import KnownErrors, known_matches
@@ -94,16 +94,16 @@ AFTERMATH_CODES = ("collective-timeout", "rank-killed", "preempted", "native-cra
     takes_known_errors=True,
 )
 def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
-    if (proven := deadlock(evidence)) and proven.cause != "gone":
+    if (proven := find_deadlock(evidence)) and proven.cause != "gone":
         if not proven.has_left:
             yield _deadlocked(evidence, proven)
         return
     yield from (match.claim() for match in known_matches(evidence, known))
     patterns = anchored(("mismatch", "bytes"), FINGERPRINTS, WRONG_SIZE, NCCL_NOTICED)
     stated = error_matches(evidence, *patterns)
-    timeouts = standstill(evidence)
+    timeouts = find_timeouts(evidence)
     if stated:
-        also = [*peer_errors.cited(stated), *(timeouts.cites if timeouts else ())]
+        also = [*peer_errors.cited_facts(stated), *(timeouts.cites if timeouts else ())]
         if stated[0].match.re.pattern == FINGERPRINTS:
             yield _from_fingerprints(stated[0], also)
         else:

@@ -28,15 +28,15 @@ from typing import NamedTuple
 from torchmedic.analysis import signals
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import raised_matches
-from torchmedic.analysis.hangs.blockers import Blocker, holdup
-from torchmedic.analysis.hangs.deadlocks import deadlock
+from torchmedic.analysis.hangs.blockers import Blocker, find_blocker
+from torchmedic.analysis.hangs.deadlocks import find_deadlock
 from torchmedic.analysis.hangs.timeouts import (
     ANCHORS,
     WATCHDOG_STUCK,
     Timeouts,
+    find_timeouts,
     numbered_name,
     payload,
-    standstill,
 )
 from torchmedic.analysis.ranks import who
 from torchmedic.model import wording
@@ -65,8 +65,8 @@ class AbsentRanks(NamedTuple):
     outcome="hung",
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    if timeouts := standstill(evidence):
-        blocker = None if deadlock(evidence) else holdup(evidence)
+    if timeouts := find_timeouts(evidence):
+        blocker = None if find_deadlock(evidence) else find_blocker(evidence)
         if blocker and blocker.waiting and not blocker.position.recovered:
             yield _from_positions(timeouts, blocker)
             return
@@ -91,7 +91,7 @@ def _from_positions(timeouts: Timeouts, blocker: Blocker) -> Claim:
         blocker.position,
         title=blocker.title(past=True, seconds=timeouts.seconds),
         explanation=blocker.explanation,
-        fix=[*blocker.fix, "" if blocker.is_innocent else LONGER_TIMEOUT],
+        fix=[*blocker.fix, "" if blocker.may_recover else LONGER_TIMEOUT],
         confidence=blocker.confidence,
         at=blocker.frame,
         located=False,

@@ -40,7 +40,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         words = stated[0].match.groupdict()
         pair = sorted(int(words[side]) for side in "ab") if words else []
         yield claim(
-            *peer_errors.cited(every),
+            *peer_errors.cited_facts(every),
             title=f"ranks {pair[0]} and {pair[1]} both use the GPU at bus id {words['bus']}"
             if pair
             else "two ranks use the same GPU",
@@ -54,7 +54,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         )
     elif errors and not any(r"Last error:" in seen.text for seen in errors):
         yield claim(
-            *peer_errors.cited(errors),
+            *peer_errors.cited_facts(errors),
             title='NCCL reports "invalid usage", most often two ranks on one GPU',
             explanation=["It does not give its reason here; a run with `NCCL_DEBUG=WARN` does."],
             fix=FIX,

@@ -30,7 +30,7 @@ MAX_NAME_IN_TITLE = 40
 @rule("marked-ready-twice", anchors=("mark a variable ready only once", "marked as ready twice"))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     for error in error_matches(evidence, TWICE):
-        which = peer_errors.details(evidence, error.fact, WHICH)
+        which = peer_errors.search_message(evidence, error.fact, WHICH)
         name = which["name"] or "" if which else ""
         reduction = scene_of(error).reduction
         name = reduction.names[0] if reduction and reduction.names else name

@@ -73,7 +73,7 @@ def _claim(evidence: Evidence, match: KnownMatch, every: list[ErrorMatch]) -> Cl
     meaning = IB_ERROR_CODES.get(error.match.groupdict("").get("code", ""))
     last_error = match.entry.tag == "unexplained" and found(r"Last error:\s*(\S.*)", error.text)
     return claim(
-        *peer_errors.cited(every),
+        *peer_errors.cited_facts(every),
         *signals.exits_by(evidence, "SIGABRT"),
         title=match.title + (f": {meaning}" if meaning else ""),
         explanation=[

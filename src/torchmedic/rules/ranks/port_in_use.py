@@ -40,7 +40,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     texts = [seen.text for seen in every] + [line.text for line in all_lines(evidence, TAKEN)]
     port = found(PORT, "\n".join(texts))
     yield claim(
-        *peer_errors.cited(every),
+        *peer_errors.cited_facts(every),
         title=f"{f'port {port}' if port else 'the port'} for the rendezvous is already in use",
         explanation=[
             "Another job or a leftover process of an earlier run holds it, or two processes of "

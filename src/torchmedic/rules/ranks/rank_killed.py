@@ -47,7 +47,7 @@ def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
             return
     if died := known_matches(evidence, known):
         relayed = [raised for raised, _ in evidence.errors("The actor died unexpectedly")]
-        cited = peer_errors.cited([match.error for match in died])
+        cited = peer_errors.cited_facts([match.error for match in died])
         made = died[0].claim(*cited, *relayed, located=False)
         yield replace(made, secondhand=True)
 

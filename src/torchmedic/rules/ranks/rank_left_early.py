@@ -21,7 +21,7 @@ from torchmedic.analysis import signals
 from torchmedic.analysis.claims import Claim, Effect, claim, place
 from torchmedic.analysis.error_matches import ErrorMatch, all_lines, anchored, error_matches, quoted
 from torchmedic.analysis.hangs import peer_errors
-from torchmedic.analysis.hangs.deadlocks import Deadlock, deadlock
+from torchmedic.analysis.hangs.deadlocks import Deadlock, find_deadlock
 from torchmedic.analysis.hangs.rank_locations import (
     call_name,
     collective_name,
@@ -33,7 +33,7 @@ from torchmedic.analysis.hangs.timeouts import (
     STEP_CALLS,
     Timeouts,
     call_of,
-    standstill,
+    find_timeouts,
     timeout_sites,
 )
 from torchmedic.analysis.message_text import found, numbers_in, sentence
@@ -97,12 +97,12 @@ CRASHES = ("SIGKILL", "SIGSEGV", "SIGBUS", "SIGABRT")
     follows=(Effect.ENDS_RANK,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    proven = deadlock(evidence)
+    proven = find_deadlock(evidence)
     if proven and not _has_its_own_error(evidence, proven):
         if proven.has_left:
             yield _deadlocked(evidence, proven)
         return
-    timeouts = standstill(evidence)
+    timeouts = find_timeouts(evidence)
     left = timeouts and (_left_the_loop(timeouts) or _exited_before(timeouts))
     of_timeout = {id(fact) for fact in timeouts.cites} if timeouts else set()
     lost = [
@@ -179,8 +179,10 @@ def _is_a_lost_peer(evidence: Evidence, seen: ErrorMatch) -> bool:
     logged = isinstance(seen.fact, Line) and re.search(r"\[c10d\]|NCCL (?:WARN|INFO)", seen.text)
     if logged and not any(ended.status for ended in evidence.of(Exit)):
         return False
-    link_fault = pattern == NCCL_LOST and peer_errors.details(evidence, seen.fact, "Got completion")
-    return not (link_fault or peer_errors.is_meeting(seen))
+    link_fault = pattern == NCCL_LOST and peer_errors.search_message(
+        evidence, seen.fact, "Got completion"
+    )
+    return not (link_fault or peer_errors.is_rendezvous_error(seen))
 
 
 def _early_stop(evidence: Evidence) -> list[Line]:
@@ -267,7 +269,7 @@ def _quit_first(evidence: Evidence, victims: set[int]) -> list[Exit]:
 
 
 def _connection_lost(evidence: Evidence, lost: list[ErrorMatch]) -> Claim:
-    seen, facts = lost[0], peer_errors.cited(lost)
+    seen, facts = lost[0], peer_errors.cited_facts(lost)
     victims = ranks_of(facts) or set(numbers_in(found(r"\[(\d+)\] is set", seen.text)))
     id_sender = seen.match.groupdict().get("peer")
     failed = _failed(evidence) - victims if victims and not id_sender else set()

@@ -44,13 +44,13 @@ def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     exceptions = [
         match
         for match in known_exceptions(evidence, known)
-        if match.entry.tag != "any-timeout" or peer_errors.is_meeting(match.error)
+        if match.entry.tag != "any-timeout" or peer_errors.is_rendezvous_error(match.error)
     ]
     # Without an exception, an attempt that was repeated may have succeeded.
     lines = [each for each in known_lines(evidence, known) if exceptions or not _is_warning(each)]
     if matches := [*exceptions, *lines]:
         most_exact = min(matches, key=lambda match: known.index(match.entry))
-        cited = peer_errors.cited([match.error for match in matches])
+        cited = peer_errors.cited_facts([match.error for match in matches])
         yield _claim(evidence, most_exact, cited)
 
 
@@ -72,7 +72,7 @@ def _claim(evidence: Evidence, match: KnownMatch, cited: Iterable[Fact]) -> Clai
                 "Read the other machines' logs. If rank 0 was only still saving, nothing was lost.",
             ),
         )
-    unresolved = peer_errors.details(evidence, error.fact, UNRESOLVED)
+    unresolved = peer_errors.search_message(evidence, error.fact, UNRESOLVED)
     result = claim(
         *cited,
         title=match.title,

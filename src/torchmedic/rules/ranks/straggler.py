@@ -20,7 +20,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, Effect, claim, place
-from torchmedic.analysis.hangs.timeouts import Timeouts, standstill
+from torchmedic.analysis.hangs.timeouts import Timeouts, find_timeouts
 from torchmedic.analysis.ranks import ranks_of, who
 from torchmedic.analysis.timing import stragglers
 from torchmedic.analysis.timing.rank_traces import caller_frame, jobs
@@ -81,7 +81,7 @@ LONGER_TIMEOUT = (
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from map(_from_live_run, stragglers.live_lags(evidence))
     yield from map(_from_traces, filter(None, map(stragglers.trace_lag, jobs(evidence))))
-    timeouts = standstill(evidence)
+    timeouts = find_timeouts(evidence)
     if timeouts is None or 0 in timeouts.waiting:
         return
     if moving := evidence.of(ProgressBarAdvanced):

@@ -68,7 +68,7 @@ def _from_probe(seen: ErrorMatch, reduction: DdpReduction, every: list[ErrorMatc
     why, fix = _cause(reduction, seen)
     built = None if everything or not layers else layers[0].built
     raised_at = seen.last.own_frame if seen.last else None
-    cited = peer_errors.cited(every)
+    cited = peer_errors.cited_facts(every)
     return claim(
         *seen.cites,
         *cited,
@@ -112,8 +112,8 @@ def _cause(reduction: DdpReduction, seen: ErrorMatch) -> tuple[str, list[str]]:
 
 
 def _from_message(evidence: Evidence, seen: ErrorMatch, every: list[ErrorMatch]) -> Claim:
-    named = peer_errors.details(evidence, seen.fact, NAMES)
-    numbered = peer_errors.details(evidence, seen.fact, INDICES)
+    named = peer_errors.search_message(evidence, seen.fact, NAMES)
+    numbered = peer_errors.search_message(evidence, seen.fact, INDICES)
     names = re.split(r", *", named[1]) if named else []
     indices = numbered[1].split() if numbered else []
     layers = sorted({name.rpartition(".")[0] or name for name in names})
@@ -124,7 +124,7 @@ def _from_message(evidence: Evidence, seen: ErrorMatch, every: list[ErrorMatch])
         what = more + wording.count(len(indices), "parameter")
     else:
         what = "some trainable parameters"
-    cited = peer_errors.cited(every)
+    cited = peer_errors.cited_facts(every)
     return claim(
         *seen.cites,
         *cited,

@@ -18,13 +18,13 @@ import math
 from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.timing.profile_rows import TORCH, Cost, ProfileRows, profiles_of
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.units import duration
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.probe.schema.waste import AnomalyMode
 from torchmedic.rules.rule import rule
 from torchmedic.rules.speed import _waste
+from torchmedic.rules.speed._profile_rows import TORCH, Cost, ProfileRows, profiles_of
 
 MIN_SHARE = 0.1
 MIN_SECONDS_ON, MIN_SHARE_ON = 0.2, 0.25  # less is deliberate, for a few steps

@@ -18,7 +18,7 @@ from statistics import fmean, median_low
 from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.timing.rank_traces import (
     MIN_TRACE_SECONDS,
-    Waste,
+    TraceWaste,
     common_steps,
     exposed_time,
     jobs,
@@ -67,7 +67,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield from map(_claim, sorted(found, key=lambda waste: -waste.share))
 
 
-def _exposed_waste(job: list[ProfilerTrace], among_other_jobs: bool) -> Waste | None:
+def _exposed_waste(job: list[ProfilerTrace], among_other_jobs: bool) -> TraceWaste | None:
     job = [trace for trace in job if trace.complete and not trace.gpu_unseen]
     if not job:
         return None
@@ -78,10 +78,10 @@ def _exposed_waste(job: list[ProfilerTrace], among_other_jobs: bool) -> Waste | 
     trace = min(job, key=lambda trace: trace.part("communication"))
     if usual < MIN_SHARE or seconds < MIN_TRACE_SECONDS or not trace.collectives:
         return None
-    return Waste(trace, seconds, job, job, among_other_jobs)
+    return TraceWaste(trace, seconds, job, job, among_other_jobs)
 
 
-def _claim(waste: Waste) -> Claim:
+def _claim(waste: TraceWaste) -> Claim:
     trace, slowest = waste.trace, waste.trace.collectives[0]
     listed = [
         f"`{row.name}` ({count_text(row.calls)} for {duration(row.seconds)})"

@@ -21,8 +21,12 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from torchmedic.analysis.claims import Claim, claim, place
-from torchmedic.analysis.timing.profile_rows import BACKWARD, Cost, ProfileRows, profiles_of
-from torchmedic.analysis.timing.rank_traces import MIN_TRACE_SECONDS, Waste, caller_frame, wastes
+from torchmedic.analysis.timing.rank_traces import (
+    MIN_TRACE_SECONDS,
+    TraceWaste,
+    caller_frame,
+    trace_wastes,
+)
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.traces import ProfilerTrace, Wait
@@ -30,6 +34,7 @@ from torchmedic.model.units import duration
 from torchmedic.probe.schema.waste import HostReads
 from torchmedic.rules.rule import rule
 from torchmedic.rules.speed import _waste
+from torchmedic.rules.speed._profile_rows import BACKWARD, Cost, ProfileRows, profiles_of
 from torchmedic.rules.speed._traces import count_text, in_function, median_share, sync_saving
 
 MIN_PROFILE_CALLS = 20  # the first copy pays for starting CUDA, and the profiler itself waits once
@@ -172,7 +177,7 @@ def _profile_claim(table: ProfileRows, cost: Cost, copies: bool) -> Claim:
 
 
 def _from_traces(evidence: Evidence) -> Iterator[Claim]:
-    return map(_trace_claim, wastes(evidence, _trace_cost))
+    return map(_trace_claim, trace_wastes(evidence, _trace_cost))
 
 
 def _trace_cost(trace: ProfilerTrace) -> float:
@@ -186,7 +191,7 @@ def _trace_cost(trace: ProfilerTrace) -> float:
     return saving if saving >= MIN_TRACE_SECONDS else 0.0
 
 
-def _trace_claim(waste: Waste) -> Claim:
+def _trace_claim(waste: TraceWaste) -> Claim:
     trace = waste.trace
     # The first wait after a long pass is charged for all of it, so the frequent one is at fault.
     frequent = max(trace.waits, key=lambda wait: wait.calls)
@@ -209,7 +214,7 @@ def _trace_claim(waste: Waste) -> Claim:
             f"Other waits: {wording.listed(f'`{w.name}` {_times(w)}' for w in others)}."
             if others
             else "",
-            waste.whose,
+            waste.source_sentence,
             waste.saving,
         ],
         fix=[

@@ -23,7 +23,22 @@ from statistics import fmean
 from typing import NamedTuple
 
 from torchmedic.analysis.claims import Claim, claim, place
-from torchmedic.analysis.timing.profile_rows import (
+from torchmedic.analysis.timing.rank_traces import (
+    MIN_TRACE_SECONDS,
+    TraceWaste,
+    caller_frame,
+    trace_wastes,
+)
+from torchmedic.analysis.timing.stragglers import live_lags, trace_lag
+from torchmedic.model import wording
+from torchmedic.model.evidence import Evidence
+from torchmedic.model.findings import CONFIDENCES, Confidence
+from torchmedic.model.traces import ProfilerTrace
+from torchmedic.model.units import duration
+from torchmedic.probe.schema.waste import MAX_WORKERS, DataWait, LineCost, Respawns
+from torchmedic.rules.rule import rule
+from torchmedic.rules.speed import _waste
+from torchmedic.rules.speed._profile_rows import (
     BACKWARD,
     BLOCKED,
     LOADER_NEXT,
@@ -34,16 +49,6 @@ from torchmedic.analysis.timing.profile_rows import (
     profiles_of,
     stalls,
 )
-from torchmedic.analysis.timing.rank_traces import MIN_TRACE_SECONDS, Waste, caller_frame, wastes
-from torchmedic.analysis.timing.stragglers import live_lags, trace_lag
-from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.findings import CONFIDENCES, Confidence
-from torchmedic.model.traces import ProfilerTrace
-from torchmedic.model.units import duration
-from torchmedic.probe.schema.waste import MAX_WORKERS, DataWait, LineCost, Respawns
-from torchmedic.rules.rule import rule
-from torchmedic.rules.speed import _waste
 from torchmedic.rules.speed._traces import in_function
 
 MIN_PROFILE_SHARE = 0.25
@@ -197,7 +202,7 @@ def _from_traces(evidence: Evidence) -> Iterator[Claim]:
     # On the CPU the probe knows better: it can rule out a busy machine and a worker's start.
     if any(not fact.span.on_device for fact in (*evidence.of(DataWait), *evidence.of(Respawns))):
         return
-    for waste in wastes(evidence, _trace_cost):
+    for waste in trace_wastes(evidence, _trace_cost):
         lag = trace_lag(waste.job)
         if not (lag and lag.part == "data" and len(lag.slow) >= len(waste.affected)):  # a straggler
             yield _trace_claim(waste)
@@ -211,7 +216,7 @@ def _trace_cost(trace: ProfilerTrace) -> float:
     return wait if trace.complete and unprofiled >= least else 0.0
 
 
-def _trace_claim(waste: Waste) -> Claim:
+def _trace_claim(waste: TraceWaste) -> Claim:
     trace = waste.trace
     longest = max(trace.steps, key=lambda step: step.parts["data"])
     stall = longest.parts["data"]
@@ -239,7 +244,7 @@ def _trace_claim(waste: Waste) -> Claim:
             if once
             else "",
             "The trace does not show how much of this the GPU's work hides." * trace.gpu_unseen,
-            waste.whose,
+            waste.source_sentence,
             waste.saving,
         ],
         fix=[_trace_advice(waste, fetching), CHEAPER_SAMPLES],
@@ -253,7 +258,7 @@ def _trace_claim(waste: Waste) -> Claim:
     )
 
 
-def _trace_advice(waste: Waste, fetching: float) -> str:
+def _trace_advice(waste: TraceWaste, fetching: float) -> str:
     if "_MultiProcessing" in waste.trace.loader:
         return MORE_WORKERS
     if "_SingleProcess" not in waste.trace.loader:

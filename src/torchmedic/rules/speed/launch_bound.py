@@ -20,7 +20,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.timing.rank_traces import Waste, wastes
+from torchmedic.analysis.timing.rank_traces import TraceWaste, trace_wastes
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.traces import ProfilerTrace, Step
@@ -37,7 +37,7 @@ OPTIMIZER_SHARE = 0.25  # of the launches; a fused optimizer needs a handful
 
 @rule("launch-bound", refines=("stalled",), outcome="degraded")
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from map(_claim, wastes(evidence, _cost))
+    yield from map(_claim, trace_wastes(evidence, _cost))
 
 
 def _cost(trace: ProfilerTrace) -> float:
@@ -55,7 +55,7 @@ def _cost(trace: ProfilerTrace) -> float:
     return starved if usual >= MIN_SHARE and trace.overhead <= MAX_OVERHEAD * starved else 0.0
 
 
-def _claim(waste: Waste) -> Claim:
+def _claim(waste: TraceWaste) -> Claim:
     trace, launches = waste.trace, waste.trace.launches
     commonest = [f"`{row.name}` ({count_text(row.calls)})" for row in launches.commonest]
     return claim(
@@ -67,7 +67,7 @@ def _claim(waste: Waste) -> Claim:
             f"launch them that fast. The GPU computes for {duration(trace.part('compute'))}"
             f"{waste.per_step}.",
             f"The commonest come from {wording.listed(commonest)}.",
-            waste.whose,
+            waste.source_sentence,
             f"{waste.saving} Profiling slows the host, so expect less.",
         ],
         fix=[

@@ -27,7 +27,7 @@ from statistics import fmean
 
 from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.analysis.ranks import ranks_of
-from torchmedic.analysis.timing.rank_traces import wastes
+from torchmedic.analysis.timing.rank_traces import trace_wastes
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.profiles import Recompiled
@@ -172,7 +172,7 @@ def _log_claim(repeated: list[Recompiled], errors: list[Raised]) -> Claim:
 
 
 def _from_traces(evidence: Evidence) -> Iterator[Claim]:
-    for waste in wastes(evidence, _trace_cost):
+    for waste in trace_wastes(evidence, _trace_cost):
         again = _recompiles(waste.trace)
         last = again[-1]
         function = next((each.function for each in again if each.function), None)
@@ -189,7 +189,7 @@ def _from_traces(evidence: Evidence) -> Iterator[Claim]:
                 f"torch.compile's logs call [{last.frame}/{last.earlier}]."
                 if last.earlier is not None
                 else "The trace does not say whether it is the same function each time.",
-                waste.whose,
+                waste.source_sentence,
                 waste.saving,
             ],
             fix=[

@@ -17,12 +17,12 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, claim, place
-from torchmedic.analysis.timing.profile_rows import profiles_of
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.units import duration
 from torchmedic.probe.schema.waste import Printing
 from torchmedic.rules.rule import rule
 from torchmedic.rules.speed import _waste
+from torchmedic.rules.speed._profile_rows import profiles_of
 
 MIN_SHARE = 0.05
 MIN_TENSORS = 20  # a few printed at the start or the end do not grow with the run

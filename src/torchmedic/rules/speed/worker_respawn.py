@@ -17,7 +17,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, claim, place
-from torchmedic.analysis.timing.profile_rows import (
+from torchmedic.model import wording
+from torchmedic.model.evidence import Evidence
+from torchmedic.model.profiles import Hotspot
+from torchmedic.model.units import duration
+from torchmedic.probe.schema.waste import Respawns
+from torchmedic.rules.rule import rule
+from torchmedic.rules.speed import _waste
+from torchmedic.rules.speed._profile_rows import (
     BLOCKED,
     LOADER_NEXT,
     LOADER_OPERATOR,
@@ -27,13 +34,6 @@ from torchmedic.analysis.timing.profile_rows import (
     profiles_of,
     stalls,
 )
-from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.profiles import Hotspot
-from torchmedic.model.units import duration
-from torchmedic.probe.schema.waste import Respawns
-from torchmedic.rules.rule import rule
-from torchmedic.rules.speed import _waste
 
 MIN_SHARE = 0.15
 MIN_EPOCHS = 3  # one loader for training and one for validation start twice anyway

@@ -17,5 +17,5 @@ _NAMES = {
 }
 
 
-def name_of(name: str) -> str:
+def operator_name(name: str) -> str:
     return _NAMES.get(name) or re.sub(r"^_foreach_|^native_|^_+|_+$", "", name)

@@ -10,7 +10,7 @@ from msgspec import Struct
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Quote
 from torchmedic.model.profiles import Hotspot, ProfileTable
-from torchmedic.model.units import duration as duration
+from torchmedic.model.units import duration
 from torchmedic.probe.schema.base import Frame
 
 MIN_PROFILE_SECONDS = 0.05  # seconds; shares of less than this are noise
