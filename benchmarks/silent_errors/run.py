@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from torchmedic.diagnosis.judge import judge
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.record import PROBE_FOLDER
+from torchmedic.model.run_folder import PROBE_FOLDER
 from torchmedic.model.settings import Settings
 from torchmedic.sources.run_folder.fact_files import read_fact_files
 from torchmedic.supervisor.environment import with_probe

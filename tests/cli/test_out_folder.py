@@ -9,7 +9,7 @@ import pytest
 import jobs
 import torchmedic
 from torchmedic import cli
-from torchmedic.supervisor import outputs
+from torchmedic.supervisor import output_files
 
 STORED = Path(__file__).parent.parent / "fixtures" / "format-1" / "nan"
 JOB = ["touch", "started"]
@@ -44,7 +44,7 @@ def test_a_link_is_the_users_wherever_it_leads(target):
 
 
 def test_a_stored_report_may_be_replaced():
-    assert outputs.is_free(STORED / "report.json")
+    assert output_files.is_free(STORED / "report.json")
 
 
 def test_a_report_that_the_job_writes_meanwhile_is_kept():
@@ -66,13 +66,13 @@ def test_an_earlier_report_is_kept_and_does_not_pass_for_that_of_a_killed_run():
 def test_a_repro_is_replaced_until_the_user_edits_it():
     for made in ("first", "second"):
         Path(made).mkdir()
-        for name in outputs.REPROS:
+        for name in output_files.REPROS:
             Path(made, name).write_text(f"# {made}\n")
-        assert outputs.hand_out_repro(Path(made), Path()) == Path("repro.py")
+        assert output_files.publish_repro(Path(made), Path()) == Path("repro.py")
         assert Path("repro.pt").read_text() == f"# {made}\n"
     edited = "print(data)\n" + Path("repro.py").read_text()
     Path("repro.py").write_text(edited)
-    assert outputs.hand_out_repro(Path("first"), Path()) == Path("first/repro.py")
+    assert output_files.publish_repro(Path("first"), Path()) == Path("first/repro.py")
     assert (Path("repro.py").read_text(), Path("repro.pt").read_text()) == (edited, "# second\n")
 
 
@@ -81,8 +81,8 @@ def test_a_trace_is_replaced_only_while_its_record_has_it():
     for trace in traces:
         trace.parent.mkdir(parents=True)
         trace.write_text(str(trace))
-        assert outputs.hand_out_traces(Path(), {"trace.json.gz": trace}) == ("trace.json.gz",)
+        assert output_files.publish_traces(Path(), {"trace.json.gz": trace}) == ("trace.json.gz",)
     assert [trace.read_text() for trace in traces] == list(map(str, traces))
     traces[1].unlink()
-    assert outputs.hand_out_traces(Path(), {"trace.json.gz": traces[0]}) == (str(traces[0]),)
+    assert output_files.publish_traces(Path(), {"trace.json.gz": traces[0]}) == (str(traces[0]),)
     assert Path("trace.json.gz").read_text() == str(traces[1])

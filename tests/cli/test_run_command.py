@@ -108,7 +108,7 @@ def test_the_folder_is_private_and_keeps_no_secret(monkeypatch):
     assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o700, 0o600}
     assert not any(b"hf_secret" in path.read_bytes() for path in paths if path.is_file())
     launch = json.loads(Path(".torchmedic/run-1/record-1/run.json").read_text())
-    assert (launch["format"], launch["environment"]["NCCL_DEBUG"]) == (1, "WARN")
+    assert (launch["format"], launch["environment"]["NCCL_DEBUG"]) == (2, "WARN")
 
 
 def test_old_runs_stay():

@@ -14,7 +14,7 @@ from torchmedic.model.settings import Settings
 from torchmedic.probe.schema.base import Frame, Origin
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.reports import terminal
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 STORED = Path(__file__).parents[1] / "fixtures/format-1"
 

@@ -47,7 +47,7 @@ TIMED = """
         sys.exit(3)
     seconds = 1.0 if "no_anomaly" in plan["patch"] else 2.9
     run = {"steps": 10, "seconds": seconds, "last_step": 13, "weights": "abc"}
-    json.dump(run, open(os.environ["TORCHMEDIC_PROBE_FOLDER"] + "/host-1.lap", "w"))
+    json.dump(run, open(os.environ["TORCHMEDIC_PROBE_FOLDER"] + "/host-1.timed_run", "w"))
 """
 
 
@@ -63,7 +63,9 @@ def test_the_fixes_take_effect_and_leave_the_weights_alone():
         assert trial_of(JOB).run(place, plan).status == 0
         output = (place.record / "output.0.log").read_text()
         epochs = [line.partition("epoch ")[2].split() for line in output.splitlines()]
-        return decoded(next(place.record.glob("probe/*.lap")), TimedRun), [e for e in epochs if e]
+        return decoded(next(place.record.glob("probe/*.timed_run")), TimedRun), [
+            e for e in epochs if e
+        ]
 
     unchanged, before = run({})
     changed, after = run({"no_anomaly": 1, "no_printing": 1, "persistent": 1, "workers": 2})

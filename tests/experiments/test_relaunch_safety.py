@@ -10,7 +10,7 @@ import pytest
 import jobs
 from torchmedic.api.checking import CheckOptions, check
 from torchmedic.experiments import launching, relaunch, sandbox
-from torchmedic.model.record import Launch
+from torchmedic.model.run_folder import Launch
 from torchmedic.model.user import User
 
 # It tells a server of its start, and meets a bad label.

@@ -15,7 +15,7 @@ from torchmedic import api
 from torchmedic.experiments.consent import trusted_launch
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis, Finding, Place
-from torchmedic.model.record import Secrets
+from torchmedic.model.run_folder import Secrets
 from torchmedic.model.user import User
 from torchmedic.probe.core.credentials import fingerprint, secrets_in
 from torchmedic.probe.schema.base import Frame, Origin

@@ -143,7 +143,7 @@ def test_a_leak_shows_its_growth_and_its_holder():
         used=900 * MIB,
         history=((0, 300 * MIB), (50, 600 * MIB), (100, 900 * MIB)),
         room=MemoryLimit(free=MIB, limit=1024 * MIB, kind="cgroup"),
-        census=MemoryBreakdown(
+        breakdown=MemoryBreakdown(
             parameters=100 * MIB, variables=(Variable(name="losses", bytes=300 * MIB),)
         ),
     )
@@ -158,7 +158,9 @@ def test_a_straggler_is_set_beside_the_other_ranks():
     def pace(rank):
         working = 9.0 if rank == 5 else 2.0
         spent = TimingWindow(steps=10, seconds=10, working=working, loading=0, waiting=10 - working)
-        return RankTiming(world=64, looks=100, stretches=(spent,), origin=Origin(ranks=(rank,)))
+        return RankTiming(
+            world=64, stack_samples=100, windows=(spent,), origin=Origin(ranks=(rank,))
+        )
 
     text = shown(map(pace, range(64)), finding(code="straggler", ranks=(5,))).text
     assert "rank 5 1.00 s ranks 0-4, 6-63 1.00 s" in text

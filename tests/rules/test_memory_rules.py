@@ -40,7 +40,7 @@ def growth(**fields):
         step_items=1,
         step_seconds=2,
         epochs="more",
-        adder=LINE,
+        adding_line=LINE,
     )
     return replace(usual, **fields)
 
@@ -49,7 +49,7 @@ def on_gpu(*variables):
     breakdown = MemoryBreakdown(
         at_failure=True, parameters=GIB, optimizer=2 * GIB, variables=variables
     )
-    return MemoryUse(device="cuda:0", used=15 * GIB, census=breakdown)
+    return MemoryUse(device="cuda:0", used=15 * GIB, breakdown=breakdown)
 
 
 def in_cgroup(free, **fields):

@@ -30,13 +30,15 @@ def findings(*facts):
 def bad_labels(*samples, **details):
     seen = FieldStats(samples=100, low=0, high=9, distinct=4, bad_samples=len(samples))
     violation = OutOfRange(kind="label", operand=Value(name="y"), limit=3, values=(9,), seen=seen)
-    context = ErrorContext(breach=violation, batch=Batch(loader=LOADER, number=0), guilty=samples)
-    return BadSampleGroup(kind="label", scene=context, samples=len(samples), **details)
+    context = ErrorContext(
+        out_of_range=violation, batch=Batch(loader=LOADER, number=0), bad_samples=samples
+    )
+    return BadSampleGroup(kind="label", context=context, samples=len(samples), **details)
 
 
 def scanned(rank, *groups, **details):
     usual = {"loader": LOADER, "read": 100, "total": 100, "ending": "whole", "tested": ("label",)}
-    return ScannedLoader(origin=Origin(ranks=(rank,)), flaws=groups, **usual | details)
+    return ScannedLoader(origin=Origin(ranks=(rank,)), bad_groups=groups, **usual | details)
 
 
 def test_ranks_with_the_same_data_count_a_bad_sample_once():
@@ -62,7 +64,10 @@ def test_a_limit_from_another_loader_is_never_an_error():
         ([ScannedLoader(ending="whole")], "no data: the job made no DataLoader"),
         ([scanned(0, parts=2), scanned(1, parts=2)], "all 200 samples on 2 ranks. Tested"),
         ([scanned(0, parts=2)], "all 100 samples on this node"),
-        ([scanned(0, stands_in=True), scanned(1, stands_in=True)], "all 100 samples. Tested"),
+        (
+            [scanned(0, read_all_parts=True), scanned(1, read_all_parts=True)],
+            "all 100 samples. Tested",
+        ),
         ([scanned(0, read=40, ending="budget")], "40 of 100 samples; the time ran out"),
         ([scanned(0, tested=())], "No limit of the model could be traced"),
     ],

@@ -29,7 +29,7 @@ def timing(rank, working=0.1, loading=0.0, queued=0.0, on_device=False, slow_win
     windows = (own,) * slow_windows + (usual,) * (9 - slow_windows)
     origin = Origin(ranks=(rank,))
     return RankTiming(
-        world=1000, looks=stacks, on_device=on_device, stretches=windows, origin=origin
+        world=1000, stack_samples=stacks, on_device=on_device, windows=windows, origin=origin
     )
 
 

@@ -18,7 +18,7 @@ LINES = (waste.LineCost(frame=LINE, seconds=1.0, calls=100, name=".item()"),)
 
 
 def span(seconds, steps=100, **more):
-    given = {"batches": steps, "looks": 200, "ran": seconds, "cores": 8, **more}
+    given = {"batches": steps, "stack_samples": 200, "ran": seconds, "cores": 8, **more}
     return waste.TrainingSpan(seconds=seconds, steps=steps, **given)
 
 
@@ -109,7 +109,9 @@ def test_advice_fits_the_loader():
     assert "More workers would not help" in findings_of(full)[0].fix
 
 
-ANOMALY = waste.AnomalyMode(span=span(100, looks=900), seconds=30, on_seconds=100, switched=LINE)
+ANOMALY = waste.AnomalyMode(
+    span=span(100, stack_samples=900), seconds=30, on_seconds=100, switched=LINE
+)
 
 
 def test_anomaly_mode_that_costs_little_is_a_note_except_on_a_device():

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchmedic.model.profiled import Label
-from torchmedic.model.usage import CATEGORIES, Site, Spent, Time
+from torchmedic.probe.schema.profile import CATEGORIES, SourceLine, Time, TimeSpent
 from torchmedic.sources.allocations import FREE, UNKNOWN, replay
 from torchmedic.sources.run_folder.profiled import with_gpu_figures
 
@@ -44,7 +44,7 @@ def test_thinning_keeps_every_steps_peak():
 
 
 def test_the_largest_are_grouped_by_module_and_line():
-    site = Site(file="train.py", line=3)
+    site = SourceLine(file="train.py", line=3)
     labels = [Label("activations", name, "block", site) for name in ("aten::relu", "aten::mm")]
     events = [(0, 1, 10, labels[0]), (1, 2, 30, labels[1]), (2, 3, 35, UNKNOWN)]
     first, second = replay(events).memory.largest
@@ -53,8 +53,8 @@ def test_the_largest_are_grouped_by_module_and_line():
 
 
 def test_a_gpu_is_not_called_idle_for_the_time_that_recording_took():
-    timed = Time(step_seconds=0.1, shares={}, modules=(Spent(seconds=0.1, name="body.fc_1"),))
-    kernel = Spent(seconds=0.06, name="gemm", module="Net.body.body_fc_1")
+    timed = Time(step_seconds=0.1, shares={}, modules=(TimeSpent(seconds=0.1, name="body.fc_1"),))
+    kernel = TimeSpent(seconds=0.06, name="gemm", module="Net.body.body_fc_1")
     gpu = {"idle": 0.6, "compute": 0.3, "non_compute": 0.1, "overlap": 0.5}
     merged = with_gpu_figures(timed, Time(step_seconds=0.2, shares={}, gpu=gpu, kernels=(kernel,)))
     assert merged.step_seconds == 0.1

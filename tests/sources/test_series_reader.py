@@ -38,7 +38,7 @@ def test_the_step_where_a_loss_turned_is_found(layout, prefix, finite, broken):
     [found] = series_in(logged(layout, finite + broken, prefix))
     assert found.onset.step == 10 * (len(finite) + 1)
     assert [reading.value for reading in found.earlier] == finite[-series.EARLIER_READINGS :]
-    assert (found.spell, found.recovered) == (len(broken), False)
+    assert (found.streak, found.recovered) == (len(broken), False)
 
 
 @given(layouts, finite, broken, finite)
@@ -55,7 +55,7 @@ def test_a_finite_loss_is_no_fact(layout, prefix, finite):
 def test_ranks_that_repeat_a_step_count_once():
     lines = logged(LAYOUTS[0], ["0.5", "nan", "nan"])
     [found] = series_in(f"[rank{rank}]: {line}" for line in lines for rank in range(4))
-    assert found.spell == 2
+    assert found.streak == 2
 
 
 def test_a_recovery_is_seen_after_a_long_streak():

@@ -62,6 +62,6 @@ def test_a_type_alone_is_no_error(text):
 
 
 @pytest.mark.parametrize(("ending", "outlived"), [("", True), ("no luck\n", False)])
-def test_a_line_is_outlived_only_if_steps_follow_its_last_appearance(ending, outlived):
+def test_a_line_is_outlived_only_if_steps_follow_its_last_appearance(ending, steps_follow):
     (line,) = read(f"no luck\n{STEPS}{ending}", anchors=("no luck",)).of(Line)
-    assert line.outlived is outlived
+    assert line.steps_follow is steps_follow

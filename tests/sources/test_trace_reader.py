@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from torchmedic import api
 from torchmedic.model.errors import TorchmedicError
-from torchmedic.model.usage import Timing
+from torchmedic.probe.schema.profile import Timing
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.trace import read_trace, stream
 from torchmedic.sources.trace.spans import SpanUnion

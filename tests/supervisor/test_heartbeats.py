@@ -12,7 +12,9 @@ from torchmedic.supervisor.stalls.heartbeats import SLOW_INTERVAL, Heartbeats
 def read(*idle_seconds, hang_after=60, **group):
     for rank, idle in enumerate(idle_seconds):
         heartbeat = {"beats": 1, "moves": 1, "events": 1, "idle": idle, "rank": rank, "size": 2}
-        Path(f"node-{rank + 1}.{probe.PULSE}").write_text(json.dumps({**heartbeat, **group}))
+        Path(f"node-{rank + 1}.{probe.HEARTBEAT_FILE}").write_text(
+            json.dumps({**heartbeat, **group})
+        )
     heartbeats = Heartbeats(Path(), hang_after)
     heartbeats.read()
     return heartbeats
@@ -33,7 +35,7 @@ def test_readings_are_rare_while_every_rank_moves():
     ],
 )
 def test_otherwise_they_keep_up_with_the_heartbeats(idle, settings):
-    assert read(*idle, **settings).interval() == probe.TICK_SECONDS
+    assert read(*idle, **settings).interval() == probe.HEARTBEAT_SECONDS
 
 
 def test_one_rank_is_overdue_by_itself_and_other_processes_only_together():

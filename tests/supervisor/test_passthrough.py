@@ -67,11 +67,11 @@ class Terminal:
 
 def test_input_and_both_outputs_pass_byte_for_byte():
     data = bytes(range(256)) * 4000
-    echo = (
+    late_error = (
         "import sys; d = sys.stdin.buffer.read(); sys.stdout.buffer.write(d);"
         " sys.stderr.write('e\\n')"
     )
-    done = subprocess.run([*RUN, "python", "-c", echo], input=data, capture_output=True)
+    done = subprocess.run([*RUN, "python", "-c", late_error], input=data, capture_output=True)
     assert done.stdout == data
     assert done.stderr.startswith(b"e\ntorchmedic: no fault found")
     assert done.stderr.count(b"\n") == 2

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import jobs
-from torchmedic.supervisor import tasks
+from torchmedic.supervisor import slurm_tasks
 from torchmedic.supervisor.mirror import Mirror
 
 pytestmark = pytest.mark.warm
@@ -151,7 +151,7 @@ def test_each_step_of_a_job_gets_a_record_and_a_single_line():
     ids=["batch script", "interactive shell", "one task"],
 )
 def test_a_lone_supervisor_in_an_allocation_is_no_task(variables):
-    assert tasks.slurm_ids({"SLURM_JOB_ID": "1", "SLURM_PROCID": "0", **variables}) is None
+    assert slurm_tasks.slurm_ids({"SLURM_JOB_ID": "1", "SLURM_PROCID": "0", **variables}) is None
 
 
 def test_between_full_copies_a_task_copies_only_urgent_files():
@@ -161,7 +161,7 @@ def test_between_full_copies_a_task_copies_only_urgent_files():
     mirror = Mirror(own.parent, shared.parent, interval=3600, phase=0)
     for step in range(3):
         (own / "a-1.progress").write_text(str(step) * (step + 1))
-        (own / "a-2.trail").write_text(str(step))
+        (own / "a-2.scratch").write_text(str(step))
         mirror(0)
     (own / "a-1.error.json").write_text("{}")
     mirror(0)

@@ -2,11 +2,12 @@
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Consequence, Diagnosis, Finding, Place, Proof, Quote
-from torchmedic.model.usage import Held, Memory, MemoryTimeline, Site, Spent, Time, Timing
+from torchmedic.model.usage import Memory, MemoryGroup, MemoryTimeline
 from torchmedic.probe.schema.base import Frame, Origin
 from torchmedic.probe.schema.curves import Curve, Point
 from torchmedic.probe.schema.numerics import NonFinite
 from torchmedic.probe.schema.positions import CollectiveCall, Position, ProcessGroup
+from torchmedic.probe.schema.profile import SourceLine, Time, TimeSpent, Timing
 
 MIB = 2**20
 HOSTILE = (
@@ -21,7 +22,7 @@ def finding(text="the title", code="non-finite", **fields):
 
 
 def time_of(text="encoder", rank=None, data=0.4):
-    sites = [Site(file=f"{text}.py", line=line, code=text) for line in range(1, 60)]
+    sites = [SourceLine(file=f"{text}.py", line=line, code=text) for line in range(1, 60)]
     return Time(
         step_seconds=0.2,
         shares={"data": data, "forward": 0.9 - data, text: 0.1},
@@ -30,10 +31,10 @@ def time_of(text="encoder", rank=None, data=0.4):
         device=text,
         gpu={"idle": 0.3, "compute": 0.6, "non_compute": 0.1, "overlap": 0.25},
         lines=tuple(
-            Spent(seconds=0.04 / site.line, name=text, stack=(sites[0], site)) for site in sites
+            TimeSpent(seconds=0.04 / site.line, name=text, stack=(sites[0], site)) for site in sites
         ),
-        modules=tuple(Spent(seconds=0.05 / n, name=f"{text}.{n}") for n in range(1, 60)),
-        kernels=tuple(Spent(seconds=0.05 / n, name=text, operator=text) for n in range(1, 60)),
+        modules=tuple(TimeSpent(seconds=0.05 / n, name=f"{text}.{n}") for n in range(1, 60)),
+        kernels=tuple(TimeSpent(seconds=0.05 / n, name=text, operator=text) for n in range(1, 60)),
     )
 
 
@@ -55,12 +56,13 @@ def everything(text):
         consequences=(Consequence(code="stalled", title=text, location=place),),
         proof=proof,
     )
-    time, site = time_of(text), Site(file=text, line=1, code=text)
+    time, site = time_of(text), SourceLine(file=text, line=1, code=text)
     memory = Memory(
         peak_bytes=30 * MIB,
         at_peak={"parameters": 10 * MIB, text: 20 * MIB},
         device=text,
-        largest=(Held(bytes=20 * MIB, category=text, name=text, module=text, site=site),) * 20,
+        largest=(MemoryGroup(bytes=20 * MIB, category=text, name=text, module=text, site=site),)
+        * 20,
         reserved_bytes=40 * MIB,
         allocated_bytes=10 * MIB,
     )

@@ -29,8 +29,8 @@ class BadSamples(NamedTuple):
     ranks: tuple[int, ...]  # those at fault, where each has data of its own
 
     @property
-    def scene(self) -> ErrorContext:
-        return self.group.scene
+    def context(self) -> ErrorContext:
+        return self.group.context
 
     @property
     def read(self) -> int:
@@ -46,14 +46,14 @@ class BadSamples(NamedTuple):
 
     def subject(self, verb: str, plural: str) -> str:
         """Start a sentence with the samples: "sample 7 of Pets has", "12 samples of Pets have"."""
-        ids, number = self.scene.guilty, self.group.samples
+        ids, number = self.context.bad_samples, self.group.samples
         if self.is_every_sample:
             return f"every sample{' read' * (not self.is_whole)}{self.of_dataset} {verb}"
         if not number:
             batches = wording.count(self.group.batches, "batch", "batches")
             return f"{batches}{self.of_dataset} {verb if self.group.batches == 1 else plural}"
         if number == 1:
-            return f"{error_context.sample_names(self.scene, ids)} {verb}"
+            return f"{error_context.sample_names(self.context, ids)} {verb}"
         return f"{number:,} samples{self.of_dataset} {plural}"
 
     @property
@@ -67,7 +67,7 @@ class BadSamples(NamedTuple):
 
     def extent(self) -> str:
         """Say which samples are bad, and among how many."""
-        ids, number = self.scene.guilty, self.group.samples
+        ids, number = self.context.bad_samples, self.group.samples
         among = f"the {self.read:,} samples{'' if self.is_whole else ' read'}"
         if self.is_every_sample or not number:
             return ""
@@ -121,9 +121,9 @@ def scan_claims(
 
 def _is_other_failure(bad: BadSamples, crash: Claim) -> bool:
     """Whether the job failed in the same way, but on other samples than the scan found."""
-    if bad.group.struck or bad.group.kind == "lone" or bad.group.error:
+    if bad.group.met_in_training or bad.group.kind == "lone" or bad.group.error:
         return False
-    return not set(crash.finding.samples) & set(bad.scene.guilty)
+    return not set(crash.finding.samples) & set(bad.context.bad_samples)
 
 
 def _certainty(
@@ -148,10 +148,12 @@ def _claim(
     (bad, description), others = every[0], every[1:]
     group = bad.group
     severity, confidence = _certainty(bad, description, bool(failures))
-    loader = bad.scene.batch.loader if bad.scene.batch else None
+    loader = bad.context.batch.loader if bad.context.batch else None
     untrained = bool(loader and not any(fact.trained for fact in bad.facts) and not failures)
     alike = (each for each, text in every if text.blames_samples and _same_dataset(each, bad))
-    samples = {sample for each in alike if not each.is_every_sample for sample in each.scene.guilty}
+    samples = {
+        sample for each in alike if not each.is_every_sample for sample in each.context.bad_samples
+    }
     return claim(
         *failures,
         *found,
@@ -199,14 +201,14 @@ def _caveat(group: BadSampleGroup) -> str:
 
 
 def _also(bad: BadSamples, description: Description, lead: BadSamples) -> str:
-    ids = bad.scene.guilty
+    ids = bad.context.bad_samples
     lists = description.blames_samples and len(ids) > 1 and not bad.is_every_sample
     samples = f" (samples {wording.listed(ids)})" if lists else ""
     return f"Also{_in_loader(bad, lead)}: {description.title}{samples}."
 
 
 def _in_loader(bad: BadSamples, lead: BadSamples) -> str:
-    built = bad.scene.batch.loader.built if bad.scene.batch else None
+    built = bad.context.batch.loader.built if bad.context.batch else None
     if bad.facts is not lead.facts and built:
         return f", in the loader of line {built.line}"
     return f", on {wording.ranks(bad.ranks)}" if bad.ranks != lead.ranks and bad.ranks else ""
@@ -227,15 +229,18 @@ def scan_results(evidence: Evidence, kinds: tuple[str, ...]) -> Iterator[BadSamp
     for scans in by_loader(evidence.of(ScannedLoader)):
         alike: dict[tuple[object, ...], list[tuple[BadSampleGroup, Origin]]] = {}
         for fact in scans:
-            for group in (group for group in fact.flaws if group.kind in kinds):
+            for group in (group for group in fact.bad_groups if group.kind in kinds):
                 error = group.error and (group.error.type, group.error.own_frame)
-                limit = group.scene.breach and group.scene.breach.limit
+                limit = group.context.out_of_range and group.context.out_of_range.limit
                 key = group.kind, group.site, group.field, dataset_of(group), error, limit
                 alike.setdefault(key, []).append((group, fact.origin))
         for found in alike.values():
             if scans[0].parts > 1 or len(scans) == 1:
                 yield _merged([group for group, _ in found], scans, ())
-            elif len(found) == len(scans) and len({group.scene.guilty for group, _ in found}) == 1:
+            elif (
+                len(found) == len(scans)
+                and len({group.context.bad_samples for group, _ in found}) == 1
+            ):
                 yield _merged([found[0][0]], scans[:1], ())  # every rank has the same data
             else:
                 for group, origin in found:
@@ -247,19 +252,19 @@ def _merged(
     groups: list[BadSampleGroup], facts: list[ScannedLoader], ranks: tuple[int, ...]
 ) -> BadSamples:
     first = groups[0]
-    ids = in_order({sample for group in groups for sample in group.scene.guilty})
-    unlisted = sum(group.samples - len(group.scene.guilty) for group in groups)
+    ids = in_order({sample for group in groups for sample in group.context.bad_samples})
+    unlisted = sum(group.samples - len(group.context.bad_samples) for group in groups)
     merged = replace(
         first,
         samples=len(ids) + unlisted,
         batches=sum(group.batches for group in groups),
-        struck=any(group.struck for group in groups),
-        scene=replace(first.scene, guilty=ids),
+        met_in_training=any(group.met_in_training for group in groups),
+        context=replace(first.context, bad_samples=ids),
     )
     bad = BadSamples(merged, facts, ranks)
-    if violations := [group.scene.breach for group in groups if group.scene.breach]:
-        context = replace(merged.scene, breach=_merged_violation(violations, bad))
-        bad = bad._replace(group=replace(merged, scene=context))
+    if violations := [group.context.out_of_range for group in groups if group.context.out_of_range]:
+        context = replace(merged.context, out_of_range=_merged_violation(violations, bad))
+        bad = bad._replace(group=replace(merged, context=context))
     return bad
 
 

@@ -15,8 +15,8 @@ from torchmedic.probe.schema.errors import Raised
 CONTAINERS = ("list", "tuple", "dataset", "Tensor", "ndarray")  # their names say nothing
 
 
-def scene_of(error: ErrorMatch) -> ErrorContext:
-    context = error.fact.scene if isinstance(error.fact, Raised) else None
+def context_of(error: ErrorMatch) -> ErrorContext:
+    context = error.fact.context if isinstance(error.fact, Raised) else None
     return context or ErrorContext()
 
 
@@ -26,7 +26,7 @@ def frames_of(error: ErrorMatch) -> tuple[Frame, ...]:
 
 def in_range_note(error: ErrorMatch) -> tuple[str, str]:
     """After a device error, say that the recent batches were in range, and what to run next."""
-    checked = next((link.scene.checked for link in error.links if link.scene), None)
+    checked = next((link.context.checked for link in error.links if link.context), None)
     if checked is None:
         return "", ""
     fields = wording.listed((f"`{name}`" for name in checked.fields), 3)
@@ -38,14 +38,14 @@ def in_range_note(error: ErrorMatch) -> tuple[str, str]:
     )
 
 
-def innermost(context: ErrorContext) -> Layer | None:
+def innermost_layer(context: ErrorContext) -> Layer | None:
     """Return the module that was being called."""
     return context.layers[-1] if context.layers else None
 
 
 def torch_layer(context: ErrorContext) -> Layer | None:
     """Return the module that was being called, if it is a layer with recorded arguments."""
-    layer = innermost(context)
+    layer = innermost_layer(context)
     return layer if layer and layer.arguments else None
 
 
@@ -55,7 +55,7 @@ def name_of(layer: Layer) -> str:
     return f"`{layer.path}`" if layer.path else f"the {layer.kind}"
 
 
-def built(layer: Layer | None, label: str) -> Place | None:
+def construction_place(layer: Layer | None, label: str) -> Place | None:
     """Return the line that built a layer, labelled with the layer's name and then `label`."""
     return place(layer.built, f"{name_of(layer)} {label}") if layer else None
 
@@ -85,7 +85,7 @@ def operands(error: ErrorMatch) -> tuple[Value, ...]:
     return next((frame.values for frame in (*frames[-1:], *own[-1:]) if frame.values), ())
 
 
-def described(values: tuple[Value, ...], aspect: str) -> str:
+def describe_values(values: tuple[Value, ...], aspect: str) -> str:
     """Describe the "shape", "dtype" or "device" of each: "Here `x` is [8, 3] and `y` is [8]"."""
     words = [
         f"`{value.name}` is "
@@ -103,8 +103,8 @@ def sample_names(context: ErrorContext, samples: tuple[SampleId, ...]) -> str:
     """Name samples, as in "sample 518 of Pets" or "the sample at position 3 of Stream"."""
     loader = context.batch.loader if context.batch else None
     many = "s" * (len(samples) > 1)
-    if context.breach and context.breach.table:
-        return f"row{many} {wording.listed(samples)} of `{context.breach.table}`"
+    if context.out_of_range and context.out_of_range.table:
+        return f"row{many} {wording.listed(samples)} of `{context.out_of_range.table}`"
     of = f" of {loader.dataset}" if loader and loader.dataset not in CONTAINERS else ""
     if loader and loader.iterable and all(isinstance(sample, int) for sample in samples):
         return f"the sample{many} at position{many} {wording.listed(samples)}{of}"

@@ -179,7 +179,7 @@ def _lines_to_search(evidence: Evidence) -> tuple[list[Line], str]:
 
 def _outlived(line: Raised | Line) -> bool:
     """Say whether training went on after a line. A job cannot catch a scheduler's error."""
-    return isinstance(line, Line) and line.outlived and not re.search(SCHEDULERS, line.text)
+    return isinstance(line, Line) and line.steps_follow and not re.search(SCHEDULERS, line.text)
 
 
 def _has_happened(error: ErrorMatch) -> bool:

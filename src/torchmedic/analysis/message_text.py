@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 
-def found(pattern: str, text: str) -> str:
+def first_group(pattern: str, text: str) -> str:
     """Return the first group of the pattern that matched, or an empty string."""
     match = re.search(pattern, text)
     return next(filter(None, match.groups()), "") if match else ""
@@ -19,6 +19,6 @@ def sentence(phrase: str) -> str:
     return phrase and f"{phrase[0].upper()}{phrase[1:]}."
 
 
-def continuing(words: str) -> str:
+def lower_first(words: str) -> str:
     """Lower the first letter, so that a sentence can follow a colon or an "or"."""
     return words[:1].lower() + words[1:]

@@ -59,7 +59,7 @@ def scheduler_stops(evidence: Evidence) -> list[Line]:
     return all_lines(evidence, f"{SLURM_STOP}|{WALLTIME}|{EVICTED}")
 
 
-def is_lone(evidence: Evidence, ended: Exit) -> bool:
+def ended_whole_job(evidence: Evidence, ended: Exit) -> bool:
     """Say whether this is the end of the whole job, not of one rank among others."""
     return not is_rank_exit(ended) and not _has_a_failed_rank(evidence)
 

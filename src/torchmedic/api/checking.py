@@ -12,11 +12,11 @@ from torchmedic.api.hangs import Hangs
 from torchmedic.api.reporting import save_reports
 from torchmedic.api.trials import TrialOptions, prepare
 from torchmedic.diagnosis.judge import judge, read_options
-from torchmedic.experiments.launching import EAGER, obstruction_in
+from torchmedic.experiments.launching import EAGER, sandbox_failure_in
 from torchmedic.model import units, wording
 from torchmedic.model.findings import Diagnosis
 from torchmedic.model.preflight import Scan, scan_of
-from torchmedic.model.record import PROBE_FOLDER
+from torchmedic.model.run_folder import PROBE_FOLDER
 from torchmedic.model.user import User
 from torchmedic.probe.schema.preflight import ScannedLoader
 from torchmedic.sources.run_folder import read_record
@@ -59,7 +59,7 @@ def check(
     user.tell(f"starting the job for {wording.count(options.steps, 'step')}")
     end = trial.run(place, plan, [monitor], {**EAGER, probe.WATCH_STALLS: "1"})
     hangs.finish(end)
-    unfinished = obstruction_in(place.record) or monitor.timed_out
+    unfinished = sandbox_failure_in(place.record) or monitor.timed_out
     if not (unfinished or end.status or monitor.has_scanned()):
         unfinished = NO_TRAINING
     if unfinished:

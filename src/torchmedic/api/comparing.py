@@ -13,7 +13,7 @@ from torchmedic.probe.core.scheduler import Backoff
 INTERVALS = Backoff(10.0, growth=2.0, longest=300.0)  # each is twice the one before
 
 
-class Comparison:
+class RankComparison:
     """A monitor that polls, since no rank can notify it: each knows only its own figures."""
 
     def __init__(self, record: Path, settings: Settings, report: Callable[[Finding], None]) -> None:

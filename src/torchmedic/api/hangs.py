@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchmedic.model.record import End
+from torchmedic.model.run_folder import End
 from torchmedic.model.settings import Settings
 from torchmedic.model.user import User
 
 if TYPE_CHECKING:
     from torchmedic.probe.schema.positions import Position
-    from torchmedic.supervisor.stalls.monitor import Stalls
+    from torchmedic.supervisor.stalls.monitor import StallMonitor
 
 DEADLOCKS = ("collective-mismatch", "rank-left-early")
 
@@ -29,7 +29,7 @@ class Hangs:
         self._stop = stop
         self._settings = settings
         self._user = user
-        self._stalls: Stalls | None = None
+        self._stalls: StallMonitor | None = None
         self._reported: set[tuple[object, ...]] = set()
         self._logged: dict[int, Position] = {}
 
@@ -53,12 +53,12 @@ class Hangs:
         if is_new or any(position.activity == "aborted" for position in positions):
             self._log(positions)
 
-    def _monitor(self) -> Stalls:
+    def _monitor(self) -> StallMonitor:
         if self._stalls is None:
-            from torchmedic.supervisor.stalls.monitor import Stalls
+            from torchmedic.supervisor.stalls.monitor import StallMonitor
 
             own = self._settings.own_packages
-            self._stalls = Stalls(self._record, self._hang_after, own, self._judge)
+            self._stalls = StallMonitor(self._record, self._hang_after, own, self._judge)
         return self._stalls
 
     def _judge(self) -> str:

@@ -11,12 +11,12 @@ from torchmedic.api.hangs import Hangs
 from torchmedic.api.reporting import save_reports
 from torchmedic.api.trials import TrialOptions, prepare
 from torchmedic.diagnosis.judge import judge, read_options
-from torchmedic.experiments.launching import obstruction_in
+from torchmedic.experiments.launching import sandbox_failure_in
 from torchmedic.experiments.proving import prove
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
 from torchmedic.model.profiled import TRACE_FILE
-from torchmedic.model.record import PROBE_FOLDER
+from torchmedic.model.run_folder import PROBE_FOLDER
 from torchmedic.model.settings import HANG_AFTER
 from torchmedic.model.user import User
 from torchmedic.probe.schema.profile import LAST_STAGE, STAGE
@@ -24,7 +24,7 @@ from torchmedic.sources.run_folder import read_record
 from torchmedic.sources.run_folder.files import decoded
 from torchmedic.sources.run_folder.profiled import profiles
 from torchmedic.supervisor.folder import RunFolder
-from torchmedic.supervisor.outputs import RANK_TRACE_FILE, hand_out_traces
+from torchmedic.supervisor.output_files import RANK_TRACE_FILE, publish_traces
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,7 @@ def profile(command: Sequence[str], options: ProfileOptions, user: User) -> Prof
     evidence = read_record(place.record, read_options(settings), end)
     diagnosis, traces = judge(evidence, settings), _hand_out_traces(place)
     report = save_reports(place.path, diagnosis, evidence, place.record, user)
-    if obstruction_in(place.record):
+    if sandbox_failure_in(place.record):
         return Profiled(diagnosis, report, conclusive=False)
     if options.prove:
         proofs = prove(trial, place, diagnosis, options.steps, user)
@@ -87,4 +87,4 @@ def _hand_out_traces(place: RunFolder) -> tuple[str, ...]:
     found = [(each.rank, trace) for each, trace in profiles(place.record) if trace]
     names = {TRACE_FILE: found[0][1]} if found else {}
     names |= {RANK_TRACE_FILE.format(rank): trace for rank, trace in found if len(found) > 1}
-    return hand_out_traces(place.path, names)
+    return publish_traces(place.path, names)

@@ -29,14 +29,14 @@ def replay(
 ) -> tuple[Diagnosis, str | None]:
     """Return the diagnosis, and where its report was saved."""
     from torchmedic.sources.run_folder import latest_record
-    from torchmedic.supervisor import folder, outputs
+    from torchmedic.supervisor import folder, output_files
 
     settings = load_settings(ignore)
     path = Path(run).absolute() if run else folder.latest_default()
     record = latest_record(path)
     if record is None:
         raise TorchmedicError(f"{run or path}: not a run folder")
-    outputs.refuse_overwriting(out, *outputs.REPORTS, *outputs.REPROS)
+    output_files.refuse_overwriting(out, *output_files.REPORTS, *output_files.REPROS)
     target = Path(out).absolute() if out else path
     try:
         target.mkdir(folder.PRIVATE_FOLDER, parents=True, exist_ok=True)
@@ -61,7 +61,7 @@ def replay_record(
     from torchmedic.diagnosis.judge import judge, read_options
     from torchmedic.experiments import consent
     from torchmedic.experiments.launching import denial_in
-    from torchmedic.experiments.obstruction import Obstructed
+    from torchmedic.experiments.obstruction import BlockedBySandbox
     from torchmedic.experiments.relaunch import Relauncher
     from torchmedic.experiments.replay import Failure, Replay, Replayed
     from torchmedic.model.evidence import Evidence
@@ -76,7 +76,7 @@ def replay_record(
     relauncher = Relauncher(launch, record, sandbox, options, user)
     try:
         replayed = Replay(failure, relauncher, user, time_limit).run()
-    except Obstructed as obstructed:
+    except BlockedBySandbox as obstructed:
         replayed = Replayed("unknown", str(obstructed))
     if replayed.verdict == "gone" and replayed.last and (denial := denial_in(replayed.last.record)):
         replayed = Replayed("unknown", f"{replayed.summary}, but {denial}")
@@ -97,9 +97,9 @@ def replay_record(
 
 def _copy_repro(attempt: Relaunched, target: Path) -> str | None:
     from torchmedic.probe.schema.numerics import ReplayTrace
-    from torchmedic.supervisor.outputs import hand_out_repro
+    from torchmedic.supervisor.output_files import publish_repro
 
     for trace in attempt.evidence.of(ReplayTrace):
         if trace.repro:
-            return str(hand_out_repro(attempt.record / Path(trace.repro.folder).name, target))
+            return str(publish_repro(attempt.record / Path(trace.repro.folder).name, target))
     return None

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
-from torchmedic.model.record import LAUNCH_FILE, PAGE_FILE, REPORT_FILE, Launch, Secrets
+from torchmedic.model.run_folder import LAUNCH_FILE, PAGE_FILE, REPORT_FILE, Launch, Secrets
 from torchmedic.model.user import User
 
 
@@ -25,7 +25,7 @@ def save_reports(
     """
     from torchmedic.reports.json_report import as_json
     from torchmedic.sources.run_folder import latest_record
-    from torchmedic.supervisor import outputs
+    from torchmedic.supervisor import output_files
 
     latest, user = latest_record(place), user or User()
     files = {REPORT_FILE: as_json(diagnosis).encode()}
@@ -38,7 +38,7 @@ def save_reports(
     except Exception:  # the diagnosis stands without its page
         if os.environ.get("TORCHMEDIC_STRICT"):
             raise
-        outputs.remove(place / PAGE_FILE)
+        output_files.remove(place / PAGE_FILE)
     saved = [_save(place / name, files[name], record or latest, user) for name in files]
     return next((str(path) for path in reversed(saved) if path), None)
 
@@ -48,17 +48,17 @@ def _save(path: Path, content: bytes, record: Path | None, user: User) -> Path |
     import tempfile
 
     from torchmedic.reports.phrases import relative
-    from torchmedic.supervisor import folder, outputs
+    from torchmedic.supervisor import folder, output_files
 
     shown = relative(str(path))
     try:
-        if outputs.is_free(path):
+        if output_files.is_free(path):
             folder.write(path, content)
             return path
         other = record or Path(tempfile.mkdtemp(prefix=folder.TEMPORARY_PREFIX, dir=path.parent))
         folder.write(other / path.name, content)
     except OSError as error:
-        outputs.remove(path)
+        output_files.remove(path)
         user.tell(f"{shown} could not be written: {error.strerror}")
         return None
     ours = other / path.name
@@ -76,13 +76,14 @@ def page(
     """report.html. `subject` names what was diagnosed, unless `run` is a run folder."""
     from torchmedic.diagnosis.attempts import leading
     from torchmedic.diagnosis.source_lines import excerpts
-    from torchmedic.reports.html import Context, as_html
+    from torchmedic.reports.html import as_html
+    from torchmedic.reports.html.heading import PageContext
     from torchmedic.reports.redaction import redacted
     from torchmedic.sources.run_folder import latest_record
     from torchmedic.sources.run_folder.files import decoded
 
     pictured, attempt = leading(evidence, diagnosis)
-    context = Context(subject=subject, excerpts=excerpts(diagnosis.findings), pictured=pictured)
+    context = PageContext(subject=subject, excerpts=excerpts(diagnosis.findings), pictured=pictured)
     record = latest_record(run) if run and run.is_dir() else None
     if record and (launch := decoded(record / LAUNCH_FILE, Launch)):
         command = shlex.join(redacted(launch.command, evidence)) or subject

@@ -8,14 +8,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from torchmedic import probe
-from torchmedic.api.comparing import Comparison
+from torchmedic.api.comparing import RankComparison
 from torchmedic.api.hangs import Hangs
 from torchmedic.api.replaying import replay_record
 from torchmedic.api.reporting import page, save_reports
 from torchmedic.diagnosis.configuration import load_settings
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.findings import NO_RESULT, Diagnosis, Finding, Outcome
-from torchmedic.model.record import PROBE_FOLDER, End
+from torchmedic.model.run_folder import PROBE_FOLDER, End
 from torchmedic.model.settings import HANG_AFTER, Settings
 from torchmedic.model.user import Permissions, User
 from torchmedic.probe.schema.record import Record
@@ -23,7 +23,7 @@ from torchmedic.probe.schema.record import Record
 if TYPE_CHECKING:
     from torchmedic.supervisor.folder import RunFolder
     from torchmedic.supervisor.monitors import Monitor
-    from torchmedic.supervisor.tasks import Task
+    from torchmedic.supervisor.slurm_tasks import SlurmTask
 
 
 class RunOptions(Record):
@@ -47,18 +47,20 @@ class Run(Record):
 
 def run(command: Sequence[str], options: RunOptions, user: User) -> Run:
     """Once the job has started, only `stop`, `fail_on` and lost output alter its status."""
-    from torchmedic.supervisor import environment, folder, outputs, tasks
+    from torchmedic.supervisor import environment, folder, output_files, slurm_tasks
     from torchmedic.supervisor.command import resolve
     from torchmedic.supervisor.job import Job
 
     settings = load_settings(options.ignore)
     environment.check_disabled(os.environ)
     program = resolve(command)
-    outputs.refuse_overwriting(options.out, *outputs.REPORTS, *outputs.REPROS * options.replay)
-    task = tasks.join(options.out)
+    output_files.refuse_overwriting(
+        options.out, *output_files.REPORTS, *output_files.REPROS * options.replay
+    )
+    task = slurm_tasks.join(options.out)
     place = task.own if task else folder.create(options.out)
     if place and (task is None or task.leads):
-        outputs.archive_reports(task.shared.path if task else place.path)
+        output_files.archive_reports(task.shared.path if task else place.path)
     if task:
         user = replace(user, tell=task.once(user.tell))
         options = replace(options, capsule=False)  # no task can replay a step alone
@@ -68,7 +70,7 @@ def run(command: Sequence[str], options: RunOptions, user: User) -> Run:
     if task:
         monitors.append(task.mirror)
         if task.leads:
-            monitors.append(Comparison(task.shared.record, settings, _teller(user)))
+            monitors.append(RankComparison(task.shared.record, settings, _teller(user)))
     end = Job(program, _variables(place, options, settings), place, monitors).run(
         lambda: _prepare(task.shared if task and task.describe_launch() else place, settings)
     )
@@ -109,7 +111,7 @@ def _variables(place: RunFolder | None, options: RunOptions, settings: Settings)
 def _monitors(
     place: RunFolder, options: RunOptions, settings: Settings, user: User
 ) -> list[Monitor]:
-    from torchmedic.supervisor.monitors import Bell
+    from torchmedic.supervisor.monitors import NotificationMonitor
 
     tell = _teller(user)
 
@@ -123,7 +125,10 @@ def _monitors(
             tell(finding)
         return any(alert.stopped for alert in evidence.of(NonFinite))
 
-    return [Bell(place.record, tell_news), Comparison(place.record, settings, tell)]
+    return [
+        NotificationMonitor(place.record, tell_news),
+        RankComparison(place.record, settings, tell),
+    ]
 
 
 def _teller(user: User) -> Callable[[Finding], None]:
@@ -181,12 +186,12 @@ def _conclude(
 
 
 def _conclude_task(
-    task: Task, end: End, options: RunOptions, settings: Settings, user: User
+    task: SlurmTask, end: End, options: RunOptions, settings: Settings, user: User
 ) -> Run:
     """Each task exits with its own job's status."""
     status = max(end.status, 1) if end.stopped else end.status
     try:
-        whole = task.hand_in(end)
+        whole = task.submit(end)
         if whole is None:
             return Run(diagnosis=Diagnosis(outcome="unknown"), status=status, told_elsewhere=True)
         told = _conclude(task.shared, whole, options, settings, user)

@@ -12,7 +12,7 @@ from torchmedic.experiments.consent import agreed_sandbox
 from torchmedic.experiments.trial import Trial
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.user import Permissions, User
-from torchmedic.supervisor import environment, folder, outputs
+from torchmedic.supervisor import environment, folder, output_files
 from torchmedic.supervisor.command import resolve
 
 
@@ -34,11 +34,11 @@ def prepare(
     environment.check_disabled(os.environ)
     if "steps" in probe.disabled(os.environ):
         raise TorchmedicError(f"{probe.DISABLE} turns off the count of steps, which {name} needs")
-    traces = outputs.TRACES if name == "profile" else ()
-    outputs.refuse_overwriting(options.out, *outputs.REPORTS, *traces)
+    traces = output_files.TRACES if name == "profile" else ()
+    output_files.refuse_overwriting(options.out, *output_files.REPORTS, *traces)
     trial = Trial(resolve(command), agreed_sandbox(user, options.allowed), settings, user)
     place = folder.create(options.out)
     if place is None:
         raise TorchmedicError(f"{options.out or folder.HOME}: no run folder can be made")
-    outputs.archive_reports(place.path)
+    output_files.archive_reports(place.path)
     return trial, place

@@ -27,13 +27,13 @@ from torchmedic.model.findings import (
     Verdict,
 )
 from torchmedic.model.preflight import scan_of
-from torchmedic.model.record import Secrets
+from torchmedic.model.run_folder import Secrets
 from torchmedic.model.settings import Settings
 from torchmedic.probe.schema.base import with_origin
 from torchmedic.probe.schema.numerics import Capsule
 from torchmedic.probe.schema.preflight import ScannedLoader
 from torchmedic.reports.redaction import redacted
-from torchmedic.rules.rule import Rule
+from torchmedic.rules.declaration import Rule
 from torchmedic.sources.options import ReadOptions
 
 

@@ -14,7 +14,7 @@ from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import CONFIDENCES, SEVERITIES, Consequence, Finding, Outcome
 from torchmedic.probe.schema.errors import Raised
-from torchmedic.rules.rule import Rule
+from torchmedic.rules.declaration import Rule
 
 MAX_SAMPLES = 50  # gathered from many ranks; one finding's own list is never cut
 # How indirect a fault is. MAY_FOLLOW can result from another rank's end. SECONDHAND only says that

@@ -24,7 +24,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Line
 from torchmedic.model.findings import Finding, Outcome
 from torchmedic.probe.schema.errors import Raised
-from torchmedic.rules.rule import Rule
+from torchmedic.rules.declaration import Rule
 
 ENTRY_POINT_GROUP = "torchmedic.rules"
 

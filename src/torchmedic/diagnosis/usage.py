@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.usage import Memory, MemoryTimeline, Time, Timing
+from torchmedic.model.usage import Memory, MemoryTimeline
+from torchmedic.probe.schema.profile import Time, Timing
 
 
 def time_of(evidence: Evidence) -> Time | None:

@@ -14,7 +14,7 @@ from torchmedic.experiments.relaunch import differences
 from torchmedic.experiments.trial import is_one_task_of_many
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.record import LAUNCH_FILE, Launch
+from torchmedic.model.run_folder import LAUNCH_FILE, Launch
 from torchmedic.model.user import Permissions, User
 from torchmedic.reports.redaction import redacted
 from torchmedic.sources.run_folder.files import content

@@ -14,10 +14,10 @@ import psutil
 from torchmedic.experiments import obstruction
 from torchmedic.experiments.sandbox import Enclosed, Sandbox, fifos
 from torchmedic.experiments.sandbox.guard.calls import Target
-from torchmedic.model.profiled import PROFILE
-from torchmedic.model.record import OBSTRUCTED_FILE, PROBE_FOLDER, End
+from torchmedic.model.run_folder import OBSTRUCTED_FILE, PROBE_FOLDER, End
 from torchmedic.model.user import User
 from torchmedic.probe.redirect import record_refusal
+from torchmedic.probe.schema.profile import PROFILE
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder import read_record
 from torchmedic.sources.run_folder.files import content
@@ -34,7 +34,7 @@ SEARCH_SECONDS = 3.0  # between two searches for a process that waits at a FIFO
 RETRY_SECONDS, MAX_IDLE_SHARE = 20.0, 0.05
 
 
-def run_enclosed(
+def run_sandboxed(
     command: Sequence[str],
     variables: Mapping[str, str],
     sandbox: Sandbox,
@@ -61,7 +61,7 @@ def run_enclosed(
     return end
 
 
-def obstruction_in(record: Path) -> str:
+def sandbox_failure_in(record: Path) -> str:
     """Returns how the sandbox made this launch fail, or "" if it did not."""
     return content(record / OBSTRUCTED_FILE).decode(errors="replace")
 

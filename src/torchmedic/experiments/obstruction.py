@@ -32,7 +32,7 @@ _NO_WRITE = r"Read-only file system|Value too large for defined data type"
 _NO_WRITE_UNDER_LANDLOCK = r"Permission denied|unable to open database file|readonly database"
 
 
-class Obstructed(TorchmedicError):
+class BlockedBySandbox(TorchmedicError):
     """The sandbox made the relaunch fail."""
 
 
@@ -79,7 +79,7 @@ def cause(evidence: Evidence, sandbox: Sandbox, denied: Sequence[Target], direct
 
 def _errors(evidence: Evidence) -> list[Raised]:
     """Returns the errors that ended the job, and those that `check` met in its scan."""
-    groups = (bad for scanned in evidence.of(ScannedLoader) for bad in scanned.flaws)
+    groups = (bad for scanned in evidence.of(ScannedLoader) for bad in scanned.bad_groups)
     scanned = (link for bad in groups if bad.error for link in bad.error.chain())
     return [*evidence.failures(), *scanned]
 

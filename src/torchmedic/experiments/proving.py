@@ -11,14 +11,14 @@ from pathlib import Path
 import msgspec
 
 from torchmedic import probe
-from torchmedic.experiments.launching import obstruction_in
+from torchmedic.experiments.launching import sandbox_failure_in
 from torchmedic.experiments.proving_changes import Change, change_for, plan_steps
 from torchmedic.experiments.proving_verdict import verdict
 from torchmedic.experiments.trial import Trial
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis, Proof, Proved
-from torchmedic.model.record import PROBE_FOLDER
+from torchmedic.model.run_folder import PROBE_FOLDER
 from torchmedic.model.user import User
 from torchmedic.probe.schema.timed_run import TIMED_RUN_FILE, TimedRun
 from torchmedic.probe.schema.waste import Waste
@@ -128,7 +128,7 @@ class _Rounds:
             [time_limit(self._limit)] if self._limit else [],
             {probe.DISABLE: ",".join(sorted(off))},
         )
-        if cause := obstruction_in(record):
+        if cause := sandbox_failure_in(record):
             raise _NotMeasured(cause)
         run = _read_timed_run(record)
         job = f"the job with {change.description}" if change.patch else "the unchanged job"

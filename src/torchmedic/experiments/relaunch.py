@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchmedic import probe
-from torchmedic.experiments.launching import EAGER, obstruction_in, run_enclosed
-from torchmedic.experiments.obstruction import Obstructed
+from torchmedic.experiments.launching import EAGER, run_sandboxed, sandbox_failure_in
+from torchmedic.experiments.obstruction import BlockedBySandbox
 from torchmedic.experiments.sandbox import Sandbox
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.profiled import PLAN_FILE
-from torchmedic.model.record import PROBE_FOLDER, REPLAY_PREFIX, End, Launch
+from torchmedic.model.run_folder import PROBE_FOLDER, REPLAY_PREFIX, End, Launch
 from torchmedic.model.user import User
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder import read_record
@@ -58,9 +58,9 @@ class Relauncher:
         variables["PWD"] = self.launch.directory
         place, limit = folder.RunFolder(record, record), time_limit(seconds)
         command, directory = self.launch.command, self.launch.directory
-        end = run_enclosed(command, variables, self.sandbox, place, [limit], self.user, directory)
-        if cause := obstruction_in(record):
-            raise Obstructed(cause)
+        end = run_sandboxed(command, variables, self.sandbox, place, [limit], self.user, directory)
+        if cause := sandbox_failure_in(record):
+            raise BlockedBySandbox(cause)
         return Relaunched(record, end, read_record(record, self.options, end))
 
 

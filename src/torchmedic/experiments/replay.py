@@ -11,7 +11,7 @@ from torchmedic.experiments.relaunch import Relaunched, Relauncher
 from torchmedic.model import units, wording
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.record import CAPSULE_FOLDER, REPLAY_PREFIX, REPRODUCED_FILE
+from torchmedic.model.run_folder import CAPSULE_FOLDER, REPLAY_PREFIX, REPRODUCED_FILE
 from torchmedic.model.user import User
 from torchmedic.probe.schema.errors import Raised, Swallowed
 from torchmedic.probe.schema.numerics import Capsule, NonFinite, ReplayPlan, ReplayTrace
@@ -47,13 +47,15 @@ class Failure:
                 "the probe recorded no exception and no non-finite value to replay"
             )
         alert, error = (fact, None) if isinstance(fact, NonFinite) else (None, fact)
-        capsules = sorted(evidence.of(Capsule), key=lambda c: (not c.feedable, c.origin.step or 0))
+        capsules = sorted(
+            evidence.of(Capsule), key=lambda c: (not c.can_start_with_batch, c.origin.step or 0)
+        )
         capsule = next(iter(capsules), None)
         if capsule and capsule.reason == "non-finite":
             alike = [a for a in evidence.of(NonFinite) if alert and a.what == alert.what]
             steps = {a.origin.step for a in alike if a.origin.model == fact.origin.model}
             if capsule.origin.step not in steps:  # it is of an earlier fault
-                capsule = replace(capsule, feedable=False, weights=None)
+                capsule = replace(capsule, can_start_with_batch=False, weights=None)
         sources = capsule.sources if capsule else {}
         edited = any(_digest(file) != digest for file, digest in sources.items())
         caught = any(error and each.error == error.text for each in evidence.of(Swallowed))
@@ -87,7 +89,7 @@ class Replay:
         failure, capsule = self.failure, self.failure.capsule
         # Weights that have blown up fail whatever the edit, so only training again can test it.
         diverged = failure.alert is not None and bool(failure.alert.climb)
-        if capsule and capsule.feedable and not (diverged and failure.edited):
+        if capsule and capsule.can_start_with_batch and not (diverged and failure.edited):
             return self._replay_batch(capsule) or self._train_to_failure()
         return self._train_to_failure()
 
@@ -150,7 +152,7 @@ class Replay:
     def _plan(self, direct: bool, step: int, weights: bool) -> ReplayPlan:
         failure, alert, capsule = self.failure, self.failure.alert, self.failure.capsule
         # The cause may lie in the step before: in its update, or in the graph that it left.
-        needs_previous = alert is None or alert.spoiled
+        needs_previous = alert is None or alert.reached_weights
         return ReplayPlan(
             capsule=str(self.relauncher.record / CAPSULE_FOLDER),
             direct=direct,
@@ -172,7 +174,7 @@ class Replay:
     def _is_reproduced(self, attempt: Relaunched) -> bool:
         traces, first = attempt.evidence.of(ReplayTrace), self.failure.error
         if first is None:
-            bad = any(trace.result in ("loss", "gradients") or trace.birth for trace in traces)
+            bad = any(trace.result in ("loss", "gradients") or trace.nan_origin for trace in traces)
             # A loss with finite gradients, on the way there, is not the fault that is sought.
             return bad or any(alert.what != "loss" for alert in attempt.evidence.of(NonFinite))
         return bool(same_errors(first, attempt.evidence.of(Raised), self.failure.on_device))

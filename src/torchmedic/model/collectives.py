@@ -24,7 +24,7 @@ class CollectiveCounters(Fact):
 
     enqueued: int
     completed: int
-    told_by: int | None = None
+    notified_by: int | None = None
     text: str = ""
 
 

@@ -15,7 +15,7 @@ class Line(Fact):
     """A log line, without its prefixes, that holds a rule's anchor or follows the last steps."""
 
     text: str
-    outlived: bool = False  # training steps follow its last appearance
+    steps_follow: bool = False  # training steps follow its last appearance
     anchored: bool = True
 
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from typing import Literal
 
 from torchmedic.model.preflight import Scan
-from torchmedic.model.usage import Memory, Time
+from torchmedic.model.usage import Memory
 from torchmedic.probe.schema.base import Fact
 from torchmedic.probe.schema.error_context import SampleId
+from torchmedic.probe.schema.profile import Time
 from torchmedic.probe.schema.record import Record
 
 Severity = Literal["error", "warning", "note"]

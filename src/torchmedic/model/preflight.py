@@ -72,7 +72,7 @@ def by_loader(facts: list[ScannedLoader]) -> list[list[ScannedLoader]]:
 
 
 def _counted(scans: list[ScannedLoader]) -> list[ScannedLoader]:
-    whole = [fact for fact in scans if fact.stands_in]
+    whole = [fact for fact in scans if fact.read_all_parts]
     return [max(whole, key=lambda fact: fact.read)] if whole else scans
 
 
@@ -98,9 +98,11 @@ def _sum(numbers: list[int | None]) -> int | None:
 def _loader_scan(scans: list[ScannedLoader]) -> LoaderScan:
     loader = scans[0].loader or Loader(dataset="")
     bad: dict[tuple[BadSampleKind, str, str], set[SampleId]] = {}
-    for group in (group for fact in scans for group in fact.flaws if group.scene.guilty):
+    for group in (
+        group for fact in scans for group in fact.bad_groups if group.context.bad_samples
+    ):
         bad.setdefault((group.kind, dataset_of(group), group.field), set()).update(
-            group.scene.guilty
+            group.context.bad_samples
         )
     return LoaderScan(
         dataset=loader.dataset,
@@ -120,7 +122,7 @@ def _loader_scan(scans: list[ScannedLoader]) -> LoaderScan:
 
 
 def dataset_of(group: BadSampleGroup) -> str:
-    return group.scene.batch.loader.dataset if group.scene.batch else ""
+    return group.context.batch.loader.dataset if group.context.batch else ""
 
 
 def in_order(samples: set[SampleId]) -> tuple[SampleId, ...]:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from torchmedic.probe.schema.profile import PROFILE as PROFILE
-from torchmedic.probe.schema.profile import TRACE as TRACE
-from torchmedic.probe.schema.profile import Site
+from torchmedic.probe.schema.profile import SourceLine
 
 PLAN_FILE = "plan.json"  # what a trial was launched for
 TRACE_FILE = "trace.json.gz"
@@ -18,4 +16,4 @@ class Label(Struct, frozen=True):
     category: str = "other"
     name: str = ""
     module: str | None = None
-    site: Site | None = None
+    site: SourceLine | None = None

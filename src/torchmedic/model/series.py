@@ -27,8 +27,8 @@ class Series(Fact):
     onset: MetricValue  # the first non-finite value
     earlier: tuple[MetricValue, ...] = ()  # the last few finite ones before it, oldest first
     count: int = 1  # of all non-finite values
-    spell: int = 1  # the length of the latest streak
-    relapse: MetricValue | None = None  # the start of the latest streak, unless it is the first
+    streak: int = 1  # the length of the latest streak
+    recurrence: MetricValue | None = None  # the start of the latest streak, unless it is the first
     recovered: bool = False  # a finite value followed the latest streak
-    loss_beside: str = ""  # the total loss, if it was finite on the streak's last line
+    finite_total_loss: str = ""  # the total loss, if it was finite on the streak's last line
     text: str = ""

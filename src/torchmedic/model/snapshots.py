@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torchmedic.model.usage import Held
+from torchmedic.model.usage import MemoryGroup
 from torchmedic.probe.schema.base import Fact, Frame
 
 
@@ -18,7 +18,7 @@ class FailedAllocation(Fact):
     frame: Frame | None = None  # the user's line that asked
     phase: str = ""  # "forward", "backward", "optimizer", "loading", "inputs", or not known
     categories: dict[str, int]
-    holders: tuple[Held, ...] = ()  # the largest first
+    holders: tuple[MemoryGroup, ...] = ()  # the largest first
     expandable: bool = False
     steps_after: int = 0  # steps that the job finished afterwards
 
@@ -27,7 +27,7 @@ class Accumulation(Fact):
     """A line whose blocks outlived the steps that made them, in step after step."""
 
     device: str
-    held: Held  # all that it had allocated and was still alive at the end
+    held: MemoryGroup  # all that it had allocated and was still alive at the end
     frame: Frame | None = None
     caller: Frame | None = None  # the line of the training loop that led there
     step_bytes: float
@@ -40,8 +40,8 @@ class Pool(Fact):
     """Describes how fragmented the allocator's reserved memory was."""
 
     device: str
-    most_reserved: int
-    most_allocated: int
+    peak_reserved: int
+    peak_allocated: int
     reserved: int  # when the snapshot was taken
     split_free: int  # free at that time, but inside segments that hold a live block
     needless: int = 0  # segments reserved after the first step, despite enough free memory

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Literal
 
-from torchmedic.model.usage import Spent
 from torchmedic.probe.schema.base import Fact, Frame
+from torchmedic.probe.schema.profile import TimeSpent
 from torchmedic.probe.schema.record import Record
 
 WaitKind = Literal["read", "upload", "explicit", "free"]
 
 
-class Step(Record):
+class TraceStep(Record):
     number: int
     seconds: float
     parts: dict[str, float]  # under the names of `Time.shares`
@@ -28,7 +28,7 @@ class Caller(Record):
     line_is: Literal["call", "definition", "unrelated"]
 
 
-class Wait(Record):
+class GpuWait(Record):
     """The calls of one operator, from one place, that made the host wait for the GPU."""
 
     name: str  # "aten::item", or "cudaDeviceSynchronize" outside any operator
@@ -53,13 +53,13 @@ class Launches(Record):
     count: float = 0.0  # in one step
     median_seconds: float = 0.0
     in_optimizer: float = 0.0  # the share of them that the optimizer launches
-    commonest: tuple[Spent, ...] = ()  # by operator
+    commonest: tuple[TimeSpent, ...] = ()  # by operator
 
 
 class ProfilerTrace(Fact):
     """The measurements from one process's trace."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[TraceStep, ...]
     marked: bool = True  # if not, the whole trace counts as one step
     world: int | None = None
     on_gpu: bool = False  # the times are the GPU's
@@ -70,9 +70,9 @@ class ProfilerTrace(Fact):
     loader_overhead: float = 0.0  # the part of it that falls in the loader
     loader: str = ""  # the name of the slowest span that fetches batches
     loader_caller: Caller | None = None
-    waits: tuple[Wait, ...] = ()  # the slowest first
+    waits: tuple[GpuWait, ...] = ()  # the slowest first
     launches: Launches = Launches()
-    collectives: tuple[Spent, ...] = ()  # by operator, the slowest first
+    collectives: tuple[TimeSpent, ...] = ()  # by operator, the slowest first
     compiles: tuple[Compile, ...] = ()
 
     @property

@@ -3,17 +3,11 @@
 from __future__ import annotations
 
 from torchmedic.probe.schema.base import Fact
-from torchmedic.probe.schema.profile import CATEGORIES as CATEGORIES
-from torchmedic.probe.schema.profile import PHASES as PHASES
-from torchmedic.probe.schema.profile import Site as Site
-from torchmedic.probe.schema.profile import Spent as Spent
-from torchmedic.probe.schema.profile import Time as Time
-from torchmedic.probe.schema.profile import Timing as Timing
-from torchmedic.probe.schema.profile import site_of as site_of
+from torchmedic.probe.schema.profile import SourceLine
 from torchmedic.probe.schema.record import Record
 
 
-class Held(Record):
+class MemoryGroup(Record):
     """The blocks that one line, in one module, allocated."""
 
     bytes: int
@@ -21,7 +15,7 @@ class Held(Record):
     category: str = "other"
     name: str = ""  # a parameter's, or the operator that allocated
     module: str | None = None
-    site: Site | None = None
+    site: SourceLine | None = None
 
 
 class Memory(Record):
@@ -29,7 +23,7 @@ class Memory(Record):
     at_peak: dict[str, int]  # by category; they add up to `peak_bytes`
     device: str = ""
     rank: int | None = None
-    largest: tuple[Held, ...] = ()  # alive at the peak, the largest first
+    largest: tuple[MemoryGroup, ...] = ()  # alive at the peak, the largest first
     allocator_peak_bytes: int | None = None  # the allocator's own count, where it gives one
     reserved_bytes: int | None = None  # of a snapshot: when it was taken
     allocated_bytes: int | None = None

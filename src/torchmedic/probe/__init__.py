@@ -20,17 +20,17 @@ REPLAY = "TORCHMEDIC_REPLAY_PLAN"
 TRIAL = "TORCHMEDIC_TRIAL_PLAN"
 DONE = "done"  # a process of a trial has all that it was launched for
 PROCESSES = "processes"  # a line for each process, in the order in which they began to write
-BELL = "bell"  # a file that grows when there is news for the supervisor
+NOTIFICATION_FILE = "notification"  # it grows when there are new facts for the supervisor
 
 RUNNING, ENDED = "running.json", "ended.json"  # a process renames the first as it exits
 
-# How the supervisor notices a stall, and looks at it.
+# How the supervisor notices a stall, and finds out where each process is.
 WATCH_STALLS = "TORCHMEDIC_WATCH_STALLS"
-TICK_SECONDS = 0.5  # how often each process writes its pulse and looks for a question
-PULSE, ANSWER, FAREWELL = "pulse", "answer", "farewell.json"  # one of each for a process
-TERMINATED = "terminated"  # a rank's number, and its stack if SIGTERM ended it
-QUESTION = "question"  # a file that grows when every process is to say where it stands
-STACKS = "stacks"  # where a process that cannot answer has faulthandler write
+HEARTBEAT_SECONDS = 0.5
+HEARTBEAT_FILE, SNAPSHOT_FILE, EXIT_SNAPSHOT_FILE = "heartbeat", "snapshot", "exit_snapshot.json"
+TERMINATION_STACK_FILE = "terminated"  # a rank's number, and its stack if SIGTERM ended it
+SNAPSHOT_REQUEST_FILE = "snapshot_request"  # it grows when every process is to write a snapshot
+STACK_DUMPS_FILE = "stacks"  # faulthandler writes here for a process that cannot take one
 
 # Each part that can be switched off, and its module. Any file or package in watchers/ is one.
 _CORE = {"steps": "steps", "layers": "modules", "batches": "loaders", "samples": "sample_cursor"}

@@ -18,7 +18,7 @@ from torchmedic.model.findings import (
     SavedCapsule,
     Verdict,
 )
-from torchmedic.model.usage import Site
+from torchmedic.probe.schema.profile import SourceLine
 
 REPLAY_VERDICTS = {"reproduced": "reproduced", "gone": "gone:", "unknown": "could not tell:"}
 _CELL = re.compile(r"(?:Cell|Input) In ?\[\d*\]")
@@ -36,7 +36,7 @@ def file_name(path: str) -> str:
     return path.replace("\\", "/").rpartition("/")[2]
 
 
-def function_of(place: Place | Site) -> str:
+def function_of(place: Place | SourceLine) -> str:
     return "" if place.function == "<module>" else place.function
 
 
@@ -45,12 +45,12 @@ def file_line(file: str, line: int) -> str:
     return f"{file}, line {line}" if _CELL.fullmatch(file) else f"{file}:{line}"
 
 
-def where(place: Place | Site) -> str:
+def where(place: Place | SourceLine) -> str:
     function = function_of(place)
     return file_line(relative(place.file), place.line) + (f" in {function}" if function else "")
 
 
-def brief_where(site: Place | Site) -> str:
+def brief_where(site: Place | SourceLine) -> str:
     """Formats a place without its folder, for a table's narrow column."""
     return file_line(file_name(site.file), site.line)
 

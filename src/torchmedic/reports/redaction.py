@@ -13,7 +13,7 @@ from typing import TypeVar
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Line
 from torchmedic.model.map_strings import map_strings
-from torchmedic.model.record import Secrets
+from torchmedic.model.run_folder import Secrets
 from torchmedic.probe.core.credentials import MIN_LENGTH, fingerprint, is_secret, secrets_in
 from torchmedic.probe.schema.errors import Raised
 

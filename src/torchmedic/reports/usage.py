@@ -9,7 +9,8 @@ from typing import NamedTuple
 from torchmedic.model import units, wording
 from torchmedic.model.findings import Diagnosis
 from torchmedic.model.preflight import coverage
-from torchmedic.model.usage import PHASES, Held, Memory, Spent, Time
+from torchmedic.model.usage import Memory, MemoryGroup
+from torchmedic.probe.schema.profile import PHASES, Time, TimeSpent
 from torchmedic.reports import phrases
 
 MAX_ROWS = 3
@@ -140,9 +141,9 @@ def mean_time(group: Sequence[Time]) -> Time:
     )
 
 
-def by_line(lines: Sequence[Spent]) -> list[Spent]:
+def by_line(lines: Sequence[TimeSpent]) -> list[TimeSpent]:
     """Merges the rows of each source line, and names it after the slowest thing that it calls."""
-    alike: dict[object, list[Spent]] = {}
+    alike: dict[object, list[TimeSpent]] = {}
     for each in sorted(lines, key=lambda each: -each.seconds):
         key = (each.stack[-1].file, each.stack[-1].line) if each.stack else each.name
         alike.setdefault(key, []).append(each)
@@ -152,11 +153,11 @@ def by_line(lines: Sequence[Spent]) -> list[Spent]:
         is_call = first.name and first.name not in PHASES
         more = len({each.name for each in others} - {first.name}) if is_call else 0
         name = f"{first.name} and {more} more" if more else first.name
-        merged.append(Spent(seconds=seconds, name=name, stack=first.stack))
+        merged.append(TimeSpent(seconds=seconds, name=name, stack=first.stack))
     return merged
 
 
-def without_wrappers(modules: Sequence[Spent]) -> list[Spent]:
+def without_wrappers(modules: Sequence[TimeSpent]) -> list[TimeSpent]:
     """Drops the whole model, and the modules that only wrap another."""
     slowest_child: dict[str, float] = {}
     for module in modules:
@@ -178,7 +179,7 @@ def _distance(one: Time, other: Time) -> float:
 
 
 def _time(time: Time) -> Iterator[Section]:
-    def slowest(spent: Sequence[Spent], limit: int) -> Iterator[tuple[Spent, str, str]]:
+    def slowest(spent: Sequence[TimeSpent], limit: int) -> Iterator[tuple[TimeSpent, str, str]]:
         for each in sorted(spent, key=lambda each: -each.seconds)[:limit]:
             if each.seconds >= MIN_SHARE * time.step_seconds:
                 yield each, units.time(each.seconds), units.percent(each.seconds, time.step_seconds)
@@ -214,7 +215,7 @@ def _kernel(name: str) -> str:
     return bare if "_" in bare else name
 
 
-def _line(line: Spent) -> tuple[str, str]:
+def _line(line: TimeSpent) -> tuple[str, str]:
     if not line.stack:
         return line.name or "outside your code", ""
     site = line.stack[-1]
@@ -239,7 +240,7 @@ def _memory(memory: Memory) -> Iterator[Section]:
     yield Section("largest", rows=rows)
 
 
-def _holder(held: Held) -> tuple[str, str]:
+def _holder(held: MemoryGroup) -> tuple[str, str]:
     category = held.category * (held.category != "other")
     what = ", ".join(filter(None, [category, phrases.module(held.module or "") or held.name]))
     if held.site:

@@ -8,7 +8,7 @@ from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Line
 from torchmedic.probe.schema.errors import Raised
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 __all__ = [
     "Claim",

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from torchmedic.model.profiled import Label
-from torchmedic.model.usage import Held, Memory, MemoryTimeline
+from torchmedic.model.usage import Memory, MemoryGroup, MemoryTimeline
 from torchmedic.probe.schema.profile import CATEGORIES, Allocations
 
 FREE = 0  # as an event's size
@@ -69,7 +69,7 @@ def replay(
     )
 
 
-def largest(blocks: Iterable[tuple[int, Label]], limit: int = MAX_HELD) -> tuple[Held, ...]:
+def largest(blocks: Iterable[tuple[int, Label]], limit: int = MAX_HELD) -> tuple[MemoryGroup, ...]:
     """Group blocks by category, module and line, and name each group after its largest part."""
     groups: dict[tuple[object, ...], list[tuple[int, Label]]] = {}
     for size, label in blocks:
@@ -79,12 +79,12 @@ def largest(blocks: Iterable[tuple[int, Label]], limit: int = MAX_HELD) -> tuple
     return tuple(sorted(map(_held, groups.values()), key=lambda held: -held.bytes)[:limit])
 
 
-def _held(group: list[tuple[int, Label]]) -> Held:
+def _held(group: list[tuple[int, Label]]) -> MemoryGroup:
     by_name: dict[str, int] = {}
     for size, label in group:
         by_name[label.name] = by_name.get(label.name, 0) + size
     label = group[0][1]
-    return Held(
+    return MemoryGroup(
         bytes=sum(by_name.values()),
         blocks=len(group),
         category=label.category,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchmedic.model.errors import TorchmedicError
-from torchmedic.model.record import PROBE_FOLDER, RECORD_PREFIX, numbered
+from torchmedic.model.run_folder import PROBE_FOLDER, RECORD_PREFIX, numbered
 
 HOME = ".torchmedic"
 RUN_PREFIX = "run-"

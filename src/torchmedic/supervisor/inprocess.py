@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from torchmedic import probe
-from torchmedic.model.record import PROBE_FOLDER, End
+from torchmedic.model.run_folder import PROBE_FOLDER, End
 from torchmedic.probe.boot import sitecustomize as boot
 from torchmedic.supervisor import environment, forks, secret_fingerprints
 from torchmedic.supervisor.folder import RunFolder

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.output import LostOutput
-from torchmedic.model.record import End
+from torchmedic.model.run_folder import End
 from torchmedic.supervisor import record, secret_fingerprints
 from torchmedic.supervisor.command import NOT_EXECUTABLE, NOT_FOUND
 from torchmedic.supervisor.folder import RunFolder

@@ -6,12 +6,12 @@ import contextlib
 import time
 from pathlib import Path
 
-from torchmedic.model.record import PROBE_FOLDER
+from torchmedic.model.run_folder import PROBE_FOLDER
 from torchmedic.supervisor import folder
 from torchmedic.supervisor.record import segments
 
 OUTPUT_BYTES = 64 << 10  # of each stream's end; Slurm's own log has all of it
-_TRANSIENT = (".trail", ".draft", ".pulse", "")
+_TRANSIENT = (".scratch", ".draft", ".heartbeat", "")
 _URGENT = (".error.json", ".crash", ".secrets")  # the task may be killed next
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from torchmedic import probe
-from torchmedic.model.record import PROBE_FOLDER
+from torchmedic.model.run_folder import PROBE_FOLDER
 from torchmedic.supervisor.termination import end_job
 
 POLL_SECONDS = 0.25
@@ -44,14 +44,14 @@ class MonitorLoop:
         self._next = time.monotonic() + POLL_SECONDS
 
 
-class Bell:
+class NotificationMonitor:
     """Calls `answer` when the probe appends to its notification file.
 
     `answer` returns whether the probe is stopping the job.
     """
 
     def __init__(self, record: Path, answer: Callable[[], bool]) -> None:
-        self._path = record / PROBE_FOLDER / probe.BELL
+        self._path = record / PROBE_FOLDER / probe.NOTIFICATION_FILE
         self._answer = answer
         self._size = 0
         self._deadline = float("inf")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from torchmedic.model.record import (
+from torchmedic.model.run_folder import (
     END_FILE,
     FORMAT,
     LAUNCH_FILE,
@@ -80,7 +80,7 @@ def _tidy(record: Path) -> None:
         with contextlib.suppress(OSError):
             # An empty JSON file stands for a fact that could not be written.
             unused = path.suffix != ".json" and path.stat().st_size == 0
-            if unused or path.suffix in (".trail", ".draft"):
+            if unused or path.suffix in (".scratch", ".draft"):
                 path.unlink()
 
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from torchmedic.model.record import PROBE_FOLDER
+from torchmedic.model.run_folder import PROBE_FOLDER
 from torchmedic.probe.core.credentials import (
     FINGERPRINTS,
     fingerprint,

@@ -7,7 +7,7 @@ import hmac
 import os
 from pathlib import Path
 
-from torchmedic.model.record import LAUNCH_FILE
+from torchmedic.model.run_folder import LAUNCH_FILE
 from torchmedic.supervisor import folder
 
 SIGNATURE_FILE = "run.signature"

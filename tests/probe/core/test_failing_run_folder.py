@@ -36,7 +36,7 @@ WRITER = """
 
     def crowd():
         for number in range(start := len(os.listdir(writer.folder)), start + module.MAX_FILES):
-            os.link(__file__, os.path.join(writer.folder, f"other-{number}.trail"))
+            os.link(__file__, os.path.join(writer.folder, f"other-{number}.scratch"))
 
     slate = writer.open_in_place("slate")
     for limit, text in ((0, b"refused"), (resource.RLIM_INFINITY, b"taken")):

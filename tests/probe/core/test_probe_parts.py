@@ -11,7 +11,7 @@ import torch
 
 from torchmedic.probe.core import rng, threads, watcher
 from torchmedic.probe.core.own_code import Site
-from torchmedic.probe.introspect.frame_tracer import Tracer
+from torchmedic.probe.introspect.frame_tracer import FrameTracer
 from torchmedic.probe.watchers.waste import recompiles
 
 
@@ -27,7 +27,7 @@ def checks():
 
 
 def test_a_followed_function_frees_its_tensors(checks):
-    tracer, logits = Tracer(checks), torch.zeros(3)
+    tracer, logits = FrameTracer(checks), torch.zeros(3)
     alive, code = weakref.ref(logits), sys._getframe().f_code
     assert tracer.start(lambda frame, _: "logits" in frame.f_locals, lambda f: f.f_code is code)
     assert tracer.stop()
@@ -36,14 +36,14 @@ def test_a_followed_function_frees_its_tensors(checks):
 
 
 def test_a_function_keeps_its_variables_when_following_ends_on_its_line(checks):
-    tracer, logits, code = Tracer(checks), torch.zeros(3), sys._getframe().f_code
+    tracer, logits, code = FrameTracer(checks), torch.zeros(3), sys._getframe().f_code
     tracer.start(lambda frame, _: tracer.stop(), lambda frame: frame.f_code is code)
     assert sys.gettrace() is None
     assert len(logits) == 3
 
 
 def test_following_ends_once_the_checks_have_failed(checks):
-    assert Tracer(checks).start(lambda *_: False)
+    assert FrameTracer(checks).start(lambda *_: False)
     checks.enabled = False
     (lambda: None)()
     assert sys.gettrace() is None

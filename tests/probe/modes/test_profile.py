@@ -9,7 +9,8 @@ import pytest
 
 import torchmedic
 from jobs import TORCHMEDIC, plain, script, torchrun
-from torchmedic.model.usage import PHASES, MemoryTimeline
+from torchmedic.model.usage import MemoryTimeline
+from torchmedic.probe.schema.profile import PHASES
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder import read_run_folder
 

@@ -30,7 +30,9 @@ def test_a_limit_finds_the_values_that_it_refuses(limit, tensor, offenders):
 
 def test_nested_records_are_read_back_from_json():
     frame = Frame(file="train.py", line=3, span=(4, 9))
-    context = ErrorContext(layers=(Layer(path="fc", kind="Linear", built=frame),), guilty=(1, "a"))
-    cause = Raised(type="KeyError", message="", frames=(frame,), scene=ErrorContext())
-    raised = Raised(type="ValueError", message="bad", cause=cause, scene=context)
+    context = ErrorContext(
+        layers=(Layer(path="fc", kind="Linear", built=frame),), bad_samples=(1, "a")
+    )
+    cause = Raised(type="KeyError", message="", frames=(frame,), context=ErrorContext())
+    raised = Raised(type="ValueError", message="bad", cause=cause, context=context)
     assert from_json(Raised, to_json(raised)) == raised

@@ -191,7 +191,7 @@ def test_a_ranks_traceback_is_out_before_it_is_examined(way):
                 if "Traceback" in text:
                     names = os.listdir(os.environ["TORCHMEDIC_PROBE_FOLDER"])
                     ours = [name for name in names if f"-{os.getpid()}." in name]
-                    print([n for n in ours if "error" in n or "farewell" in n], flush=True)
+                    print([n for n in ours if "error" in n or "exit_snapshot" in n], flush=True)
             def flush(self): pass
         def fail(): raise RuntimeError("CUDA error: device-side assert triggered")
         if dist.get_rank(): __import__("time").sleep(600)

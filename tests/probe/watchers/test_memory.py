@@ -61,7 +61,7 @@ def scenarios(tmp_path_factory):
     for name, pid, status in map(str.split, done.stdout.splitlines()):
         assert status == "0", done.stderr
         (folder / name / "probe").mkdir(parents=True)
-        for kind in ("growths", "footprints"):
+        for kind in ("growing_variables", "memory_use"):
             for path in folder.glob(f"out/*/probe/*-{pid}.{kind}.json"):
                 shutil.copy(path, folder / name / "probe")
         facts[name] = Evidence([*read_fact_files(folder / name), Exit(status=0, of="job")])

@@ -31,7 +31,7 @@ def scenarios(tmp_path_factory):
     result = jobs.watched(sys.executable, str(job), cwd=home, env=variables)
     written = home / "out/record-1/probe"
     assert [path.read_text() for path in written.glob("*.gaps")] == []
-    assert list(written.glob("*.trail")) == []
+    assert list(written.glob("*.scratch")) == []
     found = {}
     for line in result.stdout.splitlines():
         if line.startswith("scenario "):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.cuda.late_errors import echo_of, late_error_note
+from torchmedic.analysis.cuda.late_errors import late_error_note, late_error_of
 from torchmedic.analysis.error_matches import anchored, line_matches
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Line
@@ -21,7 +21,7 @@ TO_SEE_VALUES = "To see the value and its sample, run it under `torchmedic run -
 class Assertion(NamedTuple):
     line: Line
     check: str  # "t >= 0 && t < n_classes"
-    echo: Raised | None
+    late_error: Raised | None
 
     def claim(
         self,
@@ -36,11 +36,11 @@ class Assertion(NamedTuple):
         return claim(
             self.line,
             title=title,
-            explanation=[*explanation, late_error_note(self.echo)],
+            explanation=[*explanation, late_error_note(self.late_error)],
             fix=fix,
             confidence=confidence,
-            at=self.echo.own_frame if self.echo else None,
-            step=self.echo.origin.step if self.echo else None,
+            at=self.late_error.own_frame if self.late_error else None,
+            step=self.late_error.origin.step if self.late_error else None,
             related=related,
             quotes=[Quote(text=words, source=origin.source, line=origin.line)],
         )
@@ -48,7 +48,11 @@ class Assertion(NamedTuple):
 
 def _is_measured(evidence: Evidence, check: str) -> bool:
     """Say whether the probe has found the bad values themselves, which says more."""
-    kinds = {r.scene.breach.kind for r in evidence.failures() if r.scene and r.scene.breach}
+    kinds = {
+        r.context.out_of_range.kind
+        for r in evidence.failures()
+        if r.context and r.context.out_of_range
+    }
     return "label" in kinds if "n_classes" in check else bool(kinds - {"label"})
 
 
@@ -65,4 +69,4 @@ def assertions(evidence: Evidence, checks: str) -> Iterator[Assertion]:
             continue
         if isinstance(line, Line) and line.origin.ranks not in reported:
             reported.add(line.origin.ranks)
-            yield Assertion(line, error.match["check"], echo_of(evidence, line))
+            yield Assertion(line, error.match["check"], late_error_of(evidence, line))

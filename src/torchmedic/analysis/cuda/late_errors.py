@@ -18,7 +18,7 @@ LATE_ERROR = (
 REPORTED_LATE = "CUDA reports errors late, so the line that raised may not be the one at fault."
 
 
-def echo_of(evidence: Evidence, fault: Fact) -> Raised | None:
+def late_error_of(evidence: Evidence, fault: Fact) -> Raised | None:
     """Find the exception in which a failed kernel surfaced, on the same rank if that is known."""
     best = _best_by_rank(evidence)
     ranks = set(fault.origin.ranks)

@@ -9,7 +9,7 @@ from torchmedic.analysis import signals
 from torchmedic.analysis.error_matches import anchored, ended_well, error_matches
 from torchmedic.analysis.hangs import peer_errors
 from torchmedic.analysis.hangs.peer_errors import is_rendezvous_error
-from torchmedic.analysis.message_text import found, numbers_in
+from torchmedic.analysis.message_text import first_group, numbers_in
 from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model.collectives import Collective, CollectiveCounters
 from torchmedic.model.evidence import Evidence
@@ -84,7 +84,9 @@ class Timeouts:
 
     @functools.cached_property
     def waiting(self) -> set[int]:
-        notifiers = {report.told_by for report in self.counters if report.told_by is not None}
+        notifiers = {
+            report.notified_by for report in self.counters if report.notified_by is not None
+        }
         busy = [report for report in self.counters if report.enqueued > report.completed]
         # Without a prefix, a rank in an exception's text may be its number in a subgroup.
         raised = [] if self.collectives else peer_errors.cited_facts(self.errors)
@@ -158,7 +160,9 @@ class Timeouts:
     @property
     def seconds(self) -> float:
         text = "\n".join(seen.fact.text for seen in self.errors)
-        ms = found(r"(?:waiting|timeout after|monitoredBarrier (?:in|after)) (\d{1,12}) ?ms", text)
+        ms = first_group(
+            r"(?:waiting|timeout after|monitoredBarrier (?:in|after)) (\d{1,12}) ?ms", text
+        )
         seconds = self.collectives[0].timeout_seconds if self.collectives else int(ms or 0) / 1000
         return seconds or 0.0
 

@@ -50,14 +50,14 @@ def with_holders(made: Claim, evidence: Evidence, on_host: bool) -> Claim:
     usage = usage_of(evidence, on_host, finding.ranks)
     if usage is None or not usage.used:
         return made
-    breakdown = usage.census or MemoryBreakdown()
+    breakdown = usage.breakdown or MemoryBreakdown()
     top = next((each for each in breakdown.variables if each.bytes >= DOMINANT * usage.used), None)
     growing = (g for g in evidence.of(GrowingVariable) if g.origin.ranks == usage.origin.ranks)
     growth = next((g for g in growing if top and g.name == top.name and not g.released), None)
     points = [*_usage_sentences(usage), _holders(usage), _workers(usage)]
     if top and growth:
         points.append(f"`{top.name}` was still growing, by {size_of(growth.step_bytes)} a step.")
-    site = place(growth.adder, "this line adds to it") if growth else None
+    site = place(growth.adding_line, "this line adds to it") if growth else None
     advice = _advice(usage, top)
     return made.amended(
         title=finding.title + (f"; `{top.name}` held {size_of(top.bytes)}" if top else ""),
@@ -68,7 +68,7 @@ def with_holders(made: Claim, evidence: Evidence, on_host: bool) -> Claim:
 
 
 def _holders(usage: MemoryUse) -> str:
-    breakdown = usage.census
+    breakdown = usage.breakdown
     if breakdown is None:
         return ""
     parts = [(_described(each), each.bytes) for each in breakdown.variables]
@@ -114,7 +114,7 @@ def _usage_sentences(usage: MemoryUse) -> list[str]:
 
 
 def _at_failure(usage: MemoryUse) -> bool:
-    return bool(usage.census and usage.census.at_failure)
+    return bool(usage.breakdown and usage.breakdown.at_failure)
 
 
 def _workers(usage: MemoryUse) -> str:
@@ -144,7 +144,7 @@ def _advice(usage: MemoryUse, top: Variable | None) -> str:
     if top and not top.graphs:
         elsewhere = "on disk (memory-mapped)" if usage.device == HOST else "on the CPU"
         return f"Start with `{top.name}`: keep less in it, or keep it {elsewhere}."
-    breakdown = usage.census or MemoryBreakdown()
+    breakdown = usage.breakdown or MemoryBreakdown()
     if sum(usage.workers) > 2 * usage.used:
         return "The loader workers hold most of it, so start with fewer of them."
     state = breakdown.parameters + breakdown.gradients + breakdown.optimizer

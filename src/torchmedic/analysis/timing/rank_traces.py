@@ -10,7 +10,7 @@ from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Quote
-from torchmedic.model.traces import Caller, ProfilerTrace, Step
+from torchmedic.model.traces import Caller, ProfilerTrace, TraceStep
 from torchmedic.model.units import duration
 from torchmedic.probe.schema.base import Frame
 
@@ -98,14 +98,14 @@ def trace_wastes(
     return iter(sorted(found, key=lambda waste: -waste.share))
 
 
-def common_steps(job: list[ProfilerTrace]) -> list[list[Step]]:
+def common_steps(job: list[ProfilerTrace]) -> list[list[TraceStep]]:
     """Return, for each rank, the steps that all the traces show."""
     common = set.intersection(*({step.number for step in trace.steps} for trace in job))
     by_number = ({step.number: step for step in trace.steps} for trace in job)
     return [[steps[number] for number in sorted(common)] for steps in by_number]
 
 
-def exposed_time(step: Step) -> float:
+def exposed_time(step: TraceStep) -> float:
     """Return the seconds of communication that no computation hides."""
     return step.parts.get("communication", 0.0)
 

@@ -44,8 +44,10 @@ class LiveLag(Struct, frozen=True):
 def live_lags(evidence: Evidence) -> Iterator[LiveLag]:
     launches: dict[tuple[str, int], list[RankTiming]] = defaultdict(list)
     for timing in evidence.of(RankTiming):
-        whole = timing.looks > 0 and all(s.steps > 0 and s.seconds > 0 for s in timing.stretches)
-        if whole and len(timing.stretches) >= MIN_WINDOWS:
+        whole = timing.stack_samples > 0 and all(
+            s.steps > 0 and s.seconds > 0 for s in timing.windows
+        )
+        if whole and len(timing.windows) >= MIN_WINDOWS:
             launches[timing.launch, timing.world].append(timing)
     for timings in launches.values():
         if lag := _live_lag(timings):
@@ -53,12 +55,12 @@ def live_lags(evidence: Evidence) -> Iterator[LiveLag]:
 
 
 def steps_of(timing: RankTiming) -> int:
-    return sum(window.steps for window in timing.stretches)
+    return sum(window.steps for window in timing.windows)
 
 
 def _per_step(timing: RankTiming, seconds: Callable[[TimingWindow], float]) -> float:
     """Take the median over the windows, so that a single slow window does not count."""
-    return median_low(seconds(window) / window.steps for window in timing.stretches)
+    return median_low(seconds(window) / window.steps for window in timing.windows)
 
 
 def _live_lag(timings: list[RankTiming]) -> LiveLag | None:
@@ -77,7 +79,7 @@ def _live_lag(timings: list[RankTiming]) -> LiveLag | None:
         timing
         for extra, timing in sorted(extras, key=lambda pair: -pair[0])
         if extra >= max(MIN_SHARE * step, MIN_STEP_SECONDS)
-        and extra * timing.looks**0.5 >= NOISE * step
+        and extra * timing.stack_samples**0.5 >= NOISE * step
         and extra * steps_of(timing) >= MIN_SECONDS
     ]
     if not slow or len(slow) == len(timings):

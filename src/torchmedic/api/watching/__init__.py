@@ -19,9 +19,9 @@ from torchmedic.diagnosis.configuration import load_settings
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import SEVERITIES, Diagnosis, Finding, Outcome
-from torchmedic.model.record import RECORD_PREFIX
+from torchmedic.model.run_folder import RECORD_PREFIX
 from torchmedic.model.user import User
-from torchmedic.supervisor import environment, folder, outputs
+from torchmedic.supervisor import environment, folder, output_files
 
 WATCH_PREFIX = "watch-"  # a report inside the launcher's record
 
@@ -67,7 +67,7 @@ class Watch:
 
     def __enter__(self) -> Watch:
         if not self._depth:
-            outputs.refuse_overwriting(self._out, *outputs.REPORTS)
+            output_files.refuse_overwriting(self._out, *output_files.REPORTS)
             self.chapters, self._place, self._diagnosis, self.report = [], None, None, None
             self._pid = os.getpid()
             session.open(self)

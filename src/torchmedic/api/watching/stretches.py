@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from torchmedic.api.comparing import Comparison
+from torchmedic.api.comparing import RankComparison
 from torchmedic.api.watching.naming import in_process_words
 from torchmedic.diagnosis.judge import judge, read_options
 from torchmedic.model.evidence import Evidence
@@ -31,7 +31,7 @@ from torchmedic.sources.run_folder import NEVER_ATTACHED, read_record
 from torchmedic.sources.run_folder.fact_files import read_fact_files
 from torchmedic.sources.run_folder.numerics import read_notes
 from torchmedic.supervisor.inprocess import OwnProbe
-from torchmedic.supervisor.monitors import Bell, Monitor
+from torchmedic.supervisor.monitors import Monitor, NotificationMonitor
 
 NO_TORCH = "torch was not imported, so there was nothing to watch"
 NO_PROBE = "the probe could not attach to this torch, so only the exception was read"
@@ -95,8 +95,8 @@ class Probed(Stretch):
         self.probe = OwnProbe(record, stop, settings.own_packages)
         self._show = show
         self._thread = threading.get_ident()
-        self._monitors: list[Monitor] = [Bell(record, self._answer)]
-        self._monitors.append(Comparison(record, settings, self._compared))
+        self._monitors: list[Monitor] = [NotificationMonitor(record, self._answer)]
+        self._monitors.append(RankComparison(record, settings, self._compared))
 
     def start(self, heirlooms: object) -> None:
         self.probe.start(heirlooms, self._look)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from ..schema.error_context import LoadStage
 
 # A worker's status: its stage and index, then its CPU limit, then the keys of its latest batches.
-STATUS_FILE = "trail"
+STATUS_FILE = "scratch"
 KEYS_AT, KEY_SLOT_BYTES, KEY_SLOTS = 64, 16384, 16
 IDLE, LOADING, COLLATING = b"i", b"s", b"c"
 _STAGES: dict[bytes, LoadStage] = {LOADING: "sample", COLLATING: "collate"}

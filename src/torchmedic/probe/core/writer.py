@@ -10,7 +10,7 @@ import sys
 
 import torch
 
-from .. import BELL, PROCESSES, host_name
+from .. import NOTIFICATION_FILE, PROCESSES, host_name
 from ..schema.record import to_json
 
 # A job may start any number of processes. One that finds this many files saves only its errors,
@@ -118,7 +118,7 @@ class Writer:
 
     def notify_supervisor(self) -> None:
         """Have it read the facts now, and not only when the job ends."""
-        self._append(BELL, "!")
+        self._append(NOTIFICATION_FILE, "!")
 
     def open_in_place(self, kind: str) -> InPlaceFile:
         file = InPlaceFile(-1)

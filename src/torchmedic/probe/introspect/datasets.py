@@ -46,6 +46,11 @@ def underlying(dataset: Any, index: Any) -> tuple[Any, Any, str]:
     return dataset, index, part
 
 
+def sample_id(index: Any) -> SampleId:
+    """A run folder holds no integer past 64 bits, such as a UUID's."""
+    return index if isinstance(index, int) and abs(index) < 2**63 else str(index)
+
+
 def sample_ids(loader: LoaderState, indices: list[Any], beside: Any = None) -> list[SampleId]:
     """With `beside`, only those in its part of a ConcatDataset: each part counts from 0."""
     if (held := loader.source()) is None:
@@ -54,7 +59,7 @@ def sample_ids(loader: LoaderState, indices: list[Any], beside: Any = None) -> l
     if beside is not None:
         holder = underlying(held[0], beside)[0]
         found = [each for each in found if each[0] is holder]
-    return [index if isinstance(index, int) else str(index) for _, index, _ in found]
+    return [sample_id(index) for _, index, _ in found]
 
 
 def load(dataset: Any, index: Any) -> Any:

@@ -29,7 +29,7 @@ Handler = Callable[[FrameType, str], object]
 
 class _Tracers(SessionState):
     def __init__(self) -> None:
-        self.all: weakref.WeakSet[Tracer] = weakref.WeakSet()
+        self.all: weakref.WeakSet[FrameTracer] = weakref.WeakSet()
 
 
 def stop_all() -> None:
@@ -39,7 +39,7 @@ def stop_all() -> None:
             tracer.stop()
 
 
-class Tracer:
+class FrameTracer:
     """The handler gets each call. If it returns True, it gets that frame's other events too.
 
     A debugger or a coverage tool keeps the trace function. The profile function serves then,

@@ -26,9 +26,11 @@ def examine(message: str, stack: Stack, fetch: FetchState | None, may_reload: bo
     try:
         for fuller in _measure(message, stack, fetch, may_reload):
             context = fuller
-        if context.breach and context.breach.kind == "embedding":
+        if context.out_of_range and context.out_of_range.kind == "embedding":
             tokenizer = out_of_range.tokenizer_in(stack)
-            context = replace(context, breach=out_of_range.with_tokens(context.breach, tokenizer))
+            context = replace(
+                context, out_of_range=out_of_range.with_tokens(context.out_of_range, tokenizer)
+            )
     except Exception as error:
         if came_from_signal_handler(error):
             raise
@@ -61,10 +63,15 @@ def _measure_model(message: str, stack: Stack, may_reload: bool) -> Iterator[Err
         yield (context := replace(context, batch=datasets.batch_record(batch)))
     if violation := out_of_range.find(message, stack, models):
         described = violation.record(models)
-        yield replace(context, breach=described)
+        yield replace(context, out_of_range=described)
         if traced := offending_samples.trace(violation, described, stack, may_reload):
             batch_record = traced.batch or context.batch
-            yield replace(context, breach=traced.breach, guilty=traced.guilty, batch=batch_record)
+            yield replace(
+                context,
+                out_of_range=traced.out_of_range,
+                bad_samples=traced.bad_samples,
+                batch=batch_record,
+            )
     elif "a second time" in message and stack.own:
         yield replace(context, carried=loss_dataflow.carried_tensors(stack, models))
     elif "does not require grad" in message:

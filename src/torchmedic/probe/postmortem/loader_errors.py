@@ -70,10 +70,10 @@ class _FailedBatch:
         rows, reload = self._raising_rows() if in_sample or self._may_fail_alone() else ([], None)
         if in_sample or rows:
             sample = next(iter(self._ids(rows if fetch.row is None else [fetch.row])), None)
-            failure = replace(fetch.failure, stage="sample", retrial=reload, sample=sample)
+            failure = replace(fetch.failure, stage="sample", reloaded=reload, sample=sample)
         else:
             rows, difference = self._odd_rows()
-            failure = replace(fetch.failure, oddity=difference)
+            failure = replace(fetch.failure, difference=difference)
         about = indices[rows[0] if rows else 0] if indices else None
         batch = Batch(
             loader=datasets.loader_record(loader, about),
@@ -81,7 +81,7 @@ class _FailedBatch:
             size=len(indices) or len(fetch.forms) or None,
             samples=tuple(datasets.sample_ids(loader, indices)),
         )
-        return ErrorContext(loading=failure, batch=batch, guilty=tuple(self._ids(rows)))
+        return ErrorContext(loading=failure, batch=batch, bad_samples=tuple(self._ids(rows)))
 
     def _may_fail_alone(self) -> bool:
         """A collate function that tokenizes or decodes may fail on one sample by itself."""
@@ -174,10 +174,10 @@ def examine_dead_worker(pid: int, may_reload: bool) -> ErrorContext:
     )
     if ids and may_reload and guarded_child.is_available():
         reload, frames = _reload_fatal(loader, index)
-        failure = replace(failure, retrial=reload, frames=failure.frames or frames)
-    is_confirmed = failure.retrial and failure.retrial.result != "loads"
+        failure = replace(failure, reloaded=reload, frames=failure.frames or frames)
+    is_confirmed = failure.reloaded and failure.reloaded.result != "loads"
     batch = Batch(loader=datasets.loader_record(loader, index), number=0)
-    return ErrorContext(loading=failure, batch=batch, guilty=ids if is_confirmed else ())
+    return ErrorContext(loading=failure, batch=batch, bad_samples=ids if is_confirmed else ())
 
 
 def _exit_status(pid: int) -> int | None:

@@ -66,7 +66,7 @@ def _in_table(limit: Limit, described: OutOfRange, name: str, table: torch.Tenso
         whole_dataset=True,
     )
     described = replace(described, table=name, seen=stats)
-    return ErrorContext(breach=described, guilty=tuple(rows[: datasets.MAX_LISTED]))
+    return ErrorContext(out_of_range=described, bad_samples=tuple(rows[: datasets.MAX_LISTED]))
 
 
 def in_batch(match: FieldMatch, described: OutOfRange, may_reload: bool) -> ErrorContext:
@@ -104,7 +104,7 @@ def in_batch(match: FieldMatch, described: OutOfRange, may_reload: bool) -> Erro
     else:
         ids = datasets.sample_ids(loader, confirmed, beside=first)
     record = datasets.batch_record(batch, first)
-    return ErrorContext(batch=record, breach=described, guilty=tuple(ids))
+    return ErrorContext(batch=record, out_of_range=described, bad_samples=tuple(ids))
 
 
 def _only_pads(loader: LoaderState) -> bool:

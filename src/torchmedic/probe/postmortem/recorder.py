@@ -79,7 +79,7 @@ class ErrorRecorder(SessionState):
             errors = CaughtErrors.current()
             if (caught := errors.count(error, shown)) is None:
                 return errors.was_caught(error)
-            if caught.handling.left_training and not caught.handling.meant:
+            if caught.handling.left_training and not caught.handling.intended:
                 TrainingLoops.current().cut_short()
             if has_device_failed(error) or (caught.handling.exits and in_main_thread()):
                 self.defer(error, caught)

@@ -52,9 +52,9 @@ def describe(
         raised = replace(original, frames=raised.frames + original.frames)
     elif (cause := _cause(error)) and max_causes:
         raised = replace(raised, cause=describe(cause, fatal, measure, may_reload, max_causes - 1))
-    if measure and raised.scene is None:
+    if measure and raised.context is None:
         early = _EarlyContexts.current().by_error.get(identity_of(error))
-        raised = replace(raised, scene=early or examine(raised.message, stack, fetch, may_reload))
+        raised = replace(raised, context=early or examine(raised.message, stack, fetch, may_reload))
     return replace(raised, fatal=fatal)
 
 
@@ -62,8 +62,8 @@ def examine_early(error: BaseException, may_reload: bool) -> None:
     """Measure now, for a later `describe`: the samples' files may be gone by then."""
     link: BaseException | None = error
     for raised in describe(error, may_reload=may_reload).chain():
-        if link and raised.scene and raised.scene != ErrorContext():
-            _EarlyContexts.current().by_error[identity_of(link)] = raised.scene
+        if link and raised.context and raised.context != ErrorContext():
+            _EarlyContexts.current().by_error[identity_of(link)] = raised.context
         link = link and _cause(link)
 
 
@@ -73,7 +73,7 @@ def attach_to(wrapper: ExceptionWrapper, error: Exception) -> None:
     fetch, cause = fetch_state(error, stack), _cause(error)
     raised = replace(
         outline(error, stack, with_values=True),
-        scene=None if fetch else examine(_message(error), stack, None, may_reload=False),
+        context=None if fetch else examine(_message(error), stack, None, may_reload=False),
         cause=describe(cause, measure=False) if cause else None,
     )
     setattr(wrapper, _ATTACHED, to_json(_ForwardedError(raised=raised, fetch=fetch)))

@@ -67,7 +67,7 @@ def describe(error: BaseException, catch: Catch, by: Catcher) -> Handling:
         by=by,
         at=frame_at(_site(at, catching) if catching and at in own else None),
         exits=catch.exits,
-        meant=_is_intended(error, catch, all_loops, bool(left_training)),
+        intended=_is_intended(error, catch, all_loops, bool(left_training)),
         left_loop=any(each in own for each, _ in left_loops),
         left_training=bool(left_training),
         before_step=step_lay_ahead or continues or empty_step,

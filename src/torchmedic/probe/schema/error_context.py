@@ -96,8 +96,8 @@ class LoadFailure(Record):
     worker: int | None = None
     file: str | None = None  # the file that was being read
     file_bytes: int | None = None
-    oddity: CollateDifference | None = None
-    retrial: ReloadResult | None = None
+    difference: CollateDifference | None = None
+    reloaded: ReloadResult | None = None
     worker_died: bool = False
     exit_status: int | None = None  # of that worker; negative for a signal
     frames: tuple[Frame, ...] = ()  # where a crashed worker stood
@@ -145,10 +145,10 @@ class DdpReduction(Record):
 class ErrorContext(Record):
     layers: tuple[Layer, ...] = ()  # the modules being called, outermost first
     empty_layers: tuple[Layer, ...] = ()  # the model's layers with a weight of no elements
-    breach: OutOfRange | None = None
+    out_of_range: OutOfRange | None = None
     batch: Batch | None = None  # the batch in use or being made
     loading: LoadFailure | None = None
-    guilty: tuple[SampleId, ...] = ()  # the samples that are confirmed to be bad
+    bad_samples: tuple[SampleId, ...] = ()  # the samples that are confirmed to be bad
     carried: tuple[CarriedTensor, ...] = ()
     cut: GraphCut | None = None
     checked: CheckedBatches | None = None

@@ -30,7 +30,7 @@ class Raised(Fact):
     via_id: int | None = None  # that worker's or replica's number
     # False when the job is known to have gone on: "Exception ignored in", retried, logged.
     fatal: bool = True
-    scene: ErrorContext | None = None
+    context: ErrorContext | None = None
 
     @property
     def name(self) -> str:
@@ -78,7 +78,9 @@ class Handling(Record):
     at: Frame | None = None  # the `except` or `with` line, if it is the user's
     shown: Shown = "traceback"  # when it was noticed
     exits: bool = False  # the handler ends the process
-    meant: bool = False  # a test's expectation, a way to stop early or a search for the batch size
+    intended: bool = (
+        False  # a test's expectation, a way to stop early or a search for the batch size
+    )
     left_loop: bool = False
     left_training: bool = False  # that loop takes optimizer steps
     before_step: bool = False  # code that trains was skipped
@@ -125,7 +127,7 @@ class Swallowed(Fact):
     steps: int  # of its process, in the end
     lost: int = 0  # batches
     batch: Batch | None = None
-    unasked: bool = False  # nothing asked for the future's result
+    result_unread: bool = False  # nothing asked for the future's result
 
 
 class ProcessDied(Fact):

@@ -12,7 +12,7 @@ HOST = "cpu"
 GrowthForm = Literal["container", "hooks", "chain", "tensor"]
 
 
-class GrowingVariable(Fact, file="growths"):
+class GrowingVariable(Fact, file="growing_variables"):
     """A variable that held more at each scan. Its step is that of the last rise."""
 
     name: str  # the shortest path to it: "trainer.callbacks[0].outputs"
@@ -35,7 +35,7 @@ class GrowingVariable(Fact, file="growths"):
     capped: bool = False  # a deque with a `maxlen`
     keyed: bool = False  # a dict or a set
     final: bool = False  # the process has ended
-    adder: Frame | None = None  # the line that adds to it
+    adding_line: Frame | None = None  # the line that adds to it
     written: str = ""  # how that line spells it: "self.outputs"
     sums: bool = False  # that line is arithmetic, and no call of a model
     via: Frame | None = None  # the call that leads there, or that is handed the variable
@@ -67,7 +67,7 @@ class MemoryLimit(Record):
     sharers: int = 1  # the ranks that draw on it
 
 
-class MemoryUse(Fact, file="footprints"):
+class MemoryUse(Fact, file="memory_use"):
     """One process's memory on one device, when it was last read."""
 
     device: str = HOST
@@ -75,4 +75,4 @@ class MemoryUse(Fact, file="footprints"):
     history: tuple[tuple[int, int], ...] = ()  # steps, and the bytes in use at each
     room: MemoryLimit | None = None
     workers: tuple[int, ...] = ()  # each loader worker's, with what it shares with its parent
-    census: MemoryBreakdown | None = None
+    breakdown: MemoryBreakdown | None = None

@@ -37,7 +37,7 @@ class BadInput(Record):
 class NonFinite(Fact):
     what: NonFiniteKind
     loss: str | None = None  # its value, if it was not finite
-    spoiled: bool = False  # it had reached the weights when it was noticed
+    reached_weights: bool = False  # it had reached the weights when it was noticed
     stopped: bool = False
     frame: Frame | None = None
     optimizer: Frame | None = None  # where it was built
@@ -89,7 +89,9 @@ class Capsule(Fact):
     batches: int
     passes: int = 1
     opening: int = 0  # which of the process's epochs was the first to be trained on
-    feedable: bool = False  # a replay can begin with its batches: their loaders were trained on
+    can_start_with_batch: bool = (
+        False  # a replay can begin with its batches: their loaders were trained on
+    )
     weights: str | None = None  # their file
     no_weights: str = ""  # why there are none
     seconds: float = 0.0  # from `import torch` to the failure
@@ -127,7 +129,7 @@ class NanOrigin(Record):
     operands: tuple[Operand, ...] = ()
     holder: str | None = None  # the batch's field, or the weight
     rows: tuple[int, ...] = ()
-    guilty: tuple[SampleId, ...] = ()  # the samples at fault
+    bad_samples: tuple[SampleId, ...] = ()  # the samples at fault
     needs_these_weights: bool = False  # those rows pass on the initial weights
     batch: Batch | None = None
 
@@ -170,7 +172,7 @@ class ReplayTrace(Fact):
     fed: BatchSource | None = None
     weights_loaded: int = 0
     weights_unplaced: int = 0
-    birth: NanOrigin | None = None
+    nan_origin: NanOrigin | None = None
     rewrite: InPlaceWrite | None = None
     repro: Repro | None = None
 

@@ -13,7 +13,7 @@ PHASES = ("data", "forward", "backward", "optimizer", "communication", "other")
 CATEGORIES = ("parameters", "gradients", "optimizer", "activations", "inputs", "other")
 
 
-class Site(Record):
+class SourceLine(Record):
     """A line of the user's own code."""
 
     file: str
@@ -22,11 +22,11 @@ class Site(Record):
     code: str = ""
 
 
-def site_of(frame: Frame) -> Site:
-    return Site(file=frame.file, line=frame.line, function=frame.function, code=frame.code)
+def source_line_of(frame: Frame) -> SourceLine:
+    return SourceLine(file=frame.file, line=frame.line, function=frame.function, code=frame.code)
 
 
-class Spent(Record):
+class TimeSpent(Record):
     """The time that a line, a module or a kernel takes in one step."""
 
     seconds: float
@@ -34,7 +34,7 @@ class Spent(Record):
     operator: str = ""  # the one that launched a kernel
     module: str | None = None  # where a kernel was launched
     calls: float = 0.0  # in one step
-    stack: tuple[Site, ...] = ()  # outermost first
+    stack: tuple[SourceLine, ...] = ()  # outermost first
 
 
 class Time(Record):
@@ -44,9 +44,9 @@ class Time(Record):
     rank: int | None = None
     device: str = ""
     gpu: dict[str, float] = field(default_factory=dict)  # idle, compute, non_compute, overlap
-    lines: tuple[Spent, ...] = ()  # none includes another's time; the slowest first
-    modules: tuple[Spent, ...] = ()  # each includes its children's time
-    kernels: tuple[Spent, ...] = ()
+    lines: tuple[TimeSpent, ...] = ()  # none includes another's time; the slowest first
+    modules: tuple[TimeSpent, ...] = ()  # each includes its children's time
+    kernels: tuple[TimeSpent, ...] = ()
     ranks: tuple[Time, ...] = ()  # each rank's own, where there are several
 
 
@@ -63,7 +63,7 @@ class BlockLabel(Record):
     category: str = "other"
     name: str = ""
     module: str | None = None
-    site: Site | None = None
+    site: SourceLine | None = None
 
 
 class Allocations(Record):

@@ -61,14 +61,14 @@ class LineTime(Record):
     seconds: float
 
 
-class RankTiming(Fact, file="paces"):
+class RankTiming(Fact, file="rank_timings"):
     """Where one rank's time went, from samples of its stack."""
 
     launch: str = ""
     world: int
-    looks: int  # samples of its stack
+    stack_samples: int  # samples of its stack
     on_device: bool = False  # then a wait shows at any line that reads from the device
-    stretches: tuple[TimingWindow, ...] = ()
+    windows: tuple[TimingWindow, ...] = ()
     lines: tuple[LineTime, ...] = ()
 
 

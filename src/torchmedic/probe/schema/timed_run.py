@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .record import Record
 
-TIMED_RUN_FILE = "lap"
+TIMED_RUN_FILE = "timed_run"
 
 
 class TimedRun(Record):

@@ -39,7 +39,7 @@ class EmptyLayers(Fact, file="empty_layers"):
     backward: Frame | None = None
 
 
-class WrongLossInput(Fact, file="squashes"):
+class WrongLossInput(Fact, file="wrong_loss_inputs"):
     """A loss got values of another kind than it takes."""
 
     given: LossInput
@@ -71,7 +71,7 @@ class StaleGradients(Fact, file="stale_gradients"):
     layers: tuple[Layer, ...] = ()  # where only some are stale
 
 
-class ParamsNotInOptimizer(Fact, file="orphans"):
+class ParamsNotInOptimizer(Fact, file="params_not_in_optimizer"):
     """Parameters that get gradients, are in no optimizer, and did not change."""
 
     how: LeftOutReason
@@ -130,7 +130,7 @@ class IdleOptimizer(Fact, file="idle_optimizers"):
     sure: bool = False  # that went on for whole epochs
 
 
-class DetachedBranch(Fact, file="cut_branches"):
+class DetachedBranch(Fact, file="detached_branches"):
     """A layer's output reached the loss without its graph."""
 
     layer: Layer
@@ -151,7 +151,7 @@ class EvalMode(Fact, file="eval_modes"):
     backward: Frame | None = None
 
 
-class DropoutInEval(Fact, file="live_dropouts"):
+class DropoutInEval(Fact, file="dropout_in_eval"):
     """Dropout ran in an evaluation."""
 
     how: DropoutCause

@@ -16,7 +16,7 @@ class TrainingSpan(Record):
     seconds: float
     steps: int
     batches: int = 0
-    looks: int = 0  # samples of its stack
+    stack_samples: int = 0  # samples of its stack
     ran: float = 0.0  # seconds on a core, where the system tells
     queued: float = 0.0  # seconds ready to run and without a core
     cores: int = 1

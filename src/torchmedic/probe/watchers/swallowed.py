@@ -159,7 +159,7 @@ class SilentHandlerTracer:
         self._watcher, self._handlers, self._progress = watcher, handlers, watcher.session.progress
         self._recorder, self._passes = ErrorRecorder.current(), BackwardPasses.current()
         self._loops = TrainingLoops.current()
-        self._tracer = frame_tracer.Tracer(watcher)
+        self._tracer = frame_tracer.FrameTracer(watcher)
         self._budget = watcher.budget("tracing", free_seconds=0.5, share=0.001)
         self._iterators: set[weakref.ref[Any]] = set()
         self._counts_batches = self._has_read_source = self._traces_first_batch = False

@@ -16,17 +16,18 @@ from torchmedic.model.facts import Setting
 from torchmedic.model.findings import Diagnosis
 from torchmedic.model.preflight import coverage
 from torchmedic.model.series import Series
-from torchmedic.model.usage import MemoryTimeline, Timing
+from torchmedic.model.usage import MemoryTimeline
 from torchmedic.model.version import __version__
 from torchmedic.probe.schema.base import Fact
 from torchmedic.probe.schema.curves import Curve
 from torchmedic.probe.schema.memory import GrowingVariable, MemoryUse
 from torchmedic.probe.schema.numerics import NonFinite
 from torchmedic.probe.schema.positions import Position
+from torchmedic.probe.schema.profile import Timing
 from torchmedic.probe.schema.replicas import RankTiming
 from torchmedic.reports import phrases
 from torchmedic.reports.html import curves, growth, heading, memory, ranks, timing
-from torchmedic.reports.html.heading import Context
+from torchmedic.reports.html.heading import PageContext
 from torchmedic.reports.html.listings import listings
 from torchmedic.reports.html.plots import Plots
 from torchmedic.reports.html.templating import environment, render
@@ -41,11 +42,14 @@ DRAWN += (RankTiming, GrowingVariable, MemoryUse, MemoryTimeline, Timing, Settin
 
 
 def as_html(
-    diagnosis: Diagnosis, evidence: Evidence, charts: bool = True, context: Context | None = None
+    diagnosis: Diagnosis,
+    evidence: Evidence,
+    charts: bool = True,
+    context: PageContext | None = None,
 ) -> str:
     """Returns a page that needs no network. Without `charts` it holds no script."""
     drawn = [fact for kind in DRAWN for fact in evidence.of(kind)]
-    diagnosis, context, drawn = redacted((diagnosis, context or Context(), drawn), evidence)
+    diagnosis, context, drawn = redacted((diagnosis, context or PageContext(), drawn), evidence)
     evidence, plots, gaps = Evidence(drawn), Plots(charts), list(diagnosis.gaps)
     sections = _sections(_for_source(diagnosis, context.pictured), evidence, plots, gaps)
     redraw = ""

@@ -34,7 +34,7 @@ def section(diagnosis: Diagnosis, evidence: Evidence, charts: Plots) -> Markup:
     )
     if use is None or not use.used:
         return Markup()
-    breakdown, chart = use.census, _history(use, charts)
+    breakdown, chart = use.breakdown, _history(use, charts)
     if not (chart or breakdown):
         return Markup()
     held = {}

@@ -15,7 +15,7 @@ from torchmedic.reports.html.listings import Excerpts
 _STAMP = re.compile(r"T(\d\d:\d\d):\d\d.*")
 
 
-class Context(NamedTuple):
+class PageContext(NamedTuple):
     """What a page shows beside the diagnosis, which only its caller can know."""
 
     subject: str = ""  # the command, or the files that were read
@@ -48,7 +48,7 @@ def verdict(diagnosis: Diagnosis, subject: str = "") -> tuple[str, str]:
     return nothing[0].upper() + nothing[1:], "note"
 
 
-def details(diagnosis: Diagnosis, evidence: Evidence, context: Context) -> list[str]:
+def details(diagnosis: Diagnosis, evidence: Evidence, context: PageContext) -> list[str]:
     versions = ((name, evidence.setting(name.lower())) for name in ("torch", "Python"))
     return [
         *([wording.count(diagnosis.steps, "step")] if diagnosis.steps is not None else ()),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from torchmedic.model.usage import Time
+from torchmedic.probe.schema.profile import Time
 from torchmedic.reports import phrases
 
 MIN_SHARE = 0.004  # of the whole; a narrower tile is under four pixels

@@ -10,7 +10,7 @@ from markupsafe import Markup
 from torchmedic.model import units
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
-from torchmedic.model.usage import Spent, Time, Timing
+from torchmedic.probe.schema.profile import Time, TimeSpent, Timing
 from torchmedic.probe.schema.replicas import RankTiming
 from torchmedic.reports import usage
 from torchmedic.reports.html import plots
@@ -48,7 +48,7 @@ def section(diagnosis: Diagnosis, evidence: Evidence, charts: Plots) -> Markup:
     )
 
 
-def _slowest(spent: Sequence[Spent]) -> list[Spent]:
+def _slowest(spent: Sequence[TimeSpent]) -> list[TimeSpent]:
     return sorted(spent, key=lambda each: -each.seconds)[:MAX_ROWS]
 
 
@@ -74,10 +74,12 @@ def _rank_timings(diagnosis: Diagnosis, timings: Sequence[RankTiming], blamed: s
     if not any(finding.code == "straggler" for finding in diagnosis.findings):
         return Markup()
     times = {}
-    for timing in sorted(timings, key=lambda each: each.looks):  # a rank's longest launch wins
+    for timing in sorted(
+        timings, key=lambda each: each.stack_samples
+    ):  # a rank's longest launch wins
         kinds = ("working", "loading", "waiting")
-        spent = {kind: sum(getattr(each, kind) for each in timing.stretches) for kind in kinds}
-        total, steps = sum(spent.values()), sum(each.steps for each in timing.stretches)
+        spent = {kind: sum(getattr(each, kind) for each in timing.windows) for kind in kinds}
+        total, steps = sum(spent.values()), sum(each.steps for each in timing.windows)
         if total and steps and (rank := timing.origin.rank) is not None:
             shares = {activity: seconds / total for activity, seconds in spent.items()}
             times[rank] = Time(step_seconds=total / steps, shares=shares, rank=rank)

@@ -8,8 +8,8 @@ from torchmedic.probe.schema.errors import Raised
 
 
 def stage_of(raised: Raised) -> Literal["sample", "collate", "idle"] | None:
-    if raised.scene and raised.scene.loading:
-        return None if raised.scene.loading.worker_died else raised.scene.loading.stage
+    if raised.context and raised.context.loading:
+        return None if raised.context.loading.worker_died else raised.context.loading.stage
     for frame in raised.frames:
         in_loader = frame.within("torch/utils/data/")
         if in_loader and (frame.within("collate.py") or frame.function == "default_collate"):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from torchmedic.analysis.bad_samples import WIDESPREAD_SHARE, BadSamples, Description, scan_claims
 from torchmedic.analysis.claims import Claim, claim, place
-from torchmedic.analysis.error_context import built, data_place, sample_names
+from torchmedic.analysis.error_context import construction_place, data_place, sample_names
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Fact
@@ -43,14 +43,19 @@ def range_claims(
         description: Description, context: ErrorContext, violation: OutOfRange
     ) -> Description:
         layer = violation.layer if layer_label else None
-        related = [built(layer, layer_label.format(violation.limit)), data_place(context)]
+        related = [
+            construction_place(layer, layer_label.format(violation.limit)),
+            data_place(context),
+        ]
         module = layer.path if layer else None
         return description._replace(related=description.related or related, module=module)
 
     def describe(bad: BadSamples) -> Description:
-        if bad.scene.breach is None:
+        if bad.context.out_of_range is None:
             raise ValueError(f"bad samples of kind {kind} have no limit")
-        return with_places(from_scan(bad, bad.scene.breach), bad.scene, bad.scene.breach)
+        return with_places(
+            from_scan(bad, bad.context.out_of_range), bad.context, bad.context.out_of_range
+        )
 
     crashes = [
         _crash_claim(crash, with_places(from_crash(*crash), *crash[1:]))
@@ -62,8 +67,10 @@ def range_claims(
 
 def _measured_crashes(evidence: Evidence) -> list[Crash]:
     """Prefer what a replay's bounds check saw to what was inferred after the device had failed."""
-    every = ((raised, raised.scene) for raised in evidence.failures() if raised.scene)
-    found = [(raised, context, context.breach) for raised, context in every if context.breach]
+    every = ((raised, raised.context) for raised in evidence.failures() if raised.context)
+    found = [
+        (raised, context, context.out_of_range) for raised, context in every if context.out_of_range
+    ]
     return [crash for crash in found if not crash[2].inferred] or found
 
 
@@ -137,7 +144,7 @@ def blamed_samples(context: ErrorContext, violation: OutOfRange) -> tuple[Sample
     """Return the failing batch's bad samples, and the others found if they are few."""
     if _is_every_sample(violation):
         return ()
-    return (*context.guilty, *(() if is_widespread(violation) else violation.others))
+    return (*context.bad_samples, *(() if is_widespread(violation) else violation.others))
 
 
 def _is_every_sample(violation: OutOfRange) -> bool:
@@ -159,14 +166,14 @@ def sample_sentences(context: ErrorContext, violation: OutOfRange) -> list[str]:
     stats, points = violation.seen, []
     if stats and _is_every_sample(violation):
         return [f"Every one of {_population(stats)} has such a value{field}."]
-    if context.guilty:
+    if context.bad_samples:
         points.append(
-            f"It comes from {sample_names(context, context.guilty)}{field and ','}{field}."
+            f"It comes from {sample_names(context, context.bad_samples)}{field and ','}{field}."
         )
     elif context.batch and context.batch.samples:
         among = sample_names(context, context.batch.samples)
         points.append(f"No single sample could be confirmed. The batch held {among}.")
-    if stats and stats.bad_samples == 1 and context.guilty and not violation.others:
+    if stats and stats.bad_samples == 1 and context.bad_samples and not violation.others:
         points.append(f"No other of {_population(stats)} has this problem.")
     elif stats and stats.bad_samples:
         also = violation.others and not is_widespread(violation)

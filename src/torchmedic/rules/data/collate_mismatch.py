@@ -19,12 +19,12 @@ from torchmedic.analysis import error_context
 from torchmedic.analysis.bad_samples import BadSamples, Description, scan_claims
 from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches, raised_matches
-from torchmedic.analysis.message_text import found, numbers_in
+from torchmedic.analysis.message_text import first_group, numbers_in
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import CollateDifference, ErrorContext
 from torchmedic.rules.data._loader_stage import stage_of
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 STACK = (
     r"stack expects each tensor to be equal size, but got (\[[\d, ]*\]) at entry \d+ and"
@@ -63,8 +63,8 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 
 def _from_scan(bad: BadSamples) -> Description:
-    group, related = bad.group, [error_context.data_place(bad.scene)]
-    difference = bad.scene.loading.oddity if bad.scene.loading else None
+    group, related = bad.group, [error_context.data_place(bad.context)]
+    difference = bad.context.loading.difference if bad.context.loading else None
     at = group.error.own_frame if group.error else None
     if difference is None:
         error = wording.shortened(group.error.text, 90) if group.error else "an error"
@@ -72,10 +72,10 @@ def _from_scan(bad: BadSamples) -> Description:
         why = "Their samples have the same fields and shapes, and none of them fails alone."
         fix = "Fix the collate function: it must take any mix and any number of samples."
         return Description(title, [why], [fix], related, at=at)
-    described = _describe(bad.scene, difference)
+    described = _describe(bad.context, difference)
     title, (count, hint) = described.title, described.explanation
     if group.samples > 1 and difference.odd:
-        who = error_context.sample_names(bad.scene, bad.scene.guilty)
+        who = error_context.sample_names(bad.context, bad.context.bad_samples)
         title = title.replace(who, f"{group.samples:,} samples{bad.of_dataset}")
     return Description(title, [bad.extent() or count, hint], described.fix, related, at=at)
 
@@ -84,9 +84,9 @@ def _from_errors(evidence: Evidence) -> Iterator[Claim]:
     for seen in raised_matches(evidence, STACK, *ONLY_COLLATE, IN_COLLATE, ""):
         if not _is_collating(seen):
             continue
-        loading = error_context.scene_of(seen).loading
-        if loading and loading.oddity:
-            yield _from_probe(seen, loading.oddity)
+        loading = error_context.context_of(seen).loading
+        if loading and loading.difference:
+            yield _from_probe(seen, loading.difference)
         elif seen.match[0]:
             yield _from_message(seen)
     if not raised_matches(evidence, *ONLY_COLLATE):
@@ -104,8 +104,12 @@ def _is_collating(seen: ErrorMatch) -> bool:
     if seen.passes("torch/utils/data/_utils/collate.py"):
         return True
     # The job's own collate function may look up words or classes as well as fields.
-    loading = error_context.scene_of(seen).loading
-    forms = (loading.oddity.usual, *loading.oddity.odd) if loading and loading.oddity else ()
+    loading = error_context.context_of(seen).loading
+    forms = (
+        (loading.difference.usual, *loading.difference.odd)
+        if loading and loading.difference
+        else ()
+    )
     return "missing" in forms if seen.match[0] == "KeyError" else bool(seen.match[0])
 
 
@@ -117,9 +121,9 @@ def _describe(context: ErrorContext, difference: CollateDifference) -> Descripti
     if not odd:
         title = f"{field} is {usual}, which cannot be put in a batch"
         return Description(title, ["", ""], [_unsupported_type_fix(usual)], related)
-    if context.guilty:
-        who = error_context.sample_names(context, context.guilty)
-        fits = "do not fit their" if len(context.guilty) > 1 else "does not fit its"
+    if context.bad_samples:
+        who = error_context.sample_names(context, context.bad_samples)
+        fits = "do not fit their" if len(context.bad_samples) > 1 else "does not fit its"
         title = f"{who} {fits} batch: {field} is {wording.listed(odd, 3)}, not {usual}"
         if usual == "a sample":
             title = f"the dataset returned None for {who}"
@@ -134,7 +138,7 @@ def _describe(context: ErrorContext, difference: CollateDifference) -> Descripti
 
 
 def _from_probe(seen: ErrorMatch, difference: CollateDifference) -> Claim:
-    context = error_context.scene_of(seen)
+    context = error_context.context_of(seen)
     described = _describe(context, difference)
     return claim(
         *seen.cites,
@@ -142,7 +146,7 @@ def _from_probe(seen: ErrorMatch, difference: CollateDifference) -> Claim:
         explanation=described.explanation,
         fix=described.fix,
         related=described.related,
-        samples=context.guilty,
+        samples=context.bad_samples,
         quotes=seen.quotes,
     )
 
@@ -206,7 +210,7 @@ def _from_message(seen: ErrorMatch) -> Claim:
         fix = [_unsupported_type_fix(seen.match[1])]
     elif "NoneType" in seen.fact.text:
         title, fix = "a sample or one of its fields is None", [NO_NONE]
-    elif key := found(r"^KeyError: (.{1,60})", seen.fact.text):
+    elif key := first_group(r"^KeyError: (.{1,60})", seen.fact.text):
         title, fix = f"a sample lacks the field {key}", ["Return the same fields for every sample."]
     else:
         title = "the samples of one batch differ in size and cannot be stacked"

@@ -39,7 +39,7 @@ from torchmedic.rules.data._out_of_range import (
     range_claims,
     wrong_shift,
 )
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 CHECKS = r"srcIndex < srcSelectDimSize|input_idx < numRows"
 ERRORS = anchored(
@@ -71,7 +71,11 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 
 def _is_label_error(raised: Raised) -> bool:
-    return bool(raised.scene and raised.scene.breach and raised.scene.breach.kind == "label")
+    return bool(
+        raised.context
+        and raised.context.out_of_range
+        and raised.context.out_of_range.kind == "label"
+    )
 
 
 def _from_scan(bad: BadSamples, violation: OutOfRange) -> Description:
@@ -90,10 +94,10 @@ def _from_messages(evidence: Evidence) -> Iterator[Claim]:
     for seen in error_matches(evidence, *ERRORS):
         frames = error_context.frames_of(seen)
         is_index_select = bool(frames) and "index_select" in frames[-1].code
-        if error_context.scene_of(seen).breach is None and not is_index_select:
+        if error_context.context_of(seen).out_of_range is None and not is_index_select:
             yield _from_message(seen)
     for assertion in kernel_asserts.assertions(evidence, f"{CHECKS}|vectorized gather kernel"):
-        at_table = assertion.echo is not None and assertion.echo.calls("embedding")
+        at_table = assertion.late_error is not None and assertion.late_error.calls("embedding")
         if at_table or "gather" not in assertion.check:
             yield assertion.claim(
                 "an id is outside the rows of an embedding table",

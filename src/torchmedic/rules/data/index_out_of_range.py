@@ -17,7 +17,7 @@ from torchmedic.analysis.bad_samples import BadSamples, Description, added_after
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import OutOfRange
 from torchmedic.rules.data._out_of_range import (
@@ -31,7 +31,7 @@ from torchmedic.rules.data._out_of_range import (
     sample_sentences,
     wrong_shift,
 )
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 CHECKS = (
     r"index out of bounds|indexValue >= 0 && indexValue <|dstIndex < dst\w+DimSize"
@@ -77,7 +77,7 @@ def _from_scan(bad: BadSamples, violation: OutOfRange) -> Description:
     if shifted := wrong_shift(violation):
         (hint, fix), few_bad = shifted, False
     elif few_bad:
-        fix = f"{correct_samples(bad.scene, violation, 'index')} Or enlarge the tensor."
+        fix = f"{correct_samples(bad.context, violation, 'index')} Or enlarge the tensor."
     return Description(
         f"{bad.subject('holds', 'hold')} {bad_values(violation)}{bad.in_field}, which"
         f" indexes a dimension of size {violation.limit}",
@@ -93,7 +93,7 @@ def _from_messages(evidence: Evidence) -> Iterator[Claim]:
             yield _from_message(seen)
     for assertion in kernel_asserts.assertions(evidence, CHECKS):
         user = next((name for mark, name in KERNELS.items() if mark in assertion.check), "indexing")
-        size = found(r"0 <= \w+ < (\d+)", assertion.check)
+        size = first_group(r"0 <= \w+ < (\d+)", assertion.check)
         yield assertion.claim(
             f"an index is outside the tensor that it selects from{f' (size {size})' * bool(size)}",
             [f"The check that failed is in the kernel behind {user}."],
@@ -106,8 +106,8 @@ def _from_messages(evidence: Evidence) -> Iterator[Claim]:
 
 
 def _from_message(seen: ErrorMatch) -> Claim:
-    context, figures = error_context.scene_of(seen), seen.match.groupdict()
-    violation = context.breach
+    context, figures = error_context.context_of(seen), seen.match.groupdict()
+    violation = context.out_of_range
     if not figures.get("index"):
         title, hint = "an index is outside the tensor that it selects from", ""
         fix = "Compare the smallest and largest index with that dimension's size."
@@ -130,11 +130,11 @@ def _from_message(seen: ErrorMatch) -> Claim:
             hint,
             f"`{violation.operand.name}` runs from {violation.low} to {violation.high} here."
             if violation
-            else error_context.described(error_context.operands(seen), "shape"),
+            else error_context.describe_values(error_context.operands(seen), "shape"),
             *(sample_sentences(context, traced) if traced else ()),
         ],
         fix=[fix, NO_CLAMP],
-        related=[error_context.data_place(context) if context.guilty else None],
+        related=[error_context.data_place(context) if context.bad_samples else None],
         module=context.layers[-1].path if context.layers else None,
         samples=blamed_samples(context, traced) if traced else (),
         quotes=() if seen.fact.origin.live else seen.quotes,

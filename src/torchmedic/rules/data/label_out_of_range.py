@@ -36,7 +36,7 @@ from torchmedic.rules.data._out_of_range import (
     range_claims,
     wrong_shift,
 )
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 CHECKS = r"(?:t|cur_target) >= 0 && (?:t|cur_target) < n_classes|target index is out of bounds"
 ERRORS = anchored(
@@ -78,9 +78,9 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 
 def _from_scan(bad: BadSamples, violation: OutOfRange) -> Description:
-    cause = _cause(bad.scene, violation)
+    cause = _cause(bad.context, violation)
 
-    consumer = "`one_hot`" if bad.group.taker == "one_hot" else "the loss"
+    consumer = "`one_hot`" if bad.group.taken_by == "one_hot" else "the loss"
     return Description(
         f"{bad.subject('has', 'have')} {_labels(violation)}, but {consumer} has only classes"
         f" 0..{violation.limit - 1}",
@@ -92,7 +92,7 @@ def _from_scan(bad: BadSamples, violation: OutOfRange) -> Description:
 
 def _from_messages(evidence: Evidence) -> Iterator[Claim]:
     for seen in error_matches(evidence, *ERRORS):
-        if error_context.scene_of(seen).breach is None:
+        if error_context.context_of(seen).out_of_range is None:
             yield _from_message(seen)
     for assertion in kernel_asserts.assertions(evidence, CHECKS):
         yield assertion.claim(

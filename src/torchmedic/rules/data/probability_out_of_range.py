@@ -32,7 +32,7 @@ from torchmedic.rules.data._out_of_range import (
     number_text,
     range_claims,
 )
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 LOSS_CHECKS = r"(?:input|target)_val >= zero|input >= 0\. &&"
 SAMPLING_CHECKS = r"0 <= p4? && p4? <= 1|val >= zero|sum > accZero"
@@ -79,14 +79,14 @@ def _from_scan(bad: BadSamples, violation: OutOfRange) -> Description:
         f"{bad.subject('has', 'have')} a target of {bad_values(violation)}, but "
         "binary cross-entropy takes only 0..1",
         [bad.extent() if few_bad else span, added_after_loading(bad)],
-        [correct_samples(bad.scene, violation, "target") if few_bad else MAP_TARGETS],
+        [correct_samples(bad.context, violation, "target") if few_bad else MAP_TARGETS],
         blames_samples=few_bad,
     )
 
 
 def _from_messages(evidence: Evidence) -> Iterator[Claim]:
     for seen in error_matches(evidence, *LOSS_ERRORS):
-        if error_context.scene_of(seen).breach is None:
+        if error_context.context_of(seen).out_of_range is None:
             title, explanation, fix = _without_values(seen.match["operand"])
             yield claim(*seen.cites, title=title, explanation=explanation, fix=fix)
     for assertion in kernel_asserts.assertions(evidence, f"{LOSS_CHECKS}|{SAMPLING_CHECKS}"):

@@ -18,14 +18,14 @@ from torchmedic.analysis import error_context
 from torchmedic.analysis.bad_samples import BadSamples, Description, scan_claims
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import quoted
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import deepest_own
 from torchmedic.probe.schema.error_context import ErrorContext, LoadFailure
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.rules.data._loader_stage import stage_of
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 STOPS = ("KeyboardInterrupt", "SystemExit", "StopIteration", "SignalException")
 # These read one sample's file, whoever calls them.
@@ -53,12 +53,12 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 
 def _from_scan(bad: BadSamples) -> Description:
-    context, raised = bad.scene, bad.group.error
+    context, raised = bad.context, bad.group.error
     loading = context.loading or LoadFailure(stage="sample")
     if raised is None:
         return _stuck(bad, loading)
     error = wording.shortened(raised.text, 110)
-    flaky = bool(loading.retrial and loading.retrial.result == "loads")
+    flaky = bool(loading.reloaded and loading.reloaded.result == "loads")
     subject = bad.subject("fails", "fail") if bad.group.samples else "the dataset fails"
     first = f"The first was sample {loading.sample}. " * (bad.group.samples > 1)
     is_stream = bool(context.batch and context.batch.loader.iterable and not bad.is_whole)
@@ -80,7 +80,7 @@ def _from_scan(bad: BadSamples) -> Description:
 
 
 def _stuck(bad: BadSamples, loading: LoadFailure) -> Description:
-    seconds = loading.retrial.seconds if loading.retrial else 0
+    seconds = loading.reloaded.seconds if loading.reloaded else 0
     return Description(
         f"{bad.subject('was', 'were')} still loading after {seconds:g} s",
         ["The others load in a fraction of that time.", bad.extent()],
@@ -109,11 +109,11 @@ def _decoding(raised: Raised) -> bool:
 
 
 def _claim(raised: Raised, last: Raised) -> Claim:
-    context = raised.scene or ErrorContext()
+    context = raised.context or ErrorContext()
     loading = context.loading or LoadFailure(stage="sample")
     error = raised.text if len(raised.text) <= 110 and "\n" not in raised.text else raised.name
-    named = context.guilty or (() if loading.sample is None else (loading.sample,))
-    reload = loading.retrial
+    named = context.bad_samples or (() if loading.sample is None else (loading.sample,))
+    reload = loading.reloaded
     all_fail = bool(reload and reload.others_tried == reload.others_failed > 0)
     if all_fail:
         title = f"every sample tried fails to load: {error}"
@@ -127,7 +127,7 @@ def _claim(raised: Raised, last: Raised) -> Claim:
         explanation=[_file(loading), _second_try(loading), _where_raised(raised)],
         fix=_fix(raised, context, loading, all_fail),
         related=[] if _in_dataset(raised) else [error_context.data_place(context)],
-        samples=context.guilty,
+        samples=context.bad_samples,
         quotes=quoted(raised) if len(raised.text) > len(error) else (),
     )
 
@@ -148,7 +148,7 @@ def _file(loading: LoadFailure) -> str:
 
 
 def _second_try(loading: LoadFailure) -> str:
-    reload = loading.retrial
+    reload = loading.reloaded
     if reload is None:
         return ""
     if reload.result == "loads":
@@ -163,14 +163,14 @@ def _where_raised(raised: Raised) -> str:
     if raised.origin.live:
         return ""
     where = f"loader worker {raised.via_id}" if raised.via_id is not None else "the dataset"
-    if found(r"""(['"][^'"\n]*[/\\][^'"\n]*\.\w{2,5}['"])""", raised.message):
+    if first_group(r"""(['"][^'"\n]*[/\\][^'"\n]*\.\w{2,5}['"])""", raised.message):
         return f"It was raised in {where}."
     return f"It was raised in {where}. The log does not say which sample; `torchmedic run` does."
 
 
 def _fix(raised: Raised, context: ErrorContext, loading: LoadFailure, all_fail: bool) -> list[str]:
     text = "\n".join(link.text for link in raised.chain())
-    if loading.retrial and loading.retrial.result == "loads":
+    if loading.reloaded and loading.reloaded.result == "loads":
         return [
             "Look at what differs between tries: the storage, a random transform, or a file handle"
             " opened before the workers start (open it in each worker)."

@@ -23,7 +23,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.rules.data._out_of_range import range_claims
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 SIZES = (
     r"The size of tensor a \((\d{1,9})\) must match the size of tensor b \((\d{1,9})\)",
@@ -73,7 +73,7 @@ def _from_messages(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     _, warned = next(evidence.lines(WARNED), (None, None))
     for seen in raised_matches(evidence, *anchored(("size", "index"), STATED, *SIZES, LOOKUP)):
         quoted_line = not error_context.frames_of(seen) and any(evidence.lines(POSITIONS))
-        if error_context.scene_of(seen).breach is None and (
+        if error_context.context_of(seen).out_of_range is None and (
             quoted_line or _at_positions(seen, warned)
         ):
             yield _from_message(seen, warned)

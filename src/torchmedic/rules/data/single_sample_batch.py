@@ -17,10 +17,10 @@ from torchmedic.analysis import error_context
 from torchmedic.analysis.bad_samples import BadSamples, Description, scan_claims
 from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches
-from torchmedic.analysis.message_text import continuing
+from torchmedic.analysis.message_text import lower_first
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import Batch
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 ERROR = (
     r"Expected more than 1 value per channel when training, got input size"
@@ -37,9 +37,9 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 
 def _from_scan(bad: BadSamples) -> Description:
-    layer = error_context.innermost(bad.scene)
+    layer = error_context.innermost_layer(bad.context)
     norm = f"{layer.kind} `{layer.path}`" if layer and layer.path else "BatchNorm"
-    loader = bad.scene.batch.loader if bad.scene.batch else None
+    loader = bad.context.batch.loader if bad.context.batch else None
     size = f" in batches of {loader.batch_size}" if loader and loader.batch_size else ""
     return Description(
         f"{bad.group.epoch or 0:,} samples{size} leave a last batch of one, which {norm} refuses",
@@ -47,7 +47,7 @@ def _from_scan(bad: BadSamples) -> Description:
         [DROP_LAST, "" if any(fact.trained for fact in bad.facts) else IF_INFERENCE],
         [
             place(loader.built if loader else None, "this loader makes the batch"),
-            error_context.built(layer, "is built here"),
+            error_context.construction_place(layer, "is built here"),
         ],
         layer.path if layer else None,
     )
@@ -55,8 +55,8 @@ def _from_scan(bad: BadSamples) -> Description:
 
 def _from_errors(evidence: Evidence) -> Iterator[Claim]:
     for seen in error_matches(evidence, ERROR):
-        context = error_context.scene_of(seen)
-        layer = error_context.innermost(context)
+        context = error_context.context_of(seen)
+        layer = error_context.innermost_layer(context)
         norm = f"{layer.kind} `{layer.path}`" if layer and layer.path else "BatchNorm"
         explanation, fix = _cause(seen, context.batch)
         yield claim(
@@ -68,7 +68,7 @@ def _from_errors(evidence: Evidence) -> Iterator[Claim]:
                 place(context.batch.loader.built, "this loader made the batch")
                 if context.batch and context.batch.size == 1
                 else None,
-                error_context.built(layer, "is built here"),
+                error_context.construction_place(layer, "is built here"),
             ],
             module=layer.path if layer else None,
             quotes=() if layer else seen.quotes,
@@ -83,7 +83,7 @@ def _cause(seen: ErrorMatch, batch: Batch | None) -> tuple[str, list[str]]:
     if batch is None or batch.size is None:
         return "Usually this is an epoch's last batch, when one sample is left over.", [
             DROP_LAST,
-            f"If every batch has one sample: {continuing(LARGER)}",
+            f"If every batch has one sample: {lower_first(LARGER)}",
             IF_INFERENCE,
         ]
     size, length = batch.loader.batch_size, batch.loader.length

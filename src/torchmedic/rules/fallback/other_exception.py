@@ -36,7 +36,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import ErrorLine, Exit, Line
 from torchmedic.probe.schema.base import Value
 from torchmedic.probe.schema.errors import Raised
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 # Raised because a child process or another rank failed, or because someone stopped the job.
 RELAYED = {
@@ -163,7 +163,7 @@ def _unknown(last: Raised) -> Claim:
         root = root.cause
     frame = root.own_frame or last.own_frame
     inner = root.frames[-1] if root.frames else None
-    layers = root.scene.layers if root.scene else ()
+    layers = root.context.layers if root.context else ()
     operands = [f"`{v.name}` is {v.dtype} {wording.shape(v.shape)}" for v in _values(root)]
     relayed = root.name in RELAYED or (root.name == "EOFError" and root.passes("multiprocessing/"))
     return claim(
@@ -203,7 +203,7 @@ def _error_lines(evidence: Evidence) -> list[Line]:
     return [
         line
         for line in lines
-        if isinstance(line, Line) and not line.outlived and not re.search(HARMLESS, line.text)
+        if isinstance(line, Line) and not line.steps_follow and not re.search(HARMLESS, line.text)
         if (line.origin.source, line.origin.line) not in exits
         if not (exits and re.search(LAUNCHERS, line.text))
     ]

@@ -22,7 +22,7 @@ from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
 from torchmedic.probe.schema.errors import ProcessDied
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 HIDDEN = "The command exited with 0 all the same: a shell, a pipe or a parent hid this."
 SHOW_IT = "Use `set -eo pipefail` in a shell, and check the exit status of each child process."

@@ -34,7 +34,7 @@ from torchmedic.analysis.timing.rank_traces import TraceWaste, trace_wastes
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.traces import ProfilerTrace
 from torchmedic.model.units import duration
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 
 @rule("stalled", refines=("preempted",), outcome="hung")

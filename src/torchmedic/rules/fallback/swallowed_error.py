@@ -20,7 +20,7 @@ from torchmedic.analysis.claims import Claim, Effect, claim, place
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.errors import Swallowed
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 
 @rule("swallowed-error")
@@ -44,7 +44,7 @@ def _who(swallowed: Swallowed) -> str:
     handling, name = swallowed.handling, swallowed.error.partition(":")[0].rpartition(".")[2]
     if handling.by == "thread":
         return f"the {name} ended a thread but not the job"
-    if swallowed.unasked:
+    if swallowed.result_unread:
         return f"the {name} stayed in a future whose result nobody asked for"
     where = f"line {handling.at.line}" if handling.at else "a library"
     return f"{where} caught the {name}"
@@ -88,7 +88,7 @@ def _batch(swallowed: Swallowed) -> str:
 def _fix(swallowed: Swallowed) -> str:
     if swallowed.cost == "survived":
         return "If that was not meant, mend the error."
-    if swallowed.handling.by == "thread" or swallowed.unasked:
+    if swallowed.handling.by == "thread" or swallowed.result_unread:
         return (
             "Mend the error. Call `result()` on the task's future, so that the job fails with it."
         )

@@ -19,9 +19,9 @@ from collections.abc import Iterator
 from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.memory.sizes import size_of
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 BAD_BYTE = r"invalid load key, '(\\x[0-9a-f]{2}|.{1,2}?)'|Unsupported operand (\d{1,3})\b"
 CUT_SHORT = (
@@ -147,7 +147,7 @@ def _damaged(error: ErrorMatch) -> Claim:
             confidence="likely",
             quotes=error.quotes,
         )
-    lacking = found(r"expected (\d{1,20}) more bytes", error.text)
+    lacking = first_group(r"expected (\d{1,20}) more bytes", error.text)
     if lacking:
         state = f"is cut short: at least {size_of(int(lacking))} is missing"
     elif error.match[0] == "EOFError":

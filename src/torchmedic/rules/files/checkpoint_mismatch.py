@@ -28,11 +28,11 @@ from torchmedic.analysis.error_matches import (
     anchored,
     error_matches,
 )
-from torchmedic.analysis.message_text import found, numbers_in
+from torchmedic.analysis.message_text import first_group, numbers_in
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Line
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 # "size mismatch for" alone is not among them: lenient loaders print it and go on.
 FAILED = (
@@ -86,7 +86,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     failed = error_matches(evidence, *anchored(("state_dict", "While copying"), FAILED)) or [
         error
         for error in error_matches(evidence, *anchored(("size mismatch for",), f"^{RESIZED}"))
-        if not (isinstance(error.fact, Line) and error.fact.outlived) and not tolerated
+        if not (isinstance(error.fact, Line) and error.fact.steps_follow) and not tolerated
     ]
     for error in failed:
         whole = error.last and re.search(r"key\(s\)|mismatch for|While copying", error.fact.text)
@@ -120,7 +120,7 @@ def _compare(message: str) -> Difference:
 
 
 def _keys(kind: str, text: str) -> list[str]:
-    listing = found(rf'{kind} key\(s\) in state_dict: ((?:"[^" ]{{1,300}}"(?:, ?)?)+)', text)
+    listing = first_group(rf'{kind} key\(s\) in state_dict: ((?:"[^" ]{{1,300}}"(?:, ?)?)+)', text)
     return re.findall(r'"([^" ]+)"', listing)
 
 
@@ -168,7 +168,7 @@ def _extra_prefix(longer: list[str], shorter: list[str]) -> str:
         paired = sum(key.startswith(prefix) and key[len(prefix) :] in others for key in longer)
         if paired > min(len(longer), len(others)) / 2:
             return prefix
-    wrapper = found(rf"^((?:{'|'.join(map(re.escape, WRAPPERS))})+)", ".".join(parts))
+    wrapper = first_group(rf"^((?:{'|'.join(map(re.escape, WRAPPERS))})+)", ".".join(parts))
     one_sided = not any(key.startswith(wrapper) for key in shorter)
     return wrapper if one_sided and all(key.startswith(wrapper) for key in longer) else ""
 

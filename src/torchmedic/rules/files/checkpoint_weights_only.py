@@ -16,9 +16,9 @@ from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.error_matches import ErrorMatch, all_lines, error_matches
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 REFUSED = r"Weights only load failed|WeightsUnpickler error|Cannot use ``weights_only=True`` with"
 GLOBAL = r"GLOBAL ([\w.]{1,200}) w|Unsupported class ([\w.]{1,200})|got <class '([\w.]{1,200})'"
@@ -38,9 +38,9 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     details = "\n".join(line.text for line in all_lines(evidence, f"{GLOBAL}|{BLOCKED}"))
     for error in error_matches(evidence, REFUSED):
         text = f"{error.text}\n{details}"
-        name = found(GLOBAL, text)
+        name = first_group(GLOBAL, text)
         held = f"a checkpoint that holds `{name}`" if name else "this checkpoint"
-        if module := found(BLOCKED, text):
+        if module := first_group(BLOCKED, text):
             explanation = f"Weights have no need of `{module}`: this file may be malicious."
             fix = ["Do not load it with `weights_only=False`. Get it from a source that you trust."]
         else:

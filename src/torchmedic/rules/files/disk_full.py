@@ -16,10 +16,10 @@ from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 QUOTA = r"Dis[kc] quota exceeded|QuotaExceeded, message"
 FULL = (
@@ -49,13 +49,15 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     for error in error_matches(evidence, *patterns):
         saving = error.calls(*SAVING) or "inline_container" in error.text
         unrelated = error.match.re.pattern == WHILE_SAVING and not saving
-        if not (unrelated or found(NOT_A_DISK, error.text)):
+        if not (unrelated or first_group(NOT_A_DISK, error.text)):
             yield _claim(error, saving)
 
 
 def _claim(error: ErrorMatch, saving: bool) -> Claim:
     stated = error.match.re.pattern in (QUOTA, FULL)
-    path = wording.shortened(found(r"\[Errno \d+\] [^:\n]{1,60}: '([^'\n]+)'", error.text), 90)
+    path = wording.shortened(
+        first_group(r"\[Errno \d+\] [^:\n]{1,60}: '([^'\n]+)'", error.text), 90
+    )
     what = path or ("a checkpoint" if saving else "a file")
     if error.match.re.pattern == QUOTA:
         title = f"the disk quota ran out while writing {what}"

@@ -18,10 +18,10 @@ from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.error_matches import ErrorMatch, all_lines, error_matches, raised_matches
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 GATED = r"GatedRepoError|Cannot access gated repo|trying to access a gated repo"
 NO_REPO = r"RepositoryNotFoundError|is not a local folder and is not a valid model identifier"
@@ -67,7 +67,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 def _wording(evidence: Evidence, error: ErrorMatch) -> tuple[str, str, list[str]]:
     kind = error.match.re.pattern
     # Only the host: the rest of an address can hold a token.
-    host = found(
+    host = first_group(
         r"host='([\w.-]{1,80})'|(?:url:? |to |reach )'?https?://(?:[^/@\s]+@)?([\w.-]{1,80})",
         error.text,
     )
@@ -92,7 +92,7 @@ def _wording(evidence: Evidence, error: ErrorMatch) -> tuple[str, str, list[str]
             "write the same file can cause it.",
             ["Delete the partial file from the cache.", DOWNLOAD_FIRST],
         )
-    if found(r"(OfflineModeIsEnabled|outgoing traffic has been disabled)", error.text):
+    if first_group(r"(OfflineModeIsEnabled|outgoing traffic has been disabled)", error.text):
         return (
             "a file is not in the cache, and offline mode forbids downloading it",
             "`HF_HUB_OFFLINE` or `local_files_only` is set.",
@@ -111,13 +111,13 @@ def _wording(evidence: Evidence, error: ErrorMatch) -> tuple[str, str, list[str]
 
 def _on_the_hub(evidence: Evidence, error: ErrorMatch) -> tuple[str, str, list[str]]:
     text = "\n".join([error.text, *(line.text for line in all_lines(evidence, GATED))])
-    name = found(
+    name = first_group(
         r"(\S{1,120}) is not a local folder|Access to \w+ (\S{1,120}) is restricted"
         r"|huggingface\.co/(?:api/models/|datasets/)?([\w.-]{1,96}(?:/[\w.-]{1,96})?)/(?:resolve|tree)",
         text,
     )
     repo = f"`{name}`" if name else "the repository"
-    status = found(STATUS, error.text)
+    status = first_group(STATUS, error.text)
     answer = f" (HTTP {status})" if status else ""
     log_in = "give the job a token in `HF_TOKEN`"
     if error.match.re.pattern == GATED:

@@ -17,7 +17,7 @@ from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
 from torchmedic.model.output import LostOutput
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 STREAMS = {"stdout": "standard output", "stderr": "standard error", "output": "output"}
 

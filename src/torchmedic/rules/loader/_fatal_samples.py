@@ -21,14 +21,14 @@ def fatal_samples(evidence: Evidence) -> Iterator[Claim]:
 
 
 def _is_worker_death(raised: Raised) -> bool:
-    loadings = (link.scene.loading for link in raised.chain() if link.scene)
+    loadings = (link.context.loading for link in raised.chain() if link.context)
     return "DataLoader worker (pid" in raised.message or any(
         loading and loading.worker_died for loading in loadings
     )
 
 
 def _scanned(bad: bad_samples.BadSamples) -> bad_samples.Description:
-    loading = bad.scene.loading or LoadFailure(stage="sample")
+    loading = bad.context.loading or LoadFailure(stage="sample")
     status, frame = loading.exit_status or 0, deepest_own(loading.frames)
     how = wording.signal_name(-status) if status < 0 else f"exit status {status}"
     fix = "Mend or remove these samples, or upgrade the library that crashes on them."
@@ -41,6 +41,6 @@ def _scanned(bad: bad_samples.BadSamples) -> bad_samples.Description:
             bad.extent(),
         ],
         [fix, "`num_workers=0` would only move the crash into the main process."],
-        [] if frame else [error_context.data_place(bad.scene)],
+        [] if frame else [error_context.data_place(bad.context)],
         at=frame,
     )

@@ -19,10 +19,10 @@ from torchmedic.analysis.error_matches import (
     cited_once,
     error_matches,
 )
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model.evidence import Evidence
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.loader._worker_failures import loader_consequences
-from torchmedic.rules.rule import rule
 
 STATED = r"Cannot re-initialize (?:CUDA|XPU|MPS|NPU|MTIA) in forked subprocess"
 # What a GPU tensor that the fork inherited says when it is read or freed.
@@ -43,7 +43,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         in_loader = bool(consequences) or _in_worker(error)
         if not (stated or in_loader):
             continue
-        api = found(r"re-initialize (\w+)", error.match[0]) or "CUDA"
+        api = first_group(r"re-initialize (\w+)", error.match[0]) or "CUDA"
         own_process = not in_loader and error.calls("_bootstrap", "_wrap", "starmap", "map")
         yield claim(
             *error.cites,

@@ -21,13 +21,13 @@ from torchmedic.analysis import signals
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import ErrorMatch, all_lines, cited_once
 from torchmedic.analysis.memory.sizes import size_of
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.analysis.ranks import ranks_of, who
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
 from torchmedic.probe.schema.base import Fact
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.loader._worker_failures import background_matches, loader_consequences
-from torchmedic.rules.rule import rule
 
 IN_NCCL = (
     r"failed to extend /dev/shm/|posix_fallocate failed ?: No space"
@@ -87,7 +87,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 
 def _in_nccl(error: ErrorMatch, consequences: Sequence[Fact]) -> Claim:
-    wanted = found(r"to (\d{1,20}) bytes|\(size (\d{1,20})\)", error.fact.text)
+    wanted = first_group(r"to (\d{1,20}) bytes|\(size (\d{1,20})\)", error.fact.text)
     size = f" of {size_of(int(wanted))}" if wanted else ""
     return claim(
         *error.cites,

@@ -17,11 +17,11 @@ from collections.abc import Iterator, Sequence
 
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import ErrorMatch, cited_once
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Fact
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.loader._worker_failures import background_matches, loader_consequences
-from torchmedic.rules.rule import rule
 
 STATED = r"Too many open files|received 0 items of ancdata"
 # Old versions give no reason; newer ones append it after a colon.
@@ -43,7 +43,7 @@ RAISE_THE_LIMIT = (
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     consequences = cited_once(loader_consequences(evidence))
     for error in background_matches(evidence, ANCHORS, STATED, UNEXPLAINED):
-        shared = found(HANDING_OVER, error.text) or error.passes("multiprocessing/reduction")
+        shared = first_group(HANDING_OVER, error.text) or error.passes("multiprocessing/reduction")
         yield (_by_tensors if shared else _by_files)(error, next(consequences))
 
 

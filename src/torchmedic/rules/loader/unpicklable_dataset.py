@@ -16,11 +16,11 @@ from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import ErrorMatch, cited_once
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.loader._worker_failures import background_matches, loader_consequences
-from torchmedic.rules.rule import rule
 
 FUNCTION = (
     r"Can't (?:pickle|get) local object (?:'|<function |<class ')(?P<name>[\w.<>]{1,200}?)[' ]"
@@ -92,7 +92,7 @@ def _wording(error: ErrorMatch) -> tuple[str, str, str]:
             "Do not keep it on the dataset in `__init__`: create it on first use, inside the "
             "worker. Turn a generator or a view into a list.",
         )
-    owner = found(r"(.+)\.<locals>", name)
+    owner = first_group(r"(.+)\.<locals>", name)
     return (
         f"`{name}` cannot be pickled for a worker process",
         f"{sent} Pickle can only send what has a top-level name"

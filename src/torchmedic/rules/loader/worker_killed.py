@@ -28,8 +28,8 @@ from torchmedic.analysis.memory.holders import with_holders
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import deepest_own
 from torchmedic.probe.schema.error_context import ErrorContext, LoadFailure
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.loader._fatal_samples import fatal_samples
-from torchmedic.rules.rule import rule
 
 BY_SIGNAL = r"DataLoader worker \(pid \d+\) is killed by signal: (?P<signal>[A-Z][a-zA-Z /-]{2,40})"
 EXITED = (
@@ -89,7 +89,7 @@ def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
 
 
 def _claim(error: ErrorMatch) -> Claim:
-    measured = (link.scene for link in error.links if link.scene)
+    measured = (link.context for link in error.links if link.context)
     context = next(
         (each for each in measured if each.loading and each.loading.worker_died), ErrorContext()
     )
@@ -99,15 +99,15 @@ def _claim(error: ErrorMatch) -> Claim:
     death, meaning, fix = _describe_death(signal, groups.get("status", ""), loading.cpu_limit)
     worker = "a loader worker" if loading.worker is None else f"loader worker {loading.worker}"
     reloaded, reload_fix = (
-        RELOAD_RESULTS.get(loading.retrial.result, ("", "")) if loading.retrial else ("", "")
+        RELOAD_RESULTS.get(loading.reloaded.result, ("", "")) if loading.reloaded else ("", "")
     )
     frame = deepest_own(loading.frames)
-    stuck = loading.retrial is not None and loading.retrial.result in ("hangs", "grows")
+    stuck = loading.reloaded is not None and loading.reloaded.result in ("hangs", "grows")
     return claim(
         *error.cites,
         title=f"{worker} {death}{_activity(context, loading)}",
         explanation=[
-            reloaded.format(seconds=loading.retrial.seconds if loading.retrial else 0),
+            reloaded.format(seconds=loading.reloaded.seconds if loading.reloaded else 0),
             meaning,
             ""
             if context.loading
@@ -119,7 +119,7 @@ def _claim(error: ErrorMatch) -> Claim:
         located=False,
         label="it stood here when it was stopped" if stuck else "it died here",
         related=[] if frame else [error_context.data_place(context)],
-        samples=context.guilty,
+        samples=context.bad_samples,
         quotes=error.quotes,
     )
 

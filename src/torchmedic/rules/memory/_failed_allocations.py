@@ -7,7 +7,7 @@ from torchmedic.analysis.memory.sizes import size_of
 from torchmedic.model import wording
 from torchmedic.model.findings import Place, Severity
 from torchmedic.model.snapshots import FailedAllocation
-from torchmedic.model.usage import Held
+from torchmedic.model.usage import MemoryGroup
 from torchmedic.rules.memory._gpu_message import FRAGMENTED_SHARE
 
 USE_EXPANDABLE_SEGMENTS = (
@@ -40,7 +40,7 @@ def failure_claim(
     )
 
 
-def _holder(held: Held) -> Place | None:
+def _holder(held: MemoryGroup) -> Place | None:
     site, blocks = held.site, wording.count(held.blocks, "block")
     if site is None:
         return None

@@ -10,7 +10,7 @@ from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.cuda.error_names import OUT_OF_MEMORY
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.memory.sizes import GIB, SIZE, Size, read_size, size_in, size_of
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Confidence
@@ -110,7 +110,7 @@ def shortage(evidence: Evidence) -> Shortage | None:
 
 def _ranks_at_fault(evidence: Evidence, every: list[ErrorMatch]) -> set[int] | None:
     ranks = ranks_of(seen.fact for seen in every)
-    gpus = {int(gpu) for seen in every if (gpu := found(GPU_NUMBER, seen.fact.text))}
+    gpus = {int(gpu) for seen in every if (gpu := first_group(GPU_NUMBER, seen.fact.text))}
     if ranks:
         if len(gpus) > len(ranks):  # others failed too, without a label
             return set()
@@ -154,7 +154,7 @@ def read_figures(message: str) -> Figures | None:
         if itself := next((entry for entry in reversed(others) if entry[1].bytes >= pool), None):
             others.remove(itself)
             own = itself[1]
-    number = found(GPU_NUMBER, text)
+    number = first_group(GPU_NUMBER, text)
     allowed = size_in(text, r"[;.] {} allowed")
     gpu = f"GPU {number}" if number else "the GPU"
     return Figures(gpu, request, total, free, allocated, unused, own, tuple(others), allowed)
@@ -162,7 +162,9 @@ def read_figures(message: str) -> Figures | None:
 
 def allocator_setting(text: str) -> str:
     """Return the setting against fragmentation, spelt for the torch that wrote this message."""
-    variable = found(r"(PYTORCH_(?:CUDA_|HIP_)?ALLOC_CONF)", text) or "PYTORCH_CUDA_ALLOC_CONF"
+    variable = (
+        first_group(r"(PYTORCH_(?:CUDA_|HIP_)?ALLOC_CONF)", text) or "PYTORCH_CUDA_ALLOC_CONF"
+    )
     before_expandable_segments = "already allocated" in text
     value = "max_split_size_mb:128" if before_expandable_segments else "expandable_segments:True"
     return f"`{variable}={value}`"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torchmedic.analysis.memory.sizes import Size, size_in, size_of
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 
 ALLOCATION_FAILED = (
     r"DefaultCPUAllocator: (?:can't allocate|not enough) memory|\$ Torch: not enough memory"
@@ -15,7 +15,7 @@ ALLOCATION_FAILED = (
 
 def bytes_asked(text: str) -> str:
     """Return the size of the request as digits, if the message gives it in bytes."""
-    return found(r"(?:(?:tried|Failed) to allocate|unable to mmap) (\d{1,24}) bytes", text)
+    return first_group(r"(?:(?:tried|Failed) to allocate|unable to mmap) (\d{1,24}) bytes", text)
 
 
 def request_in(text: str) -> Size | None:

@@ -58,7 +58,7 @@ def is_leak(growth: GrowingVariable, ended: bool, fatal: bool) -> bool:
     if not large or growth.step_bytes < MIN_STEP_BYTES or growth.bound == "cap":
         return False
     if growth.form == "tensor":
-        return growth.adder is not None and outlasts
+        return growth.adding_line is not None and outlasts
     return (fatal or growth.items >= MIN_ITEMS) and outlasts
 
 
@@ -71,7 +71,7 @@ def _outlasts_epochs(growth: GrowingVariable, ended: bool, fatal: bool) -> bool:
     """Whether it is more than one epoch's results, or a cache that fills in one epoch."""
     if growth.epochs == "more":
         return True
-    if growth.bound or growth.adder is None:
+    if growth.bound or growth.adding_line is None:
         return False
     if fatal:
         return True

@@ -19,16 +19,16 @@ from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.memory.sizes import GIB, size_of
-from torchmedic.analysis.message_text import continuing
+from torchmedic.analysis.message_text import lower_first
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.snapshots import FailedAllocation, Pool
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.memory import _gpu_message
 from torchmedic.rules.memory._failed_allocations import (
     USE_EXPANDABLE_SEGMENTS,
     failure_claim,
     is_fragmented,
 )
-from torchmedic.rules.rule import rule
 
 WASTED_SHARE, WASTED_BYTES = 0.3, GIB  # of the pool; healthy ones lose a tenth or two
 MIN_NEEDLESS_SEGMENTS = 3
@@ -91,14 +91,14 @@ def _fragmented_in_snapshot(failed: FailedAllocation) -> Claim:
 
 def _wasteful_pool(pool: Pool) -> Claim | None:
     """Report a fragmented pool in a job that did not fail. Memory cached between steps is fine."""
-    spare = pool.most_reserved - pool.most_allocated if pool.traced else pool.split_free
-    if pool.expandable or spare < max(WASTED_BYTES, WASTED_SHARE * pool.most_reserved):
+    spare = pool.peak_reserved - pool.peak_allocated if pool.traced else pool.split_free
+    if pool.expandable or spare < max(WASTED_BYTES, WASTED_SHARE * pool.peak_reserved):
         return None
     if pool.traced and pool.needless >= MIN_NEEDLESS_SEGMENTS:
         return claim(
             pool,
-            title=f"the pool on {pool.device} grew to {size_of(pool.most_reserved)}, though "
-            f"tensors never held more than {size_of(pool.most_allocated)}",
+            title=f"the pool on {pool.device} grew to {size_of(pool.peak_reserved)}, though "
+            f"tensors never held more than {size_of(pool.peak_allocated)}",
             explanation=[
                 f"{pool.needless:,} times after the first step it took a new segment while its "
                 "gaps added up to more than the request.",
@@ -118,7 +118,7 @@ def _wasteful_pool(pool: Pool) -> Claim | None:
         title=f"{size_of(spare)} of the {size_of(pool.reserved)} reserved on {pool.device} lies in "
         "gaps between live tensors",
         explanation=["A snapshot without a history cannot show whether the next step fills them."],
-        fix=[f"If the job runs out of memory: {continuing(USE_EXPANDABLE_SEGMENTS)}"],
+        fix=[f"If the job runs out of memory: {lower_first(USE_EXPANDABLE_SEGMENTS)}"],
         severity="note",
         confidence="possible",
     )

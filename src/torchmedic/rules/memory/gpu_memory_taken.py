@@ -20,9 +20,9 @@ from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.memory.sizes import size_of
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.memory import _gpu_message
 from torchmedic.rules.memory._gpu_message import Figures, Shortage
-from torchmedic.rules.rule import rule
 
 FIND_THE_HOLDER = (
     "Find the holder with `nvidia-smi`. Stop it if it is yours, or choose a free GPU with "

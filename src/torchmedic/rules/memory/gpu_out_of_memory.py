@@ -30,11 +30,12 @@ from torchmedic.analysis.cuda.error_names import OUT_OF_MEMORY
 from torchmedic.analysis.error_matches import FINISHED, ErrorMatch, all_lines, quoted
 from torchmedic.analysis.memory.holders import with_holders
 from torchmedic.analysis.memory.sizes import size_in, size_of
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.analysis.signals import comes_after
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.snapshots import FailedAllocation
 from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.memory import _gpu_message
 from torchmedic.rules.memory._failed_allocations import (
     USE_EXPANDABLE_SEGMENTS,
@@ -42,7 +43,6 @@ from torchmedic.rules.memory._failed_allocations import (
     is_fragmented,
 )
 from torchmedic.rules.memory._gpu_message import Figures, Shortage
-from torchmedic.rules.rule import rule
 
 AFTERMATH_LINES = 60  # room for one traceback between a skipped batch and the error it caused
 LEFT_UNSET = r"^UnboundLocalError|^(?:AttributeError|TypeError): .{0,80}'NoneType'"
@@ -239,7 +239,7 @@ def _in_nccl(evidence: Evidence, shortage: Shortage) -> Claim | None:
         return None
     lines = all_lines(evidence, OUT_OF_MEMORY)
     text = "\n".join([seen.text, *(line.text for line in lines)])
-    wanted = found(r"Failed to CUDA \w{1,10}(?: async)? (\d{1,20}) bytes", text)
+    wanted = first_group(r"Failed to CUDA \w{1,10}(?: async)? (\d{1,20}) bytes", text)
     return shortage.claim(
         f"the GPU had no room for NCCL's buffers{f' ({size_of(int(wanted))})' if wanted else ''}",
         [

@@ -27,12 +27,12 @@ from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.analysis.known_errors import KnownErrors, known_matches, tagged
 from torchmedic.analysis.memory.holders import usage_of, with_holders
 from torchmedic.analysis.memory.sizes import GIB
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.memory._host_message import ALLOCATION_FAILED, bytes_asked, request_in
-from torchmedic.rules.rule import rule
 
 ABSURD_BYTES = 256 * GIB  # more in one array than most machines have in all
 USE_LESS = (
@@ -90,7 +90,7 @@ def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
         *_killed_for_memory(evidence, kills),
     ]
     yield from stated
-    lone = [ended for ended in kills if signals.is_lone(evidence, ended)]
+    lone = [ended for ended in kills if signals.ended_whole_job(evidence, ended)]
     # After a stop or an error, SIGKILL is only the clean-up of the remaining processes.
     if not lone or stated or signals.scheduler_stops(evidence):
         return
@@ -109,7 +109,7 @@ def _pinning(seen: ErrorMatch) -> bool:
 def _not_allocated(evidence: Evidence, seen: ErrorMatch) -> Claim:
     text = seen.fact.text
     count, size = bytes_asked(text), request_in(text)
-    shape = found(r"with shape (\([\d, ]{1,80}\))", text)
+    shape = first_group(r"with shape (\([\d, ]{1,80}\))", text)
     absurd = size is not None and size.bytes >= ABSURD_BYTES
     if absurd:
         title = f"one array of {size} was asked of main memory"

@@ -34,10 +34,10 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.snapshots import Accumulation, FailedAllocation
 from torchmedic.model.units import rough_duration
 from torchmedic.probe.schema.memory import HOST, GrowingVariable, MemoryUse
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.memory import _leaks
 from torchmedic.rules.memory._failed_allocations import is_fragmented
 from torchmedic.rules.memory._leaks import OutOfMemory
-from torchmedic.rules.rule import rule
 
 FAR_OFF_SECONDS = 30 * 86_400  # no job runs for that long
 MIN_SNAPSHOT_BYTES = 16 << 20
@@ -67,7 +67,9 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         if _leaks.is_leak(growth, _leaks.has_ended(evidence, growth), fatal):
             found.append(Leak(growth, usage, fatal))
     if found:
-        found.sort(key=lambda each: (not each.fatal, not each.growth.adder, -each.growth.bytes))
+        found.sort(
+            key=lambda each: (not each.fatal, not each.growth.adding_line, -each.growth.bytes)
+        )
         yield _claim(evidence, found, oom)
     elif rising := _leaks.unexplained_rise(evidence):
         yield _unexplained(*rising)
@@ -77,8 +79,10 @@ def _claim(evidence: Evidence, found: list[Leak], oom: OutOfMemory | None) -> Cl
     growth, usage, fatal = found[0]
     kind, name = _kind(growth), _name(growth)
     # One line can fill several variables, as with a state `(h, c)`.
-    by_line = {each.growth.adder: each.growth for each in reversed(found) if each.growth.adder}
-    others = [each for at, each in reversed(by_line.items()) if at != growth.adder][:2]
+    by_line = {
+        each.growth.adding_line: each.growth for each in reversed(found) if each.growth.adding_line
+    }
+    others = [each for at, each in reversed(by_line.items()) if at != growth.adding_line][:2]
     ranks = ranks_of(each.growth for each in found)
     everywhere = ranks >= ranks_of(evidence.of(MemoryUse))
     unproven = fatal and oom is not None and not oom.certain
@@ -96,12 +100,12 @@ def _claim(evidence: Evidence, found: list[Leak], oom: OutOfMemory | None) -> Cl
         fix=kind.fix,
         severity="error" if fatal else "warning",
         confidence="likely" if unproven or not _is_clearly_unintended(growth) else "confirmed",
-        at=growth.adder or growth.via,
-        label="adds to it" if growth.adder else "it is passed on here",
+        at=growth.adding_line or growth.via,
+        label="adds to it" if growth.adding_line else "it is passed on here",
         related=[
-            place(growth.via, "called from here") if growth.adder else None,
+            place(growth.via, "called from here") if growth.adding_line else None,
             place(growth.retains, "keeps the activations") if growth.step_saved_bytes else None,
-            *(place(each.adder, f"adds to {_name(each)}") for each in others),
+            *(place(each.adding_line, f"adds to {_name(each)}") for each in others),
         ],
         ranks=() if everywhere else ranks,
     )
@@ -171,7 +175,7 @@ def _kind(growth: GrowingVariable) -> LeakKind:
                 "Its tensors keep their graphs too: `.detach()` them." if growth.step_nodes else "",
             ),
         )
-    if growth.form == "chain" and growth.adder and not growth.sums:
+    if growth.form == "chain" and growth.adding_line and not growth.sums:
         return LeakKind(
             "carries the graph of all earlier steps",
             "It is fed back without being detached, so each step's graph hangs on to the last.",

@@ -16,11 +16,11 @@ from collections.abc import Iterator
 from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Value
 from torchmedic.probe.schema.error_context import ErrorContext
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 _DEVICE = r"(?:cpu|cuda|mps|xpu|meta|hip|xla|npu)(?::\d{1,3})?"
 _ONE, _OTHER = rf"(?P<one>{_DEVICE})", rf"(?P<other>{_DEVICE})"
@@ -85,8 +85,8 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     patterns = anchored(ANCHORS, INPUT_AND_WEIGHT, INDICES, TO_NUMPY, *PAIRS, UNNAMED)
     for error in error_matches(evidence, *patterns):
         if advice := _from_message(error):
-            context = error_context.scene_of(error)
-            layer = error_context.innermost(context)
+            context = error_context.context_of(error)
+            layer = error_context.innermost_layer(context)
             torch_layer = error_context.torch_layer(context)
             values = (
                 (*torch_layer.inputs, *torch_layer.parameters[:1])
@@ -97,9 +97,9 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             yield claim(
                 *error.cites,
                 title=advice[0],
-                explanation=[error_context.described(values, "device"), cause],
+                explanation=[error_context.describe_values(values, "device"), cause],
                 fix=fix,
-                related=[error_context.built(torch_layer, "is built here")],
+                related=[error_context.construction_place(torch_layer, "is built here")],
                 module=layer.path if layer else None,
                 quotes=error.quotes,
             )
@@ -112,7 +112,7 @@ def _from_measured_devices(
     on_cpu = [value for value in values if value.device == "cpu" and value.shape]
     if not on_cpu or all(value.device in ("cpu", "") for value in values):
         return None
-    operand, layer = on_cpu[0], error_context.innermost(context)
+    operand, layer = on_cpu[0], error_context.innermost_layer(context)
     if layer and operand in layer.parameters:
         if layer.path or len(context.layers) == 1:
             return "The layer's weights were not moved.", [MOVE_MODEL]
@@ -129,7 +129,7 @@ def _from_measured_devices(
 
 
 def _device_of(tensor_type: str) -> str:
-    return found(r"(?i)(cuda|mps|xpu|meta)", tensor_type).lower() or "cpu"
+    return first_group(r"(?i)(cuda|mps|xpu|meta)", tensor_type).lower() or "cpu"
 
 
 def _from_message(error: ErrorMatch) -> tuple[str, str, list[str]] | None:
@@ -185,7 +185,7 @@ def _cause(error: ErrorMatch, devices: set[str], argument: str) -> tuple[str, li
                 " `torch.cuda.set_device(local_rank)` first."
             ],
         )
-    argument = argument or found(r"for argument (\w+) in method", text)
+    argument = argument or first_group(r"for argument (\w+) in method", text)
     if argument == "target":
         return "The loss's targets are on the other device.", ["Move them too: `y = y.to(device)`."]
     if argument == "weight" and "nll_loss" in text:

@@ -18,7 +18,7 @@ from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Layer
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 _TYPE = r"[\w:.]{3,40}(?: (?:char|int))?"
 _GOT, _WANTED = rf"(?P<got>{_TYPE})", rf"(?P<wanted>{_TYPE})"
@@ -118,8 +118,8 @@ def _dtype(name: str) -> str:
 
 
 def _claim(error: ErrorMatch, got: str, wanted: str) -> Claim:
-    context, pattern = error_context.scene_of(error), error.match.re.pattern
-    layer = error_context.innermost(context)
+    context, pattern = error_context.context_of(error), error.match.re.pattern
+    layer = error_context.innermost_layer(context)
     name = (
         error_context.name_of(layer)
         if layer and layer.arguments
@@ -152,14 +152,16 @@ def _claim(error: ErrorMatch, got: str, wanted: str) -> Claim:
         *error.cites,
         title=title,
         explanation=[
-            "" if measured else error_context.described(error_context.operands(error), "dtype"),
+            ""
+            if measured
+            else error_context.describe_values(error_context.operands(error), "dtype"),
             f"The loader already delivers {field}{got}." if from_loader else "",
             meaning,
         ],
         fix=fix,
         related=[
             error_context.data_place(context) if fields else None,
-            error_context.built(layer, f"has {wanted} weights")
+            error_context.construction_place(layer, f"has {wanted} weights")
             if measured and "float" in wanted
             else None,
         ],

@@ -21,7 +21,7 @@ from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Layer
 from torchmedic.probe.schema.training import EmptyLayers
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 ERRORS = (
     r"size mismatch, got \d+, \d+x(?P<inputs>\d{1,18}), ?0\b",
@@ -43,7 +43,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     printed = [layer for layer in evidence.of(Layer) if _is_empty(layer)]
     crashed = False
     for error in error_matches(evidence, *anchored(ANCHORS, *ERRORS), EMPTY_OPERAND):
-        context = error_context.scene_of(error)
+        context = error_context.context_of(error)
         layers = _likeliest_first(error, list(context.empty_layers) or printed)
         sharded = error.passes("deepspeed/", "/fsdp/")  # their stand-in weights are empty too
         if layers or (error.match.re.pattern in ERRORS and not context.layers and not sharded):
@@ -74,7 +74,7 @@ def _trained_through(fact: EmptyLayers) -> Claim:
         severity="warning",
         at=layer.built or fact.backward,
         label="is built with 0 outputs" if layer.built else "runs through it",
-        related=[error_context.built(other, "is built here") for other in others[:2]],
+        related=[error_context.construction_place(other, "is built here") for other in others[:2]],
         module=layer.path,
     )
 
@@ -86,7 +86,7 @@ def _is_empty(layer: Layer) -> bool:
 
 def _likeliest_first(error: ErrorMatch, layers: list[Layer]) -> list[Layer]:
     """Put the layer that was being called first, then those with the error's input size."""
-    called = [layer.path for layer in error_context.scene_of(error).layers[-1:]]
+    called = [layer.path for layer in error_context.context_of(error).layers[-1:]]
     inputs = error.match.groupdict().get("inputs")
     return sorted(
         layers,
@@ -124,7 +124,7 @@ def _claim(error: ErrorMatch, layers: list[Layer]) -> Claim:
             "Going back to one GPU would hide the error and keep the bug." if replicated else "",
         ],
         confidence="confirmed" if layer else "likely",
-        related=[error_context.built(layer, "is built here")],
+        related=[error_context.construction_place(layer, "is built here")],
         module=layer.path if layer else None,
         quotes=quoted(error.fact),
     )

@@ -22,7 +22,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Place
 from torchmedic.probe.schema.error_context import CarriedTensor
 from torchmedic.probe.schema.numerics import ReplayTrace
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 ERROR = "Trying to backward through the graph a second time"
 NO_RETAIN = (
@@ -39,7 +39,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     )
     saved_at = place(freed.frame, label) if freed else None
     for error in error_matches(evidence, ERROR):
-        if carried := error_context.scene_of(error).carried:
+        if carried := error_context.context_of(error).carried:
             yield _with_carried_tensor(error, carried[0], saved_at)
         else:
             yield claim(

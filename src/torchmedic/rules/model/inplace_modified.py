@@ -19,10 +19,10 @@ from collections.abc import Iterator
 from torchmedic.analysis import operator_names
 from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.numerics import InPlaceWrite, ReplayTrace
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 SAVED = r"variables needed for gradient|gradient computation has been modified"
 NO_DATA = "Do not go through `.data`: that silences the check and gives wrong gradients."
@@ -72,8 +72,8 @@ def _from_replay(error: ErrorMatch, write: InPlaceWrite) -> Claim:
 
 def _from_message(error: ErrorMatch) -> Claim:
     text = error.fact.text
-    shape = found(r"Tensor (\[[\d, ]{0,120}\])\]|Type (\[[\d, ]{0,120}\])\]", text)
-    maker = found(r"which is output \d+ of (\w{1,80})", text)
+    shape = first_group(r"Tensor (\[[\d, ]{0,120}\])\]|Type (\[[\d, ]{0,120}\])\]", text)
+    maker = first_group(r"which is output \d+ of (\w{1,80})", text)
     versions = re.search(r"is at version (\d{1,18}); expected version (\d{1,18})", text)
     tensor = f"a tensor of shape {shape}" if shape else "a tensor"
     is_weight = maker.rstrip("0123456789") in WEIGHT_VIEWS or bool(versions and not maker)

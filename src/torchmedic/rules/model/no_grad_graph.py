@@ -17,7 +17,7 @@ from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.analysis.error_matches import error_matches
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import ErrorContext
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 ERROR = r"element \d+ of (?:tensors|variables) does not require grad and does not have a grad_fn"
 CHECKPOINTED = "None of the inputs have requires_grad=True"
@@ -30,7 +30,7 @@ NO_REQUIRES_GRAD = (
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     checkpointed = any(evidence.lines(CHECKPOINTED))
     for error in error_matches(evidence, ERROR):
-        context = error_context.scene_of(error)
+        context = error_context.context_of(error)
         cause, explanation, fix = _cause(context, checkpointed)
         yield claim(
             *error.cites,

@@ -18,9 +18,9 @@ from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.error_matches import error_matches
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 STATED = (
     r"Recomputed values for the following tensors have different metadata"
@@ -61,7 +61,7 @@ def _difference(text: str) -> tuple[str, str]:
         fix = "Cast the model before the forward pass, and leave it so until `backward()` is done."
         return f"made a {saved[2]} tensor, and a {again[2]} one", fix
     first, second = (
-        found(rf"during {run}: (\d{{1,9}})", text) for run in ("forward", "recomp\\w+")
+        first_group(rf"during {run}: (\d{{1,9}})", text) for run in ("forward", "recomp\\w+")
     )
     counted = f"saved {first} tensors, and {second}" if first and second else "acted differently"
     return counted, f"Call `eval()` or `train()` only after `backward()`. {CHANGES_STATE}"

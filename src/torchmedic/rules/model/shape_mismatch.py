@@ -27,13 +27,13 @@ from torchmedic.analysis.known_errors import (
     KnownMatch,
     for_lines,
 )
-from torchmedic.analysis.message_text import continuing, numbers_in
+from torchmedic.analysis.message_text import lower_first, numbers_in
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Layer, Value
 from torchmedic.probe.schema.error_context import ErrorContext, SampleId
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.model._layer_size_errors import LAYER_SIZE_ERRORS, LINEAR, LayerSize
-from torchmedic.rules.rule import rule
 
 LAST_AXIS = "features"
 
@@ -71,7 +71,7 @@ def _in_linear(error: ErrorMatch) -> bool:
 
 
 def _wrong_input_size(error: ErrorMatch, size: LayerSize) -> Claim:
-    context, groups = error_context.scene_of(error), error.match.groupdict("")
+    context, groups = error_context.context_of(error), error.match.groupdict("")
     layer = error_context.torch_layer(context)
     name = (
         error_context.name_of(layer)
@@ -85,7 +85,7 @@ def _wrong_input_size(error: ErrorMatch, size: LayerSize) -> Claim:
         hint, fix = changed
     elif misplaced := _misplaced(shape, int(wanted), unit):
         # Two sizes may be equal by chance, so the plain remedy stays on offer.
-        hint, fix = misplaced[0], [misplaced[1], f"If the layout is right: {continuing(fix[0])}"]
+        hint, fix = misplaced[0], [misplaced[1], f"If the layout is right: {lower_first(fix[0])}"]
     return claim(
         *error.cites,
         title=f"{name} expects {wanted} {unit}, but gets {got}",
@@ -95,7 +95,7 @@ def _wrong_input_size(error: ErrorMatch, size: LayerSize) -> Claim:
         ],
         fix=fix,
         related=[
-            error_context.built(layer, f"is built for {wanted} {unit}"),
+            error_context.construction_place(layer, f"is built for {wanted} {unit}"),
             error_context.data_place(context) if changed else None,
         ],
         samples=_single_sample(context) if changed else (),
@@ -164,7 +164,7 @@ def _resize(
     if size.kind == "convolution" and {wanted, got} <= {"1", "3", "4"}:
         mode = {"1": "L", "3": "RGB", "4": "RGBA"}[wanted]
         convert = f'Convert the images as they are loaded (`.convert("{mode}")`)'
-        return "", [f"{convert}, or {continuing(rebuild)}."]
+        return "", [f"{convert}, or {lower_first(rebuild)}."]
     doubled = size.kind == "Linear" and int(got) == 2 * int(wanted)
     hint = "That is twice as many, as after a bidirectional RNN or a `cat`." if doubled else ""
     return hint, [f"{rebuild}, or make the step before it give {wanted}."]
@@ -195,20 +195,22 @@ def _matrix_product(error: ErrorMatch) -> Claim:
 
 
 def _operands(error: ErrorMatch) -> tuple[Value, ...]:
-    layer = error_context.torch_layer(error_context.scene_of(error))
+    layer = error_context.torch_layer(error_context.context_of(error))
     return layer.inputs if layer else error_context.operands(error)
 
 
 def _with_operands(
     error: ErrorMatch, title: str, explanation: Iterable[str], fix: Iterable[str]
 ) -> Claim:
-    context = error_context.scene_of(error)
+    context = error_context.context_of(error)
     return claim(
         *error.cites,
         title=title,
-        explanation=[error_context.described(_operands(error), "shape"), *explanation],
+        explanation=[error_context.describe_values(_operands(error), "shape"), *explanation],
         fix=fix,
-        related=[error_context.built(error_context.torch_layer(context), "is built here")],
+        related=[
+            error_context.construction_place(error_context.torch_layer(context), "is built here")
+        ],
         module=context.layers[-1].path if context.layers else None,
         quotes=error.quotes,
     )

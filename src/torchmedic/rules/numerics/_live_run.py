@@ -46,7 +46,7 @@ def live_claims(
 ) -> Iterator[Claim]:
     """Yield one claim for each model. `series` and `printed` come from the job's output."""
     groups = _by_model([alert for alert in alerts if _outcomes.is_reported(alert)])
-    traced = [trace for trace in traces if trace.birth]
+    traced = [trace for trace in traces if trace.nan_origin]
     # A NaN on which the job itself raised has a trace, and no alert.
     if traced and not any(_is_about(trace, group) for trace in traced for group in groups):
         groups.insert(0, [])
@@ -102,7 +102,7 @@ def _claim(
     alerts: list[NonFinite], traces: list[ReplayTrace], also: list[Fact], more: int
 ) -> Claim:
     sources = sorted(
-        ((trace, trace.birth) for trace in traces if trace.birth),
+        ((trace, trace.nan_origin) for trace in traces if trace.nan_origin),
         key=lambda pair: PHASES.index(pair[1].phase),
     )
     trace, source = sources[0] if sources else (None, None)
@@ -149,7 +149,7 @@ def _claim(
 def _says_more(source: NanOrigin, alert: NonFinite) -> bool:
     """Whether the replay adds anything. One that only found the first reader may not."""
     if source.phase == "batch":
-        return bool(source.guilty or not (alert.bad_input and alert.bad_input.samples))
+        return bool(source.bad_samples or not (alert.bad_input and alert.bad_input.samples))
     has_cause = alert.bad_input or alert.all_ignored is not None or alert.climb
     return source.phase not in ("weights", "outside") or not has_cause
 
@@ -260,7 +260,7 @@ def _traced(source: NanOrigin, alert: NonFinite | None) -> NanCause:
     # The labels, seen in the real run, explain more than the operation that averages over them.
     if alert and alert.all_ignored is not None and alert.loss and _averages(source):
         return _all_ignored(alert, operation.frame)
-    if alert and alert.climb and source.phase != "dataset" and not source.guilty:
+    if alert and alert.climb and source.phase != "dataset" and not source.bad_samples:
         return _diverged(
             alert, operation.frame, f"In the end {name} {fault.cause} and gave {value}."
         )
@@ -282,11 +282,11 @@ def _traced(source: NanOrigin, alert: NonFinite | None) -> NanCause:
             MASKED if source.phase == "forward" and alert and _had_finite_loss(alert) else "",
             _sample_sentence(source),
         ],
-        [fault.fix, "If the sample itself is wrong, fix or drop it." if source.guilty else ""],
+        [fault.fix, "If the sample itself is wrong, fix or drop it." if source.bad_samples else ""],
         operation.frame,
         fault.cause,
         (),
-        source.guilty,
+        source.bad_samples,
     )
 
 
@@ -298,10 +298,10 @@ def _averages(source: NanOrigin) -> bool:
 
 
 def _sample_sentence(source: NanOrigin) -> str:
-    if source.guilty and source.phase == "dataset":
-        return f"It happens while loading {_names(source.batch, source.guilty)}."
-    if source.guilty:
-        who = _names(source.batch, source.guilty)
+    if source.bad_samples and source.phase == "dataset":
+        return f"It happens while loading {_names(source.batch, source.bad_samples)}."
+    if source.bad_samples:
+        who = _names(source.batch, source.bad_samples)
         return f"The step fails only with {who}, and does so on the initial weights too."
     if source.needs_these_weights:
         return "No sample is at fault: the same batch passes on the initial weights."
@@ -311,7 +311,7 @@ def _sample_sentence(source: NanOrigin) -> str:
 def _from_outside(source: NanOrigin, name: str, value: str) -> NanCause:
     at, label = source.operation.frame, f"{name} is the first to read it"
     if source.phase == "batch":
-        who = _names(source.batch, source.guilty) if source.guilty else "the batch"
+        who = _names(source.batch, source.bad_samples) if source.bad_samples else "the batch"
         field = f" in field `{source.holder}`" if source.holder else ""
         return NanCause(
             f"{who} holds {value}{field}, which corrupts the step",
@@ -320,7 +320,7 @@ def _from_outside(source: NanOrigin, name: str, value: str) -> NanCause:
             at,
             label,
             (_data_place(source.batch),),
-            source.guilty,
+            source.bad_samples,
         )
     if source.phase == "weights":
         return NanCause(

@@ -99,7 +99,7 @@ def consequences(alert: NonFinite) -> list[str]:
         return ["The gradients were finite, so the weights are unharmed; a running average is not."]
     if alert.what == "scale":
         return ["The GradScaler has skipped every step since, so nothing is being learnt."]
-    if alert.stopped and not alert.spoiled:
+    if alert.stopped and not alert.reached_weights:
         return ["The job was stopped before it reached the weights."]
     return ["It has reached the weights, so every later step and checkpoint is worthless.", times]
 

@@ -24,7 +24,7 @@ from torchmedic.analysis.claims import Claim, claim
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.training import MissedUpdates, ScalingMistake
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 ORDER = "Call `scaler.scale(loss).backward()`, `scaler.step(optimizer)`, then `scaler.update()`."
 

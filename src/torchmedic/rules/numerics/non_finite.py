@@ -36,7 +36,7 @@ from torchmedic.analysis.bad_samples import (
     scan_results,
 )
 from torchmedic.analysis.claims import Claim, Effect, claim
-from torchmedic.analysis.cuda.late_errors import echo_of
+from torchmedic.analysis.cuda.late_errors import late_error_of
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, line_matches, raised_matches
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
@@ -46,8 +46,8 @@ from torchmedic.model.series import MetricValue, Series
 from torchmedic.probe.schema.base import Fact
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.probe.schema.numerics import NonFinite, ReplayTrace
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.numerics._live_run import live_claims
-from torchmedic.rules.rule import rule
 
 MIN_BAD_GRADIENTS = 3
 SCALER_SETTLING_STEPS = 20  # by then a GradScaler has halved its scale from 65536 to below 1
@@ -154,22 +154,24 @@ def _stays_non_finite(series: Series) -> bool:
     if series.recovered:
         return False
     if series.quantity == "gradient":
-        lasting = series.spell >= (SCALER_SETTLING_STEPS if series.relapse else MIN_BAD_GRADIENTS)
+        lasting = series.streak >= (
+            SCALER_SETTLING_STEPS if series.recurrence else MIN_BAD_GRADIENTS
+        )
         return lasting or _loss_hidden(series)
-    if "inf" in series.onset.value.lower() and series.spell == 1:  # a record's starting value
+    if "inf" in series.onset.value.lower() and series.streak == 1:  # a record's starting value
         return bool(series.earlier)
     # A term that has no samples in a batch is NaN, and is left out of a finite total.
-    left_out = series.quantity == "loss" and bool(series.loss_beside)
+    left_out = series.quantity == "loss" and bool(series.finite_total_loss)
     return not left_out or _loss_hidden(series)
 
 
 def _is_intermittent(series: Series) -> bool:
-    own_loss = series.quantity != "gradient" and not series.loss_beside
+    own_loss = series.quantity != "gradient" and not series.finite_total_loss
     return series.recovered and own_loss and _value(series) == "NaN"
 
 
 def _loss_hidden(series: Series) -> bool:
-    return bool(series.loss_beside) and float(series.loss_beside) == 0
+    return bool(series.finite_total_loss) and float(series.finite_total_loss) == 0
 
 
 def _importance(series: Series) -> tuple[int, int, float]:
@@ -225,22 +227,22 @@ def _from_series(evidence: Evidence, broken: list[Series]) -> Claim:
     history, advice = _history(series)
     evaluation = series.quantity == "evaluation loss"
     hidden = next(filter(_loss_hidden, broken), None)
-    unsure = series.quantity == "gradient" and not hidden and series.spell < SCALER_SETTLING_STEPS
+    unsure = series.quantity == "gradient" and not hidden and series.streak < SCALER_SETTLING_STEPS
     # Beside a crash, a NaN that has not spread to the training loss is the lesser fault.
     minor = unsure or (evaluation and any(evidence.failures()))
     gradient = next((each for each in broken if each.quantity == "gradient"), series)
-    lasted = series.spell > 1 and not series.relapse
+    lasted = series.streak > 1 and not series.recurrence
     led = (gradient.origin.line or 0) < (series.origin.line or 0)
     return claim(
         *broken,
         title=_headline(series) + (", and did not recover" if lasted else ""),
         explanation=[
             history,
-            f"It was finite again in between, then turned again{_when(series.relapse)}."
-            if series.relapse
+            f"It was finite again in between, then turned again{_when(series.recurrence)}."
+            if series.recurrence
             else "",
             f"The gradients went first: {_headline(gradient)}." if led else "",
-            f"The logged loss of {hidden.loss_beside} hides it: trainers leave NaN out of their "
+            f"The logged loss of {hidden.finite_total_loss} hides it: trainers leave NaN out of their "
             "average."
             if hidden
             else "",
@@ -304,7 +306,7 @@ def _from_errors(evidence: Evidence, every: list[ErrorMatch], broken: list[Serie
         title = "the probabilities to sample from are NaN, infinite or negative"
         why = "After a softmax this means that the logits were not finite, or were all masked."
         fix = "Check the logits with `torch.isfinite`. Raw scores need a softmax first."
-        late_error = echo_of(evidence, seen.fact)
+        late_error = late_error_of(evidence, seen.fact)
     else:
         title = f"a NaN or infinite value stopped the job: {wording.shortened(_message(seen), 90)}"
         why = "The code that raised only noticed it. It was made earlier, often in the last update."
@@ -335,7 +337,7 @@ def _message(seen: ErrorMatch) -> str:
 
 def _bad_sample_claims(evidence: Evidence) -> Iterator[Claim]:
     """Report samples with NaN or infinite values, which `check` finds before the loss does."""
-    in_a_step = any(bad.group.struck for bad in scan_results(evidence, SCAN_KINDS))
+    in_a_step = any(bad.group.met_in_training for bad in scan_results(evidence, SCAN_KINDS))
     yield from scan_claims(evidence, SCAN_KINDS, _from_scan, (), evidence.of(NonFinite) * in_a_step)
 
 
@@ -361,5 +363,5 @@ def _from_scan(bad: BadSamples) -> Description:
             else "",
         ],
         [fix, "Do not hide it with `nan_to_num` before you know where it comes from."],
-        [error_context.data_place(bad.scene)],
+        [error_context.data_place(bad.context)],
     )

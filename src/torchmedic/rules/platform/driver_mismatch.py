@@ -32,11 +32,11 @@ from torchmedic.analysis.known_errors import (
     known_exceptions,
     known_lines,
 )
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Line
 from torchmedic.probe.schema.errors import Raised
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 ONLY_WARNED = "torch only warned, so the job probably went on without a GPU."
 
@@ -81,7 +81,7 @@ def _claim(match: KnownMatch, consequences: Sequence[Raised], fatal: bool = True
 
 
 def _with_driver_version(match: KnownMatch) -> KnownMatch:
-    if not (number := found(r"found version (\d{4,5})\b", match.error.text)):
+    if not (number := first_group(r"found version (\d{4,5})\b", match.error.text)):
         return match
     cuda = f"CUDA {int(number) // 1000}.{int(number) % 1000 // 10}"
     supports = f"The driver supports up to {cuda} (version {number}), and the build needs more."

@@ -28,9 +28,9 @@ from torchmedic.analysis.error_matches import (
     quoted,
     raised_matches,
 )
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 INCOMPATIBLE = r"(?P<gpu>[\w -]{1,60}) with CUDA capability sm_(?P<sm>\d{2,3}) is not compatible"
 # This one is also printed for cards that work, so it only adds figures to a failure.
@@ -102,7 +102,9 @@ def _on_nvidia(error: ErrorMatch, for_card: tuple[str, str, list[str]] | None) -
 
 def _for_known_card(evidence: Evidence, card: re.Match[str]) -> tuple[str, str, list[str]]:
     needed = int(card["sm"].replace(".", ""))
-    listing = found(SUPPORTED, "\n".join(line.text for line in all_lines(evidence, SUPPORTED)))
+    listing = first_group(
+        SUPPORTED, "\n".join(line.text for line in all_lines(evidence, SUPPORTED))
+    )
     built = sorted(map(int, re.findall(r"\d+", listing)))
     if built and needed > built[-1]:
         advice = "Install a newer torch, built for a newer CUDA."
@@ -118,7 +120,7 @@ def _for_known_card(evidence: Evidence, card: re.Match[str]) -> tuple[str, str, 
 
 
 def _on_amd(error: ErrorMatch) -> Claim:
-    target = found(r"\b(gfx[0-9a-f]{3,4})\b", error.text)
+    target = first_group(r"\b(gfx[0-9a-f]{3,4})\b", error.text)
     return claim(
         *error.cites,
         title=f"this ROCm build has no kernels for this GPU{f' ({target})' if target else ''}",

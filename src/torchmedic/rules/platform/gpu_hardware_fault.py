@@ -17,9 +17,9 @@ from collections.abc import Iterator
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda.error_names import BAD_ECC, BAD_NVLINK, BAD_PEER_ACCESS
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 XID = r"NVRM: Xid \([^)\n]{1,40}\): "
 GPU_HANG = r"HW Exception by GPU node.{0,80}GPU Hang"
@@ -57,7 +57,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 def _claim(error: ErrorMatch) -> Claim:
     host = error.fact.origin.host
     software_cause = SOFTWARE_CAUSES.get(error.match.re.pattern)
-    xid = found(rf"{XID}(\d+),", error.fact.text)
+    xid = first_group(rf"{XID}(\d+),", error.fact.text)
     exclude = f"`sbatch --exclude={host}`" if host else "`sbatch --exclude`"
     return claim(
         *error.cites,

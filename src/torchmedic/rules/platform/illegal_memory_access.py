@@ -22,9 +22,9 @@ from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda.error_names import BAD_ADDRESS
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 PACKAGES_WITH_KERNELS = (
     "flash_attn",
@@ -51,7 +51,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 
 def _claim(evidence: Evidence, error: ErrorMatch) -> Claim:
-    amd = bool(found(r"(HIP|HSA_|fault by GPU)", error.text))
+    amd = bool(first_group(r"(HIP|HSA_|fault by GPU)", error.text))
     blocking = evidence.setting("CUDA_LAUNCH_BLOCKING") == "1"
     in_embedding = "unique_by_key" in error.text and error.calls("backward", "_engine_run_backward")
     if blocking:

@@ -18,7 +18,7 @@ from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.analysis.ranks import ranks_of, who
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 NUMBERED_FROM_0 = "Visible GPUs are numbered from 0, whatever `CUDA_VISIBLE_DEVICES` calls them."
 WRONG_NUMBER = (

@@ -31,7 +31,7 @@ from torchmedic.analysis.known_errors import (
     tagged,
 )
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 NO_SUCH_NAME = (
     r"cannot import name '(?P<name>\w{1,100})' from '(?P<module>[\w.]{1,200})'",

@@ -30,10 +30,10 @@ from torchmedic.analysis.error_matches import (
     quoted,
     raised_matches,
 )
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 KERNEL_ASSERT = r"thread: \[[\d,]{5,20}\] Assertion `?(?P<check>[^`\n]{1,300}?)`? failed"
 # Not "device-side assertions": torch adds a footer with those words to every CUDA error.
@@ -131,11 +131,11 @@ def _explains_itself(error: ErrorMatch) -> bool:
 
 def _name(error: ErrorMatch) -> str:
     text = error.fact.text
-    if status := found(r"\b((?:[A-Z]{5,9}_STATUS_|CUFFT_|miopenStatus)\w{1,60})", text):
+    if status := first_group(r"\b((?:[A-Z]{5,9}_STATUS_|CUFFT_|miopenStatus)\w{1,60})", text):
         return status
     if "nable to find" in text:
         return "cuDNN's failure to find an algorithm"
-    words = found(
+    words = first_group(
         r"(?:CUDA|HIP|driver) error: ([a-z][a-zA-Z -]{2,60}?)(?= CUDA| HIP| Search|[^\w -]|$)", text
     )
     if re.search(ASSERTED, text):
@@ -164,7 +164,7 @@ def _symptom(error: ErrorMatch) -> Claim:
 
 def _with_assertion(assertion: ErrorMatch, symptom: ErrorMatch | None) -> Claim:
     check = wording.shortened(assertion.match["check"], 70)
-    source = found(r"[\\/](\w{1,60}\.(?:cu|cuh|h|hip|py):\d{1,6})", assertion.fact.text)
+    source = first_group(r"[\\/](\w{1,60}\.(?:cu|cuh|h|hip|py):\d{1,6})", assertion.fact.text)
     if symptom is None:
         title = f"a GPU kernel's check failed: `{check}`"
     else:

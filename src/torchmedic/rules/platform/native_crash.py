@@ -20,12 +20,12 @@ from collections.abc import Iterator
 from torchmedic.analysis import signals
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import all_lines, ended_well, line_matches, quoted
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.analysis.ranks import ranks_of, who
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Stack
 from torchmedic.probe.schema.base import Fact
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 # How shells, faulthandler and Windows name each crash, and what it means.
 CRASHES = {
@@ -157,5 +157,5 @@ def _called_from(stack: Stack | None) -> str:
     if not inner or inner[-1].own:
         return ""
     path = inner[-1].file.replace("\\", "/")
-    module = found(r".*-packages/(.+)|python[\d.]{3,5}/(.+)", path)
+    module = first_group(r".*-packages/(.+)|python[\d.]{3,5}/(.+)", path)
     return f", called from {module or path.rpartition('/')[2]}:{inner[-1].line}"

@@ -24,14 +24,14 @@ from typing import NamedTuple
 from torchmedic.analysis import signals
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import all_lines, ended_well, quoted
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Line
 from torchmedic.model.findings import Confidence
 from torchmedic.probe.schema.base import Fact
 from torchmedic.probe.schema.errors import Raised
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 RECEIVED = (
     r"Received (?:Signals\.)?(\w{1,10}) death signal|Process \d{1,10} got signal: (\d{1,2})\b"
@@ -119,7 +119,7 @@ def _signals_received(evidence: Evidence) -> list[tuple[Fact, str]]:
     ]
     named = [(fact, _signal_named(next(filter(None, match.groups())))) for fact, match in matches]
     for ended in evidence.of(Exit):
-        if ended.of == "job" or (signals.is_lone(evidence, ended) and not ended.requested):
+        if ended.of == "job" or (signals.ended_whole_job(evidence, ended) and not ended.requested):
             named.append((ended, signals.signal_of(ended)))
     return [
         (fact, name)
@@ -172,7 +172,7 @@ def _by_scheduler(notice: Line) -> StopReason:
     who = "Slurm" if slurm else "the scheduler"
     where = f" on {slurm['host']}" if slurm and slurm["host"] else ""
     job = f"{slurm['what'].lower()} {slurm['job']}{where}" if slurm else "the job"
-    reason = found(r"DUE TO ([A-Z ]{1,40}[A-Z])", notice.text)
+    reason = first_group(r"DUE TO ([A-Z ]{1,40}[A-Z])", notice.text)
     if reason == "TIME LIMIT" or re.search(signals.WALLTIME, notice.text):
         return StopReason(
             f"{who} stopped {job} at its {reason or 'time limit'}",

@@ -36,7 +36,7 @@ from torchmedic.analysis.hangs.timeouts import (
     timeout_sites,
 )
 from torchmedic.analysis.known_errors import KnownErrors, known_matches
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.analysis.ranks import ranks_of, ranks_with_verb, who
 from torchmedic.model import wording
 from torchmedic.model.collectives import Collective
@@ -44,8 +44,8 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Fact, deepest_own
 from torchmedic.probe.schema.positions import CollectiveCall, Position
 from torchmedic.probe.schema.replicas import Replica
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.ranks._deadlock_claims import deadlock_claim, mutual_wait, why_deadlocked
-from torchmedic.rules.rule import rule
 
 FINGERPRINTS = r"Detected mismatch between collectives on ranks"
 RUNNING = r"Rank (\d{1,7}) is running (?:inconsistent )?collective:\s*(?:CollectiveFingerPrint\()?"
@@ -232,9 +232,9 @@ def _from_fingerprints(seen: ErrorMatch, also: list[Fact]) -> Claim:
     parts = re.split(RUNNING, seen.fact.text)
     sides = []
     for rank, call in list(zip(parts[1::2], parts[2::2], strict=True))[:MAX_SIDES]:
-        operation = found(r"OpType=([A-Z_]+)|^([A-Z_]{4,})\b", call) or "a collective"
-        shape = found(r"TensorShape=(\[[\d, ]{0,100}\])", call)
-        dtype = found(r"TensorDtypes=(\w+)", call)
+        operation = first_group(r"OpType=([A-Z_]+)|^([A-Z_]{4,})\b", call) or "a collective"
+        shape = first_group(r"TensorShape=(\[[\d, ]{0,100}\])", call)
+        dtype = first_group(r"TensorDtypes=(\w+)", call)
         sides.append((rank, operation, f"{dtype} {shape}".strip()))
     numbers = list(dict.fromkeys(re.findall(r"SequenceNumber=(\d{1,20})", seen.fact.text)))
     only_sizes = len(sides) > 1 and len({operation for _, operation, _ in sides}) == 1

@@ -42,7 +42,7 @@ from torchmedic.analysis.ranks import who
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Confidence
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 FIRST_COLLECTIVES = 3  # wrapping a model in DDP takes this many, before any data is read
 MAX_PLACES = 3

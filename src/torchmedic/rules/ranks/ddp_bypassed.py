@@ -21,9 +21,9 @@ from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.replicas import Replica
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.ranks import _replica_drift
 from torchmedic.rules.ranks._replica_drift import Drift
-from torchmedic.rules.rule import rule
 
 
 @rule("ddp-bypassed", refines=("ranks-diverged",), outcome="degraded")

@@ -16,7 +16,7 @@ from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.error_matches import line_matches, raised_matches
 from torchmedic.analysis.hangs import peer_errors
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 DUPLICATE = (
     r"Duplicate GPU detected ?: rank (?P<a>\d{1,7}) and rank (?P<b>\d{1,7}) both on "

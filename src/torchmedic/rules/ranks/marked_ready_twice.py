@@ -16,11 +16,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, claim, place
-from torchmedic.analysis.error_context import scene_of
+from torchmedic.analysis.error_context import context_of
 from torchmedic.analysis.error_matches import error_matches
 from torchmedic.analysis.hangs import peer_errors
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 TWICE = r"Expected to mark a variable ready only once|has been marked as ready twice"
 WHICH = r"Parameter at index (?P<index>\d+)(?: with name +(?P<name>\S+))? +has been marked"
@@ -32,7 +32,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     for error in error_matches(evidence, TWICE):
         which = peer_errors.search_message(evidence, error.fact, WHICH)
         name = which["name"] or "" if which else ""
-        reduction = scene_of(error).reduction
+        reduction = context_of(error).reduction
         name = reduction.names[0] if reduction and reduction.names else name
         layers = reduction.layers if reduction else ()
         what = f"`{name}`" if name else f"parameter {which['index']}" if which else "a parameter"

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 COUNTS = (
     r"same model across all ranks, but Rank (?P<here>\d+) has (?P<mine>\d{1,20}) params, "

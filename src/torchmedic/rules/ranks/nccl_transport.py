@@ -28,11 +28,11 @@ from torchmedic.analysis.known_errors import (
     known_matches,
     tagged,
 )
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Quote
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 ANY_FAILURE = r"NCCL [Ee]rror|nccl\w+Error|NCCL communicator was aborted|WARN Proxy Call to"
 # Other rules explain these.
@@ -71,7 +71,9 @@ def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
 def _claim(evidence: Evidence, match: KnownMatch, every: list[ErrorMatch]) -> Claim:
     error, origin = match.error, match.error.fact.origin
     meaning = IB_ERROR_CODES.get(error.match.groupdict("").get("code", ""))
-    last_error = match.entry.tag == "unexplained" and found(r"Last error:\s*(\S.*)", error.text)
+    last_error = match.entry.tag == "unexplained" and first_group(
+        r"Last error:\s*(\S.*)", error.text
+    )
     return claim(
         *peer_errors.cited_facts(every),
         *signals.exits_by(evidence, "SIGABRT"),

@@ -15,10 +15,10 @@ from collections.abc import Iterator
 from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.error_matches import ErrorMatch, all_lines, error_matches
 from torchmedic.analysis.hangs import peer_errors
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 TAKEN = (
     r"(?:server socket has failed|RuntimeError|DistNetworkError).{0,400}?"
@@ -38,7 +38,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     if not every:
         return
     texts = [seen.text for seen in every] + [line.text for line in all_lines(evidence, TAKEN)]
-    port = found(PORT, "\n".join(texts))
+    port = first_group(PORT, "\n".join(texts))
     yield claim(
         *peer_errors.cited_facts(every),
         title=f"{f'port {port}' if port else 'the port'} for the rendezvous is already in use",

@@ -24,7 +24,7 @@ from torchmedic.analysis.ranks import ranks_of, who
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
 from torchmedic.probe.schema.replicas import StepReached
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 
 @rule(
@@ -38,7 +38,7 @@ def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
         return
     for name in ("SIGKILL", "SIGTERM"):
         deaths = (ended for ended in signals.deaths_by(evidence, name) if ended.of == "rank")
-        killed = [ended for ended in deaths if not signals.is_lone(evidence, ended)]
+        killed = [ended for ended in deaths if not signals.ended_whole_job(evidence, ended)]
         # A launcher sends SIGTERM to the rest once one rank has failed.
         first = [ended for ended in killed if ended.first]
         if at_fault := first or (killed if name == "SIGKILL" else []):

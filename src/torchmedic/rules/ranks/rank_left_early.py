@@ -36,15 +36,15 @@ from torchmedic.analysis.hangs.timeouts import (
     find_timeouts,
     timeout_sites,
 )
-from torchmedic.analysis.message_text import found, numbers_in, sentence
+from torchmedic.analysis.message_text import first_group, numbers_in, sentence
 from torchmedic.analysis.ranks import ranks_of, ranks_with_verb, who
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Line
 from torchmedic.probe.schema.base import Fact
 from torchmedic.probe.schema.positions import MAX_RANKS
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.ranks._deadlock_claims import deadlock_claim, mutual_wait, why_deadlocked
-from torchmedic.rules.rule import rule
 
 CLOSED = r"(?:Connection (?:was likely )?(?:closed|reset)|Broken pipe|failed to recv, got 0 bytes)"
 ID_LOST = rf"(?i){peer_errors.AWAITS_ID}.{{0,200}}?{CLOSED}"
@@ -270,14 +270,14 @@ def _quit_first(evidence: Evidence, victims: set[int]) -> list[Exit]:
 
 def _connection_lost(evidence: Evidence, lost: list[ErrorMatch]) -> Claim:
     seen, facts = lost[0], peer_errors.cited_facts(lost)
-    victims = ranks_of(facts) or set(numbers_in(found(r"\[(\d+)\] is set", seen.text)))
+    victims = ranks_of(facts) or set(numbers_in(first_group(r"\[(\d+)\] is set", seen.text)))
     id_sender = seen.match.groupdict().get("peer")
     failed = _failed(evidence) - victims if victims and not id_sender else set()
     exited_normally = set() if id_sender or failed else _exited_normally(evidence, victims)
     quit_first = [] if failed else _quit_first(evidence, victims)
     gone = {int(id_sender)} if id_sender else failed or ranks_of(quit_first) or exited_normally
     clean: list[Fact] = [*all_lines(evidence, EXITED_WELL), *_early_stop(evidence)]
-    address = found(PEER_ADDRESS, seen.text)
+    address = first_group(PEER_ADDRESS, seen.text)
     call = call_of(seen.last) if seen.last else ""
     peer = who(gone, f"the peer at {address}" if address else "another rank")
     finished = bool(exited_normally or clean) and not (failed or quit_first)

@@ -26,9 +26,9 @@ from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Frame
 from torchmedic.probe.schema.replicas import Replica
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.ranks import _replica_drift
 from torchmedic.rules.ranks._replica_drift import Drift
-from torchmedic.rules.rule import rule
 
 MAX_NAMES = 3
 

@@ -26,7 +26,7 @@ from torchmedic.analysis.known_errors import (
 )
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Fact
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 ADDRESS = r"\(?(?P<address>[^,()\s]{1,200})(?:, |:)(?P<port>\d{1,5})\)?"
 

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.replicas import RepeatedOrder
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 
 @rule("sampler-epoch-not-set", outcome="degraded")

@@ -28,7 +28,7 @@ from torchmedic.model import wording
 from torchmedic.model.collectives import ProgressBarAdvanced
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.units import duration, rough_duration
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 # Context managers that hold the other ranks back while the first one works.
 RANK_ZERO_FIRST = (

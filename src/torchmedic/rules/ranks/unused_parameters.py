@@ -21,14 +21,14 @@ import re
 from collections.abc import Iterable, Iterator
 
 from torchmedic.analysis.claims import Claim, claim, place
-from torchmedic.analysis.error_context import scene_of
+from torchmedic.analysis.error_context import context_of
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.hangs import peer_errors
 from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import DdpReduction
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 UNUSED = anchored(
     ("prior iteration", "were not used", "graph has changed", "allreduced", "receive grad"),
@@ -52,7 +52,7 @@ MAX_LAYERS = 4
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     every = error_matches(evidence, *UNUSED)
     for seen in every:
-        if (reduction := scene_of(seen).reduction) and reduction.names:
+        if (reduction := context_of(seen).reduction) and reduction.names:
             yield _from_probe(seen, reduction, every)
             return
     # Interleaving can cut a rank's message short; the longest has the names.

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from statistics import median_low
 
-from torchmedic.model.traces import Caller, ProfilerTrace, Step
+from torchmedic.model.traces import Caller, ProfilerTrace, TraceStep
 
 
-def sync_saving(trace: ProfilerTrace, step: Step, overhead: float = 0.0) -> float:
+def sync_saving(trace: ProfilerTrace, step: TraceStep, overhead: float = 0.0) -> float:
     """Return what a step would save without its waits: the busier of host and GPU remains."""
     uploads = bool(trace.waits) and trace.waits[0].kind == "upload"
     spare = step.parts["idle"] + step.parts["copies"] * uploads - step.compiling - overhead
     return max(min(step.blocked, spare), 0.0)
 
 
-def median_share(steps: Iterable[Step], seconds: Callable[[Step], float]) -> float:
+def median_share(steps: Iterable[TraceStep], seconds: Callable[[TraceStep], float]) -> float:
     """Return the median share of a step, so that a slow first step does not count."""
     return median_low([seconds(step) / step.seconds for step in steps if step.seconds] or [0.0])
 

@@ -22,7 +22,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.units import duration
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.probe.schema.waste import AnomalyMode
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.speed import _waste
 from torchmedic.rules.speed._profile_rows import TORCH, Cost, ProfileRows, profiles_of
 
@@ -55,7 +55,7 @@ def _from_live_run(evidence: Evidence) -> Iterator[Claim]:
         return
     fact = max(facts, key=_waste.share_of)
     span, share = fact.span, _waste.share_of(fact)
-    samples = max(span.looks, 1)
+    samples = max(span.stack_samples, 1)
     at_most = share + 2 * math.sqrt(share / samples) + 3 / samples  # allows for sampling error
     flag = fact.switched is not None and "lightning" in fact.library
     proof = _waste.proof_of(evidence, "anomaly-mode-on")

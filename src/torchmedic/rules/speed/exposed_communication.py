@@ -27,7 +27,7 @@ from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.traces import ProfilerTrace
 from torchmedic.model.units import duration
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.speed._traces import count_text
 
 MIN_SHARE = 0.2  # the last bucket of gradients can never be hidden

@@ -29,10 +29,10 @@ from torchmedic.analysis.timing.rank_traces import (
 )
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.traces import ProfilerTrace, Wait
+from torchmedic.model.traces import GpuWait, ProfilerTrace
 from torchmedic.model.units import duration
 from torchmedic.probe.schema.waste import HostReads
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.speed import _waste
 from torchmedic.rules.speed._profile_rows import BACKWARD, Cost, ProfileRows, profiles_of
 from torchmedic.rules.speed._traces import count_text, in_function, median_share, sync_saving
@@ -235,5 +235,5 @@ def _trace_claim(waste: TraceWaste) -> Claim:
     )
 
 
-def _times(wait: Wait) -> str:
+def _times(wait: GpuWait) -> str:
     return "once" if count_text(wait.calls) == "1" else f"{count_text(wait.calls)} times"

@@ -36,7 +36,7 @@ from torchmedic.model.findings import CONFIDENCES, Confidence
 from torchmedic.model.traces import ProfilerTrace
 from torchmedic.model.units import duration
 from torchmedic.probe.schema.waste import MAX_WORKERS, DataWait, LineCost, Respawns
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.speed import _waste
 from torchmedic.rules.speed._profile_rows import (
     BACKWARD,
@@ -139,7 +139,7 @@ def _long_waits(evidence: Evidence) -> list[DataWait]:
 
 def _matters(wait: DataWait) -> bool:
     span = wait.span
-    if span.looks < MIN_STACK_SAMPLES or span.batches <= 0:
+    if span.stack_samples < MIN_STACK_SAMPLES or span.batches <= 0:
         return False
     if wait.loaders[0].workers:
         rest = _waste.other_seconds(wait)

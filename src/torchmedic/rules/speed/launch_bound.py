@@ -23,9 +23,9 @@ from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.timing.rank_traces import TraceWaste, trace_wastes
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.traces import ProfilerTrace, Step
+from torchmedic.model.traces import ProfilerTrace, TraceStep
 from torchmedic.model.units import duration
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.speed._traces import count_text, median_share, sync_saving
 
 MIN_SHARE = 0.3  # of the step as it would be without the profiler
@@ -46,7 +46,7 @@ def _cost(trace: ProfilerTrace) -> float:
     if not (trace.complete and short and launches.count >= MIN_LAUNCHES):
         return 0.0
 
-    def unprofiled(step: Step) -> Step:
+    def unprofiled(step: TraceStep) -> TraceStep:
         starved = step.starved - sync_saving(trace, step) - trace.overhead
         return replace(step, starved=starved, seconds=max(step.seconds - trace.overhead, 0.0))
 

@@ -35,7 +35,7 @@ from torchmedic.model.traces import Compile, ProfilerTrace
 from torchmedic.model.units import duration
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.probe.schema.waste import Recompiles
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.speed import _waste
 
 MIN_RECOMPILES = 5  # dynamic shapes, evaluation and a short last batch each take one

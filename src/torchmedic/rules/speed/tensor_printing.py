@@ -20,7 +20,7 @@ from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.units import duration
 from torchmedic.probe.schema.waste import Printing
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.speed import _waste
 from torchmedic.rules.speed._profile_rows import profiles_of
 

@@ -22,7 +22,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.profiles import Hotspot
 from torchmedic.model.units import duration
 from torchmedic.probe.schema.waste import Respawns
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.speed import _waste
 from torchmedic.rules.speed._profile_rows import (
     BLOCKED,

@@ -21,10 +21,10 @@ from collections.abc import Iterator
 from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.known_errors import KnownErrors, known_matches
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 WRAPPER = (
     r"^torch\._(?:dynamo|inductor)\.exc\.|^(?:BackendCompilerFailed|InductorError|TorchRuntimeError)"
@@ -93,7 +93,9 @@ def _failed(error: ErrorMatch) -> Claim:
             "failing part with `torch.compiler.disable`.",
             "Avoid `suppress_errors`: it hides every later failure too.",
         ]
-    own_line = found(r'from user code:\s{1,20}File "([^"\n]{1,300}", line \d{1,9})', error.text)
+    own_line = first_group(
+        r'from user code:\s{1,20}File "([^"\n]{1,300}", line \d{1,9})', error.text
+    )
     traced = own_line.replace('", line ', ":")
     return claim(
         *error.cites,
@@ -107,5 +109,5 @@ def _failed(error: ErrorMatch) -> Claim:
 
 def _inner_error(text: str) -> str:
     message = text.partition(": ")[2] or text
-    inner = found(r"(?s)got (\w{1,60}Error\(.{1,300})|raised:\s{0,20}(.{1,300})", message)
+    inner = first_group(r"(?s)got (\w{1,60}Error\(.{1,300})|raised:\s{0,20}(.{1,300})", message)
     return wording.shortened(inner or message, 90)

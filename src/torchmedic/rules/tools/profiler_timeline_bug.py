@@ -18,10 +18,10 @@ from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.error_matches import all_lines, ended_well
-from torchmedic.analysis.message_text import found
+from torchmedic.analysis.message_text import first_group
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Fact
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 DUPLICATES = r"assert not duplicate|duplicate outputs: "
 
@@ -41,7 +41,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         )
     ]
     for raised in failures:
-        operator = found(r"(aten::\w{1,60})", raised.message)
+        operator = first_group(r"(aten::\w{1,60})", raised.message)
         yield _claim(raised, operator=operator, certain=True)
     # A description or a screenshot may keep only the assertion's words and the call.
     mentions, calls = all_lines(evidence, DUPLICATES), all_lines(evidence, "export_memory_timeline")

@@ -19,7 +19,7 @@ from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.training import WrongLossInput
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.training._locations import distinct_places
 
 LOG_PROBABILITY_LOSSES = {"nll": "NLLLoss", "ctc": "CTCLoss"}
@@ -51,7 +51,7 @@ def _claim(fact: WrongLossInput) -> Claim:
         if fact.taken
         else "on the loss that is differentiated here",
         related=[
-            error_context.built(layer, "is built here") if is_layer else None,
+            error_context.construction_place(layer, "is built here") if is_layer else None,
             made if fact.given != "logits" and not is_layer else None,
         ],
         module=layer.path if layer else None,

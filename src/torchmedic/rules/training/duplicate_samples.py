@@ -28,7 +28,7 @@ from torchmedic.model.findings import Confidence
 from torchmedic.probe.schema.base import Fact
 from torchmedic.probe.schema.duplicates import EpochStart, FirstInputs
 from torchmedic.probe.schema.error_context import Loader
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.training import _repeated_samples, _worker_seeds
 
 BY_WORKER = (

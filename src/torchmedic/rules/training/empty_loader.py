@@ -26,7 +26,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.probe.schema.training import EmptyLoader
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.training._caught_errors import errors_cost_every_step
 from torchmedic.rules.training._locations import optimizer_place
 

@@ -23,7 +23,7 @@ from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.training import DropoutInEval, EvalMode
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.training._locations import distinct_places
 
 
@@ -67,7 +67,7 @@ def _trained_in_eval_mode(fact: EvalMode) -> Claim:
         label="stays in force" if fact.switched else "trains in evaluation mode",
         related=[
             place(fact.backward, "the training goes on here"),
-            error_context.built(fact.model, "is built here"),
+            error_context.construction_place(fact.model, "is built here"),
         ],
     )
 
@@ -109,6 +109,8 @@ def _evaluated_with_dropout(fact: DropoutInEval) -> Claim:
         label="runs with dropout on",
         related=[
             place(fact.loop, "the evaluation starts here"),
-            error_context.built(fact.model, "is built here") if fact.how == "mode" else None,
+            error_context.construction_place(fact.model, "is built here")
+            if fact.how == "mode"
+            else None,
         ],
     )

@@ -15,7 +15,7 @@ from __future__ import annotations
 from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.training import StaleGradients
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.training import _layer_names
 from torchmedic.rules.training._locations import distinct_places, optimizer_place
 

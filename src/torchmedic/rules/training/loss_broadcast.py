@@ -23,7 +23,7 @@ from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Line
 from torchmedic.probe.schema.base import Frame
 from torchmedic.probe.schema.training import LossBroadcast
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 
 SIZE = r"\(torch\.Size\(\[([\d, ]{0,100})\]\)\)"
 WARNING = (

@@ -21,7 +21,7 @@ from torchmedic.analysis import error_context
 from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.training import ParamsNotInOptimizer
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.training import _layer_names
 from torchmedic.rules.training._locations import distinct_places, optimizer_place
 
@@ -51,7 +51,7 @@ def _claim(fact: ParamsNotInOptimizer) -> Claim:
         label="never updated" if blames_layer else "does not hold them",
         related=[
             optimizer_place(fact.optimizer),
-            error_context.built(first, "is built here"),
+            error_context.construction_place(first, "is built here"),
             place(fact.backward, "they get their gradients here"),
         ],
         module=_attribute(fact) if fact.holder else _layer_names.path_of(fact.layers),

@@ -29,7 +29,7 @@ from torchmedic.probe.schema.training import (
     ParamsNotInOptimizer,
     ZeroRate,
 )
-from torchmedic.rules.rule import rule
+from torchmedic.rules.declaration import rule
 from torchmedic.rules.training import _layer_names
 from torchmedic.rules.training._caught_errors import errors_cost_every_step
 from torchmedic.rules.training._locations import distinct_places, optimizer_place
@@ -83,7 +83,7 @@ def _detached(fact: DetachedBranch) -> Claim:
         confidence="likely",
         at=fact.cut,
         label="the graph is cut here",
-        related=[error_context.built(fact.layer, "is built here")],
+        related=[error_context.construction_place(fact.layer, "is built here")],
         module=fact.layer.path,
     )
 

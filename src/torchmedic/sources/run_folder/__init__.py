@@ -15,7 +15,7 @@ from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Line, Setting, Trained, Unread
 from torchmedic.model.findings import NO_RESULT
-from torchmedic.model.record import (
+from torchmedic.model.run_folder import (
     END_FILE,
     FORMAT,
     LAUNCH_FILE,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torchmedic import probe
 from torchmedic.model.facts import Attempt
-from torchmedic.model.record import PROBE_FOLDER, TASKS_FOLDER
+from torchmedic.model.run_folder import PROBE_FOLDER, TASKS_FOLDER
 from torchmedic.probe.schema.base import Fact, Origin, with_origin
 from torchmedic.probe.schema.record import Record
 from torchmedic.sources import own_json

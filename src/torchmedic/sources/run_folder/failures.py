@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchmedic.model.facts import Exit, Stack
-from torchmedic.model.record import End
+from torchmedic.model.run_folder import End
 from torchmedic.probe.schema.base import Fact, Origin, as_ranks
 from torchmedic.probe.schema.errors import ProcessDied, Raised, RecordedError, Swallowed
 from torchmedic.probe.schema.processes import FETCHED_ERRORS_FILE
@@ -91,10 +91,10 @@ class Failures:
         steps = at.steps or at.passes * (not handling.has_optimizer)
         others = any(each.steps for other, each in processes.progress.items() if other != name)
         text = f"{raised.name}: {raised.message}"
-        unasked = handling.by == "future" and not text.startswith(self._fetched)
-        if (unasked or handling.by == "thread") and handling.had_trained:
+        result_unread = handling.by == "future" and not text.startswith(self._fetched)
+        if (result_unread or handling.by == "thread") and handling.had_trained:
             handling = replace(handling, skipped_training=True)
-        if unasked or handling.by == "thread":
+        if result_unread or handling.by == "thread":
             # Other threads' steps do not make up for this one's.
             handling = replace(handling, last_step=steps, trial=False)
         elif handling.by == "future" and (others or steps > handling.last_step):
@@ -108,7 +108,7 @@ class Failures:
             return None
         if cost.severity == "error" and is_replaced(processes, name, error.time, self._deaths):
             cost = replace(cost, cost="survived", severity="note")
-        return replace(cost, unasked=unasked, handling=error.handling or handling)
+        return replace(cost, result_unread=result_unread, handling=error.handling or handling)
 
     def _ended_process(self, error: _ProcessError, status: int | None) -> bool:
         """Whether the job caught the error and then did nothing more, as under Hydra."""
@@ -119,7 +119,9 @@ class Failures:
         if handling := error.handling:
             was_reported = handling.exits or handling.shown == "traceback"
             return was_reported and status is not None and status > 0
-        return bool(status) or any(link.scene and link.scene.batch for link in error.raised.chain())
+        return bool(status) or any(
+            link.context and link.context.batch for link in error.raised.chain()
+        )
 
 
 def _errors(files: ProbeFiles) -> Iterator[_ProcessError]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from torchmedic.sources import own_json
+from torchmedic.sources.run_folder.migration import migrated
 
 T = TypeVar("T")
 LARGEST = 16 << 20  # far more than torchmedic writes into one file
@@ -32,7 +33,7 @@ def process_of(path: Path) -> str:
 
 def decoded(path: Path, kind: type[T], unread: list[Path] | None = None) -> T | None:
     """None if the file is absent or damaged. Its path is then added to `unread`."""
-    value = own_json.decode(_with_surrogates_spelled_out(content(path)), kind)
+    value = own_json.decode(migrated(_with_surrogates_spelled_out(content(path))), kind)
     if value is None and unread is not None:
         unread.append(path)
     return value

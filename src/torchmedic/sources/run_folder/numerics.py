@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchmedic.model.facts import Attempt, Trained
-from torchmedic.model.record import CAPSULE_FOLDER, PROBE_FOLDER
+from torchmedic.model.run_folder import CAPSULE_FOLDER, PROBE_FOLDER
 from torchmedic.probe.schema.base import Fact, Origin, as_ranks
 from torchmedic.probe.schema.numerics import Capsule, FaultFile, NonFinite
 from torchmedic.sources.run_folder.files import decoded, process_of

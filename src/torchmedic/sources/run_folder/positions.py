@@ -11,7 +11,7 @@ import msgspec
 
 from torchmedic import probe
 from torchmedic.model.facts import Rank
-from torchmedic.model.record import POSITIONS_SUFFIX, PROBE_FOLDER
+from torchmedic.model.run_folder import POSITIONS_SUFFIX, PROBE_FOLDER
 from torchmedic.probe.schema.base import Origin, as_ranks
 from torchmedic.probe.schema.positions import Position, ProcessSnapshot, by_rank, merge_alike
 from torchmedic.sources.flight_recorder import Dump, position_in
@@ -19,6 +19,7 @@ from torchmedic.sources.ownership import brief
 from torchmedic.sources.run_folder.attempts import Attempts
 from torchmedic.sources.run_folder.files import decoded, process_of
 from torchmedic.sources.run_folder.last_stacks import last_stacks
+from torchmedic.sources.run_folder.migration import EXIT_SNAPSHOT_FILES
 
 _BUSY = ("working", "computing")
 
@@ -46,7 +47,9 @@ class DecodedSnapshot(ProcessSnapshot):
 
 
 def exit_positions(record: Path, own_packages: tuple[str, ...]) -> list[Position]:
-    return _exit_positions((record / PROBE_FOLDER).glob(f"*.{probe.FAREWELL}"), own_packages, None)
+    return _exit_positions(
+        (record / PROBE_FOLDER).glob(f"*.{probe.EXIT_SNAPSHOT_FILE}"), own_packages, None
+    )
 
 
 def read_positions(record: Path, own_packages: tuple[str, ...]) -> list[Position]:
@@ -60,19 +63,20 @@ def positions_by_attempt(
     """The earliest attempt first. The supervisor keeps only its latest snapshots."""
     folder, attempts = record / PROBE_FOLDER, Attempts(record)
     files: dict[int, list[Path]] = defaultdict(list)
-    for path in sorted(
-        [*folder.glob(f"*.{probe.FAREWELL}"), *folder.glob(f"*.{probe.TERMINATED}")]
-    ):
+    kinds = (*EXIT_SNAPSHOT_FILES, probe.TERMINATION_STACK_FILE)
+    for path in sorted(path for kind in kinds for path in folder.glob(f"*.{kind}")):
         files[attempts.of(process_of(path))].append(path)
     stalled = _stall_positions(folder, unread)
     of_ranks = files and any(each.origin.ranks for each in stalled)
     stalled_attempt = max(files) if of_ranks and not attempts.starts[-1].restarts else attempts.last
     positions = {}
     for attempt in sorted({*files, stalled_attempt}):
-        exit_files = (path for path in files[attempt] if path.name.endswith(probe.FAREWELL))
+        exit_files = (path for path in files[attempt] if path.name.endswith(EXIT_SNAPSHOT_FILES))
         exits = _exit_positions(exit_files, own_packages, unread)
         known = _combine(stalled if attempt == stalled_attempt else [], exits)
-        stacks = (path for path in files[attempt] if path.name.endswith(probe.TERMINATED))
+        stacks = (
+            path for path in files[attempt] if path.name.endswith(probe.TERMINATION_STACK_FILE)
+        )
         last = last_stacks(stacks, own_packages)
         # A watchdog aborts a rank that has waited too long.
         if last and not any(each.pending and each.overdue and not each.recovered for each in known):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.record import REPLAY_PREFIX, REPRODUCED_FILE, numbered
+from torchmedic.model.run_folder import REPLAY_PREFIX, REPRODUCED_FILE, numbered
 from torchmedic.probe.schema.base import Fact, with_origin
 from torchmedic.probe.schema.error_context import ErrorContext
 from torchmedic.probe.schema.errors import Raised
@@ -57,7 +57,10 @@ def same_errors(first: Raised, errors: Iterable[Raised], on_device: bool) -> lis
         raised
         for raised in errors
         if raised.fatal
-        and (_is_same(raised, first) or (on_device and raised.scene and raised.scene.breach))
+        and (
+            _is_same(raised, first)
+            or (on_device and raised.context and raised.context.out_of_range)
+        )
     ]
 
 
@@ -77,6 +80,6 @@ def _without_figures(raised: Raised) -> tuple[str, str]:
 
 def _detail(raised: Raised) -> tuple[bool, ...]:
     """Rank how much is known of an error: a value out of range, its samples, any context."""
-    context = raised.scene or ErrorContext()
-    saw_value = bool(context.breach and not context.breach.inferred)
-    return saw_value, bool(context.guilty), bool(raised.scene)
+    context = raised.context or ErrorContext()
+    saw_value = bool(context.out_of_range and not context.out_of_range.inferred)
+    return saw_value, bool(context.bad_samples), bool(raised.context)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from torchmedic.model.record import PROBE_FOLDER, Launch, Secrets
+from torchmedic.model.run_folder import PROBE_FOLDER, Launch, Secrets
 from torchmedic.probe.core.credentials import FINGERPRINTS
 from torchmedic.sources.run_folder.files import content
 

@@ -24,7 +24,7 @@ def cost_of(
     went_on: it loaded or stepped after the error.
     others_stepped: another process of the job took steps.
     """
-    contexts = [link.scene for link in raised.chain() if link.scene]
+    contexts = [link.context for link in raised.chain() if link.context]
     batch = next((context.batch for context in contexts if context.batch), None)
     loading = any(context.loading for context in contexts)
 
@@ -43,7 +43,7 @@ def cost_of(
             lost=lost,
         )
 
-    if handling.meant:
+    if handling.intended:
         return None
     skipped = handling.count
     if handling.empty_step:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
-from torchmedic.model.record import TASKS_FOLDER, TaskEnd
+from torchmedic.model.run_folder import TASKS_FOLDER, TaskEnd
 from torchmedic.probe.schema.base import Fact, Origin, with_origin
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder.files import content, decoded

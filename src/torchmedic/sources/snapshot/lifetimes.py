@@ -6,7 +6,7 @@ import bisect
 from dataclasses import dataclass
 
 from torchmedic.model.profiled import Label
-from torchmedic.model.usage import site_of
+from torchmedic.probe.schema.profile import source_line_of
 from torchmedic.sources.allocations import UNKNOWN
 from torchmedic.sources.snapshot.format import ALIVE, ROUNDING, DeviceData
 from torchmedic.sources.snapshot.stacks import BlockStack, StackReader
@@ -112,7 +112,7 @@ def label_blocks(blocks: list[Lifetime], ends: list[int], length: int) -> None:
         key = category, block.stack, name
         if key not in labels:
             frame = block.stack.frame
-            labels[key] = Label(category, name, None, site_of(frame) if frame else None)
+            labels[key] = Label(category, name, None, source_line_of(frame) if frame else None)
         block.label = labels[key]
 
 

@@ -43,8 +43,8 @@ def pool_of(device: DeviceData, stacks: StackReader, ends: list[int], allocated:
     pinned = (s for s in device.segments if any(block.state == ALIVE for block in s.blocks))
     return Pool(
         device=device.name,
-        most_reserved=max(reserved),
-        most_allocated=max(allocated),
+        peak_reserved=max(reserved),
+        peak_allocated=max(allocated),
         reserved=reserved[-1],
         split_free=sum(b.size for s in pinned for b in s.blocks if b.state == "inactive"),
         needless=requests.total(),

@@ -54,7 +54,7 @@ class AnchoredLines:
     def facts(self) -> Iterable[Line]:
         for kept in self._kept.values():
             for each in kept.entries():
-                yield replace(each.merged(), outlived=each.last_line < self.survived_line)
+                yield replace(each.merged(), steps_follow=each.last_line < self.survived_line)
 
     def _anchor(self, text: str, shape: bytes) -> str:
         anchor = self._anchor_of_shape.get(shape, "")

@@ -119,7 +119,7 @@ class Watchdog:
                 counters = CollectiveCounters(
                     enqueued=int(notice["enqueued"]),
                     completed=int(notice["completed"]),
-                    told_by=int(notice["by"]) if notice["by"] else None,
+                    notified_by=int(notice["by"]) if notice["by"] else None,
                     text=notice[0],
                     origin=_origin(line, rank),
                 )

@@ -67,7 +67,7 @@ class NonFiniteValues:
     def _recover(self, name: str) -> None:
         series = self._series[name]
         # A running mean is NaN until it has a value, and a GradScaler starts too high.
-        if series.relapse is None and (series.onset.step == 0 or not series.earlier):
+        if series.recurrence is None and (series.onset.step == 0 or not series.earlier):
             del self._series[name], self._latest[name]
         elif not series.recovered:
             self._series[name] = replace(series, recovered=True)
@@ -101,15 +101,15 @@ class NonFiniteValues:
             series = self._begin(name, reading, line, self._look_back(before))
         elif series.recovered:
             count = series.count + 1
-            series = replace(series, count=count, spell=1, relapse=reading, recovered=False)
+            series = replace(series, count=count, streak=1, recurrence=reading, recovered=False)
         elif reading != self._latest[name] or reading.step is None:  # ranks and redraws repeat one
-            series = replace(series, count=series.count + 1, spell=series.spell + 1)
+            series = replace(series, count=series.count + 1, streak=series.streak + 1)
         totals = (value for other, value in values.items() if metrics.is_total(other))
-        if (total := next(filter(metrics.is_finite, totals), "")) != series.loss_beside:
-            series = replace(series, loss_beside=total)
+        if (total := next(filter(metrics.is_finite, totals), "")) != series.finite_total_loss:
+            series = replace(series, finite_total_loss=total)
         self._series[name], self._latest[name] = series, reading
         self._lines_ahead = LINES_AHEAD
-        if series.spell >= LONG_STREAK and series.quantity == "loss" and not total:
+        if series.streak >= LONG_STREAK and series.quantity == "loss" and not total:
             self._lines_to_skip = LONG_STREAK
 
     def _begin(self, name: str, onset: MetricValue, line: LogLine, past: list[str]) -> Series:

@@ -6,7 +6,7 @@ import re
 import sys
 from typing import NamedTuple
 
-from torchmedic.model.usage import Site
+from torchmedic.probe.schema.profile import SourceLine
 from torchmedic.sources.ownership import is_own
 
 MODULE = "nn.Module: "
@@ -28,7 +28,7 @@ _LIBRARY = re.compile(
 
 class CodeContext(NamedTuple):
     modules: tuple[str, ...] = ()  # outermost first, like `sites`
-    sites: tuple[Site, ...] = ()
+    sites: tuple[SourceLine, ...] = ()
     exact: bool = False  # the sites are a whole stack, and their lines are the calls' own
 
     @property
@@ -59,7 +59,7 @@ def of_stack(stack: str, own_packages: tuple[str, ...]) -> CodeContext | None:
     return CodeContext(sites=tuple(sites)[-MAX_DEPTH:], exact=True)
 
 
-def _own_site(frame: str, own_packages: tuple[str, ...]) -> Site | None:
+def _own_site(frame: str, own_packages: tuple[str, ...]) -> SourceLine | None:
     found = _FRAME.fullmatch(frame.strip())
     if not found:
         return None
@@ -69,4 +69,4 @@ def _own_site(frame: str, own_packages: tuple[str, ...]) -> Site | None:
         library = package in sys.stdlib_module_names or _LIBRARY.fullmatch(package)
         if library or not is_own(path, own_packages):
             return None
-    return Site(file=path, line=int(found[2]), function=found[3])
+    return SourceLine(file=path, line=int(found[2]), function=found[3])

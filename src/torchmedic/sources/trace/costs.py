@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from statistics import median
 
 from torchmedic.model.traces import Launches
-from torchmedic.model.usage import Spent
+from torchmedic.probe.schema.profile import TimeSpent
 from torchmedic.sources.trace.gpu import GpuActivity
 from torchmedic.sources.trace.host import HostActivity
 from torchmedic.sources.trace.names import COLLECTIVE, Role, Work
@@ -28,12 +28,12 @@ class Costs:
             total[0] += length
             total[1] += 1
 
-    def _rows(self) -> Iterator[Spent]:
+    def _rows(self) -> Iterator[TimeSpent]:
         names = self._host.tables.names
         for (name, operator, number), (length, calls) in self._sums.items():
             context = self._host.contexts[number]
             is_other = operator != NONE and names[operator] != names[name]
-            yield Spent(
+            yield TimeSpent(
                 seconds=length / 1e6 / self._steps,
                 name=names[name],
                 operator=names[operator] if is_other else "",
@@ -42,24 +42,24 @@ class Costs:
                 stack=context.sites,
             )
 
-    def _grouped(self, key: Callable[[Spent], Hashable]) -> Iterable[list[Spent]]:
-        groups: dict[Hashable, list[Spent]] = defaultdict(list)
+    def _grouped(self, key: Callable[[TimeSpent], Hashable]) -> Iterable[list[TimeSpent]]:
+        groups: dict[Hashable, list[TimeSpent]] = defaultdict(list)
         for row in self._rows():
             groups[key(row)].append(row)
         return groups.values()
 
-    def kernels(self) -> tuple[Spent, ...]:
+    def kernels(self) -> tuple[TimeSpent, ...]:
         groups = self._grouped(lambda row: (row.name, row.operator))
         return _slowest((_sum(g, g[0].name, g[0].operator) for g in groups), MAX_KERNELS)
 
-    def operators(self) -> tuple[Spent, ...]:
+    def operators(self) -> tuple[TimeSpent, ...]:
         return _slowest(map(_sum, self._grouped(lambda row: row.operator or row.name)))
 
-    def lines(self) -> tuple[Spent, ...]:
+    def lines(self) -> tuple[TimeSpent, ...]:
         groups = self._grouped(lambda row: (row.stack, row.operator or row.name))
         return _slowest((_sum(rows) for rows in groups if rows[0].stack), MAX_LINES)
 
-    def modules(self) -> tuple[Spent, ...]:
+    def modules(self) -> tuple[TimeSpent, ...]:
         seconds: dict[str, float] = defaultdict(float)
         for row in self._rows():
             path = row.module or ""
@@ -67,13 +67,15 @@ class Costs:
                 seconds[path] += row.seconds
                 path = path.rpartition(".")[0]
         by_depth = sorted(seconds.items())  # so that a parent outranks a child that is all of it
-        return _slowest((Spent(seconds=total, name=path) for path, total in by_depth), MAX_MODULES)
+        return _slowest(
+            (TimeSpent(seconds=total, name=path) for path, total in by_depth), MAX_MODULES
+        )
 
 
-def _sum(rows: list[Spent], name: str | None = None, operator: str = "") -> Spent:
+def _sum(rows: list[TimeSpent], name: str | None = None, operator: str = "") -> TimeSpent:
     """Adds up rows. The sum keeps a module or a stack only if all the rows share it."""
     modules, stacks = {row.module for row in rows}, {row.stack for row in rows}
-    return Spent(
+    return TimeSpent(
         seconds=sum(row.seconds for row in rows),
         name=rows[0].operator or rows[0].name if name is None else name,
         operator=operator,
@@ -83,7 +85,7 @@ def _sum(rows: list[Spent], name: str | None = None, operator: str = "") -> Spen
     )
 
 
-def _slowest(rows: Iterable[Spent], limit: int | None = None) -> tuple[Spent, ...]:
+def _slowest(rows: Iterable[TimeSpent], limit: int | None = None) -> tuple[TimeSpent, ...]:
     return tuple(sorted(rows, key=lambda row: -row.seconds)[:limit])
 
 

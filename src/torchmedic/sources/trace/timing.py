@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
 
-from torchmedic.model.traces import Caller, ProfilerTrace, Step
-from torchmedic.model.usage import PHASES, Time, Timing
+from torchmedic.model.traces import Caller, ProfilerTrace, TraceStep
+from torchmedic.probe.schema.profile import PHASES, Time, Timing
 from torchmedic.sources.trace import costs
 from torchmedic.sources.trace.compiles import find_compiles
 from torchmedic.sources.trace.gpu import GpuActivity
@@ -58,7 +58,7 @@ def measure(
     collectives += costs.gpu_items(gpu, [Work.COMMUNICATION], window) if gpu else ()
     traced = ProfilerTrace(
         steps=tuple(
-            Step(
+            TraceStep(
                 number=number,
                 seconds=(span[1] - span[0]) / 1e6,
                 parts=part,

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchmedic.model.traces import Wait, WaitKind
+from torchmedic.model.traces import GpuWait, WaitKind
 from torchmedic.sources.trace.gpu import GpuActivity
 from torchmedic.sources.trace.names import BLOCKING_CALL, Work
 from torchmedic.sources.trace.steps import Steps
@@ -27,7 +27,7 @@ class _Sync(NamedTuple):
     kind: WaitKind
 
 
-def find_waits(gpu: GpuActivity, steps: Steps) -> tuple[list[float], tuple[Wait, ...]]:
+def find_waits(gpu: GpuActivity, steps: Steps) -> tuple[list[float], tuple[GpuWait, ...]]:
     """Returns the seconds of waiting in each step, and the calls that wait."""
     launches = Counter(gpu.launchers)
     min_launches = MIN_LAUNCH_SHARE * len(gpu.launchers)
@@ -85,7 +85,7 @@ def _syncs(gpu: GpuActivity, thread: TraceThread, copies: dict[int, str]) -> Ite
         yield sync
 
 
-def _grouped(gpu: GpuActivity, syncs: list[_Sync], steps: int) -> tuple[Wait, ...]:
+def _grouped(gpu: GpuActivity, syncs: list[_Sync], steps: int) -> tuple[GpuWait, ...]:
     host = gpu.host
     groups: dict[tuple[str, WaitKind, object], list[_Sync]] = {}
     for sync in syncs:
@@ -96,7 +96,7 @@ def _grouped(gpu: GpuActivity, syncs: list[_Sync], steps: int) -> tuple[Wait, ..
         longest = max(group, key=lambda sync: sync.end - sync.start)
         moment = (longest.start + longest.end) / 2
         waits.append(
-            Wait(
+            GpuWait(
                 name=name,
                 kind=kind,
                 calls=len(group) / steps,

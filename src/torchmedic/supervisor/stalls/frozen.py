@@ -29,7 +29,9 @@ def examine(
             return "paused", ()
     dump = b""
     with contextlib.suppress(OSError):
-        dump = _dump_stacks(pid, folder / probe.STACKS) if sys.platform == "linux" else b""
+        dump = (
+            _dump_stacks(pid, folder / probe.STACK_DUMPS_FILE) if sys.platform == "linux" else b""
+        )
     return "frozen", main_thread(dump, own_packages)
 
 

@@ -15,7 +15,7 @@ from torchmedic.probe.schema.heartbeat import Heartbeat
 from torchmedic.sources.run_folder.files import decoded
 
 MAX_INTERVAL = 2.0  # a longer one between two readings means that the supervisor was suspended too
-FROZEN_SECONDS = 4 * probe.TICK_SECONDS
+FROZEN_SECONDS = 4 * probe.HEARTBEAT_SECONDS
 SLOW_INTERVAL, SLOW_MARGIN_SECONDS = (
     1.5,
     10.0,
@@ -76,7 +76,7 @@ class Heartbeats:
     def read(self) -> None:
         now = time.monotonic()
         passed, self._read_at = min(now - self._read_at, MAX_INTERVAL), now
-        files = set(self._folder.glob(f"*.{probe.PULSE}"))
+        files = set(self._folder.glob(f"*.{probe.HEARTBEAT_FILE}"))
         for file in self._known.keys() - files:
             self._known.pop(file).ended = True
         for file in files:
@@ -133,7 +133,7 @@ class Heartbeats:
         return (
             SLOW_INTERVAL
             if slack > SLOW_MARGIN_SECONDS and not self.spans_nodes
-            else probe.TICK_SECONDS
+            else probe.HEARTBEAT_SECONDS
         )
 
     def overdue(self) -> set[WatchedProcess]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from torchmedic import probe
-from torchmedic.model.record import POSITIONS_SUFFIX, PROBE_FOLDER
+from torchmedic.model.run_folder import POSITIONS_SUFFIX, PROBE_FOLDER
 from torchmedic.probe.schema.base import Origin
 from torchmedic.probe.schema.positions import Position, by_rank, merge_alike
 from torchmedic.sources.run_folder.positions import exit_positions
@@ -30,7 +30,7 @@ NOT_SHARED_GAP = (
 )
 
 
-class Stalls:
+class StallMonitor:
     """A `Monitor`. `judge` is called when the positions change, and says why the job must end."""
 
     def __init__(
@@ -76,7 +76,7 @@ class Stalls:
             except OSError:  # the disk is full, or the folder was removed
                 self._heartbeats.reset_silence()
             self._next = now + (
-                probe.TICK_SECONDS if self._stalled else self._heartbeats.interval()
+                probe.HEARTBEAT_SECONDS if self._stalled else self._heartbeats.interval()
             )
             if self._update() and (reason := self._judge()):
                 self._reason = reason
@@ -89,7 +89,12 @@ class Stalls:
             self._heartbeats.read()
             if not self._reason:
                 self._update()
-            for kind in (f"*.{probe.PULSE}", f"*.{probe.ANSWER}", probe.QUESTION, probe.STACKS):
+            for kind in (
+                f"*.{probe.HEARTBEAT_FILE}",
+                f"*.{probe.SNAPSHOT_FILE}",
+                probe.SNAPSHOT_REQUEST_FILE,
+                probe.STACK_DUMPS_FILE,
+            ):
                 for path in (self._record / PROBE_FOLDER).glob(kind):
                     path.unlink()
         if self._exchange:

@@ -23,7 +23,7 @@ from torchmedic.supervisor.stalls.heartbeats import (
     is_alive,
 )
 
-TIMEOUT_SECONDS = FROZEN_SECONDS + probe.TICK_SECONDS
+TIMEOUT_SECONDS = FROZEN_SECONDS + probe.HEARTBEAT_SECONDS
 BUSY_SHARE = 0.25  # of one core, for a helper such as a compiler
 MAX_WORKERS = 64
 
@@ -38,7 +38,7 @@ class SnapshotRequest:
         self._of_ranks = any(each.is_in_group for each in heartbeats.ranks)
         self._asked = heartbeats.ranks if self._of_ranks else heartbeats.living
         self._cpu = {process: _childrens_cpu(process) for process in self._asked}
-        with (folder / probe.QUESTION).open("ab", buffering=0) as request:
+        with (folder / probe.SNAPSHOT_REQUEST_FILE).open("ab", buffering=0) as request:
             request.write(b"?")
             self._number = request.tell()
 
@@ -66,7 +66,7 @@ class SnapshotRequest:
         )
 
     def _snapshot(self, process: WatchedProcess, pid: int) -> DecodedSnapshot | None:
-        file = process.file_of(probe.ANSWER, pid)
+        file = process.file_of(probe.SNAPSHOT_FILE, pid)
         if file not in self._snapshots:
             snapshot = decoded(file, DecodedSnapshot)
             if snapshot and snapshot.question == self._number:
@@ -76,7 +76,7 @@ class SnapshotRequest:
     def _position(self, process: WatchedProcess) -> Position | None:
         snapshot = self._snapshot(process, process.pid)
         if process.heartbeat.left and (self._of_ranks or process.ended):
-            snapshot = decoded(process.file_of(probe.FAREWELL), DecodedSnapshot)
+            snapshot = decoded(process.file_of(probe.EXIT_SNAPSHOT_FILE), DecodedSnapshot)
         if snapshot:
             position = self._with_children(process, snapshot)
         elif process.ended or process.is_frozen:

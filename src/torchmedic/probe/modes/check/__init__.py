@@ -14,7 +14,7 @@ from ...core import events, optimizers
 from ...core.own_code import site_of
 from ...core.side_table import SideTable
 from ...core.watcher import Watcher
-from ..trial import finish
+from ..trial_end import finish
 from .batch_tracing import BatchTracer, tag_batch
 from .limit_learning import LimitLearner
 from .loaders import CheckedLoader, CheckedLoaders, build_evaluation_loaders

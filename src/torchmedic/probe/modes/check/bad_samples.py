@@ -48,19 +48,19 @@ class BadSampleGroups:
             context = ErrorContext(
                 loading=samples.failure and replace(samples.failure, sample=first)
             )
-            group = BadSampleGroup(kind="load", scene=context, error=samples.error)
+            group = BadSampleGroup(kind="load", context=context, error=samples.error)
             yield from self._by_dataset(replace(group, guard=guard, assumed=is_unready), samples)
         for samples in (results.fatal, results.stuck):
             if samples.failure:
                 context, died = ErrorContext(loading=samples.failure), samples.failure.worker_died
-                group = BadSampleGroup(kind="fatal" if died else "stuck", scene=context)
+                group = BadSampleGroup(kind="fatal" if died else "stuck", context=context)
                 yield from self._by_dataset(group, samples)
         for path, failures in results.collate_errors.items():
             group, samples = self._would_not_collate(field_name(path or ()), failures)
             yield from self._by_dataset(replace(group, guard=guard, assumed=is_unready), samples)
         if (epoch := results.ends_in_one) and (norm := loader.batch_norm):
             context = ErrorContext(layers=(norm.layer,) if norm.layer else ())
-            group = BadSampleGroup(kind="lone", scene=context, site=norm.site, guard=norm.guard)
+            group = BadSampleGroup(kind="lone", context=context, site=norm.site, guard=norm.guard)
             yield from self._by_dataset(replace(group, epoch=epoch), SampleSet())
 
     def _violations(self) -> Iterator[tuple[int, SampleSet, bool]]:
@@ -85,15 +85,15 @@ class BadSampleGroups:
         limit, usage = learnt.limit, learnt.usage
         group = BadSampleGroup(
             kind=(kind := learnt.kind),
-            scene=ErrorContext(),
+            context=ErrorContext(),
             field=field_name(learnt.recipe.paths[0]),
             values=tuple(values[:MAX_OFFENDERS]),
             computed=learnt.recipe.may_make_non_finite,
             assumed=learnt.assumed,
-            struck=learnt.was_broken,
+            met_in_training=learnt.was_broken,
             site=usage.site,
             guard=usage.guard,
-            taker=usage.operation,
+            taken_by=usage.operation,
         )
         if kind == "non-finite":
             return group
@@ -119,7 +119,7 @@ class BadSampleGroups:
             seen=stats,
         )
         described = with_tokens(described, self._tokenizer if kind == "embedding" else None)
-        return replace(group, scene=ErrorContext(breach=described))
+        return replace(group, context=ErrorContext(out_of_range=described))
 
     def _would_not_collate(
         self, field: str, failures: CollateFailures
@@ -132,8 +132,8 @@ class BadSampleGroups:
             for name, form in failures.forms:
                 if is_rare and form != difference.usual:
                     samples.add(name)
-        context = ErrorContext(loading=LoadFailure(stage="collate", oddity=difference))
-        group = BadSampleGroup(kind="collate", scene=context, field=field, error=failures.error)
+        context = ErrorContext(loading=LoadFailure(stage="collate", difference=difference))
+        group = BadSampleGroup(kind="collate", context=context, field=field, error=failures.error)
         return group, samples
 
     def _underlying(self, name: Any) -> tuple[Any, SampleId]:
@@ -141,7 +141,7 @@ class BadSampleGroups:
         holder, index = None, name
         if not self._state.iterable:
             holder, index, _ = datasets.underlying(self._loader.data_loader.dataset, name)
-        return holder, index if type(index) is int else str(index)
+        return holder, datasets.sample_id(index)
 
     def _by_dataset(self, group: BadSampleGroup, samples: SampleSet) -> Iterator[BadSampleGroup]:
         """Each part of a ConcatDataset counts from 0, so each gets a group of its own."""
@@ -154,8 +154,8 @@ class BadSampleGroups:
             batch = Batch(loader=datasets.loader_record(self._state, about), number=0)
             yield replace(
                 group,
-                scene=replace(
-                    group.scene, batch=batch, guilty=tuple(sorted(indices, key=_by_size))
+                context=replace(
+                    group.context, batch=batch, bad_samples=tuple(sorted(indices, key=_by_size))
                 ),
                 samples=len(indices) + samples.unnamed * (not number),
                 batches=samples.batches,

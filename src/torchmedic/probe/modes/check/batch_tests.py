@@ -63,7 +63,7 @@ class BatchTester:
             failure = fetch_state.sample_failure(error, stack.frames)
             if again is not None:
                 retry = ReloadResult(result="raises" if again else "loads")
-                failure = replace(failure, retrial=retry)
+                failure = replace(failure, reloaded=retry)
             example = SampleSet(first=name, error=raised, failure=failure, is_flaky=again is False)
         self.note(ScanResults.add_load_error, kind, name, example)
 

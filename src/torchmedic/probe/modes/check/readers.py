@@ -126,7 +126,7 @@ def _note_stuck(
     results: ScanResults, name: Any, timer: _SampleTimer, frames: tuple[Frame, ...] = ()
 ) -> None:
     reload = ReloadResult(result="hangs", seconds=round(timer.seconds_on_sample()))
-    failure = LoadFailure(stage="sample", frames=frames, retrial=reload)
+    failure = LoadFailure(stage="sample", frames=frames, reloaded=reload)
     results.stuck.add(name)
     results.stuck.failure = results.stuck.failure or failure
 

@@ -70,7 +70,7 @@ class Scanner:
             except Exception:  # the job's own sampler raised
                 return self._write(loader, results, "error")
             self._facts[loader] = replace(
-                fact, total=order.total, parts=order.parts, stands_in=order.has_all_parts
+                fact, total=order.total, parts=order.parts, read_all_parts=order.has_all_parts
             )
             results.ends_in_one = order.ends_in_one
         state, collate = loader.state(), data_loader.collate_fn
@@ -94,9 +94,9 @@ class Scanner:
             seconds=round(results.seconds, 3),
             ending=ending,
             tested=tuple(dict.fromkeys([*tested, *["lone"] * bool(loader.batch_norm)])),
-            flaws=tuple(BadSampleGroups(loader, results, self._tokenizer)),
+            bad_groups=tuple(BadSampleGroups(loader, results, self._tokenizer)),
         )
-        kinds = {group.kind for fact in self._facts.values() for group in fact.flaws}
+        kinds = {group.kind for fact in self._facts.values() for group in fact.bad_groups}
         self._kinds_file.write(BadSamplesFound(kind=kind) for kind in sorted(kinds))
         self._file.write(self._facts.values())
 

@@ -14,10 +14,10 @@ PARAMETERS, GRADIENTS, OPTIMIZER, ACTIVATIONS, INPUTS, OTHER = profile.CATEGORIE
 _PRECEDENCE = (OTHER, INPUTS, ACTIVATIONS, GRADIENTS, OPTIMIZER, PARAMETERS)
 
 
-def source_line(site: Site) -> profile.Site:
+def source_line(site: Site) -> profile.SourceLine:
     frame = frame_at(site)
     assert frame
-    return profile.site_of(frame)
+    return profile.source_line_of(frame)
 
 
 class Purpose(NamedTuple):

@@ -18,7 +18,7 @@ from ...core.scheduler import Backoff
 from ...core.stack_sampler import SamplingPause
 from ...core.watcher import Watcher
 from ...schema.profile import LAST_STAGE, PROFILE, STAGE, Profile
-from ..trial import finish
+from ..trial_end import finish
 from . import chrome_trace
 from .attribution import Attribution
 from .phase_clock import DATA, FORWARD, PhaseClock

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from ...core.own_code import Site
-from ...schema.profile import PHASES, Spent, Time, Timing
+from ...schema.profile import PHASES, Time, TimeSpent, Timing
 from .allocation_log import source_line
 from .line_tracer import Position
 from .phase_clock import BACKWARD, OTHER
@@ -86,21 +86,21 @@ def _cost_of_event(seen: list[tuple[float, float]], timed: float) -> float:
     return low
 
 
-def _lines(recording: Recording, spent: dict[Position, float]) -> tuple[Spent, ...]:
+def _lines(recording: Recording, spent: dict[Position, float]) -> tuple[TimeSpent, ...]:
     by_line: dict[tuple[int, str], float] = defaultdict(float)
     for where, seconds in spent.items():
         if where.line and seconds:
             by_line[where.line, where.phase] += seconds
     chains = recording.tracer.lines.chains
     return tuple(
-        Spent(seconds=s, name=phase, stack=tuple(source_line(Site(*at)) for at in chains[line]))
+        TimeSpent(seconds=s, name=phase, stack=tuple(source_line(Site(*at)) for at in chains[line]))
         for (line, phase), s in sorted(by_line.items(), key=lambda pair: -pair[1])[:MAX_LINES]
     )
 
 
 def _modules(
     recording: Recording, spent: dict[Position, float], backward: dict[int, int], timed: float
-) -> tuple[Spent, ...]:
+) -> tuple[TimeSpent, ...]:
     """A module's time includes the part of the backward pass that its operators gave rise to."""
     recorded = sum(total[0] for where, total in recording.totals.items() if where[0] == BACKWARD)
     scale = timed / max(recorded, sum(backward.values()), 1)
@@ -117,6 +117,6 @@ def _modules(
     whole = {chain[0] for chain in chains if len(chain) > 1}  # `named_modules()` calls it ""
     title = whole.pop() if len(whole) == 1 and whole <= recording.module_kinds else None
     return tuple(
-        Spent(seconds=seconds, name="" if name == title else name, calls=calls[name])
+        TimeSpent(seconds=seconds, name="" if name == title else name, calls=calls[name])
         for name, seconds in slowest
     )

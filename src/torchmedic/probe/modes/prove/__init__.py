@@ -12,7 +12,7 @@ import torch
 from ...core import device_values, events, optimizers
 from ...core.watcher import Watcher
 from ...schema.timed_run import TIMED_RUN_FILE, TimedRun
-from ..trial import finish
+from ..trial_end import finish
 from . import patches
 
 

@@ -249,7 +249,7 @@ class ReplayController:
         if bad and self._step and self.plan.numeric:
             self._is_over = True
             origin, script = trace_back(self._step, bad)
-            self._trace = replace(self._trace, birth=origin, repro=script)
+            self._trace = replace(self._trace, nan_origin=origin, repro=script)
             self._exit(result)
 
     def loss_scaling(self, scaler: Any) -> None:
@@ -298,7 +298,7 @@ class ReplayController:
             if origin is None and (call := step.tracer.failed_call):
                 script = repro.write(repro.ReproCase(*call, "raises", message.split("\n")[0][:30]))
         trace = replace(self._trace, traced=step is not None)
-        self._trace = replace(trace, birth=origin, rewrite=write, repro=script)
+        self._trace = replace(trace, nan_origin=origin, rewrite=write, repro=script)
         self._save("raised")
 
     def exiting(self) -> None:

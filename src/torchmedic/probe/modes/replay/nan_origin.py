@@ -47,7 +47,7 @@ def trace_back(step: TracedStep, tensors: list[torch.Tensor]) -> Traced:
         origin = replace(
             origin,
             rows=tuple(rows),
-            guilty=_samples_in(batch, data, rows) if of_sample else (),
+            bad_samples=_samples_in(batch, data, rows) if of_sample else (),
             needs_these_weights=bool(rows) and not of_sample,
             batch=datasets.batch_record(batch),
         )
@@ -122,5 +122,5 @@ def _from_batch(batch: BatchRecord, data: Any, path: Path, origin: NanOrigin) ->
         if worst_value(loaded) and (bad := tracer.origin(loaded)) and not bad.bad_inputs:
             origin, case = descriptions.nan_origin(tracer, bad, {})
             origin = replace(origin, phase="dataset")
-    origin = replace(origin, holder=name, rows=rows, guilty=samples, batch=described)
+    origin = replace(origin, holder=name, rows=rows, bad_samples=samples, batch=described)
     return origin, repro.write(case)

@@ -22,7 +22,7 @@ _OF_A_PEER = r"gloo/transport|NCCL|Connection (?:closed|reset) by peer|Timed out
 
 
 def save_for(raised: Raised) -> None:
-    message, context = raised.message, raised.scene or ErrorContext()
+    message, context = raised.message, raised.context or ErrorContext()
     progress = current_session().progress
     if saving.Capsules.current().non_finite or not (progress.events or context.loading):
         return

@@ -78,7 +78,8 @@ def save(reason: str, passes: list[BackwardPass], step: int, why_no_weights: str
         passes=len(passes),
         opening=min(BackwardPasses.current().first_epochs.values(), default=0),
         batches=len(batches),
-        feedable=bool(batches) and all(batch["opening"] is not None for batch in batches),
+        can_start_with_batch=bool(batches)
+        and all(batch["opening"] is not None for batch in batches),
         weights=file,
         no_weights=why_no_weights,
         seconds=session.progress.seconds(),

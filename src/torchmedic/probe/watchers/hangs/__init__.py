@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ... import STACKS
+from ... import STACK_DUMPS_FILE
 from ...core import crash_stacks, events
 from ...core.watcher import Watcher, has_device_failed, once_per_process
 from .heartbeat import HeartbeatThread
@@ -69,7 +69,7 @@ def install(watcher: Watcher) -> None:
 def _dump_stacks_on_request(watcher: Watcher) -> None:
     """This works while native code holds the GIL. By default SIGURG does nothing."""
     if sys.platform == "linux" and signal.getsignal(signal.SIGURG) == signal.SIG_DFL:
-        descriptor = watcher.session.writer.open_shared(STACKS)
+        descriptor = watcher.session.writer.open_shared(STACK_DUMPS_FILE)
         if descriptor >= 0:
             faulthandler.register(signal.SIGURG, descriptor, all_threads=True, chain=True)
             watcher.keep(lambda: os.close(descriptor))

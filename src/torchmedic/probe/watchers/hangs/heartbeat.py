@@ -9,7 +9,13 @@ import sys
 import time
 from typing import Any
 
-from ... import ANSWER, FAREWELL, PULSE, QUESTION, TICK_SECONDS
+from ... import (
+    EXIT_SNAPSHOT_FILE,
+    HEARTBEAT_FILE,
+    HEARTBEAT_SECONDS,
+    SNAPSHOT_FILE,
+    SNAPSHOT_REQUEST_FILE,
+)
 from ...core import threads
 from ...core.watcher import Watcher
 from ...core.writer import InPlaceFile
@@ -46,7 +52,7 @@ class HeartbeatThread:
         if not self._is_worker:
             with contextlib.suppress(OSError):
                 self._pid_namespace = os.readlink("/proc/self/ns/pid")
-            self._file = self._writer.open_in_place(PULSE)
+            self._file = self._writer.open_in_place(HEARTBEAT_FILE)
             self._write_heartbeat()
         threads.start(self._watcher.guard(self._run))
 
@@ -55,7 +61,7 @@ class HeartbeatThread:
         self._is_worker = True
         if self._file:
             self._file = None
-            self._writer.remove(PULSE)
+            self._writer.remove(HEARTBEAT_FILE)
         self.start()
 
     def join(self, default_group: Any) -> None:
@@ -64,7 +70,7 @@ class HeartbeatThread:
             self._termination.enable(default_group.rank())
         self.start()
         if self._left:
-            self._writer.remove(FAREWELL)
+            self._writer.remove(EXIT_SNAPSHOT_FILE)
         self._left, self._idle_seconds, self._moves = "", 0.0, self._moves + 1
         self._write_heartbeat()
 
@@ -78,7 +84,9 @@ class HeartbeatThread:
 
             self._left = "left" if failure is None else "failed"
             self._write_heartbeat()
-            self._writer.save(FAREWELL, snapshot.on_leaving(self._session, self.groups, failure))
+            self._writer.save(
+                EXIT_SNAPSHOT_FILE, snapshot.on_leaving(self._session, self.groups, failure)
+            )
 
     def stop(self) -> None:
         """A thread that is inside torch while the interpreter shuts down aborts the process."""
@@ -88,7 +96,7 @@ class HeartbeatThread:
         self.leave(getattr(sys, "last_value", None))
         self._write_heartbeat()
         if not self._left:
-            self._writer.remove(PULSE)
+            self._writer.remove(HEARTBEAT_FILE)
 
     def _run(self) -> None:
         threads.block_signals(but="SIGURG")  # the supervisor knows this thread by that mask
@@ -96,13 +104,13 @@ class HeartbeatThread:
             while self._tick():
                 pass
         except Exception:
-            self._writer.remove(PULSE)  # or its silence would be taken for a held GIL
+            self._writer.remove(HEARTBEAT_FILE)  # or its silence would be taken for a held GIL
             raise
 
     def _tick(self) -> bool:
         """Returns whether to go on."""
         before = _now()
-        _sleep(TICK_SECONDS)
+        _sleep(HEARTBEAT_SECONDS)
         with self._lock:
             if self._stopped:
                 return False
@@ -138,7 +146,7 @@ class HeartbeatThread:
 
     def _answer_request(self) -> None:
         try:
-            request = os.stat(os.path.join(self._writer.folder, QUESTION)).st_size
+            request = os.stat(os.path.join(self._writer.folder, SNAPSHOT_REQUEST_FILE)).st_size
         except OSError:
             return
         if request != self._last_request:
@@ -147,4 +155,4 @@ class HeartbeatThread:
             self._last_request = request
             groups = None if self._is_worker else self.groups
             taken = snapshot.on_request(self._session, groups, request, lambda: self._stopped)
-            self._writer.save(ANSWER, taken)
+            self._writer.save(SNAPSHOT_FILE, taken)

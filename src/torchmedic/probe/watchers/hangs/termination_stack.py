@@ -9,7 +9,7 @@ import signal
 import sys
 import traceback
 
-from ... import TERMINATED
+from ... import TERMINATION_STACK_FILE
 from ...core.writer import Writer
 
 
@@ -24,12 +24,14 @@ class TerminationStack:
         if sys.platform == "win32":
             return
         if self._descriptor < 0:
-            descriptor = self._descriptor = self._writer.open_in_place(TERMINATED).descriptor
+            descriptor = self._descriptor = self._writer.open_in_place(
+                TERMINATION_STACK_FILE
+            ).descriptor
             self._has_handler = descriptor >= 0 and _is_unhandled()
             if self._has_handler:
                 faulthandler.register(signal.SIGTERM, descriptor, all_threads=False, chain=True)
         with contextlib.suppress(OSError):  # a rank that joins again has recovered from its failure
-            os.truncate(self._writer.path(TERMINATED), 0)
+            os.truncate(self._writer.path(TERMINATION_STACK_FILE), 0)
             os.lseek(self._descriptor, 0, os.SEEK_SET)
             os.write(self._descriptor, b"rank %d\n" % rank)
 
@@ -47,7 +49,7 @@ class TerminationStack:
         """It is called at exit, and in a forked child, whose stack is not the rank's."""
         if self._descriptor >= 0 and sys.platform != "win32":
             self._descriptor = -1
-            self._writer.remove(TERMINATED)
+            self._writer.remove(TERMINATION_STACK_FILE)
             if self._has_handler and _is_unhandled():  # else it would undo the job's own handler
                 faulthandler.unregister(signal.SIGTERM)
 

@@ -127,7 +127,7 @@ def describe(name: VariableName, form: GrowthForm, files: Iterable[str]) -> Grow
     value = getattr(addition.node, "value", None)
     return replace(
         fact,
-        adder=addition.frame(),
+        adding_line=addition.frame(),
         written=written,
         via=caller.frame() if caller else None,
         retains=retaining.frame() if retaining else None,

@@ -142,7 +142,7 @@ class MemoryMonitor:
             history=tuple(history[-MAX_HISTORY:]),
             room=limit,
             workers=tuple(filter(None, map(usage.resident, pids))) if device == HOST else (),
-            census=self._breakdowns.get(device),
+            breakdown=self._breakdowns.get(device),
         )
 
 

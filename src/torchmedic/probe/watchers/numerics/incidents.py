@@ -86,7 +86,7 @@ class Incidents:
             alert.fact = replace(alert.fact, relapsed=what == "weights")
         else:
             alert = Alert(what, bad_passes, loss, owner, since)
-            alert.fact = replace(alert.fact, spoiled=late, stopped=stops)
+            alert.fact = replace(alert.fact, reached_weights=late, stopped=stops)
             if what == "weights" or not late:  # else the gradients are those of a later step
                 alert.name_parameters()
         incident = self._latest[model] = Incident(alert, owner, grace, self._session.progress.steps)
@@ -186,7 +186,8 @@ class Incidents:
         if grace.granted and grace.is_over(self._state.passes):
             if self._session.settings.stop and not grace.in_sweep:
                 self._state.checks.if_not_finite(
-                    _weights(incident.optimizer), lambda _: incident.alert.stop_job(spoiled=True)
+                    _weights(incident.optimizer),
+                    lambda _: incident.alert.stop_job(reached_weights=True),
                 )
             self._notify(incident)
 

@@ -123,9 +123,9 @@ class RankTimer:
         slowest = sorted(self._lines.items(), key=lambda pair: -pair[1])[:MAX_LINES]
         timing = RankTiming(
             world=self._world,
-            looks=self._samples,
+            stack_samples=self._samples,
             on_device=_uses_accelerator(),
-            stretches=tuple(self._windows),
+            windows=tuple(self._windows),
             lines=tuple(
                 LineTime(doing=doing, frame=frame_at(site), seconds=seconds)
                 for (doing, site), seconds in slowest

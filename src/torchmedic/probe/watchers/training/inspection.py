@@ -17,7 +17,7 @@ from ...core.own_code import Site
 from ...core.side_table import SideTable
 from ...core.watcher import Watcher
 from ...introspect.autograd_graph import Graph, Node, ancestors
-from ...introspect.frame_tracer import Tracer
+from ...introspect.frame_tracer import FrameTracer
 from ...introspect.module_tree import ModuleTree
 from .forward_trace import ForwardTrace
 
@@ -108,7 +108,7 @@ class InspectionState:
 
     def __init__(self, watcher: Watcher) -> None:
         self.watcher = watcher
-        self.tracer = Tracer(watcher)
+        self.tracer = FrameTracer(watcher)
         self.pass_number = 0  # of the latest pass that was shown to the checks
         self.loss_key: object = None  # of that pass
         self.compiled = False  # part of a model is

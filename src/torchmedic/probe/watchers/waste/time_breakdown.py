@@ -162,7 +162,7 @@ class TimeBreakdown:
             seconds=seconds,
             steps=counted,
             batches=max(self._steps, self._events - self._steps) * counted // max(self._steps, 1),
-            looks=int(self._totals.of("samples")),
+            stack_samples=int(self._totals.of("samples")),
             ran=self._running_share * seconds,
             queued=self._queued_share * seconds,
             cores=_cores_per_rank(),

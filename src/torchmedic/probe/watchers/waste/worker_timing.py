@@ -18,7 +18,7 @@ from ...introspect.stack_activity import AWAITING_WORKERS, DatasetLine, StackAct
 from ...schema.record import to_json
 from ...schema.worker_report import WorkerReport
 
-REPORT_FILE = "work.trail"  # files with this suffix are removed when the job ends
+REPORT_FILE = "work.scratch"  # files with this suffix are removed when the job ends
 QUICK_BATCH_SECONDS = 0.001  # asking the kernel about each such batch would slow it down
 # The stack is sampled once batches take this long each, and this long in all.
 SLOW_BATCH_SECONDS, MIN_TOTAL_SECONDS = 0.003, 0.05

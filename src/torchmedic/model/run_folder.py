@@ -1,6 +1,7 @@
 """The run folder's files, as the supervisor writes them and `explain` reads them.
 
-docs/run-folder.md describes the format. Old folders must stay readable: add, never rename.
+docs/run-folder.md describes the format. Old folders must stay readable: a new field has a default,
+and a new name needs a new format and a migration.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from torchmedic.model.output import LostOutput
 from torchmedic.probe.schema.base import Fact
 from torchmedic.probe.schema.record import Record
 
-FORMAT = 1
+FORMAT = 2
 RECORD_PREFIX = "record-"
 LAUNCH_FILE = "run.json"
 END_FILE = "exit.json"

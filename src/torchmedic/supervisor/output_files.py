@@ -16,8 +16,8 @@ from pathlib import Path
 import msgspec
 
 from torchmedic.model.errors import TorchmedicError
-from torchmedic.model.profiled import TRACE, TRACE_FILE
-from torchmedic.model.record import (
+from torchmedic.model.profiled import TRACE_FILE
+from torchmedic.model.run_folder import (
     END_FILE,
     PAGE_FILE,
     PROBE_FOLDER,
@@ -25,6 +25,7 @@ from torchmedic.model.record import (
     REPORT_FILE,
     numbered,
 )
+from torchmedic.probe.schema.profile import TRACE
 from torchmedic.supervisor import folder
 
 REPRO_SCRIPT, REPRO_DATA = "repro.py", "repro.pt"
@@ -91,7 +92,7 @@ def remove(path: Path) -> None:
             path.unlink()
 
 
-def hand_out_repro(made: Path, target: Path) -> Path:
+def publish_repro(made: Path, target: Path) -> Path:
     """Copies the repro from the replay's record, and returns the script to show the user."""
     with contextlib.suppress(OSError):
         script, data = ((made / name).read_bytes() for name in REPROS)
@@ -102,7 +103,7 @@ def hand_out_repro(made: Path, target: Path) -> Path:
     return made / REPRO_SCRIPT
 
 
-def hand_out_traces(place: Path, traces: Mapping[str, Path]) -> tuple[str, ...]:
+def publish_traces(place: Path, traces: Mapping[str, Path]) -> tuple[str, ...]:
     """Links the record's traces under these names, and returns the paths to show the user."""
     for earlier in [path for pattern in TRACES for path in _matching(str(place), pattern)]:
         remove(earlier)  # its own record keeps it

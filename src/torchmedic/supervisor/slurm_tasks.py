@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from torchmedic.model.record import (
+from torchmedic.model.run_folder import (
     END_FILE,
     LAUNCH_FILE,
     PROBE_FOLDER,
@@ -65,15 +65,15 @@ def slurm_ids(environment: Mapping[str, str]) -> SlurmIds | None:
     return SlurmIds(job, (number("RESTART_COUNT") or 0) * MAX_STEPS + step, task, tasks)
 
 
-def join(out: str | None) -> Task | None:
+def join(out: str | None) -> SlurmTask | None:
     """Returns this task, or None outside such a step or if its folders cannot be made."""
     with contextlib.suppress(OSError):
         if ids := slurm_ids(os.environ):
-            return Task(ids, out)
+            return SlurmTask(ids, out)
     return None
 
 
-class Task:
+class SlurmTask:
     def __init__(self, ids: SlurmIds, out: str | None) -> None:
         self._ids = ids
         path = Path(out).absolute() if out else folder.home() / f"{folder.JOB_PREFIX}{ids.job}"
@@ -121,7 +121,7 @@ class Task:
 
         return tell_once
 
-    def hand_in(self, end: End) -> End | None:
+    def submit(self, end: End) -> End | None:
         """Shares this task's results. Returns the step's end if this task is to diagnose it.
 
         It sets `reports` if this task is also to print the diagnosis.
