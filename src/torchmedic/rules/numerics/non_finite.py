@@ -242,8 +242,8 @@ def _from_series(evidence: Evidence, broken: list[Series]) -> Claim:
             if series.recurrence
             else "",
             f"The gradients went first: {_headline(gradient)}." if led else "",
-            f"The logged loss of {hidden.finite_total_loss} hides it: trainers leave NaN out of their "
-            "average."
+            f"The logged loss of {hidden.finite_total_loss} hides it: trainers leave NaN out of "
+            "their average."
             if hidden
             else "",
             "No training loss is NaN in this text, so the weights may be sound."
