@@ -6,7 +6,6 @@ import gc
 import io
 import json
 import os
-import re
 import subprocess
 import sys
 import traceback
@@ -158,10 +157,11 @@ def after_torch():
         model, optimizer = make()
         loader = data()
         train(model, optimizer, loader)
-        (name,) = (name for name in sys.modules if re.fullmatch(r"_torchmedic.*nt_batches", name))
-        ring = sys.modules[name].RecentBatches.current()
-    references = [weakref.ref(each) for each in (model, optimizer, loader.dataset, ring)]
-    del model, optimizer, loader, ring
+        from torchmedic.probe.core.recent_batches import RecentBatches
+
+        batches = RecentBatches.current()
+    references = [weakref.ref(each) for each in (model, optimizer, loader.dataset, batches)]
+    del model, optimizer, loader, batches
     gc.collect()
     seen["alive"] = [type(each()).__name__ for each in references if each() is not None]
 

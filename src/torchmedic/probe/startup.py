@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Mapping
+from typing import Any
 
 from . import WATCHERS
 from .core import attempts, rng, threads
@@ -13,15 +14,18 @@ from .core.settings import ProbeSettings
 from .core.watcher import Watcher
 
 
-def start_session(environment: Mapping[str, str]) -> Session:
+def start_session(environment: Mapping[str, str], states: Mapping[type, Any] = {}) -> Session:
+    """`states` are those that an earlier session in this process has handed on."""
     settings = ProbeSettings(environment)
     session = Session(settings)
+    session.states.update(states)
     session.start()
     session.writer.write_versions()
     Watcher("attempts").guard(attempts.mark_start)(session.writer)
     rng.InitialState.current()
     if sys.version_info >= (3, 12):
         Watcher("threads").keep(threads.hide_from_fork_warning())
+    _install(Watcher("integrations"), ".core.integration")
     was_default = sys.excepthook is sys.__excepthook__
     for name, module in WATCHERS.items():
         if name not in settings.disabled:

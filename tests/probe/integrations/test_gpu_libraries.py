@@ -15,7 +15,7 @@ from torchmedic.probe.watchers.memory import usage
 pytestmark = pytest.mark.warm
 
 TRAIN = """
-    import torch
+    import sys, torch
     import torch.distributed as dist
     from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
@@ -42,6 +42,7 @@ TRAIN = """
     train(Skipping(model.parameters()), torch.amp.GradScaler("cpu"))  # 6 steps
     train(torch.optim.SGD(model.parameters()), ShardedGradScaler("cpu"))  # 5
 
+    sys.modules["deepspeed"] = type(sys)("deepspeed")
     zero = {"__name__": "deepspeed.runtime.zero.stage_1_and_2"}
     exec("def _optimizer_step(optimizer, group_no): optimizer.step()", zero)
     optimizer = torch.optim.SGD(model.parameters())

@@ -13,8 +13,8 @@ from types import TracebackType
 from torchmedic.api.reporting import save_reports
 from torchmedic.api.watching import showing
 from torchmedic.api.watching.naming import shell
-from torchmedic.api.watching.session import session
-from torchmedic.api.watching.stretches import Chapter, kind_of
+from torchmedic.api.watching.open_watches import open_watches
+from torchmedic.api.watching.segments import SegmentResult, kind_of
 from torchmedic.diagnosis.configuration import load_settings
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
@@ -52,7 +52,7 @@ class Watch:
         self.settings = load_settings(ignore.split(",") if isinstance(ignore, str) else ignore)
         self.stop = bool(stop)
         self.report: str | None = None
-        self.chapters: list[Chapter] = []
+        self.results: list[SegmentResult] = []
         self._out = os.path.abspath(out) if out else None
         self._place: folder.RunFolder | None = None
         self._diagnosis: Diagnosis | None = None
@@ -68,9 +68,9 @@ class Watch:
     def __enter__(self) -> Watch:
         if not self._depth:
             output_files.refuse_overwriting(self._out, *output_files.REPORTS)
-            self.chapters, self._place, self._diagnosis, self.report = [], None, None, None
+            self.results, self._place, self._diagnosis, self.report = [], None, None, None
             self._pid = os.getpid()
-            session.open(self)
+            open_watches.open(self)
         self._depth += 1
         return self
 
@@ -94,68 +94,70 @@ class Watch:
         except OSError:
             return None
 
-    def finish(self, error: BaseException | None, heir: Watch | None = None) -> None:
+    def finish(self, error: BaseException | None, successor: Watch | None = None) -> None:
         """Ctrl-C and `sys.exit` are no faults."""
-        session.close(self, error if isinstance(error, Exception) else None, heir)
-        self._diagnosis = self._summed(error)
+        open_watches.close(self, error if isinstance(error, Exception) else None, successor)
+        self._diagnosis = self._combined(error)
         try:
-            self._tell(self._diagnosis, error)
+            self._show_new(self._diagnosis, error)
         except Exception:
             if os.environ.get("TORCHMEDIC_STRICT"):
                 raise
         finally:
-            self.chapters = []
+            self.results = []
 
-    def _summed(self, error: BaseException | None) -> Diagnosis:
-        parts = [chapter.diagnosis for chapter in self.chapters] or [Diagnosis(outcome="unknown")]
+    def _combined(self, error: BaseException | None) -> Diagnosis:
+        parts = [result.diagnosis for result in self.results] or [Diagnosis(outcome="unknown")]
         # The latest first: an error that was caught further in is not what ended this block.
         findings = dict.fromkeys(finding for part in reversed(parts) for finding in part.findings)
         counted = [part.steps for part in parts if part.steps is not None]
         gaps = [self._place.gap if self._place else "", *(g for part in parts for g in part.gaps)]
         # A part in which nothing was trained or missed says nothing against the others.
-        telling = [part for part in parts if part.outcome != "unknown" or part.steps or part.gaps]
-        summed = replace(
+        informative = [
+            part for part in parts if part.outcome != "unknown" or part.steps or part.gaps
+        ]
+        combined = replace(
             parts[-1],
-            outcome=(telling or parts)[-1].outcome,
+            outcome=(informative or parts)[-1].outcome,
             findings=tuple(sorted(findings, key=lambda each: SEVERITIES.index(each.severity))),
             steps=sum(counted) if counted else None,
             gaps=tuple(dict.fromkeys(filter(None, gaps))),
         )
-        return replace(summed, outcome=_outcome(summed, error))
+        return replace(combined, outcome=_outcome(combined, error))
 
-    def _tell(self, diagnosis: Diagnosis, error: BaseException | None) -> None:
-        news = self._news()
+    def _show_new(self, diagnosis: Diagnosis, error: BaseException | None) -> None:
+        new = self._unshown()
         with contextlib.suppress(OSError):
             self._save(diagnosis)
-        if any(finding.severity != "note" for finding in news):
-            told = replace(diagnosis, findings=news)
+        if any(finding.severity != "note" for finding in new):
+            shown = replace(diagnosis, findings=new)
             if error:
-                showing.show_below_traceback(told, self.report)
+                showing.show_below_traceback(shown, self.report)
             else:
-                showing.show(told, self.report)
+                showing.show(shown, self.report)
 
-    def _news(self) -> tuple[Finding, ...]:
+    def _unshown(self) -> tuple[Finding, ...]:
         """Those that nobody has shown yet, and that the launcher is not going to."""
-        news = [
+        new = [
             finding
-            for chapter in self.chapters
-            for finding in chapter.diagnosis.findings
-            if kind_of(finding) not in chapter.shown
+            for result in self.results
+            for finding in result.diagnosis.findings
+            if kind_of(finding) not in result.shown
         ]
-        for chapter in self.chapters:
-            chapter.shown.update(map(kind_of, chapter.diagnosis.findings))
-        if session.lender() and not shell():
+        for result in self.results:
+            result.shown.update(map(kind_of, result.diagnosis.findings))
+        if open_watches.outer_probe() and not shell():
             return ()
-        return tuple(finding for finding in self.diagnosis.findings if finding in news)
+        return tuple(finding for finding in self.diagnosis.findings if finding in new)
 
     def _save(self, diagnosis: Diagnosis) -> None:
         path = self._place and self._place.path
-        if lender := session.lender():
-            path = Path(self._out) if self._out else folder.new_record(lender[0], WATCH_PREFIX)
+        if outer_probe := open_watches.outer_probe():
+            path = Path(self._out) if self._out else folder.new_record(outer_probe[0], WATCH_PREFIX)
             path.mkdir(folder.PRIVATE_FOLDER, parents=True, exist_ok=True)
         if path:
-            evidence = self.chapters[-1].evidence if self.chapters else Evidence()
-            self.report = save_reports(path, diagnosis, evidence, user=User(showing.tell))
+            evidence = self.results[-1].evidence if self.results else Evidence()
+            self.report = save_reports(path, diagnosis, evidence, user=User(showing.print_note))
 
     def _remove_folder(self) -> None:
         if self._place and not self._out:
@@ -165,10 +167,10 @@ class Watch:
         return showing.bundle(self._diagnosis, self.report) if self._diagnosis else {}
 
 
-def _outcome(summed: Diagnosis, error: BaseException | None) -> Outcome:
+def _outcome(combined: Diagnosis, error: BaseException | None) -> Outcome:
     exited = isinstance(error, SystemExit)
     if isinstance(error, Exception) or (isinstance(error, SystemExit) and error.code):
         return "failed"
-    if summed.reaches("warning"):
+    if combined.reaches("warning"):
         return "degraded"
-    return "unknown" if summed.outcome == "unknown" or (error and not exited) else "healthy"
+    return "unknown" if combined.outcome == "unknown" or (error and not exited) else "healthy"

@@ -1,4 +1,4 @@
-"""`%load_ext torchmedic`: a watch around each cell, which is silent unless it has news."""
+"""`%load_ext torchmedic`: a watch around each cell, which is silent unless it finds a fault."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 from torchmedic.api.watching import Watch
 from torchmedic.api.watching.naming import is_inside_a_cell
-from torchmedic.api.watching.session import session
+from torchmedic.api.watching.open_watches import open_watches
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.findings import Diagnosis, Finding
 
@@ -26,28 +26,28 @@ class Cell(Watch):
     def has_lost_its_folder(self) -> bool:
         return self._place is not None and not self._place.path.is_dir()
 
-    def finish(self, error: BaseException | None, heir: Watch | None = None) -> None:
-        trained = session.stretch is not None and session.stretch.has_trained
+    def finish(self, error: BaseException | None, successor: Watch | None = None) -> None:
+        trained = open_watches.segment is not None and open_watches.segment.has_trained
         self._is_about_torch = trained or _passed_through_torch(error)
-        super().finish(error, heir)
+        super().finish(error, successor)
 
-    def _news(self) -> tuple[Finding, ...]:
-        """A slip of the pen is explained well enough by its traceback."""
+    def _unshown(self) -> tuple[Finding, ...]:
+        """A typing mistake is explained well enough by its traceback."""
         unknown = () if self._is_about_torch else ("other-exception",)
-        return tuple(finding for finding in super()._news() if finding.code not in unknown)
+        return tuple(finding for finding in super()._unshown() if finding.code not in unknown)
 
     def _save(self, diagnosis: Diagnosis) -> None:
         """Only a cell with a fault of its own leaves a folder."""
         faults = {finding.code for finding in diagnosis.findings if finding.severity != "note"}
-        is_slip = faults == {"other-exception"} and not self._is_about_torch
+        is_plain_error = faults == {"other-exception"} and not self._is_about_torch
         recorded = self._place is None or any(self._place.path.glob("*"))
-        if faults and recorded and not is_slip:
+        if faults and recorded and not is_plain_error:
             super()._save(diagnosis)
         else:
             self._remove_folder()
 
-    def _tell(self, diagnosis: Diagnosis, error: BaseException | None) -> None:
-        super()._tell(diagnosis, None)  # its traceback has been shown
+    def _show_new(self, diagnosis: Diagnosis, error: BaseException | None) -> None:
+        super()._show_new(diagnosis, None)  # its traceback has been shown
 
 
 class Extension:
@@ -59,14 +59,14 @@ class Extension:
         self._hooks = {"pre_run_cell": self._cell_begins, "post_run_cell": self._cell_ended}
 
     def load(self) -> None:
-        session.open(self._cell, outermost=True)
+        open_watches.open(self._cell, outermost=True)
         for event, hook in self._hooks.items():
             self._shell.events.register(event, hook)
 
     def unload(self) -> None:
         for event, hook in self._hooks.items():
             self._shell.events.unregister(event, hook)
-        if self._cell in session.members:
+        if self._cell in open_watches.members:
             self._cell.finish(None)
 
     def _cell_begins(self, *_: object) -> None:
@@ -74,10 +74,12 @@ class Extension:
             return
         self._printed = _last_printed()
         if self._cell.has_lost_its_folder():
-            self._turn(None)
+            self._start_next_cell(None)
 
     def _cell_ended(self, result: Any = None) -> None:
-        if is_inside_a_cell():  # `%%capture` runs a cell inside its own, and would hide the news
+        if (
+            is_inside_a_cell()
+        ):  # `%%capture` runs a cell inside its own, and would hide the findings
             return
         # `%run`, `%%capture` and an older `%%time` print the traceback and report no error.
         printed, self._printed = self._printed, _last_printed()
@@ -86,22 +88,22 @@ class Extension:
             error = getattr(sys, "last_value", None)
         if isinstance(error, SyntaxError):
             error = None
-        is_idle = session.stretch is None or session.stretch.is_idle
-        if isinstance(error, Exception) or self._cell.chapters or not is_idle:
-            self._turn(error)
+        is_idle = open_watches.segment is None or open_watches.segment.is_idle
+        if isinstance(error, Exception) or self._cell.results or not is_idle:
+            self._start_next_cell(error)
 
-    def _turn(self, error: BaseException | None) -> None:
-        if self._pid != os.getpid() or self._cell not in session.members:
+    def _start_next_cell(self, error: BaseException | None) -> None:
+        if self._pid != os.getpid() or self._cell not in open_watches.members:
             return
         try:
-            heir = Cell()
+            successor = Cell()
         except (TorchmedicError, OSError) as mistake:  # in the settings, since they were last read
             print(f"torchmedic: unloaded: {mistake}", file=sys.stderr)
             self._cell.finish(error)
             self._shell.extension_manager.unload_extension("torchmedic")
             return
-        ended, self._cell = self._cell, heir
-        ended.finish(error, heir)
+        ended, self._cell = self._cell, successor
+        ended.finish(error, successor)
 
 
 def _last_printed() -> tuple[int, int]:

@@ -30,7 +30,7 @@ def show(diagnosis: Diagnosis, report: str | None = None) -> None:
             terminal.write(diagnosis, sys.stderr, report)
 
 
-def tell(text: str) -> None:
+def print_note(text: str) -> None:
     if sys.stderr:
         with contextlib.suppress(OSError, ValueError):
             print(f"torchmedic: {text}", file=sys.stderr)

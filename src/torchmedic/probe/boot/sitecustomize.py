@@ -46,7 +46,7 @@ class TorchFinder:
     searching = False
 
     def __init__(self, then: "Callable[[], object]", name: str = PROBE) -> None:
-        self.torchmedic_probe = name  # the one that it is going to load
+        self.torchmedic_probe = name  # the name of the probe that it is going to start
         self._then = then
 
     def start(self) -> None:

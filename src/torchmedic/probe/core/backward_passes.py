@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter
@@ -19,7 +18,6 @@ LIGHT_RUN = 32  # small batches that are not taken apart, after one that was fla
 MAX_PASSES = 256  # of one optimizer step
 KEPT_STEPS = 16  # small blocks that live long break up the heap that the activations use
 _FLAT = (list, dict)
-_READ_FAR_AHEAD = ("accelerate", "lightning", "pytorch_lightning")
 _torch_state = torch.default_generator.get_state
 
 
@@ -76,8 +74,7 @@ class Epoch:
         if not self._lag:
             # The first pass shows how far ahead this loop reads. Without a framework, many
             # batches before the first pass were skipped, not read ahead.
-            framework = any(name in sys.modules for name in _READ_FAR_AHEAD)
-            self._lag = len(waiting) if framework or len(waiting) == 2 else 1
+            self._lag = len(waiting) if self.loader.may_read_ahead or len(waiting) == 2 else 1
             self._passes.first_epochs.setdefault(self.loader.signature, self.ordinal)
         while len(waiting) > self._lag:
             waiting.popleft()

@@ -30,7 +30,7 @@ class FactFile(Generic[F]):
             "launch": f"{zlib.crc32(launch.encode(errors='replace')):08x}",
             "parent": f"{session.writer.host}-{os.getppid()}",
         }
-        self._kind = FILE_KINDS.get(fact_type) or str(fact_type)  # TRANSITION: FILE_KINDS[...]
+        self._kind = FILE_KINDS[fact_type]
         self._writer, self._pid = session.writer, os.getpid()
         self._file: InPlaceFile | None = None
         self._length = 0

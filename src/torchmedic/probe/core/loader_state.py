@@ -31,6 +31,8 @@ class LoaderState:
         self.ordered: dict[int | None, Any] = {}  # indices by task number; None: the latest batch's
         self.kind = type(loader.dataset).__name__
         self.ended = False
+        self.may_read_ahead = False  # a framework may fetch many batches before it trains
+        self.has_keys = False  # a library may know its samples' keys
         self.iterator: weakref.ref[Any] | None = None
         self.sampling: Any = None  # without workers, the iterator over its indices
         self._loader = weakref.ref(loader)

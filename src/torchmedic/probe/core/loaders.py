@@ -15,7 +15,7 @@ from typing import Any
 from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch
 
-from . import crash_stacks, events, sample_cursor
+from . import crash_stacks, events, integration, sample_cursor
 from .backward_passes import BackwardPasses, Epoch
 from .loader_state import LoaderState
 from .own_code import Site, builder_of
@@ -93,6 +93,9 @@ class Loaders(SessionState):
             elif loader.workers:
                 self._follow_workers(kind)
             session.publish(events.iterator_class_seen, kind)
+        libraries = integration.active()
+        loader.has_keys = any(each.has_sample_keys for each in libraries)
+        loader.may_read_ahead = any(each.reads_ahead for each in libraries)
         freed = self._watcher.finalizer(functools.partial(self._iterator_freed, loader))
         loader.iterator = weakref.ref(iterator, freed)
         self._epochs.put(iterator, Epoch(loader, -1 if loader.workers else next(self._ordinals)))

@@ -1,6 +1,6 @@
 """Follows which sample is being loaded. A worker also leaves that on disk, in case it is killed.
 
-This rests on torch's private fetchers, and on how webdataset's `to_tuple` reads a sample.
+This rests on torch's private fetchers.
 """
 
 from __future__ import annotations
@@ -14,10 +14,9 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import Subset, get_worker_info
 from torch.utils.data._utils import fetch
 
-from . import events
+from . import events, integration
 from .events import Args
 from .loader_state import LoaderState
-from .probe_frames import calling_frame
 from .session import SessionState, current_session
 from .side_table import SideTable
 from .watcher import Watcher
@@ -32,20 +31,18 @@ KEYS_AT, KEY_SLOT_BYTES, KEY_SLOTS = 64, 16384, 16
 IDLE, LOADING, COLLATING = b"i", b"s", b"c"
 _STAGES: dict[bytes, LoadStage] = {LOADING: "sample", COLLATING: "collate"}
 UNKNOWN = -1
-# The stages that may follow `to_tuple` and still leave its samples in their order.
-_KEEP_ORDER = {"_map", "_map_tuple", "_batched"}
 
 
 class Cursor:
     """Where one fetcher stands."""
 
-    def __init__(self, dataset: Any, status: InPlaceFile | None) -> None:
+    def __init__(self, dataset: Any, status: InPlaceFile | None, keys: list[str]) -> None:
         self.row: int | None = None  # within the batch
         self.batches = 0  # finished
         self.status = status  # only in a worker
         self.one_by_one = loads_one_by_one(dataset)
-        self.has_keys = _to_tuple_keeps_order(dataset)
-        self.stream_batch = _stream_batch_size(dataset) if self.has_keys else None
+        self.stream_batch = integration.ask(lambda each: each.follow_keys(dataset, keys))
+        self.has_keys = self.stream_batch is not None
         self.read_ahead: list[str] = []  # keys that belong to the next batch
 
     def mark(self, stage: bytes, index: Any = UNKNOWN) -> None:
@@ -76,9 +73,8 @@ def install(watcher: Watcher) -> None:
 class SampleCursors(SessionState):
     def __init__(self) -> None:
         self.by_fetcher: SideTable[Cursor] = SideTable()
-        self.keys: list[str] = []  # those that `to_tuple` has dropped in this process's last fetch
+        self.keys: list[str] = []  # of the samples in this process's last fetch
         self._status: InPlaceFile | None = None
-        self._watches_keys = False
 
     def install(self, watcher: Watcher) -> None:
         self._watcher = watcher
@@ -93,10 +89,7 @@ class SampleCursors(SessionState):
             watcher.wrap(mapped, "fetch", before=self._fetching_indices, after=self._fetched)
             self._status = watcher.session.writer.open_in_place(STATUS_FILE)
             self._status.write(b"%b %29d\n%d\n" % (IDLE, UNKNOWN, _cpu_limit()))
-        self.by_fetcher.put(fetcher, cursor := Cursor(fetcher.dataset, self._status))
-        if cursor.has_keys and not self._watches_keys:
-            self._watches_keys = True
-            watcher.wrap(sys.modules["webdataset.filters"], "getfirst", after=self._key_read)
+        self.by_fetcher.put(fetcher, Cursor(fetcher.dataset, self._status, self.keys))
 
     def _fetching_indices(self, args: Args, _: object) -> Args | None:
         fetcher, indices = args
@@ -123,7 +116,7 @@ class SampleCursors(SessionState):
         if cursor.status:
             cursor.mark(IDLE)
         if size := cursor.stream_batch:
-            # `batched` hands on a batch only once it has read the first sample of the next.
+            # The dataset hands on a batch only once it has read the first sample of the next.
             cursor.read_ahead = keys[-1:] if len(keys) > size else []
             del keys[size if len(keys) <= size + 1 and not args[0].auto_collation else 0 :]
         if not cursor.has_keys:
@@ -132,20 +125,12 @@ class SampleCursors(SessionState):
             cursor.status.write(line.encode() + b"\n", _key_slot(cursor.batches))
         cursor.batches += 1
 
-    def _key_read(self, args: Args, _: object) -> None:
-        caller = calling_frame()  # before Python 3.12 a comprehension has a frame of its own
-        names = (frame.f_code.co_name for frame in (caller, caller and caller.f_back) if frame)
-        if "_to_tuple" in names and len(self.keys) < KEY_SLOT_BYTES:
-            key = str(args[0].get("__key__"))
-            if self.keys[-1:] != [key]:  # it is called for each field
-                self.keys.append(key)
-
 
 def keys_of_latest(loader: LoaderState, number: int) -> list[str] | None:
     """The keys of the batch that is being delivered, which has this number among its worker's."""
     if not loader.workers:
         return list(SampleCursors.current().keys) or None
-    if loader.worker is None or "webdataset" not in sys.modules:
+    if loader.worker is None or not loader.has_keys:
         return None
     pid, writer = loader.pids[loader.worker], current_session().writer
     line = writer.read(STATUS_FILE, pid, _key_slot(number), KEY_SLOT_BYTES).partition(b"\n")[0]
@@ -179,18 +164,3 @@ def loads_one_by_one(dataset: Any) -> bool:
         dataset = dataset.dataset
     # A wrapper may hand on its inner dataset's `__getitems__` through `__getattr__`.
     return not hasattr(type(dataset), "__getitems__") and not hasattr(type(dataset), "__getattr__")
-
-
-def _stream_batch_size(dataset: Any) -> int | None:
-    for stage in dataset.pipeline[::-1]:
-        if getattr(getattr(stage, "f", None), "__name__", "") == "_batched":
-            return int(stage.args[0] if stage.args else stage.kw.get("batchsize", 20))
-    return None
-
-
-def _to_tuple_keeps_order(dataset: Any) -> bool:
-    library = sys.modules.get("webdataset")
-    if library is None or not isinstance(dataset, library.DataPipeline):
-        return False
-    stages = [getattr(getattr(stage, "f", None), "__name__", "") for stage in dataset.pipeline]
-    return "_to_tuple" in stages and set(stages[stages.index("_to_tuple") + 1 :]) <= _KEEP_ORDER

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from . import events, optimizers
+from . import events, integration, optimizers
 from .probe_frames import calling_frame
 from .session import SessionState, current_session
 from .watcher import Watcher
@@ -75,9 +75,6 @@ def _is_nested() -> bool:
 
 
 def _part_of_step() -> object:
-    """DeepSpeed's ZeRO steps the optimizer once for each group of weights, numbered from 0."""
-    for frame in _step_and_callers():
-        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        if code.co_name == "_optimizer_step" and module.startswith("deepspeed."):
-            return frame.f_locals.get("group_no", frame.f_locals.get("sub_group_id"))
-    return None
+    """Its number, where a library steps the optimizer several times for one update."""
+    parts = (each.part_of_step(f) for each in integration.active() for f in _step_and_callers())
+    return next((part for part in parts if part is not None), None)

@@ -6,7 +6,7 @@
     tree.modules()                  # all of them but the wrappers, the largest model's first
     tree.owner(parameter)           # a `ModuleNode`, with its `module`, `path` and `root`
 
-Paths are those of `named_modules()`, without the names that `WRAPPERS` add. A wrapper has the
+Paths are those of `named_modules()`, without the names that wrappers add. A wrapper has the
 path of the module that it wraps. A tree runs none of the job's code and keeps nothing alive.
 Parameters go by `id`: a weak reference to one would make `torch.utils.swap_tensors` refuse it.
 """
@@ -20,20 +20,24 @@ from typing import Any
 
 from torch import nn
 
+from ..core import integration
 from ..core.modules import Modules
 from ..core.own_code import frame_at
 from ..schema.base import Layer
 
 MAX_LAYERS_IN_FACT = 8
 # The child that each one wraps. A wrapper's mode says nothing of that child's.
-WRAPPERS = {
+_TORCH_WRAPPERS = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
     "OptimizedModule": "_orig_mod",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
 }
-# Under these the parameters that compute are not those that the optimizer holds.
-_SHARDERS = ("torch.distributed.fsdp", "torch.distributed._composable", "deepspeed", "fairscale")
+
+
+def wrappers() -> dict[str, str]:
+    """Each class that wraps a model, and the name of that child."""
+    libraries = (pair for each in integration.active() for pair in each.wrappers.items())
+    return _TORCH_WRAPPERS | dict(libraries)
 
 
 def _registered(module: Any, table: str) -> dict[str, Any]:
@@ -52,8 +56,8 @@ def children(module: Any) -> dict[str, Any]:
 
 
 def unwrapped(module: Any) -> Any:
-    """The module inside any `WRAPPERS`."""
-    name = WRAPPERS.get(type(module).__name__)
+    """The module inside any wrappers."""
+    name = wrappers().get(type(module).__name__)
     inner = children(module).get(name) if name else None
     return module if inner is None else unwrapped(inner)
 
@@ -141,7 +145,11 @@ class ModuleTree:
         self.models: list[ModuleNode] = []
         self._owners: dict[int, tuple[ModuleNode, str]] = {}
         given = list(modules)
-        self.is_sharded = any(each.__module__.startswith(_SHARDERS) for each in {*map(type, given)})
+        # Then the parameters that compute are not those that the optimizer holds.
+        sharders = tuple(
+            p for it in integration.active() if it.shard_attributes for p in it.packages
+        )
+        self.is_sharded = any(each.__module__.startswith(sharders) for each in {*map(type, given)})
         found = {id(module): module for module in map(unwrapped, given)}
         inner = {id(unwrapped(child)) for m in found.values() for child in children(m).values()}
 

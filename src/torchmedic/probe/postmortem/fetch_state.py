@@ -55,7 +55,7 @@ def fetch_state(error: BaseException, stack: Stack) -> FetchState | None:
     elif row is None:
         row = _row(frame.locals.get("possibly_batched_index"), inner)
     failure = replace(sample_failure(error, inner), worker=worker)
-    return replace(state, failure=failure, row=row, key=_webdataset_key(inner))
+    return replace(state, failure=failure, row=row, key=_sample_key(inner))
 
 
 def signature(error: BaseException) -> Signature:
@@ -120,7 +120,8 @@ def odd_field(samples: Any, message: str) -> tuple[Path | None, tuple[str, ...]]
     return None, ()
 
 
-def _webdataset_key(frames: list[StackFrame]) -> str | None:
+def _sample_key(frames: list[StackFrame]) -> str | None:
+    """By the convention of tar shards, a sample is a dict with a `__key__`."""
     for frame in reversed(frames):
         for thing in frame.locals.values():
             if type(thing) is dict and type(thing.get("__key__")) is str:

@@ -5,15 +5,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 
+from ..core import integration
 from ..core.batch_fields import field_name, fields_of
 from ..core.loader_state import LoaderState
 from ..core.recent_batches import Field, RecentBatches
-from ..introspect import datasets, source
+from ..introspect import datasets
 from ..introspect.limits import Limit
 from ..introspect.tensors import true_rows
 from ..schema.error_context import ErrorContext, FieldStats, OutOfRange, SampleId
@@ -25,13 +25,6 @@ from .stack import Stack
 SURVEY_SAMPLES, SURVEY_SECONDS = 10_000, 3.0
 MAX_DISTINCT = 64  # of one sample's values
 MAX_RECENT_ROWS = 256  # of each batch
-_PADDING_COLLATORS = {
-    "default_data_collator",
-    "DefaultDataCollator",
-    "DataCollatorWithPadding",
-    "DataCollatorForSeq2Seq",
-    "DataCollatorForTokenClassification",
-}
 
 
 class SampleValues(NamedTuple):
@@ -108,11 +101,9 @@ def in_batch(match: FieldMatch, described: OutOfRange, may_reload: bool) -> Erro
 
 
 def _only_pads(loader: LoaderState) -> bool:
-    """Whether the collate function is one of transformers' that keep each row and its values."""
+    """Whether the collate function is known to keep each row and its values."""
     collate = (loader.source() or (None, None))[1]
-    collate = source.stored(collate).get("data_collator", collate)  # Trainer wraps it
-    known = collate if type(collate) is FunctionType else type(collate)
-    return known.__module__.startswith("transformers.") and known.__name__ in _PADDING_COLLATORS
+    return bool(integration.ask(lambda each: each.only_pads(collate)))
 
 
 def _offending_rows(match: FieldMatch) -> list[int] | None:
@@ -170,16 +161,11 @@ def _recent_samples(match: FieldMatch) -> Iterator[SampleValues]:
                 yield from filter(None, (_read(match, row) for row in rows))
 
 
-def _is_webdataset(dataset: Any) -> bool:
-    """Reading any other stream again might consume what it reads."""
-    return type(dataset).__module__.startswith("webdataset.")
-
-
 def _reload(match: FieldMatch, indices: list[Any]) -> dict[tuple[str, int], SampleValues | None]:
     """The failing batch's samples, then others from all over the dataset."""
     loader, path = match.batch.loader, match.field.path
     held = loader.source()
-    rereadable = held and _is_webdataset(held[0]) and loader.batched
+    rereadable = held and integration.ask(lambda it: it.can_reread(held[0])) and loader.batched
     if held is None or not guarded_child.is_available() or (loader.iterable and not rereadable):
         return {}
     dataset, collate = held

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import nn
 
+from ..core import integration
 from ..introspect import source
 from ..introspect.limits import MAX_OFFENDERS, Limit
 from ..introspect.module_tree import own_parameters
@@ -200,10 +201,11 @@ def users_name_for(tensor: torch.Tensor, default: str, stack: Stack) -> str:
 
 
 def tokenizer_in(stack: Stack) -> Any:
-    """A tokenizer of transformers' that a variable holds, if there is one."""
+    """A tokenizer that a variable holds, if there is one."""
+    libraries = integration.active()
     for _, thing in stack.variables():
         for candidate in (thing, *source.stored(thing).values()):
-            if any(base.__name__ == "PreTrainedTokenizerBase" for base in type(candidate).__mro__):
+            if any(each.is_tokenizer(candidate) for each in libraries):
                 return candidate
     return None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from ..core import integration
 from ..core.modules import Modules
 from ..core.own_code import frame_at
 from ..core.session import current_session
@@ -47,8 +48,8 @@ def examine(message: str, stack: Stack) -> DdpReduction | None:
 
 
 def _original_message(wrapper: Any, message: str) -> str:
-    """Lightning replaces DDP's message. This check raises it again, and talks to no other rank."""
-    if "LightningModule" not in message:
+    """A library may replace DDP's message. This raises it again, and talks to no other rank."""
+    if not integration.ask(lambda each: each.hides_ddp_error(message)):
         return message
     try:
         wrapper.reducer._check_reducer_finalized()

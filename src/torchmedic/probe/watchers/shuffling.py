@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch.utils.data import DistributedSampler
 
-from ..core import events, optimizers
+from ..core import events, integration, optimizers
 from ..core.backward_passes import BackwardPasses, Epoch
 from ..core.fact_file import FactFile
 from ..core.loaders import Loaders
@@ -23,8 +23,6 @@ from ..core.watcher import Watcher
 if TYPE_CHECKING:
     from ..schema.replicas import RepeatedOrder
 
-# Their samplers pass another's order on. A batch sampler of the job's own may shuffle it again.
-ORDER_KEEPING_MODULES = ("torch.utils.data.sampler", "accelerate.data_loader")
 MAX_SAMPLERS = 8
 MIN_BATCHES = 2  # within one batch the order does not matter
 MAX_STEPS_PER_BATCH = 3  # a loader that is read more seldom is for evaluation
@@ -133,7 +131,7 @@ class ShuffleCheck:
 def _shuffling_sampler(loader: Any) -> Any:
     """Return the loader's DistributedSampler, if that shuffles and alone decides the order."""
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    while type(sampler).__module__ in ORDER_KEEPING_MODULES:
+    while type(sampler).__module__ in integration.sampler_modules():
         sampler = vars(sampler).get("batch_sampler", vars(sampler).get("sampler"))
     is_stock = getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__
     return sampler if is_stock and sampler.shuffle else None

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import traceback
-from types import FrameType
 from typing import Any
 
 import torch
 
+from ...core import integration
 from ...core.batch_fields import Path
 from ...core.loader_state import LoaderState
 from ...core.own_code import Site, builder_of
@@ -18,7 +17,6 @@ from .call_site import Usage
 from .field_limits import FieldLimit
 
 MAX_LOADERS = 32  # each keeps its dataset alive
-_ACCELERATE = "accelerate.data_loader"
 
 
 class CheckedLoader:
@@ -71,24 +69,16 @@ class CheckedLoaders:
 
 
 def build_evaluation_loaders() -> None:
-    """HF Trainer builds its evaluation loaders only when it first evaluates."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if _runs_trainer(frame))
-    trainer = next((frame.f_locals.get("self") for frame in frames), None)
-    data = source.stored(trainer).get("eval_dataset")
-    if trainer is not None and data is not None:
-        for name in data if isinstance(data, dict) else [None]:
-            with contextlib.suppress(Exception):  # then it is missing from the report's list
-                trainer.get_eval_dataloader(name)
-
-
-def _runs_trainer(frame: FrameType) -> bool:
-    module = frame.f_globals.get("__name__")
-    return module == "transformers.trainer" and frame.f_code.co_name == "train"
+    """A framework may build them only when it first evaluates."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        for each in integration.active():
+            each.build_late_loaders(frame)
 
 
 def _data_of(loader: Any) -> Any:
     dataset = loader.dataset
-    return dataset.dataset if type(dataset).__module__ == _ACCELERATE else dataset
+    is_wrapper = integration.ask(lambda each: type(dataset).__module__ == each.loader_module)
+    return dataset.dataset if is_wrapper else dataset
 
 
 def _reads_the_same(one: Any, other: Any) -> bool:
@@ -106,7 +96,7 @@ def _batches_alike(one: Any, other: Any) -> bool:
 def samplers_of(loader: Any) -> list[Any]:
     """From the one that makes the batches inwards, as far as they are torch's or a framework's."""
     chain = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
-    while type(chain[-1]).__module__ in ("torch.utils.data.sampler", _ACCELERATE):
+    while type(chain[-1]).__module__ in integration.sampler_modules():
         held = source.stored(chain[-1])
         if (inner := held.get("batch_sampler", held.get("sampler"))) is None:
             break

@@ -1,4 +1,4 @@
-"""The probe in a process that was already running, and that goes on after it: `watch`."""
+"""A session in a process that was already running, and that goes on after it: `watch`."""
 
 from __future__ import annotations
 
@@ -8,71 +8,63 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping
 from time import perf_counter
-from typing import Any
 
-from ...core.sheet import call_after
+from ...core.events import Args
 from ...core.watcher import Watcher
 from ...postmortem.recorder import ErrorRecorder
 from ...startup import start_session
-from . import adoption, children, strays
-from .adoption import Heirlooms
+from . import copied_wrappers, older_objects, spawned_children
+from .older_objects import CarriedOver
 
-LOOK_SECONDS = 1.0
-
-Args = tuple[Any, ...]
+POLL_SECONDS = 1.0
 
 
-class Hosted:
-    """Attaches when it is made."""
+class WatchSession:
+    """It starts to record when it is made. `variables` are the probe's settings."""
 
-    def __init__(self, for_children: Mapping[str, str], heirlooms: Heirlooms | None) -> None:
+    def __init__(self, variables: Mapping[str, str], earlier: CarriedOver | None) -> None:
         self._pid = os.getpid()
         # IPython swaps this hook around each cell, so a wrapper could not be taken off again.
         hooks = sys.excepthook, sys.__excepthook__
-        self._session = start_session({**os.environ, **for_children})
+        self.session = start_session({**os.environ, **variables}, earlier.states if earlier else {})
         sys.excepthook, sys.__excepthook__ = hooks
-        atexit.unregister(self._session.finish)  # the host ends the watch
+        atexit.unregister(self.session.finish)  # the `watch` block ends it
         self._watcher = Watcher("watch")
-        adopting, following = Watcher("adoption"), Watcher("children")
-        adopting.guard(adoption.adopt)(adopting, heirlooms)
-        following.guard(children.follow)(following, for_children)
+        older, children = Watcher("older objects"), Watcher("children")
+        older.guard(older_objects.introduce)(older, earlier)
+        children.guard(spawned_children.follow)(children, variables)
 
-    @property
-    def has_trained(self) -> bool:
-        """Or loaded a batch."""
-        return bool(self._session.progress.events)
+    def report_to(self, poll: Callable[[], object], warned: Callable[[str], object]) -> None:
+        """Call `poll` when there are new facts, and about once a second between two steps."""
 
-    def report_to(self, look: Callable[[], object], warned: Callable[[str], object]) -> None:
-        """Call `look` when the bell rings and about once a second, between two steps."""
-
-        def rung(*_: object) -> None:
+        def notified(*_: object) -> None:
             if os.getpid() == self._pid:
-                look()
+                poll()
 
         def tick(steps: int, since: float) -> None:
-            rung()
-            quick = perf_counter() - since < LOOK_SECONDS
+            notified()
+            quick = perf_counter() - since < POLL_SECONDS
             steps, now = 2 * steps if quick else max(steps // 2, 1), perf_counter()
-            call_after(steps, self._watcher.guard(lambda: tick(steps, now)))
+            self._watcher.after(steps, lambda: tick(steps, now))
 
         def warning(args: Args, _: object) -> None:
-            told = args[0]
-            warned(warnings.formatwarning(told.message, told.category, told.filename, told.lineno))
+            it = args[0]
+            warned(warnings.formatwarning(it.message, it.category, it.filename, it.lineno))
 
-        self._watcher.wrap(self._session.writer, "notify_supervisor", after=rung)
-        self._watcher.guard(tick)(1, -LOOK_SECONDS)
+        self._watcher.wrap(self.session.writer, "notify_supervisor", after=notified)
+        self._watcher.guard(tick)(1, -POLL_SECONDS)
         if hasattr(warnings, "_showwarnmsg"):  # `catch_warnings` swaps the public one
             self._watcher.wrap(warnings, "_showwarnmsg", after=warning)
 
-    def detach(self, error: BaseException | None) -> Heirlooms:
+    def close(self, error: BaseException | None) -> CarriedOver:
         """`error` has ended the watched code."""
-        session = self._session
+        session = self.session
         try:
             ErrorRecorder.current().end_watched_code(error)
             session.finish()
             if session.progress.events:
                 session.progress.save()
-            return adoption.bequeath()
+            return older_objects.carried_over(session)
         finally:
             session.close()
-            strays.recall()
+            copied_wrappers.restore_originals()

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from ...core import optimizers
+from ...core import integration, optimizers
 from ...core.modules import Modules
 from ...introspect.heap import instances
 from ...introspect.tensors import on_host
@@ -50,7 +50,8 @@ def short_name(name: str) -> str:
 
 
 def are_sharded(named: dict[str, torch.Tensor]) -> bool:
-    marks = ("_local_tensor", "ds_id", "_is_flat_param", "_fsdp_flattened")
+    libraries = integration.Integrations.current().all
+    marks = ["_local_tensor", *(name for each in libraries for name in each.shard_attributes)]
     return any(hasattr(tensor, mark) for tensor in named.values() for mark in marks)
 
 

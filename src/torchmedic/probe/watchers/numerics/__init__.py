@@ -19,8 +19,8 @@ from .unused_graphs import UnusedGraphs
 def install(watcher: Watcher) -> None:
     state = NumericsState.current()
     faults = Faults(watcher, state)
-    scaling, unused = LossScaling(watcher, state, faults), UnusedGraphs(watcher, state, faults)
-    losses = LossChecks(watcher, state, faults, scaling)
+    scaling, unused = LossScaling(state, faults), UnusedGraphs(watcher, state, faults)
+    losses = LossChecks(watcher, state, faults)
 
     def finish() -> None:
         watcher.session.settings.stop = False  # the job is ending by itself

@@ -4,41 +4,25 @@ from __future__ import annotations
 
 import functools
 import math
-import sys
 from typing import Any
 
 import torch
 
 from ...core import device_values
 from ...core.backward_passes import BackwardPass
-from ...core.watcher import Watcher
 from .faults import Faults
 from .state import NumericsState, SkippedPasses
 
 
 class LossScaling:
-    def __init__(self, watcher: Watcher, state: NumericsState, faults: Faults) -> None:
-        self._watcher, self._state, self._faults = watcher, state, faults
+    def __init__(self, state: NumericsState, faults: Faults) -> None:
+        self._state, self._faults = state, faults
         self._scale = math.inf
 
     def loss_scaled(self, loss: Any, scaled: Any) -> None:
         if isinstance(loss, torch.Tensor) and scaled is not loss:
             self._state.is_scaled = True
             self._state.unscaled = None if scaled is None else id(scaled), loss.detach()
-
-    def follow_deepspeed(self) -> bool:
-        """In fp16 its engine scales the loss by itself. Return whether it may have done so."""
-        engine = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
-        if engine is None:
-            return False
-
-        def backward_starting(args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-            self.loss_scaled(args[1] if len(args) > 1 else keywords.get("loss"), None)
-
-        self._watcher.wrap(engine, "backward", before=backward_starting)
-        if hasattr(engine, "scale"):
-            self._watcher.wrap(engine, "scale", after=lambda args, x: self.loss_scaled(args[1], x))
-        return True
 
     def scale_updated(self, scaler: Any) -> None:
         state = self._state

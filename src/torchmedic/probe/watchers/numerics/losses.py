@@ -16,7 +16,6 @@ from ...core.loss_history import LossHistory
 from ...core.steps import StepCounter
 from ...core.watcher import Watcher
 from .faults import Faults
-from .loss_scaling import LossScaling
 from .state import NumericsState, SkippedPasses
 
 MIN_PASSES_WITHOUT_STEP = 4  # then, and at each doubling, the gradients are checked
@@ -24,10 +23,8 @@ PASSES_CHECKED_AFTER_SKIP = 64
 
 
 class LossChecks:
-    def __init__(
-        self, watcher: Watcher, state: NumericsState, faults: Faults, scaling: LossScaling
-    ) -> None:
-        self._state, self._faults, self._scaling = state, faults, scaling
+    def __init__(self, watcher: Watcher, state: NumericsState, faults: Faults) -> None:
+        self._state, self._faults = state, faults
         self._progress, self._writer = watcher.session.progress, watcher.session.writer
         self._passes, self._step_counter = BackwardPasses.current(), StepCounter.current()
         self._losses = LossHistory.current().losses
@@ -65,7 +62,7 @@ class LossChecks:
         number = state.passes = state.passes + 1
         if len(pending) < MAX_PASSES:
             pending.append(latest)
-        if loss.numel() != 1 or (number == 1 and self._scaling.follow_deepspeed()):
+        if loss.numel() != 1:
             return
         if state.loss_on_host:
             self._judge(latest, number, loss.item())

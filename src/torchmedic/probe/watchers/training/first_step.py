@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import dataloader
 
-from ...core import events, optimizers
+from ...core import events, integration, optimizers
 from ...core.loader_state import LoaderState
 from ...core.loaders import Loaders
 from ...core.optimizers import OptimizerState
@@ -55,7 +55,8 @@ class FirstStepWait:
                 self._empty.stepped(self._newest)
 
     def _optimizer_loaded(self, _: object) -> None:
-        self._resumed |= not _is_accelerate_preparing()
+        frames = [frame for frame, _ in traceback.walk_stack(calling_frame())]
+        self._resumed |= not integration.ask(lambda it: any(map(it.loads_state_itself, frames)))
 
     def _batch_failed(self, iterator: Any, error: BaseException) -> None:
         if isinstance(error, StopIteration) and (loader := Loaders.current().state_of(iterator)):
@@ -80,10 +81,3 @@ class FirstStepWait:
 
             self._empty = EmptyLoaders(self._watcher, self._lines_that_step)
         self._empty.add(optimizer, loader, iterator, self._resumed)
-
-
-def _is_accelerate_preparing() -> bool:
-    """accelerate's wrapper loads an optimizer's own state, to move it to the device."""
-    frames = (frame for frame, _ in traceback.walk_stack(calling_frame()))
-    callers = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames)
-    return ("accelerate.optimizer", "__init__") in callers

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import linecache
-import re
-
+from ...core import integration
 from ...core.own_code import Site, is_own, site_of
 from ...core.probe_frames import calling_frame
-
-_LIGHTNING_FLAG = re.compile(r"[^#]*\bdetect_anomaly\s*=\s*(?!\s|False\b)")
 
 
 class AnomalySwitch:
@@ -23,11 +19,7 @@ class AnomalySwitch:
                 self.site, self.library = site_of(frame), module
 
     def responsible_line(self) -> Site | None:
-        return self.site and (_lightning_flag(self.library, self.site) or self.site)
-
-
-def _lightning_flag(library: str, fit: Site) -> Site | None:
-    """Lightning switches it on in `fit`, but was told to where the trainer was built."""
-    lines = linecache.getlines(fit.file) if "lightning" in library else []
-    found = [number for number, text in enumerate(lines, 1) if _LIGHTNING_FLAG.match(text)]
-    return Site(fit.file, min(found, key=lambda n: abs(n - fit.line)), "") if found else None
+        if (site := self.site) is None:
+            return None
+        option = integration.ask(lambda it: it.line_of_option("detect_anomaly", self.library, site))
+        return option or site

@@ -1,4 +1,4 @@
-"""A stretch of code under one probe, from its start to its diagnosis."""
+"""The code that runs under one session of the probe, from its start to its diagnosis."""
 
 from __future__ import annotations
 
@@ -46,21 +46,21 @@ def kind_of(finding: Finding) -> Kind:
 
 
 @dataclass(eq=False)
-class Chapter:
-    """What a stretch came to. Nested watches share it, so that each finding is shown once."""
+class SegmentResult:
+    """A segment's diagnosis. Nested watches share it, so that each finding is shown once."""
 
     diagnosis: Diagnosis
     evidence: Evidence
     shown: set[Kind] = field(default_factory=set)
 
 
-class Stretch:
+class Segment:
     """Without a probe: it can still read the exception."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.shown: set[Kind] = set()
-        self.heirlooms: object = None
+        self.carried_over: object = None
 
     @property
     def has_trained(self) -> bool:
@@ -70,15 +70,15 @@ class Stretch:
     def is_idle(self) -> bool:
         return True
 
-    def end(self, error: Exception | None) -> Chapter:
+    def end(self, error: Exception | None) -> SegmentResult:
         evidence = self._gather(error)
         if error and not any(evidence.failures()):  # the probe is off, or the disk is full
             read = read_exception(error, read_options(self.settings))
             evidence = Evidence.joined([read, evidence])
-        return Chapter(self._judged(evidence), evidence, self.shown)
+        return SegmentResult(self._judged(evidence), evidence, self.shown)
 
     def discard(self) -> None:
-        """Remove the record of a stretch in which nothing happened."""
+        """Remove the record of a segment in which nothing happened."""
 
     def _gather(self, error: Exception | None) -> Evidence:
         return Evidence([_exit(error)], [NO_FOLDER])
@@ -87,7 +87,7 @@ class Stretch:
         return in_process_words(judge(evidence, self.settings))
 
 
-class Probed(Stretch):
+class OwnSegment(Segment):
     def __init__(
         self, settings: Settings, record: Path, stop: bool, show: Callable[[Diagnosis], None]
     ) -> None:
@@ -95,11 +95,11 @@ class Probed(Stretch):
         self.probe = OwnProbe(record, stop, settings.own_packages)
         self._show = show
         self._thread = threading.get_ident()
-        self._monitors: list[Monitor] = [NotificationMonitor(record, self._answer)]
+        self._monitors: list[Monitor] = [NotificationMonitor(record, self._notified)]
         self._monitors.append(RankComparison(record, settings, self._compared))
 
-    def start(self, heirlooms: object) -> None:
-        self.probe.start(heirlooms, self._look)
+    def start(self, carried_over: object) -> None:
+        self.probe.start(carried_over, self._poll)
 
     @property
     def is_idle(self) -> bool:
@@ -112,99 +112,92 @@ class Probed(Stretch):
     def discard(self) -> None:
         shutil.rmtree(self.probe.record, ignore_errors=True)
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         if threading.get_ident() == self._thread:  # another thread's output may go to any cell
             for monitor in self._monitors:
                 monitor(os.getpid())
 
-    def _answer(self) -> bool:
-        evidence = Evidence(_standing(self.probe.record))
+    def _notified(self) -> bool:
+        evidence = Evidence(_facts_so_far(self.probe.record))
         if not any(alert.stopped for alert in evidence.of(NonFinite)):  # else the end is at hand
-            self._tell(self._judged(evidence).findings)
+            self._show_new(self._judged(evidence).findings)
         return False
 
     def _compared(self, finding: Finding) -> None:
-        self._tell(in_process_words(Diagnosis(outcome="unknown", findings=(finding,))).findings)
+        self._show_new(in_process_words(Diagnosis(outcome="unknown", findings=(finding,))).findings)
 
-    def _tell(self, findings: Iterable[Finding]) -> None:
-        news = [f for f in findings if f.severity != "note" and kind_of(f) not in self.shown]
-        if news:
-            self.shown.update(map(kind_of, news))
-            self._show(Diagnosis(outcome="degraded", findings=tuple(news)))
+    def _show_new(self, findings: Iterable[Finding]) -> None:
+        new = [f for f in findings if f.severity != "note" and kind_of(f) not in self.shown]
+        if new:
+            self.shown.update(map(kind_of, new))
+            self._show(Diagnosis(outcome="degraded", findings=tuple(new)))
 
     def _gather(self, error: Exception | None) -> Evidence:
         self._monitors = []
-        end, self.heirlooms = self.probe.end(error)
+        end, self.carried_over = self.probe.end(error)
         evidence = read_record(self.probe.record, read_options(self.settings), end)
         instead = NO_PROBE if "torch" in sys.modules else NO_TORCH
         gaps = [instead if gap == NEVER_ATTACHED else gap for gap in evidence.gaps]
         return Evidence(evidence.facts, gaps, evidence.steps)
 
 
-class Borrowed(Stretch):
-    """Under a probe that is another's: the launcher's, or that of the parent of a fork."""
+class SharedSegment(Segment):
+    """Under a probe that was there first: the launcher's, or that of the parent of a fork."""
 
     def __init__(self, settings: Settings, record: Path, probe_name: str, stop: bool) -> None:
         super().__init__(settings)
         self._record, self._name = record, probe_name
-        self._steps, self._events = self._progress()
-        self._passes_before = self._passes()
+        self._steps, self._events, self._passes = self._progress()
         self._old = self._findings()
         self._stopped_before: bool | None = None
         self._finder = boot.TorchFinder(self._start_stopping, probe_name)
         if stop:
             self._finder.start()
 
-    def _part(self, module: str, name: str) -> Any:
-        return getattr(sys.modules.get(f"{self._name}.{module}"), name, None)
+    def _session(self) -> Any:
+        """None until torch is imported. The launcher loads the probe under another name."""
+        module = sys.modules.get(f"{self._name}.core.session")
+        return module and module.current_session()
 
-    def _launchers_progress(self) -> Any:
-        current = self._part("core.session", "current_session")
-        return current and current().progress
-
-    def _progress(self) -> tuple[int, int]:
-        progress = self._launchers_progress()
-        return (progress.steps, progress.events) if progress else (0, 0)
-
-    def _passes(self) -> int:
-        progress = self._launchers_progress()
-        return int(progress.passes) if progress else 0
+    def _progress(self) -> tuple[int, int, int]:
+        progress = self._session() and self._session().progress
+        return (progress.steps, progress.events, progress.passes) if progress else (0, 0, 0)
 
     def _findings(self) -> set[Kind]:
-        facts = _standing(self._record)
+        facts = _facts_so_far(self._record)
         return set(map(kind_of, self._judged(Evidence(facts)).findings)) if facts else set()
 
     def _start_stopping(self) -> None:
-        if current := self._part("core.session", "current_session"):
-            settings = current().settings
+        if session := self._session():
+            settings = session.settings
             self._stopped_before, settings.stop = settings.stop, True
 
     @property
     def is_idle(self) -> bool:
         return self._progress()[1] == self._events
 
-    def end(self, error: Exception | None) -> Chapter:
-        chapter = super().end(error)
+    def end(self, error: Exception | None) -> SegmentResult:
+        result = super().end(error)
         old = self._old - {kind for kind in self._old if error and kind[1] == "error"}
-        news = tuple(each for each in chapter.diagnosis.findings if kind_of(each) not in old)
-        outcome = chapter.diagnosis.outcome
-        outcome = outcome if news or error or outcome == "unknown" else "healthy"
-        chapter.diagnosis = replace(chapter.diagnosis, findings=news, outcome=outcome, capsule=None)
-        return chapter
+        new = tuple(each for each in result.diagnosis.findings if kind_of(each) not in old)
+        outcome = result.diagnosis.outcome
+        outcome = outcome if new or error or outcome == "unknown" else "healthy"
+        result.diagnosis = replace(result.diagnosis, findings=new, outcome=outcome, capsule=None)
+        return result
 
     def _gather(self, error: Exception | None) -> Evidence:
         self._finder.cancel()
         if self._stopped_before is not None:
-            self._part("core.session", "current_session")().settings.stop = self._stopped_before
-        steps, events = self._progress()
-        facts = [fact for fact in _standing(self._record) if not self._is_old_alert(fact)]
-        if error and self._name in sys.modules:
+            self._session().settings.stop = self._stopped_before
+        steps, events, passes = self._progress()
+        facts = [fact for fact in _facts_so_far(self._record) if not self._is_old_alert(fact)]
+        if error and self._session():
             described = importlib.import_module(f"{self._name}.postmortem.report").describe(error)
             origin = Origin(step=steps if events else None, live=True)
             facts.append(
                 replace(msgspec.json.decode(to_json(described), type=Raised), origin=origin)
             )
-        passes = self._passes() - self._passes_before
+        passes -= self._passes
         if steps > self._steps or passes:
             facts.append(Trained(steps=steps - self._steps, passes=passes))
         return Evidence([*facts, _exit(error)], steps=steps - self._steps)
@@ -213,7 +206,7 @@ class Borrowed(Stretch):
         return isinstance(fact, NonFinite) and (fact.origin.step or 0) < self._steps
 
 
-def _standing(record: Path) -> list[Fact]:
+def _facts_so_far(record: Path) -> list[Fact]:
     """What the watchers have found so far, exceptions apart."""
     return [*read_notes(record, []), *read_fact_files(record)]
 

@@ -1,7 +1,7 @@
 """The watches that are open in this process, and the one probe that serves them.
 
-Whenever a watch opens or closes, the probe is replaced by a fresh one. So each starts from step 0
-with nothing already found, and an outer watch is the sum of the stretches that it spans.
+Whenever a watch opens or closes, the probe starts a new session. So each starts from step 0
+with nothing already found, and an outer watch is the sum of the segments that it spans.
 """
 
 from __future__ import annotations
@@ -16,9 +16,10 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from torchmedic import probe
 from torchmedic.api.watching import showing
 from torchmedic.api.watching.naming import shell
-from torchmedic.api.watching.stretches import Borrowed, Chapter, Probed, Stretch
+from torchmedic.api.watching.segments import OwnSegment, Segment, SegmentResult, SharedSegment
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import NO_RESULT, Diagnosis
 from torchmedic.model.settings import Settings
@@ -29,23 +30,23 @@ from torchmedic.supervisor.inprocess import launchers_record
 class Member(Protocol):
     settings: Settings
     stop: bool
-    chapters: list[Chapter]
+    results: list[SegmentResult]
 
     def new_record(self) -> Path | None: ...
     def abandon(self, error: BaseException | None) -> None: ...
 
 
-class Session:
+class OpenWatches:
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.members: list[Member] = []  # the innermost last
-        self.stretch: Stretch | None = None
+        self.segment: Segment | None = None
         self.lock = threading.RLock()
-        self._heirlooms: object = None
+        self._carried_over: object = None
         self._diagnosed: tuple[int, ...] = ()
         self._parents: tuple[Path, str] | None = None
 
-    def lender(self) -> tuple[Path, str] | None:
+    def outer_probe(self) -> tuple[Path, str] | None:
         """The record and the name of a probe that was here first."""
         record = launchers_record()
         return (record, boot.PROBE) if record else self._parents
@@ -54,69 +55,71 @@ class Session:
         if self.pid != os.getpid():
             self._forget_parent()
         with self.lock:
-            self._end_stretch(None, keep=False)
+            self._end_segment(None, keep=False)
             self._diagnosed = ()
             if not self.members:
                 atexit.register(self._exiting)
             self.members.insert(0 if outermost else len(self.members), member)
-            self._start_stretch()
+            self._start_segment()
 
-    def close(self, member: Member, error: Exception | None, heir: Member | None = None) -> None:
-        """`heir` takes the member's place at once."""
+    def close(
+        self, member: Member, error: Exception | None, successor: Member | None = None
+    ) -> None:
+        """`successor` takes the member's place at once."""
         with self.lock:
-            is_news = error is not None and _fingerprint(error) != self._diagnosed
+            is_new = error is not None and _fingerprint(error) != self._diagnosed
             try:
-                self._end_stretch(error if is_news else None, keep=not member.chapters)
+                self._end_segment(error if is_new else None, keep=not member.results)
             finally:
-                self._diagnosed = _fingerprint(error) if error and not heir else ()
+                self._diagnosed = _fingerprint(error) if error and not successor else ()
                 at = self.members.index(member)
-                self.members[at : at + 1] = [heir] if heir else []
+                self.members[at : at + 1] = [successor] if successor else []
                 if self.members:
-                    self._start_stretch()
+                    self._start_segment()
                 else:
-                    self._heirlooms, self._diagnosed = None, ()
+                    self._carried_over, self._diagnosed = None, ()
                     atexit.unregister(self._exiting)
 
-    def _start_stretch(self) -> None:
+    def _start_segment(self) -> None:
         inner = self.members[-1]
         ignore = tuple(code for member in self.members for code in member.settings.ignore)
         settings = replace(inner.settings, ignore=ignore)
         stop = any(member.stop for member in self.members)
-        if lender := self.lender():
+        if outer_probe := self.outer_probe():
             # The launcher ends a job that goes on after a stop, and a kernel does go on.
-            self.stretch = Borrowed(settings, *lender, stop and not shell())
+            self.segment = SharedSegment(settings, *outer_probe, stop and not shell())
         elif record := inner.new_record():
-            self.stretch = Probed(settings, record, stop, showing.show)
-            self.stretch.start(self._heirlooms)
+            self.segment = OwnSegment(settings, record, stop, showing.show)
+            self.segment.start(self._carried_over)
         else:
-            self.stretch = Stretch(settings)
+            self.segment = Segment(settings)
 
-    def _end_stretch(self, error: Exception | None, keep: bool) -> None:
+    def _end_segment(self, error: Exception | None, keep: bool) -> None:
         """`keep`: even if nothing happened."""
-        stretch, self.stretch = self.stretch, None
-        if stretch is None:
+        segment, self.segment = self.segment, None
+        if segment is None:
             return
-        is_empty = stretch.is_idle and not (error or keep)
+        is_empty = segment.is_idle and not (error or keep)
         try:
-            chapter = stretch.end(error)
+            result = segment.end(error)
         except Exception as failure:
             if os.environ.get("TORCHMEDIC_STRICT"):
                 raise
             gap = f"{NO_RESULT}torchmedic could not finish its diagnosis: {failure!r}"
-            chapter = Chapter(Diagnosis(outcome="unknown", gaps=(gap,)), Evidence())
-        self._heirlooms = stretch.heirlooms
+            result = SegmentResult(Diagnosis(outcome="unknown", gaps=(gap,)), Evidence())
+        self._carried_over = segment.carried_over
         if is_empty:
-            stretch.discard()
+            segment.discard()
         for member in () if is_empty else self.members:
-            member.chapters.append(chapter)
+            member.results.append(result)
 
     def _forget_parent(self) -> None:
         """A forked child has its parent's probe, and the parent reads what that records."""
-        stretch, parents = self.stretch, self._parents
+        segment, parents = self.segment, self._parents
         atexit.unregister(self._exiting)
-        Session.__init__(self)
-        probed = isinstance(stretch, Probed) and stretch.probe
-        self._parents = (probed.record, probed.name) if probed else parents
+        OpenWatches.__init__(self)
+        probed = isinstance(segment, OwnSegment) and segment.probe
+        self._parents = (probed.record, probe.__name__) if probed else parents
 
     def _exiting(self) -> None:
         """A watch that was entered and never left, as the extension's is."""
@@ -131,4 +134,4 @@ def _fingerprint(error: Exception) -> tuple[int, ...]:
     return id(error), id(type(error)), *frames[-1:]
 
 
-session = Session()
+open_watches = OpenWatches()

@@ -1,4 +1,4 @@
-"""Takes back the wrappers that others have copied: torch._dynamo keeps `Module.__init__`."""
+"""Puts the originals back where others have copied a wrapper, as dynamo does `Module.__init__`."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from typing import Any
 from ...core.watcher import wrappers
 
 
-def recall() -> None:
+def restore_originals() -> None:
     """The heap is searched only if a wrapper has outlived its removal."""
-    strays = tuple(wrappers)
-    if not strays:
+    left = tuple(wrappers)
+    if not left:
         return
-    originals = {id(each): _original(each) for each in strays}
+    originals = {id(each): _original(each) for each in left}
     modules = (each for each in list(sys.modules.values()) if type(each) is ModuleType)
     namespaces = {id(vars(module)) for module in modules}
-    for holder in gc.get_referrers(*strays):
+    for holder in gc.get_referrers(*left):
         if type(holder) is CellType:
             holder.cell_contents = originals[id(holder.cell_contents)]
         elif id(holder) in namespaces:

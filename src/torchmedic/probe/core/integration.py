@@ -1,0 +1,120 @@
+"""How the probe uses what it knows of other libraries. Each has one file in integrations/."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any, TypeVar
+
+from . import events
+from .own_code import Site
+from .probe_frames import HOME
+from .session import SessionState
+from .watcher import Watcher
+
+T = TypeVar("T")
+
+
+class Declined(Exception):
+    """`Integration.install` raises this where it cannot follow the library. It becomes a gap."""
+
+
+class Integration:
+    """Override what applies to the library. Never import it: the job may not have it."""
+
+    packages: tuple[str, ...] = ()  # it is used once the job has imported one of these
+    patches = ""  # `install` gets this module of the library, once the job has imported it
+
+    reads_ahead = False  # its loop fetches several batches before it trains on the first
+    loader_module = ""  # its samplers and datasets there only wrap the job's, in the same order
+    wrappers: Mapping[str, str] = {}  # each class that wraps a model, and the model's attribute
+    has_sample_keys = False  # see `follow_keys`
+    shard_attributes: tuple[str, ...] = ()  # that mark a parameter which its modules have sharded
+
+    def install(self, watcher: Watcher, module: Any) -> None:
+        """Wrap the library's functions, to publish the events that it would otherwise hide."""
+
+    def part_of_step(self, caller: FrameType) -> object:
+        """If this frame steps one optimizer several times for one update, the part's number."""
+
+    def loads_state_itself(self, caller: FrameType) -> bool:
+        """Whether this frame loads an optimizer's state for another purpose than resuming."""
+        return False
+
+    def build_late_loaders(self, frame: FrameType) -> None:
+        """If this frame would build more loaders later, build them now for `check` to read."""
+
+    def only_pads(self, collate: Any) -> bool:
+        """Whether this collate function keeps each sample's row and values."""
+        return False
+
+    def is_tokenizer(self, thing: Any) -> bool:
+        return False
+
+    def can_reread(self, dataset: Any) -> bool:
+        """Whether reading this iterable dataset again consumes nothing."""
+        return False
+
+    def follow_keys(self, dataset: Any, keys: list[str]) -> int | None:
+        """Add each sample's key to `keys` as it is read. Returns the size of the batches that the
+        dataset itself makes, 0 if it makes none, and None if its keys cannot be followed.
+        """
+        return None
+
+    def hides_ddp_error(self, message: str) -> bool:
+        """Whether the library has put this message in the place of DDP's."""
+        return False
+
+    def line_of_option(self, option: str, module: str, call: Site) -> Site | None:
+        """The user's line that set an option which this module acts on, within that call."""
+        return None
+
+
+class Integrations(SessionState):
+    def __init__(self) -> None:
+        for file in sorted(os.listdir(HOME + "integrations")):
+            if file.endswith(".py"):
+                importlib.import_module(f"...integrations.{file[:-3]}", __name__)
+        self.all = [kind() for kind in Integration.__subclasses__()]
+        self.awaited = [each for each in self.all if each.patches]
+
+
+def active() -> list[Integration]:
+    """The integrations of the libraries that the job has imported."""
+    every = Integrations.current().all
+    return [each for each in every if any(name in sys.modules for name in each.packages)]
+
+
+def ask(question: Callable[[Integration], T]) -> T | None:
+    """The first answer of an active integration that is neither None nor False."""
+    return next((a for a in map(question, active()) if a is not None and a is not False), None)
+
+
+def sampler_modules() -> list[str]:
+    """The modules whose samplers keep the order of the one that they wrap."""
+    return ["torch.utils.data.sampler", *(each.loader_module for each in active())]
+
+
+def install(watcher: Watcher) -> None:
+    """A library is patched just before it matters, which needs no hook into `import`."""
+    watcher.subscribe(events.module_built, _patch_imported_libraries)
+    watcher.subscribe(events.optimizer_built, _patch_imported_libraries)
+
+
+def _patch_imported_libraries(_built: object) -> None:
+    known = Integrations.current()
+    for each in [each for each in known.awaited if each.patches in sys.modules]:
+        module = sys.modules[each.patches]
+        if getattr(getattr(module, "__spec__", None), "_initializing", False):
+            continue
+        known.awaited.remove(each)
+        watcher = Watcher(each.packages[0])
+        try:
+            each.install(watcher, module)
+        except Declined as reason:
+            watcher.session.writer.gap(f"{watcher.name} is not followed: {reason}")
+        except Exception as error:
+            watcher.fail(error)

@@ -1,0 +1,1 @@
+"""One file for each library, with one subclass of `core.integration.Integration`."""
