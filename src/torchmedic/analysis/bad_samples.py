@@ -151,9 +151,8 @@ def _claim(
     loader = bad.context.batch.loader if bad.context.batch else None
     untrained = bool(loader and not any(fact.trained for fact in bad.facts) and not failures)
     alike = (each for each, text in every if text.blames_samples and _same_dataset(each, bad))
-    samples = {
-        sample for each in alike if not each.is_every_sample for sample in each.context.bad_samples
-    }
+    lists = (each.context.bad_samples for each in alike if not each.is_every_sample)
+    unlisted = len(others) - MAX_OTHERS
     return claim(
         *failures,
         *found,
@@ -162,9 +161,7 @@ def _claim(
             *description.explanation,
             _caveat(group) if not failures else "",
             *(_also(each, text, bad) for each, text in others[:MAX_OTHERS]),
-            f"The JSON report has {len(others) - MAX_OTHERS} more, under `scan`."
-            if len(others) > MAX_OTHERS
-            else "",
+            f"The JSON report has {unlisted} more, under `scan`." if unlisted > 0 else "",
         ],
         fix=description.fix,
         severity=severity,
@@ -177,7 +174,7 @@ def _claim(
             *description.related,
         ),
         module=description.module,
-        samples=in_order(samples),
+        samples=in_order({sample for ids in lists for sample in ids}),
         ranks=bad.ranks,
         quotes=(),
         follows=(),
@@ -235,12 +232,10 @@ def scan_results(evidence: Evidence, kinds: tuple[str, ...]) -> Iterator[BadSamp
                 key = group.kind, group.site, group.field, dataset_of(group), error, limit
                 alike.setdefault(key, []).append((group, fact.origin))
         for found in alike.values():
+            sample_lists = {group.context.bad_samples for group, _ in found}
             if scans[0].parts > 1 or len(scans) == 1:
                 yield _merged([group for group, _ in found], scans, ())
-            elif (
-                len(found) == len(scans)
-                and len({group.context.bad_samples for group, _ in found}) == 1
-            ):
+            elif len(found) == len(scans) and len(sample_lists) == 1:
                 yield _merged([found[0][0]], scans[:1], ())  # every rank has the same data
             else:
                 for group, origin in found:

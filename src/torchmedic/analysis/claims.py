@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypedDict
 
 from torchmedic.model.facts import Exit, Line, Stack
 from torchmedic.model.findings import Confidence, Finding, Outcome, Place, Quote, Severity
@@ -42,6 +42,20 @@ class Claim:
     def amended(self, **changes: Any) -> Claim:
         """Return the same claim with these fields of its finding changed."""
         return replace(self, finding=replace(self.finding, **changes))
+
+
+class ClaimDetails(TypedDict, total=False):
+    """The optional arguments of `claim` that a function can pass on to it."""
+
+    confidence: Confidence
+    label: str
+    at: Frame | None
+    located: bool
+    related: Iterable[Place | None]
+    module: str | None
+    samples: tuple[SampleId, ...]
+    quotes: Iterable[Quote]
+    follows: tuple[Effect, ...]
 
 
 def place(frame: Frame | None, label: str = "") -> Place | None:
@@ -123,6 +137,11 @@ def quote(fact: Fact) -> Quote | None:
     text = text.partition("\n")[0]
     if len(text) > QUOTE_CHARACTERS:
         text = text[:QUOTE_CHARACTERS] + "..."
+    return quote_at(fact, text)
+
+
+def quote_at(fact: Fact, text: str) -> Quote:
+    """Quote `text` as standing on the fact's line."""
     return Quote(text=text, source=fact.origin.source, line=fact.origin.line)
 
 

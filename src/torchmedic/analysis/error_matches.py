@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from torchmedic.analysis.claims import quote
+from torchmedic.analysis.claims import Claim, ClaimDetails, claim, quote
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Line
 from torchmedic.model.findings import Quote
 from torchmedic.probe.schema.base import F, Fact
 from torchmedic.probe.schema.errors import Raised
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 # How a program says that it has caught an error and goes on. NCCL calls its fatal errors "WARN".
 GOES_ON = (
@@ -96,6 +99,18 @@ class ErrorMatch(NamedTuple):
         """Join the messages of the whole chain."""
         return "\n".join(link.text for link in self.links) or self.fact.text
 
+    def claim(
+        self,
+        *also: Fact,
+        title: str,
+        explanation: Iterable[str],
+        fix: Iterable[str],
+        **details: Unpack[ClaimDetails],
+    ) -> Claim:
+        """State a finding that cites this error and, by default, quotes its words."""
+        details.setdefault("quotes", self.quotes)
+        return claim(*self.cites, *also, title=title, explanation=explanation, fix=fix, **details)
+
     def passes(self, *fragments: str) -> bool:
         return any(link.passes(*fragments) for link in self.links)
 
@@ -136,11 +151,7 @@ def line_matches(evidence: Evidence, *patterns: Pattern) -> list[ErrorMatch]:
         for line in evidence.of(Line)
         if any(words in line.text for words in FINISHED)
     }
-    return [
-        each
-        for each in errors
-        if (each.fact.origin.line or 0) >= ends.get(each.fact.origin.source, 0)
-    ]
+    return [e for e in errors if (e.fact.origin.line or 0) >= ends.get(e.fact.origin.source, 0)]
 
 
 def survived(fact: Raised | Line) -> bool:

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
-from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.claims import Claim
 from torchmedic.analysis.error_matches import ErrorMatch, line_matches, raised_matches
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Confidence
@@ -16,6 +16,7 @@ from torchmedic.probe.schema.base import Fact
 
 # A shorter anchor would make the log scanner keep nearly every line.
 Anchor = Annotated[str, Meta(min_length=4)]
+Scope = Literal["log", "ending", "exception"]
 # What `{name:int}` and `{name:shape}` stand for in a pattern.
 SHORTHANDS = {
     "int": r"(?P<%s>\d{1,18})",
@@ -28,7 +29,7 @@ class KnownError(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     anchor: Anchor | Annotated[tuple[Anchor, ...], Meta(min_length=1)]
     pattern: str | tuple[str, ...] = ()
-    scope: Literal["log", "ending", "exception"] = "log"
+    scope: Scope = "log"
     tag: str = ""
     title: str
     explanation: str | tuple[str, ...] = ()
@@ -66,15 +67,13 @@ class KnownMatch(NamedTuple):
     fix: tuple[str, ...]
 
     def claim(self, *also: Fact, located: bool = True) -> Claim:
-        return claim(
-            *self.error.cites,
+        return self.error.claim(
             *also,
             title=self.title,
             explanation=self.explanation,
             fix=self.fix,
             confidence=self.entry.confidence,
             located=located,
-            quotes=self.error.quotes,
         )
 
 

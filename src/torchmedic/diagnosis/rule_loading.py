@@ -18,7 +18,7 @@ from msgspec.structs import replace
 import torchmedic.rules
 from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.error_matches import ErrorMatch
-from torchmedic.analysis.known_errors import Anchor, KnownError
+from torchmedic.analysis.known_errors import Anchor, KnownError, Scope
 from torchmedic.model.errors import unknown
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Line
@@ -47,6 +47,7 @@ class CodeTable(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class ErrorsFile(msgspec.Struct, forbid_unknown_fields=True):
+    default_scope: Scope = "log"
     code: dict[str, Any] = {}
     error: dict[str, Any] = {}
 
@@ -136,6 +137,8 @@ def _with_package(
     for code, entries in tables.error.items():
         if code not in rules:
             raise ValueError(f"errors.toml: {unknown('code', code, rules)}")
+        entries = _convert(entries, tuple[dict[str, Any], ...], f"error.{code}")
+        entries = [{"scope": tables.default_scope} | entry for entry in entries]
         known = _convert(entries, tuple[KnownError, ...], f"error.{code}")
         # The tests check the built-in entries, which spares every start compiling them all.
         for index, entry in enumerate(known if plugin else ()):

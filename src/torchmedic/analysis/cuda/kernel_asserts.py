@@ -6,12 +6,12 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.claims import Claim, claim, quote_at
 from torchmedic.analysis.cuda.late_errors import late_error_note, late_error_of
 from torchmedic.analysis.error_matches import anchored, line_matches
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Line
-from torchmedic.model.findings import Confidence, Place, Quote
+from torchmedic.model.findings import Confidence
 from torchmedic.probe.schema.errors import Raised
 
 ANCHORS = ("] Assertion ", "Device-side assertion `")  # CUDA's and ROCm's
@@ -29,10 +29,7 @@ class Assertion(NamedTuple):
         explanation: Iterable[str],
         fix: Iterable[str],
         confidence: Confidence = "confirmed",
-        related: Iterable[Place | None] = (),
     ) -> Claim:
-        origin = self.line.origin
-        words = f"Assertion `{self.check}` failed"
         return claim(
             self.line,
             title=title,
@@ -41,18 +38,14 @@ class Assertion(NamedTuple):
             confidence=confidence,
             at=self.late_error.own_frame if self.late_error else None,
             step=self.late_error.origin.step if self.late_error else None,
-            related=related,
-            quotes=[Quote(text=words, source=origin.source, line=origin.line)],
+            quotes=[quote_at(self.line, f"Assertion `{self.check}` failed")],
         )
 
 
 def _is_measured(evidence: Evidence, check: str) -> bool:
     """Say whether the probe has found the bad values themselves, which says more."""
-    kinds = {
-        r.context.out_of_range.kind
-        for r in evidence.failures()
-        if r.context and r.context.out_of_range
-    }
+    contexts = (raised.context for raised in evidence.failures() if raised.context)
+    kinds = {each.out_of_range.kind for each in contexts if each.out_of_range}
     return "label" in kinds if "n_classes" in check else bool(kinds - {"label"})
 
 

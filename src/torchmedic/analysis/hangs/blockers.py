@@ -150,14 +150,13 @@ class Blocker(Struct, frozen=True):
     @property
     def explanation(self) -> list[str]:
         inside = _library_call(self.frames)
+        waiters = self.waiting[0].ranks if self.waiting else None
         return [
             self._who_is_absent(),
             sentence(f"{self._subject} is inside {inside}") if inside else "",
             self._other_workers(),
             self._other_places(),
-            other_blocked_ranks(self.graph, self.ranks, self.waiting[0].ranks)
-            if self.waiting
-            else "",
+            other_blocked_ranks(self.graph, self.ranks, waiters) if waiters else "",
             _unrecorded_ranks(self.graph) if self.is_recorded and self.waiting else "",
         ]
 
@@ -206,20 +205,16 @@ class Blocker(Struct, frozen=True):
         if not self.ranks:
             return f"No rank is absent from {collective}, so suspect the link or a stuck GPU."
         if not self.is_recorded:
-            status = (
-                "may be making progress on another node" if self.may_recover else "left no record"
-            )
+            elsewhere = "may be making progress on another node"
+            status = elsewhere if self.may_recover else "left no record"
             return sentence(f"{who(self.ranks)} {status}; all the others have started {collective}")
-        own = self.position.pending
-        behind = (
-            f". Its own `{own[0].operation}` is unfinished, though no rank is known to be missing"
-            " from it"
-            if own and self.activity == "unknown"
-            else ""
-        )
-        return sentence(
-            f"{ranks_with_verb(self.ranks, 'has', 'have')} not started {collective}{behind}"
-        )
+        text = f"{ranks_with_verb(self.ranks, 'has', 'have')} not started {collective}"
+        if (own := self.position.pending) and self.activity == "unknown":
+            text += (
+                f". Its own `{own[0].operation}` is unfinished, though no rank is known to be"
+                " missing from it"
+            )
+        return sentence(text)
 
     def _other_workers(self) -> str:
         if not self.is_recorded or not _awaits_batch(self.position):
@@ -267,9 +262,8 @@ def find_blocker(evidence: Evidence) -> Blocker | None:
         worst = min((Blocker(graph, each) for each in others), key=_blame_order)
         # With several ranks, the idle ones may be waiting for one that is busy.
         if not worst.position.overdue or len(graph.at) > 1:
-            worst = next(
-                (Blocker(graph, each) for each in others if each.activity in MAY_RECOVER), worst
-            )
+            busy = (Blocker(graph, each) for each in others if each.activity in MAY_RECOVER)
+            worst = next(busy, worst)
         if not worst.position.overdue:
             return None
         return Blocker(graph, worst.position, frozenset(worst.position.origin.ranks))

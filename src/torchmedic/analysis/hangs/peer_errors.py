@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from torchmedic.analysis.claims import QUOTE_CHARACTERS
+from torchmedic.analysis.claims import QUOTE_CHARACTERS, quote_at
 from torchmedic.analysis.error_matches import ErrorMatch
 from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model.evidence import Evidence
@@ -20,22 +20,12 @@ AWAITS_ID = r"retr[ei]{2}ving ncclUniqueId from \[(?P<peer>\d{1,7})\]"
 GLOO_BOILERPLATE = r"\[[^\[\]]*gloo[^\[\]]*\] |\. This is typically caused.*"
 
 RENDEZVOUS = (
-    "init_process_group",
-    "_create_c10d_store",
-    "_store_based_barrier",
-    "_create_tcp_store",
-    "next_rendezvous",
-    "_rendezvous",
-    "_env_rendezvous_handler",
-    "_tcp_rendezvous_handler",
+    *("init_process_group", "_create_c10d_store", "_store_based_barrier", "_create_tcp_store"),
+    *("next_rendezvous", "_rendezvous", "_env_rendezvous_handler", "_tcp_rendezvous_handler"),
 )
-
 SIZE_ANCHORS = (
-    " peer ranks",
-    "MEMBER: ",
-    "processes registered",
-    "Init COMPLETE",
-    "dist_world_size",
+    *(" peer ranks", "MEMBER: ", "processes registered"),
+    *("Init COMPLETE", "dist_world_size"),
 )
 # Each pattern comes with what to add to its number to get the world size.
 WORLD_SIZES = (
@@ -68,8 +58,7 @@ def quote_message(seen: ErrorMatch) -> list[Quote]:
     """Quote the message without gloo's source path before it and its stock advice after it."""
     start = seen.fact.text.rfind("\n", 0, seen.match.start()) + 1
     words = re.sub(GLOO_BOILERPLATE, "", seen.fact.text[start:].partition("\n")[0][:1000])
-    origin = seen.fact.origin
-    return [Quote(text=words.strip()[:QUOTE_CHARACTERS], source=origin.source, line=origin.line)]
+    return [quote_at(seen.fact, words.strip()[:QUOTE_CHARACTERS])]
 
 
 def search_message(evidence: Evidence, fact: Raised | Line, pattern: str) -> re.Match[str] | None:

@@ -6,6 +6,7 @@ import functools
 import re
 
 from torchmedic.analysis import signals
+from torchmedic.analysis.claims import quote_at
 from torchmedic.analysis.error_matches import anchored, ended_well, error_matches
 from torchmedic.analysis.hangs import peer_errors
 from torchmedic.analysis.hangs.peer_errors import is_rendezvous_error
@@ -170,7 +171,7 @@ class Timeouts:
     def quotes(self) -> list[Quote]:
         if self.errors and not self.collectives:
             return peer_errors.quote_message(self.errors[0])
-        return [quote_of(report) for report in (self.collectives or self.counters)[:1]]
+        return [quote_at(report, report.text) for report in (self.collectives or self.counters)[:1]]
 
 
 @functools.lru_cache(maxsize=1)  # four rules ask, and a job may have thousands of ranks
@@ -193,10 +194,6 @@ def payload(each: Collective) -> str:
     if elements == 1:
         return "a barrier or a single number"
     return "probably gradients" if elements >= BUCKET_ELEMENTS else ""
-
-
-def quote_of(report: Collective | CollectiveCounters) -> Quote:
-    return Quote(text=report.text, source=report.origin.source, line=report.origin.line)
 
 
 def call_of(raised: Raised | Position) -> str:

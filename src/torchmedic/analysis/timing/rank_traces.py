@@ -65,9 +65,7 @@ class TraceWaste(Struct, frozen=True):
 def jobs(evidence: Evidence) -> list[list[ProfilerTrace]]:
     """Group the traces that show the same steps on different ranks of one world."""
     found: list[list[ProfilerTrace]] = []
-    open_jobs: dict[
-        tuple[int | None, bool], list[tuple[set[int], set[int], list[ProfilerTrace]]]
-    ] = {}
+    open_jobs: dict[object, list[tuple[set[int], set[int], list[ProfilerTrace]]]] = {}
     for trace in evidence.of(ProfilerTrace):
         rank, numbers = trace.origin.rank, {step.number for step in trace.steps}
         candidates = open_jobs.setdefault((trace.world, trace.on_gpu), [])

@@ -44,10 +44,8 @@ class LiveLag(Struct, frozen=True):
 def live_lags(evidence: Evidence) -> Iterator[LiveLag]:
     launches: dict[tuple[str, int], list[RankTiming]] = defaultdict(list)
     for timing in evidence.of(RankTiming):
-        whole = timing.stack_samples > 0 and all(
-            s.steps > 0 and s.seconds > 0 for s in timing.windows
-        )
-        if whole and len(timing.windows) >= MIN_WINDOWS:
+        whole = all(window.steps > 0 and window.seconds > 0 for window in timing.windows)
+        if whole and timing.stack_samples > 0 and len(timing.windows) >= MIN_WINDOWS:
             launches[timing.launch, timing.world].append(timing)
     for timings in launches.values():
         if lag := _live_lag(timings):

@@ -43,19 +43,15 @@ def range_claims(
         description: Description, context: ErrorContext, violation: OutOfRange
     ) -> Description:
         layer = violation.layer if layer_label else None
-        related = [
-            construction_place(layer, layer_label.format(violation.limit)),
-            data_place(context),
-        ]
+        built = construction_place(layer, layer_label.format(violation.limit))
+        related = [built, data_place(context)]
         module = layer.path if layer else None
         return description._replace(related=description.related or related, module=module)
 
     def describe(bad: BadSamples) -> Description:
-        if bad.context.out_of_range is None:
+        if (violation := bad.context.out_of_range) is None:
             raise ValueError(f"bad samples of kind {kind} have no limit")
-        return with_places(
-            from_scan(bad, bad.context.out_of_range), bad.context, bad.context.out_of_range
-        )
+        return with_places(from_scan(bad, violation), bad.context, violation)
 
     crashes = [
         _crash_claim(crash, with_places(from_crash(*crash), *crash[1:]))

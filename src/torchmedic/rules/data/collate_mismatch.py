@@ -17,7 +17,7 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.bad_samples import BadSamples, Description, scan_claims
-from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.claims import Claim
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches, raised_matches
 from torchmedic.analysis.message_text import first_group, numbers_in
 from torchmedic.model import wording
@@ -105,11 +105,8 @@ def _is_collating(seen: ErrorMatch) -> bool:
         return True
     # The job's own collate function may look up words or classes as well as fields.
     loading = error_context.context_of(seen).loading
-    forms = (
-        (loading.difference.usual, *loading.difference.odd)
-        if loading and loading.difference
-        else ()
-    )
+    difference = loading.difference if loading else None
+    forms = (difference.usual, *difference.odd) if difference else ()
     return "missing" in forms if seen.match[0] == "KeyError" else bool(seen.match[0])
 
 
@@ -140,14 +137,12 @@ def _describe(context: ErrorContext, difference: CollateDifference) -> Descripti
 def _from_probe(seen: ErrorMatch, difference: CollateDifference) -> Claim:
     context = error_context.context_of(seen)
     described = _describe(context, difference)
-    return claim(
-        *seen.cites,
+    return seen.claim(
         title=described.title,
         explanation=described.explanation,
         fix=described.fix,
         related=described.related,
         samples=context.bad_samples,
-        quotes=seen.quotes,
     )
 
 
@@ -216,11 +211,9 @@ def _from_message(seen: ErrorMatch) -> Claim:
         title = "the samples of one batch differ in size and cannot be stacked"
         if "resize storage" in seen.fact.text:
             hint = "In a worker torch reports this as storage that cannot be resized."
-    return claim(
-        *seen.cites,
+    return seen.claim(
         title=title,
         explanation=[hint, "" if seen.fact.origin.live else "The log does not say which sample."],
         fix=fix,
         confidence="confirmed" if error_context.frames_of(seen) else "likely",
-        quotes=seen.quotes,
     )

@@ -25,7 +25,7 @@ from torchmedic.analysis.bad_samples import (
     added_after_loading,
     scan_results,
 )
-from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.model import wording
@@ -71,11 +71,8 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 
 def _is_label_error(raised: Raised) -> bool:
-    return bool(
-        raised.context
-        and raised.context.out_of_range
-        and raised.context.out_of_range.kind == "label"
-    )
+    violation = raised.context.out_of_range if raised.context else None
+    return violation is not None and violation.kind == "label"
 
 
 def _from_scan(bad: BadSamples, violation: OutOfRange) -> Description:
@@ -181,8 +178,7 @@ def _from_message(seen: ErrorMatch) -> Claim:
         title = f"id {figures['id']} reached an embedding table of {rows} rows (0..{rows - 1})"
     else:
         title = f"an id is outside the rows of {name or 'an embedding table'}"
-    return claim(
-        *seen.cites,
+    return seen.claim(
         title=title,
         explanation=["A table of N rows takes the ids 0..N-1.", "" if name else OR_POSITIONS],
         fix=[
@@ -192,5 +188,4 @@ def _from_message(seen: ErrorMatch) -> Claim:
             NO_CLAMP,
         ],
         confidence="confirmed" if seen.calls("embedding", "embedding_bag") else "likely",
-        quotes=seen.quotes,
     )

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.bad_samples import BadSamples, Description, added_after_loading
-from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.message_text import first_group
@@ -123,8 +123,7 @@ def _from_message(seen: ErrorMatch) -> Claim:
         fix, traced = "Subtract 1 where they are decoded.", None
     elif traced and has_few_bad_samples(traced):
         fix = f"{correct_samples(context, traced, 'index')} Or enlarge the tensor."
-    return claim(
-        *seen.cites,
+    return seen.claim(
         title=title,
         explanation=[
             hint,

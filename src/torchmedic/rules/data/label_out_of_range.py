@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.bad_samples import BadSamples, Description, added_after_loading
-from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.model.evidence import Evidence
@@ -208,6 +208,4 @@ def _from_message(seen: ErrorMatch) -> Claim:
         title = f"label {label} reached a loss that has at most {label} classes"
         explanation = f"With C outputs the labels must lie in 0..C-1, so {label} needs C > {label}."
         fix = BOTH_FIXES
-    return claim(
-        *seen.cites, title=title, explanation=explanation, fix=[fix, NO_CLAMP], quotes=seen.quotes
-    )
+    return seen.claim(title=title, explanation=explanation, fix=[fix, NO_CLAMP])

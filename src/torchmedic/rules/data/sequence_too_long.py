@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.bad_samples import BadSamples, Description
-from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, raised_matches
 from torchmedic.analysis.known_errors import KnownErrors, known_matches
@@ -152,8 +152,7 @@ def _from_message(seen: ErrorMatch, warned: re.Match[str] | None) -> Claim:
         title = "a sequence is longer than the model's position table" + f" of {rows}" * bool(rows)
         fix = ["Truncate to the model's `max_position_embeddings` or `n_positions`."]
     offset = seen.passes("roberta", "camembert", "longformer")
-    return claim(
-        *seen.cites,
+    return seen.claim(
         title=title,
         explanation=[
             "The error arose where positions are added to the tokens.",
@@ -163,5 +162,4 @@ def _from_message(seen: ErrorMatch, warned: re.Match[str] | None) -> Claim:
         ],
         fix=fix,
         confidence="confirmed" if figures else "likely",
-        quotes=seen.quotes,
     )

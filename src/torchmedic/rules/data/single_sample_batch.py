@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.bad_samples import BadSamples, Description, scan_claims
-from torchmedic.analysis.claims import Claim, claim, place
+from torchmedic.analysis.claims import Claim, place
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.analysis.message_text import lower_first
 from torchmedic.model.evidence import Evidence
@@ -59,15 +59,13 @@ def _from_errors(evidence: Evidence) -> Iterator[Claim]:
         layer = error_context.innermost_layer(context)
         norm = f"{layer.kind} `{layer.path}`" if layer and layer.path else "BatchNorm"
         explanation, fix = _cause(seen, context.batch)
-        yield claim(
-            *seen.cites,
+        built = context.batch.loader.built if context.batch and context.batch.size == 1 else None
+        yield seen.claim(
             title=f"{norm} got a batch of one sample, shape {seen.match[1]}, while training",
             explanation=["It cannot compute a variance from one value per channel.", explanation],
             fix=fix,
             related=[
-                place(context.batch.loader.built, "this loader made the batch")
-                if context.batch and context.batch.size == 1
-                else None,
+                place(built, "this loader made the batch"),
                 error_context.construction_place(layer, "is built here"),
             ],
             module=layer.path if layer else None,

@@ -18,46 +18,23 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis.claims import Claim, Effect, claim
-from torchmedic.analysis.error_matches import (
-    GOES_ON,
-    OTHER_FRAMEWORK,
-    line_matches,
-    quoted,
-)
-from torchmedic.analysis.known_errors import (
-    KnownErrors,
-    known_exceptions,
-    known_lines,
-    tagged,
-)
+from torchmedic.analysis.error_matches import GOES_ON, OTHER_FRAMEWORK, line_matches, quoted
+from torchmedic.analysis.known_errors import KnownErrors, known_exceptions, known_lines, tagged
 from torchmedic.analysis.signals import comes_after, interrupted
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import ErrorLine, Exit, Line
-from torchmedic.probe.schema.base import Value
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.rules.declaration import rule
 
 # Raised because a child process or another rank failed, or because someone stopped the job.
 RELAYED = {
-    "BrokenPipeError",
-    "BrokenProcessPool",
-    "CalledProcessError",
-    "ChildFailedError",
-    "ConnectionResetError",
-    "ProcessExitedException",
-    "ProcessRaisedException",
+    *("BrokenPipeError", "BrokenProcessPool", "CalledProcessError", "ChildFailedError"),
+    *("ConnectionResetError", "ProcessExitedException", "ProcessRaisedException"),
     "SignalException",
 }
 # Raised and caught as a matter of course, so not the start of the trouble.
-ROUTINELY_CAUGHT = {
-    "Empty",
-    "StopIteration",
-    "KeyError",
-    "AttributeError",
-    "ImportError",
-    "TimeoutError",
-}
+ROUTINE = {"Empty", "StopIteration", "KeyError", "AttributeError", "ImportError", "TimeoutError"}
 STOPS = {"KeyboardInterrupt", "SystemExit", "BdbQuit"}
 MAX_LINES_AFTER_STOP = 100  # room for one traceback
 START_HERE = "Start at the line shown: it is the last of your own code before the error."
@@ -107,26 +84,20 @@ HARMLESS = (
 LAUNCHERS = (
     r"distributed[./]|api\.py|launch\.py|srun: |slurmstepd|ChildFailed|FAILED$|non-zero|[Ee]xit"
 )
+MAY_FOLLOW = (Effect.ENDS_RANK, Effect.STALLS_RANK, Effect.YIELDS_NAN)
 LAST_LINES = 10  # an error among this many last distinct lines counts as the log's end
 
 
-@rule(
-    "other-exception",
-    last_resort=True,
-    takes_known_errors=True,
-)
+@rule("other-exception", last_resort=True, takes_known_errors=True)
 def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     fatal = [raised for raised in evidence.of(Raised) if raised.fatal]
     stopped = interrupted(evidence)
     stops = [raised for raised in fatal if any(map(_is_a_stop, raised.chain()))]
-    matches = {
-        id(match.error.last): match for match in known_exceptions(evidence, tagged(known, ""))
-    }
+    recognised = known_exceptions(evidence, tagged(known, ""))
+    matches = {id(match.error.last): match for match in recognised}
     for raised in fatal:
-        follows_stop = stopped and (
-            raised.name in RELAYED or _is_from_helper_process(raised, stops)
-        )
-        if not (follows_stop or any(map(_is_a_stop, raised.chain()))):
+        follows_stop = raised.name in RELAYED or _is_from_helper_process(raised, stops)
+        if not ((stopped and follows_stop) or any(map(_is_a_stop, raised.chain()))):
             yield matches[id(raised)].claim() if id(raised) in matches else _unknown(raised)
     refused = [match.claim() for entry in known for match in known_lines(evidence, [entry])]
     yield from refused
@@ -159,12 +130,13 @@ def _is_from_helper_process(raised: Raised, stops: list[Raised]) -> bool:
 
 def _unknown(last: Raised) -> Claim:
     root = last
-    while root.cause and (root.explicit_cause or root.cause.name not in ROUTINELY_CAUGHT):
+    while root.cause and (root.explicit_cause or root.cause.name not in ROUTINE):
         root = root.cause
     frame = root.own_frame or last.own_frame
     inner = root.frames[-1] if root.frames else None
     layers = root.context.layers if root.context else ()
-    operands = [f"`{v.name}` is {v.dtype} {wording.shape(v.shape)}" for v in _values(root)]
+    values = root.own_frame.values if root.own_frame else ()
+    operands = [f"`{v.name}` is {v.dtype} {wording.shape(v.shape)}" for v in values]
     relayed = root.name in RELAYED or (root.name == "EOFError" and root.passes("multiprocessing/"))
     return claim(
         root,
@@ -191,10 +163,6 @@ def _unknown(last: Raised) -> Claim:
         quotes=None if root is not last else quoted(root) if len(root.text) > 150 else (),
         follows=(Effect.ENDS_RANK,) if relayed or not root.type else (),
     )
-
-
-def _values(raised: Raised) -> tuple[Value, ...]:
-    return raised.own_frame.values if raised.own_frame else ()
 
 
 def _error_lines(evidence: Evidence) -> list[Line]:
@@ -230,7 +198,7 @@ def _error_line(evidence: Evidence, errors: list[Line]) -> Claim:
         severity="error" if closing or failed else "warning",
         confidence="likely" if closing else "possible",
         quotes=quoted(*(closing or [line])[:3]),
-        follows=(Effect.ENDS_RANK, Effect.STALLS_RANK, Effect.YIELDS_NAN),
+        follows=MAY_FOLLOW,
     )
 
 
@@ -271,7 +239,6 @@ def _survived_errors(evidence: Evidence) -> Iterator[Claim]:
 
 def _exit_without_error(ended: Exit, caught: Raised | None) -> Claim:
     who = "the job" if ended.of == "job" else "a process of the job"
-    follows = (Effect.ENDS_RANK, Effect.STALLS_RANK, Effect.YIELDS_NAN)
     if caught:
         return claim(
             ended,
@@ -282,7 +249,7 @@ def _exit_without_error(ended: Exit, caught: Raised | None) -> Claim:
             ],
             fix=["Rerun with `python -u` to see the true order, and start at the line shown."],
             at=caught.own_frame,
-            follows=follows,
+            follows=MAY_FOLLOW,
             confidence="possible",
         )
     return claim(
@@ -290,6 +257,6 @@ def _exit_without_error(ended: Exit, caught: Raised | None) -> Claim:
         title=f"{who} exited with status {ended.status} and raised no exception",
         explanation=["No traceback and no known error was seen, so the cause is not known."],
         fix=["Read the job's last lines, and look for a call to `sys.exit` or `os._exit`."],
-        follows=follows,
+        follows=MAY_FOLLOW,
         confidence="possible",
     )

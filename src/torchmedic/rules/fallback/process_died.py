@@ -71,9 +71,9 @@ def _how(died: ProcessDied) -> str:
         return "was killed"
     if died.status < 0:
         return f"was killed by {wording.signal_name(-died.status)}"
-    return (
-        f"called `{died.call}({died.status})`" if died.call else f"exited with status {died.status}"
-    )
+    if died.call:
+        return f"called `{died.call}({died.status})`"
+    return f"exited with status {died.status}"
 
 
 def _killed(died: ProcessDied, title: str) -> Claim:

@@ -87,9 +87,7 @@ def _batch(swallowed: Swallowed) -> str:
 
 def _fix(swallowed: Swallowed) -> str:
     if swallowed.cost == "survived":
-        return "If that was not meant, mend the error."
+        return "If that was not meant, fix the error."
     if swallowed.handling.by == "thread" or swallowed.result_unread:
-        return (
-            "Mend the error. Call `result()` on the task's future, so that the job fails with it."
-        )
-    return "Mend the error. Catch only what you expect, count it, and fail when there is too much."
+        return "Fix the error. Call `result()` on the task's future, so that the job fails with it."
+    return "Fix the error. Catch only what you expect, count it, and fail when there is too much."

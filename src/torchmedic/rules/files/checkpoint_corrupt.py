@@ -16,7 +16,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.claims import Claim
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.memory.sizes import size_of
 from torchmedic.analysis.message_text import first_group
@@ -122,8 +122,7 @@ def _wrong_format(error: ErrorMatch, byte: int | None) -> Claim:
         other = "It is damaged, or in another format: safetensors, NumPy or a plain pickle."
         unknown = "is not in the format that `torch.save` writes", other, INSPECT_IT
     what, why, fix = unknown if byte is None else FIRST_BYTES.get(byte, unknown)
-    return claim(
-        *error.cites,
+    return error.claim(
         title=f"the checkpoint file {what}",
         explanation=[why],
         fix=[
@@ -133,19 +132,16 @@ def _wrong_format(error: ErrorMatch, byte: int | None) -> Claim:
             else "",
         ],
         confidence="likely",
-        quotes=error.quotes,
     )
 
 
 def _damaged(error: ErrorMatch) -> Claim:
     if "locating file constants.pkl" in error.text:
-        return claim(
-            *error.cites,
+        return error.claim(
             title="the file is not a TorchScript archive",
             explanation=["It has no `constants.pkl`, so it was probably written by `torch.save`."],
             fix=["Read it with `torch.load`, or export the model with `torch.jit.save`."],
             confidence="likely",
-            quotes=error.quotes,
         )
     lacking = first_group(r"expected (\d{1,20}) more bytes", error.text)
     if lacking:
@@ -154,14 +150,10 @@ def _damaged(error: ErrorMatch) -> Claim:
         state = "is empty or cut short"
     else:
         state = "is cut short or damaged"
-    return claim(
-        *error.cites,
+    return error.claim(
         title=f"the checkpoint file {state}",
-        explanation=[
-            "The usual causes: an unfinished download or copy, a full disk, a job killed while "
-            "saving, or ranks that write and read it at the same time."
-        ],
+        explanation="The usual causes: an unfinished download or copy, a full disk, a job killed "
+        "while saving, or ranks that write and read it at the same time.",
         fix=["Fetch it again, or resume from the checkpoint before it.", SAVE_SAFELY],
         confidence="likely" if "[Errno 22]" in error.match[0] else "confirmed",
-        quotes=error.quotes,
     )

@@ -22,12 +22,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.error_matches import (
-    ErrorMatch,
-    all_lines,
-    anchored,
-    error_matches,
-)
+from torchmedic.analysis.error_matches import ErrorMatch, all_lines, anchored, error_matches
 from torchmedic.analysis.message_text import first_group, numbers_in
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
@@ -48,6 +43,7 @@ NOT_COPIED = (
     rf'While copying the parameter named "?([\w.]{{1,200}})"?, whose dimensions in the model are '
     rf"{DIMS} and whose dimensions in the checkpoint are {DIMS}"
 )
+NOT_IMPORTABLE = r"No module named '([\w.]+)'|Can't get attribute '([\w.]+)'"
 WRAPPERS = {
     "module.": "DataParallel or DDP",
     "_orig_mod.": "`torch.compile`",
@@ -92,9 +88,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         whole = error.last and re.search(r"key\(s\)|mismatch for|While copying", error.fact.text)
         title, explanation, fix = compare(error.fact.text if whole else details)
         yield claim(*error.cites, title=title, explanation=explanation, fix=fix, quotes=())
-    for error in error_matches(
-        evidence, r"No module named '([\w.]+)'|Can't get attribute '([\w.]+)'"
-    ):
+    for error in error_matches(evidence, NOT_IMPORTABLE):
         frames = [frame for link in error.links for frame in link.frames]
         if any(f.within("torch/serialization.py") and f.function != "<module>" for f in frames):
             yield _missing_class(error)
@@ -256,13 +250,9 @@ def _first_few(keys: list[str], limit: int = 2) -> str:
 
 def _missing_class(error: ErrorMatch) -> Claim:
     name = next(filter(None, error.match.groups()))
-    return claim(
-        *error.cites,
+    return error.claim(
         title=f"the checkpoint refers to `{name}`, which cannot be imported here",
         explanation=["It holds pickled objects, which need the code that defined them."],
-        fix=[
-            f"Load it where `{name}` exists under that name: in the saving run's code and "
-            "package versions. Then save only `model.state_dict()`."
-        ],
-        quotes=error.quotes,
+        fix=f"Load it where `{name}` exists under that name: in the saving run's code and package "
+        "versions. Then save only `model.state_dict()`.",
     )

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.claims import Claim
 from torchmedic.analysis.error_matches import ErrorMatch, all_lines, error_matches
 from torchmedic.analysis.message_text import first_group
 from torchmedic.model.evidence import Evidence
@@ -28,10 +28,8 @@ BLOCKED = r"whose module (\w{1,40}) is blocked"
 @rule(
     "checkpoint-weights-only",
     anchors=(
-        "Weights only load failed",
-        "WeightsUnpickler error",
-        "upported GLOBAL",
-        "global: GLOBAL",
+        *("Weights only load failed", "WeightsUnpickler error"),
+        *("upported GLOBAL", "global: GLOBAL"),
     ),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
@@ -48,8 +46,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
                 "Since torch 2.6 that is the default, and it reads only tensors and plain values."
             )
             fix = _ways_to_load(error, name)
-        yield claim(
-            *error.cites,
+        yield error.claim(
             title=f"`torch.load` with `weights_only=True` refused {held}",
             explanation=[explanation],
             fix=fix,

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.claims import Claim
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.message_text import first_group
 from torchmedic.model import wording
@@ -55,10 +55,8 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 def _claim(error: ErrorMatch, saving: bool) -> Claim:
     stated = error.match.re.pattern in (QUOTA, FULL)
-    path = wording.shortened(
-        first_group(r"\[Errno \d+\] [^:\n]{1,60}: '([^'\n]+)'", error.text), 90
-    )
-    what = path or ("a checkpoint" if saving else "a file")
+    path = first_group(r"\[Errno \d+\] [^:\n]{1,60}: '([^'\n]+)'", error.text)
+    what = wording.shortened(path, 90) or ("a checkpoint" if saving else "a file")
     if error.match.re.pattern == QUOTA:
         title = f"the disk quota ran out while writing {what}"
     elif stated:
@@ -66,8 +64,7 @@ def _claim(error: ErrorMatch, saving: bool) -> Claim:
     else:
         title = f"{what} could not be written, most likely because the disk or quota is full"
     host = error.fact.origin.host
-    return claim(
-        *error.cites,
+    return error.claim(
         title=title,
         explanation=[
             f"This is not your code, but the storage{f' as seen from {host}' if host else ''}."
@@ -81,5 +78,4 @@ def _claim(error: ErrorMatch, saving: bool) -> Claim:
             else "Caches can be moved with `TMPDIR`, `HF_HOME` and `TORCH_HOME`.",
         ],
         confidence="confirmed" if stated else "likely",
-        quotes=error.quotes,
     )

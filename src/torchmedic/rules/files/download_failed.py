@@ -102,10 +102,7 @@ def _wording(evidence: Evidence, error: ErrorMatch) -> tuple[str, str, list[str]
     return (
         f"a download failed: {server} could not be reached",
         f"This is not your code, but the network: {wording.shortened(first, 100)}",
-        [
-            "Compute nodes often have no internet access, or need `HTTPS_PROXY`.",
-            DOWNLOAD_FIRST,
-        ],
+        ["Compute nodes often have no internet access, or need `HTTPS_PROXY`.", DOWNLOAD_FIRST],
     )
 
 
@@ -142,10 +139,7 @@ def _by_status(status: int, server: str) -> tuple[str, str, list[str]]:
         why = "It limits requests, and every rank and worker makes its own."
         return title, why, [DOWNLOAD_FIRST]
     if status >= 500:
-        return (
-            title,
-            "This is not your code: the server failed.",
-            ["Try again later.", DOWNLOAD_FIRST],
-        )
+        why = "This is not your code: the server failed."
+        return title, why, ["Try again later.", DOWNLOAD_FIRST]
     why = "It has no such file, or rejects the request: the address is wrong or out of date."
     return title, why, ["Check the name and the revision, or upgrade the library that asks for it."]

@@ -33,7 +33,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         title=f"the job's {streams} could not be written: {losses[0].reason}",
         explanation=[
             f"The log lacks {wording.count(sum(each.bytes for each in losses), 'byte')}."
-            " The job was not told of the error, and went on.",
+            " The job did not see the error, and went on.",
             "The run folder has what it printed, or the start and the end of a long output.",
         ],
         fix=[

@@ -31,15 +31,12 @@ def _scanned(bad: bad_samples.BadSamples) -> bad_samples.Description:
     loading = bad.context.loading or LoadFailure(stage="sample")
     status, frame = loading.exit_status or 0, deepest_own(loading.frames)
     how = wording.signal_name(-status) if status < 0 else f"exit status {status}"
-    fix = "Mend or remove these samples, or upgrade the library that crashes on them."
+    fix = "Fix or remove these samples, or upgrade the library that crashes on them."
     if status == -SIGKILL:
         fix = "Remove these samples, or limit the memory and time that the dataset takes for one."
     return bad_samples.Description(
         f"{bad.subject('kills', 'kill')} the loader's worker ({how})",
-        [
-            "Each was tried twice, and killed both workers." * bool(bad.group.samples),
-            bad.extent(),
-        ],
+        ["Each was tried twice, and killed both workers." * bool(bad.group.samples), bad.extent()],
         [fix, "`num_workers=0` would only move the crash into the main process."],
         [] if frame else [error_context.data_place(bad.context)],
         at=frame,

@@ -13,12 +13,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, Effect, claim
-from torchmedic.analysis.error_matches import (
-    ErrorMatch,
-    cited_once,
-    error_matches,
-)
+from torchmedic.analysis.claims import Claim, Effect
+from torchmedic.analysis.error_matches import ErrorMatch, cited_once, error_matches
 from torchmedic.analysis.message_text import first_group
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.declaration import rule
@@ -45,8 +41,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             continue
         api = first_group(r"re-initialize (\w+)", error.match[0]) or "CUDA"
         own_process = not in_loader and error.calls("_bootstrap", "_wrap", "starmap", "map")
-        yield claim(
-            *error.cites,
+        yield error.claim(
             *next(cites),
             title=f"a forked {'loader worker' if in_loader else 'process'} used {api}, which does "
             "not survive a fork",
@@ -64,7 +59,6 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
                 "`spawn` also stops the error, but costs a GPU context for every worker.",
             ],
             confidence="confirmed" if stated else "likely",
-            quotes=error.quotes,
         )
 
 

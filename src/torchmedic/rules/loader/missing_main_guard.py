@@ -41,24 +41,20 @@ MESSAGES = (
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     in_check = [each for each in evidence.failures() if each.calls("_check_not_importing_main")]
-    facts = [
-        fact for error in error_matches(evidence, *MESSAGES) for fact in error.cites
-    ] + in_check
+    facts = [fact for error in error_matches(evidence, *MESSAGES) for fact in error.cites]
+    facts += in_check
     if not facts:
         return
     consequences = loader_consequences(evidence)
-    own = next(
-        filter(None, ([f for f in e.frames if f.own] for e in [*in_check, *consequences])), []
-    )
+    stacks = ([frame for frame in each.frames if frame.own] for each in [*in_check, *consequences])
+    own = next(filter(None, stacks), [])
     unguarded = next((frame for frame in own[:-1] if frame.function == "<module>"), None)
     yield claim(
         *facts,
         *consequences,
         title='the script starts worker processes without an `if __name__ == "__main__":` guard',
-        explanation=[
-            "A spawned worker imports the script again, so it reached the same line and tried "
-            "to start workers of its own."
-        ],
+        explanation="A spawned worker imports the script again, so it reached the same line and "
+        "tried to start workers of its own.",
         fix=[
             'Move the training code into `main()`, and call it under `if __name__ == "__main__":`. '
             "Leave dataset classes at the top level.",

@@ -63,17 +63,10 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     passed_on = (raised for raised, _ in evidence.errors("ncclSystemError|unhandled system error"))
     in_nccl = cited_once([*all_lines(evidence, IN_NCCL), *passed_on])
     consequences = cited_once(loader_consequences(evidence))
-    stated = [
-        *(
-            _in_nccl(error, next(in_nccl))
-            for error in background_matches(evidence, ANCHORS, IN_NCCL)
-        ),
-        *(
-            _in_loader(error, next(consequences))
-            for error in background_matches(evidence, ANCHORS, REFUSED, BUS_ERROR)
-        ),
-    ]
-    yield from stated
+    for error in background_matches(evidence, ANCHORS, IN_NCCL):
+        yield _in_nccl(error, next(in_nccl))
+    for error in background_matches(evidence, ANCHORS, REFUSED, BUS_ERROR):
+        yield _in_loader(error, next(consequences))
     for raised, _ in evidence.errors(r"\[Errno 28\]"):
         if raised.passes("multiprocessing/synchronize.py", "multiprocessing/shared_memory.py"):
             yield claim(
@@ -89,22 +82,19 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 def _in_nccl(error: ErrorMatch, consequences: Sequence[Fact]) -> Claim:
     wanted = first_group(r"to (\d{1,20}) bytes|\(size (\d{1,20})\)", error.fact.text)
     size = f" of {size_of(int(wanted))}" if wanted else ""
-    return claim(
-        *error.cites,
+    return error.claim(
         *consequences,
         title=f"shared memory (/dev/shm) had no room for an NCCL buffer{size}",
         explanation=[f"This is not your code, the disk or the network. {SMALL_BY_DEFAULT}"],
         fix=[ENLARGE, "`NCCL_SHM_DISABLE=1` avoids the error, but can slow every collective."],
         confidence="confirmed" if "No space" in error.text else "likely",
         located=False,
-        quotes=error.quotes,
     )
 
 
 def _in_loader(error: ErrorMatch, consequences: Sequence[Fact]) -> Claim:
     inferred = error.match.re.pattern == BUS_ERROR
-    return claim(
-        *error.cites,
+    return error.claim(
         *consequences,
         title="a loader worker died of a bus error, most likely because shared memory is full"
         if inferred
@@ -123,7 +113,6 @@ def _in_loader(error: ErrorMatch, consequences: Sequence[Fact]) -> Claim:
         ],
         confidence="likely" if inferred else "confirmed",
         located=False,
-        quotes=error.quotes,
     )
 
 

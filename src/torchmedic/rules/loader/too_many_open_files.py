@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.error_matches import ErrorMatch, cited_once
 from torchmedic.analysis.message_text import first_group
 from torchmedic.model.evidence import Evidence
@@ -48,8 +48,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 
 def _by_tensors(error: ErrorMatch, consequences: Sequence[Fact]) -> Claim:
-    return claim(
-        *error.cites,
+    return error.claim(
         *consequences,
         title="the process ran out of file descriptors while workers handed over tensors",
         explanation=[
@@ -63,13 +62,11 @@ def _by_tensors(error: ErrorMatch, consequences: Sequence[Fact]) -> Claim:
             RAISE_THE_LIMIT,
         ],
         confidence="confirmed" if error.match.re.pattern == STATED else "likely",
-        quotes=error.quotes,
     )
 
 
 def _by_files(error: ErrorMatch, consequences: Sequence[Fact]) -> Claim:
-    return claim(
-        *error.cites,
+    return error.claim(
         *consequences,
         title="the process has too many files open",
         explanation=["The file that failed was only one too many: nothing is wrong with it."],
@@ -78,5 +75,4 @@ def _by_files(error: ErrorMatch, consequences: Sequence[Fact]) -> Claim:
             "`Image.open`, `h5py.File`, a log writer), and use `with`.",
             RAISE_THE_LIMIT,
         ],
-        quotes=error.quotes,
     )

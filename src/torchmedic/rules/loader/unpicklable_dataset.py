@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.error_matches import ErrorMatch, cited_once
 from torchmedic.analysis.message_text import first_group
 from torchmedic.model import wording
@@ -54,8 +54,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         typical = error.match.re.pattern == FUNCTION or "h5py" in error.match[0]
         if sending or (fragment and (consequences or typical)):
             title, explanation, fix = _wording(error)
-            yield claim(
-                *error.cites,
+            yield error.claim(
                 *next(cites),
                 title=title,
                 explanation=[
@@ -66,7 +65,6 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
                 ],
                 fix=[fix, "" if error.passes("multiprocessing/pool.py") else KEEP_THE_WORKERS],
                 confidence="confirmed" if sending else "likely",
-                quotes=error.quotes,
             )
 
 

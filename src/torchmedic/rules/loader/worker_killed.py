@@ -18,12 +18,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches, raised_matches
-from torchmedic.analysis.known_errors import (
-    KnownErrors,
-    known_matches,
-)
+from torchmedic.analysis.known_errors import KnownErrors, known_matches
 from torchmedic.analysis.memory.holders import with_holders
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import deepest_own
@@ -51,7 +48,7 @@ NATIVE = (
 RELOAD_RESULTS = {
     "dies": (
         "Loaded again alone, it killed that process too, while other samples load.",
-        "Mend or remove this sample, or upgrade the library that crashes on it.",
+        "Fix or remove this sample, or upgrade the library that crashes on it.",
     ),
     "hangs": (
         "Loaded again alone, it had not finished after {seconds:g} s, while others load at once.",
@@ -67,10 +64,7 @@ ANCHORS = ("DataLoader worker",)
 
 
 @rule(
-    "worker-killed",
-    anchors=("DataLoader worker (pid",),
-    follows=FOLLOWS,
-    takes_known_errors=True,
+    "worker-killed", anchors=("DataLoader worker (pid",), follows=FOLLOWS, takes_known_errors=True
 )
 def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     yield from (replace(result, follows=()) for result in fatal_samples(evidence))
@@ -90,21 +84,18 @@ def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
 
 def _claim(error: ErrorMatch) -> Claim:
     measured = (link.context for link in error.links if link.context)
-    context = next(
-        (each for each in measured if each.loading and each.loading.worker_died), ErrorContext()
-    )
+    deaths = (each for each in measured if each.loading and each.loading.worker_died)
+    context = next(deaths, ErrorContext())
     loading = context.loading or LoadFailure(stage="idle")
     groups = error.match.groupdict("")
     signal = groups.get("signal", "").strip() or SIGNALS.get(-(loading.exit_status or 0), "")
     death, meaning, fix = _describe_death(signal, groups.get("status", ""), loading.cpu_limit)
     worker = "a loader worker" if loading.worker is None else f"loader worker {loading.worker}"
-    reloaded, reload_fix = (
-        RELOAD_RESULTS.get(loading.reloaded.result, ("", "")) if loading.reloaded else ("", "")
-    )
+    result = loading.reloaded.result if loading.reloaded else ""
+    reloaded, reload_fix = RELOAD_RESULTS.get(result, ("", ""))
     frame = deepest_own(loading.frames)
-    stuck = loading.reloaded is not None and loading.reloaded.result in ("hangs", "grows")
-    return claim(
-        *error.cites,
+    stuck = result in ("hangs", "grows")
+    return error.claim(
         title=f"{worker} {death}{_activity(context, loading)}",
         explanation=[
             reloaded.format(seconds=loading.reloaded.seconds if loading.reloaded else 0),
@@ -120,32 +111,25 @@ def _claim(error: ErrorMatch) -> Claim:
         label="it stood here when it was stopped" if stuck else "it died here",
         related=[] if frame else [error_context.data_place(context)],
         samples=context.bad_samples,
-        quotes=error.quotes,
     )
 
 
 def _activity(context: ErrorContext, loading: LoadFailure) -> str:
     if loading.sample is not None:
         return f" while loading {error_context.sample_names(context, (loading.sample,))}"
-    return {"sample": " while loading", "collate": " while collating a batch"}.get(
-        loading.stage, ""
-    )
+    stages = {"sample": " while loading", "collate": " while collating a batch"}
+    return stages.get(loading.stage, "")
 
 
 def _describe_death(signal: str, status: str, cpu_limit: int | None) -> tuple[str, str, str]:
     """Return what happened, what that usually means, and what to do."""
     if cpu_limit is not None and signal.startswith(("Killed", "CPU")):
         limit = f"The worker may use {cpu_limit} s of CPU time (RLIMIT_CPU); then it is killed."
-        return (
-            "was killed",
-            limit,
-            "Raise the limit, or check for an out-of-memory kill in `dmesg`.",
-        )
+        fix = "Raise the limit, or check for an out-of-memory kill in `dmesg`."
+        return "was killed", limit, fix
     if signal.startswith("Killed"):
-        usual = (
-            "SIGKILL most often comes from the kernel, when the machine or job is out of memory."
-        )
-        return "was killed", usual, SAVE_MEMORY
+        why = "SIGKILL most often comes from the kernel, when the machine or job is out of memory."
+        return "was killed", why, SAVE_MEMORY
     if signal.startswith(("Terminated", "Hangup", "Interrupt")):
         outside = "Something outside the worker stopped it: a user, a scheduler or a launcher."
         return f"was stopped ({signal})", outside, "Look for who sent the signal, and why."

@@ -96,9 +96,8 @@ class Shortage(NamedTuple):
 
 
 def shortage(evidence: Evidence) -> Shortage | None:
-    every = error_matches(
-        evidence, *anchored(("mem", "alloc", "size", "disk", "exhausted"), OUT_OF_MEMORY)
-    )
+    anchors = ("mem", "alloc", "size", "disk", "exhausted")
+    every = error_matches(evidence, *anchored(anchors, OUT_OF_MEMORY))
     if not every:
         return None
     ranks = _ranks_at_fault(evidence, every)
@@ -162,9 +161,8 @@ def read_figures(message: str) -> Figures | None:
 
 def allocator_setting(text: str) -> str:
     """Return the setting against fragmentation, spelt for the torch that wrote this message."""
-    variable = (
-        first_group(r"(PYTORCH_(?:CUDA_|HIP_)?ALLOC_CONF)", text) or "PYTORCH_CUDA_ALLOC_CONF"
-    )
+    named = first_group(r"(PYTORCH_(?:CUDA_|HIP_)?ALLOC_CONF)", text)
+    variable = named or "PYTORCH_CUDA_ALLOC_CONF"
     before_expandable_segments = "already allocated" in text
     value = "max_split_size_mb:128" if before_expandable_segments else "expandable_segments:True"
     return f"`{variable}={value}`"

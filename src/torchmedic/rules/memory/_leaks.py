@@ -89,9 +89,8 @@ def unexplained_rise(evidence: Evidence) -> tuple[MemoryUse, float] | None:
         rise, steps = late[-1][1] - late[0][1], max(late[-1][0] - late[0][0], 1)
         pairs = itertools.pairwise(late)
         steady = all(b[1] - a[1] >= STILL_GROWING * rise / steps * (b[0] - a[0]) for a, b in pairs)
-        named = sum(
-            each.bytes for each in evidence.of(GrowingVariable) if each.device == usage.device
-        )
+        growths = evidence.of(GrowingVariable)
+        named = sum(each.bytes for each in growths if each.device == usage.device)
         if steady and rise >= max(UNEXPLAINED_BYTES, 2 * named):
             return usage, rise / steps
     return None

@@ -308,10 +308,8 @@ def _caught_earlier(evidence: Evidence) -> Claim | None:
                     raised,
                     title=f"the GPU ran out of memory; the error was caught, and came back as "
                     f"{raised.name}",
-                    explanation=[
-                        "The failed step seems to have left a loss or a gradient unset, which "
-                        "this line then used."
-                    ],
+                    explanation="The failed step seems to have left a loss or a gradient unset, "
+                    "which this line then used.",
                     fix=[*SMALLER_STEPS, "Where the error is caught, skip the rest of the step."],
                     at=raised.own_frame,
                     confidence="likely",

@@ -130,8 +130,7 @@ def _not_allocated(evidence: Evidence, seen: ErrorMatch) -> Claim:
             "which need not be the largest."
         )
         fix = ["Lower the batch size if this runs on the CPU.", USE_LESS, IF_IT_GROWS]
-    made = claim(
-        *seen.cites,
+    made = seen.claim(
         title=title,
         explanation=[
             explanation,
@@ -139,7 +138,6 @@ def _not_allocated(evidence: Evidence, seen: ErrorMatch) -> Claim:
             f"The request was for {count} bytes." if count else "",
         ],
         fix=fix,
-        quotes=seen.quotes,
     )
     return made if absurd else with_holders(made, evidence, on_host=True)
 
@@ -157,10 +155,8 @@ def _killed_for_memory(evidence: Evidence, kills: list[Exit]) -> Iterator[Claim]
             *kills,
             *signals.launcher_errors(evidence),
             title=f"{killer} killed {who} for using too much main memory",
-            explanation=[
-                "This is RAM, not GPU memory. A killed process prints no traceback, so the line "
-                "that it had reached is not known."
-            ],
+            explanation="This is RAM, not GPU memory. A killed process prints no traceback, so the "
+            "line that it had reached is not known.",
             fix=[ask_for_more, USE_LESS, IF_IT_GROWS],
             located=False,
             # The label on a scheduler's line is that of whichever task relayed it.

@@ -67,9 +67,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         if _leaks.is_leak(growth, _leaks.has_ended(evidence, growth), fatal):
             found.append(Leak(growth, usage, fatal))
     if found:
-        found.sort(
-            key=lambda each: (not each.fatal, not each.growth.adding_line, -each.growth.bytes)
-        )
+        found.sort(key=lambda one: (not one.fatal, not one.growth.adding_line, -one.growth.bytes))
         yield _claim(evidence, found, oom)
     elif rising := _leaks.unexplained_rise(evidence):
         yield _unexplained(*rising)
@@ -118,10 +116,8 @@ def _unexplained(usage: MemoryUse, step_bytes: float) -> Claim:
         usage,
         title=f"{where} rose steadily by {size_of(step_bytes)} a step, to "
         f"{size_of(usage.used)}, and no variable was found that holds it",
-        explanation=[
-            "A library's cache, `functools.lru_cache`, compiled code or a buffer that is still "
-            "filling can do this."
-        ],
+        explanation="A library's cache, `functools.lru_cache`, compiled code or a buffer that is "
+        "still filling can do this.",
         fix=["If it does not level off, `memray run --native` shows the lines that allocate it."]
         if usage.device == HOST
         else ["Record a memory snapshot of ten steps, and give it to `torchmedic explain`."],
@@ -254,9 +250,8 @@ def _snapshot_leak(lines: list[Accumulation], held: int, failed: FailedAllocatio
     fatal = failed is not None and not (failed.steps_after or is_fragmented(failed))
     if failed and fatal:
         fatal = held >= max(_leaks.CAUSAL_SHARE * failed.allocated, failed.request)
-    where = (
-        re.sub(r".*[\\/]", "", f"{top.frame.file}:{top.frame.line}") if top.frame else "one place"
-    )
+    where = f"{top.frame.file}:{top.frame.line}" if top.frame else "one place"
+    where = re.sub(r".*[\\/]", "", where)
     # A graph is many lines' blocks, all from the forward pass.
     graph = len(lines) > 1 and all(each.held.category == "activations" for each in lines[:2])
     others = f" and {wording.count(len(lines) - 1, 'other line')}" if lines[1:] else ""

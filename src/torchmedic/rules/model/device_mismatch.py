@@ -14,7 +14,7 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.claims import Claim
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.message_text import first_group
 from torchmedic.model.evidence import Evidence
@@ -88,20 +88,16 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
             context = error_context.context_of(error)
             layer = error_context.innermost_layer(context)
             torch_layer = error_context.torch_layer(context)
-            values = (
-                (*torch_layer.inputs, *torch_layer.parameters[:1])
-                if torch_layer
-                else error_context.operands(error)
-            )
+            values = error_context.operands(error)
+            if torch_layer:
+                values = (*torch_layer.inputs, *torch_layer.parameters[:1])
             cause, fix = _from_measured_devices(context, values) or advice[1:]
-            yield claim(
-                *error.cites,
+            yield error.claim(
                 title=advice[0],
                 explanation=[error_context.describe_values(values, "device"), cause],
                 fix=fix,
                 related=[error_context.construction_place(torch_layer, "is built here")],
                 module=layer.path if layer else None,
-                quotes=error.quotes,
             )
 
 
@@ -150,10 +146,8 @@ def _from_message(error: ErrorMatch) -> tuple[str, str, list[str]] | None:
         title = f"a tensor on {one} is handed to NumPy, which reads only CPU memory"
         return title, "", ["Copy it first: `tensor.detach().cpu().numpy()`."]
     title = f"tensors on {one} and {other}" if other else "tensors on different devices"
-    return (
-        f"{title} meet in one operation",
-        *_cause(error, {one, other}, groups.get("argument", "")),
-    )
+    cause, fix = _cause(error, {one, other}, groups.get("argument", ""))
+    return f"{title} meet in one operation", cause, fix
 
 
 def _cause(error: ErrorMatch, devices: set[str], argument: str) -> tuple[str, list[str]]:
@@ -174,10 +168,8 @@ def _cause(error: ErrorMatch, devices: set[str], argument: str) -> tuple[str, li
         return "The optimizer's state is not where its parameters are.", [
             "Move the model first, then build the optimizer, then load the optimizer's state."
         ]
-    if (
-        all(re.fullmatch(r"(?:cuda:)?\d+", device) for device in devices)
-        or "different GPUs" in text
-    ):
+    all_gpus = all(re.fullmatch(r"(?:cuda:)?\d+", device) for device in devices)
+    if all_gpus or "different GPUs" in text:
         return (
             "Two GPUs are mixed, as by a fixed device number or a model split by `device_map`.",
             [

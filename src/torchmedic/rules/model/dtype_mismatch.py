@@ -14,7 +14,7 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.claims import Claim
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Layer
@@ -120,12 +120,8 @@ def _dtype(name: str) -> str:
 def _claim(error: ErrorMatch, got: str, wanted: str) -> Claim:
     context, pattern = error_context.context_of(error), error.match.re.pattern
     layer = error_context.innermost_layer(context)
-    name = (
-        error_context.name_of(layer)
-        if layer and layer.arguments
-        else error_context.called_name(error)
-    )
-    name = name or error_context.function_name(error)
+    name = error_context.name_of(layer) if layer and layer.arguments else ""
+    name = name or error_context.called_name(error) or error_context.function_name(error)
     operation = error.match.groupdict().get("operation", "")
     if measured := _input_against_weight(layer):
         got, wanted = measured
@@ -147,14 +143,12 @@ def _claim(error: ErrorMatch, got: str, wanted: str) -> Claim:
     field = f"field `{fields[0].name}` as " if len(fields) == 1 and fields[0].name else ""
     # float32 inputs say nothing about where float32 labels come from.
     from_loader = bool(fields) and (len(fields) == 1 or got != "float32")
+    operands = () if measured else error_context.operands(error)
     meaning, fix = _advice(got, wanted, error.fact.text)
-    return claim(
-        *error.cites,
+    return error.claim(
         title=title,
         explanation=[
-            ""
-            if measured
-            else error_context.describe_values(error_context.operands(error), "dtype"),
+            error_context.describe_values(operands, "dtype"),
             f"The loader already delivers {field}{got}." if from_loader else "",
             meaning,
         ],

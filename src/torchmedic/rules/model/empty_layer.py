@@ -5,7 +5,7 @@ warns ("Initializing zero-element tensors is a no-op"). On one device such a lay
 an empty or all-zero output, and the model learns nothing through it. Under `DataParallel` older
 versions lose its shape in the copy, and fail with "size mismatch, got 4096, 4096x153,0".
 
-Mend the size where it is computed, and assert that it is positive. Going back to one GPU removes
+Fix the size where it is computed, and assert that it is positive. Going back to one GPU removes
 the error and keeps the bug.
 """
 
@@ -34,7 +34,7 @@ ANCHORS = ("size mismatch", "multiplied", "weight of size", "weight to be")
 EMPTY_OPERAND = r"\b\d+x0\b|\(0\)|\[(?:\d+, )+0\b|of 0 elements|got 0 channels|non-zero size"
 ZERO_SIZE = r"\b(?:in_features|out_features)=0\b|^(?:\d+, )?0(?:,|$)"
 CORRECT_THE_SIZE = (
-    "Mend the size where it is computed (`max(1, ...)`, or a larger ratio), or leave the layer out."
+    "Fix the size where it is computed (`max(1, ...)`, or a larger ratio), or leave the layer out."
 )
 
 
@@ -60,15 +60,14 @@ def _title(layer: Layer) -> str:
 
 def _trained_through(fact: EmptyLayers) -> Claim:
     layer, *others = fact.layers
+    also = wording.listed(map(error_context.name_of, others), 2)
     return claim(
         fact,
         title=_title(layer),
         explanation=[
             "A size came out as 0, as `int(n * ratio)` does with a small ratio. The layer runs "
             "without an error, but its output is empty, and nothing is learnt through it.",
-            f"Also empty: {wording.listed(map(error_context.name_of, others), 2)}."
-            if others
-            else "",
+            f"Also empty: {also}." if others else "",
         ],
         fix=[CORRECT_THE_SIZE],
         severity="warning",
@@ -107,8 +106,7 @@ def _claim(error: ErrorMatch, layers: list[Layer]) -> Claim:
         title = f"{name} has a weight with no elements" + f" ({inputs} inputs)" * bool(inputs)
     others = wording.listed((error_context.name_of(other) for other in layers[1:]), 2)
     replicated = any(link.via == "replica" for link in error.links) or error.calls("parallel_apply")
-    return claim(
-        *error.cites,
+    return error.claim(
         *(() if layer is None or error.fact.origin.live else (layer,)),
         title=title,
         explanation=[

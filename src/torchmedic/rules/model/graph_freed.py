@@ -16,7 +16,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context, operator_names
-from torchmedic.analysis.claims import Claim, claim, place
+from torchmedic.analysis.claims import Claim, place
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Place
@@ -34,22 +34,17 @@ NO_RETAIN = (
 @rule("graph-freed", anchors=(ERROR,))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     freed = next((trace.rewrite.saver for trace in evidence.of(ReplayTrace) if trace.rewrite), None)
-    label = (
-        f"this `{operator_names.operator_name(freed.name)}` is in the freed graph" if freed else ""
-    )
-    saved_at = place(freed.frame, label) if freed else None
+    name = operator_names.operator_name(freed.name) if freed else ""
+    saved_at = place(freed.frame, f"this `{name}` is in the freed graph") if freed else None
     for error in error_matches(evidence, ERROR):
         if carried := error_context.context_of(error).carried:
             yield _with_carried_tensor(error, carried[0], saved_at)
         else:
-            yield claim(
-                *error.cites,
+            yield error.claim(
                 title="backward reached a graph that an earlier backward has freed",
-                explanation=[
-                    "A tensor links this loss to an earlier one: a hidden state or running loss"
-                    " carried between steps, a tensor computed before the loop, or one forward pass"
-                    " that feeds two losses."
-                ],
+                explanation="A tensor links this loss to an earlier one: a hidden state or running "
+                "loss carried between steps, a tensor computed before the loop, or one forward "
+                "pass that feeds two losses.",
                 fix=[
                     "Detach what is carried over (`state = state.detach()`), or compute it anew in"
                     " each step. For two losses, add them and call `backward` once.",
@@ -87,8 +82,7 @@ def _with_carried_tensor(
             f"Use `{detached}` in the loss that should not train what made it, or add the losses"
             " and call `backward` once."
         ]
-    return claim(
-        *error.cites,
+    return error.claim(
         title=title,
         explanation="Each `backward` frees the graph that it went through, and this one needs it.",
         fix=fix,

@@ -17,7 +17,7 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis import operator_names
-from torchmedic.analysis.claims import Claim, claim, place
+from torchmedic.analysis.claims import Claim, place
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.analysis.message_text import first_group
 from torchmedic.model.evidence import Evidence
@@ -26,6 +26,7 @@ from torchmedic.rules.declaration import rule
 
 SAVED = r"variables needed for gradient|gradient computation has been modified"
 NO_DATA = "Do not go through `.data`: that silences the check and gives wrong gradients."
+OUT_OF_PLACE = ["Use the out-of-place form, such as `x = x + y`, or `clone()` it first.", NO_DATA]
 REORDER = [
     "Call `backward` on every loss before any optimizer steps, or run the forward pass again after"
     " the step. Detach what is carried over from the last step.",
@@ -37,11 +38,8 @@ WEIGHT_VIEWS = ("TBackward", "AsStridedBackward", "T", "AsStrided")
 
 @rule("inplace-modified", anchors=("modified by an inplace operation",))
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    traced = [
-        trace.rewrite
-        for trace in evidence.of(ReplayTrace)
-        if trace.rewrite and trace.rewrite.writer
-    ]
+    rewrites = (trace.rewrite for trace in evidence.of(ReplayTrace))
+    traced = [rewrite for rewrite in rewrites if rewrite and rewrite.writer]
     for error in error_matches(evidence, SAVED):
         yield _from_replay(error, traced[0]) if traced else _from_message(error)
 
@@ -56,9 +54,8 @@ def _from_replay(error: ErrorMatch, write: InPlaceWrite) -> Claim:
         title = (
             f"the in-place `{writer.name}` overwrites a tensor that {saved_by} saved for backward"
         )
-        fix = ["Use the out-of-place form, such as `x = x + y`, or `clone()` it first.", NO_DATA]
-    return claim(
-        *error.cites,
+        fix = OUT_OF_PLACE
+    return error.claim(
         title=title,
         explanation="The error is raised only later, when `backward` asks for that tensor.",
         fix=fix,
@@ -89,13 +86,11 @@ def _from_message(error: ErrorMatch) -> Claim:
         operation = re.sub(r"(?:Backward)?\d*$", "", maker).lower()
         after = f"after the `{operation}` that gives this shape" if maker else "in the forward pass"
         cause = f"Look {after} for `+=`, `x[...] =`, `inplace=True`, or a method that ends in `_`."
-        fix = ["Use the out-of-place form, such as `x = x + y`, or `clone()` it first.", NO_DATA]
+        fix = OUT_OF_PLACE
     replay = "torchmedic replay" if error.fact.origin.live else "torchmedic run --replay"
-    return claim(
-        *error.cites,
+    return error.claim(
         title=title,
         explanation=["The backward pass only found out: the change came earlier.", cause],
         fix=fix if "backtrace further above" in text else [*fix, f"`{replay}` names the line."],
         confidence="likely" if is_weight else "confirmed",
-        quotes=error.quotes,
     )

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.claims import Claim, claim, place
+from torchmedic.analysis.claims import Claim, place
 from torchmedic.analysis.error_matches import error_matches
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import ErrorContext
@@ -32,8 +32,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     for error in error_matches(evidence, ERROR):
         context = error_context.context_of(error)
         cause, explanation, fix = _cause(context, checkpointed)
-        yield claim(
-            *error.cites,
+        yield error.claim(
             title=f"the loss has no gradient{cause}",
             explanation=explanation,
             fix=[fix, NO_REQUIRES_GRAD],

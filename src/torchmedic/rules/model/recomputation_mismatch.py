@@ -16,7 +16,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.claims import Claim
 from torchmedic.analysis.error_matches import error_matches
 from torchmedic.analysis.message_text import first_group
 from torchmedic.model.evidence import Evidence
@@ -42,8 +42,7 @@ NO_SILENCING = "Do not switch to `use_reentrant=True` for this: it may give wron
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     for error in error_matches(evidence, STATED):
         difference, fix = _difference(error.text)
-        yield claim(
-            *error.cites,
+        yield error.claim(
             title=f"a checkpointed block {difference} when the backward pass ran it again",
             explanation=["The fault is inside the block; `backward()` only noticed it."],
             fix=[fix, NO_SILENCING],

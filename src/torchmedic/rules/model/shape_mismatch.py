@@ -16,17 +16,9 @@ import re
 from collections.abc import Iterable, Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.error_matches import (
-    ErrorMatch,
-    line_matches,
-    raised_matches,
-)
-from torchmedic.analysis.known_errors import (
-    KnownErrors,
-    KnownMatch,
-    for_lines,
-)
+from torchmedic.analysis.claims import Claim
+from torchmedic.analysis.error_matches import ErrorMatch, line_matches, raised_matches
+from torchmedic.analysis.known_errors import KnownErrors, KnownMatch, for_lines
 from torchmedic.analysis.message_text import lower_first, numbers_in
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
@@ -45,9 +37,8 @@ LAST_AXIS = "features"
     takes_known_errors=True,
 )
 def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
-    errors = raised_matches(evidence, *LAYER_SIZE_ERRORS, *known) or line_matches(
-        evidence, *LAYER_SIZE_ERRORS, *for_lines(known)
-    )
+    errors = raised_matches(evidence, *LAYER_SIZE_ERRORS, *known)
+    errors = errors or line_matches(evidence, *LAYER_SIZE_ERRORS, *for_lines(known))
     if not errors:
         return
     sizes = {each.regex: each.size for each in LAYER_SIZE_ERRORS}
@@ -73,11 +64,8 @@ def _in_linear(error: ErrorMatch) -> bool:
 def _wrong_input_size(error: ErrorMatch, size: LayerSize) -> Claim:
     context, groups = error_context.context_of(error), error.match.groupdict("")
     layer = error_context.torch_layer(context)
-    name = (
-        error_context.name_of(layer)
-        if layer
-        else error_context.called_name(error) or f"a {size.kind} layer"
-    )
+    name = error_context.name_of(layer) if layer else error_context.called_name(error)
+    name = name or f"a {size.kind} layer"
     wanted, got, unit = groups["wanted"], groups["got"], size.unit
     shape = layer.inputs[0].shape if layer and layer.inputs else numbers_in(groups.get("shape", ""))
     hint, fix = _resize(layer, name, size, wanted, got)
@@ -86,8 +74,7 @@ def _wrong_input_size(error: ErrorMatch, size: LayerSize) -> Claim:
     elif misplaced := _misplaced(shape, int(wanted), unit):
         # Two sizes may be equal by chance, so the plain remedy stays on offer.
         hint, fix = misplaced[0], [misplaced[1], f"If the layout is right: {lower_first(fix[0])}"]
-    return claim(
-        *error.cites,
+    return error.claim(
         title=f"{name} expects {wanted} {unit}, but gets {got}",
         explanation=[
             f"Its input has shape {wording.shape(shape)}{_reshaped_from(layer)}." if shape else "",
@@ -203,14 +190,11 @@ def _with_operands(
     error: ErrorMatch, title: str, explanation: Iterable[str], fix: Iterable[str]
 ) -> Claim:
     context = error_context.context_of(error)
-    return claim(
-        *error.cites,
+    layer = error_context.torch_layer(context)
+    return error.claim(
         title=title,
         explanation=[error_context.describe_values(_operands(error), "shape"), *explanation],
         fix=fix,
-        related=[
-            error_context.construction_place(error_context.torch_layer(context), "is built here")
-        ],
+        related=[error_context.construction_place(layer, "is built here")],
         module=context.layers[-1].path if context.layers else None,
-        quotes=error.quotes,
     )

@@ -230,14 +230,9 @@ def _diverged(alert: NonFinite, at: Frame | None, overflow: str) -> NanCause:
     known = [rate for _, _, rate in alert.climb if rate]
     first_rate, last_rate = (known[0], known[-1]) if known else (None, None)
     if first_rate and last_rate and last_rate > first_rate:
-        rates = (
-            f"Meanwhile the learning rate rose from {number_text(first_rate)} to "
-            f"{number_text(last_rate)}."
-        )
-        lower = (
-            f"Keep the peak learning rate well below {number_text(first_rate)}, where the "
-            "loss began to rise."
-        )
+        first, last = number_text(first_rate), number_text(last_rate)
+        rates = f"Meanwhile the learning rate rose from {first} to {last}."
+        lower = f"Keep the peak learning rate well below {first}, where the loss began to rise."
     else:
         rates = f"The learning rate was {number_text(last_rate)}." if last_rate else ""
         lower = "Lower the learning rate, or warm it up."
@@ -261,13 +256,10 @@ def _traced(source: NanOrigin, alert: NonFinite | None) -> NanCause:
     if alert and alert.all_ignored is not None and alert.loss and _averages(source):
         return _all_ignored(alert, operation.frame)
     if alert and alert.climb and source.phase != "dataset" and not source.bad_samples:
-        return _diverged(
-            alert, operation.frame, f"In the end {name} {fault.cause} and gave {value}."
-        )
+        overflow = f"In the end {name} {fault.cause} and gave {value}."
+        return _diverged(alert, operation.frame, overflow)
     where = f" in `{operation.module}`" if operation.module else ""
-    where = {"dataset": " in the dataset", "optimizer": " in the optimizer"}.get(
-        source.phase, where
-    )
+    where = f" in the {source.phase}" if source.phase in ("dataset", "optimizer") else where
     gave = f"its gradient is {value}" if source.phase == "backward" else f"gave {value}"
     title = f"{name}{where} {fault.cause}{',' * (source.phase == 'backward')} and {gave}"
     library = operation.library
@@ -285,8 +277,7 @@ def _traced(source: NanOrigin, alert: NonFinite | None) -> NanCause:
         [fault.fix, "If the sample itself is wrong, fix or drop it." if source.bad_samples else ""],
         operation.frame,
         fault.cause,
-        (),
-        source.bad_samples,
+        samples=source.bad_samples,
     )
 
 

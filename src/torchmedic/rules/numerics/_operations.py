@@ -12,60 +12,34 @@ HUGE = {"float16": 200.0, "float64": 1e150}  # values whose square or product ov
 HUGE_OTHERWISE = 1e17
 _SYMBOLS = {"div": "/", "mul": "*", "sub": "-", "add": "+", "pow": "**"}
 _UNKNOWN = "Keep its operands inside its domain, at the line that makes them."
-_BACKWARD = (
-    (
-        "sqrt|pow",
-        "Its derivative is infinite at 0. Add a small epsilon inside: `(x + 1e-8).sqrt()`.",
-    ),
-    (
-        "std|var|norm|cdist.*",
-        "Its derivative is undefined at 0. Use `(x.var() + 1e-8).sqrt()` or the like.",
-    ),
-    (
-        "acos|asin|atanh|acosh",
-        "Its derivative is infinite at the edge: `x.clamp(-1 + 1e-6, 1 - 1e-6)`.",
-    ),
-    ("atan2|angle", "Its derivative is undefined at (0, 0). Add a small epsilon to one operand."),
-    (
-        "linalg_(?:svd|eigh?)",
-        "Its gradient is undefined where two singular values or eigenvalues are equal. Add a little"
-        " noise, or avoid the vectors.",
-    ),
-)
-_FORWARD = (
-    (
-        "log(?:2|10|1p)?|xlogy|logit",
-        "Use a log-space form (`log_softmax`, `logsigmoid`), or keep its input positive:"
-        " `x.clamp_min(1e-8)`.",
-    ),
-    (
-        "r?sqrt",
-        "Keep its input positive: `x.clamp_min(1e-8)`. Rounding can make a variance negative.",
-    ),
-    (
-        "div|reciprocal|remainder|fmod",
-        "Guard the divisor, not the result: `a / b.clamp_min(1e-8)`, or add an epsilon to it.",
-    ),
-    ("pow", "A fractional power needs a positive base, and a negative power a base other than 0."),
-    (
-        "acos|asin|atanh|acosh|erfinv",
-        "Rounding can leave its domain: `x.clamp(-1 + 1e-6, 1 - 1e-6)`.",
-    ),
-    (
-        "mul",
-        "0 times infinity is NaN. Select with `torch.where` or `masked_fill`, do not multiply.",
-    ),
-    ("sub|add", "Infinity minus infinity is NaN. Mask with `torch.finfo(dtype).min`, not -inf."),
-    (
-        "std|var|var_mean|std_mean",
-        "Of one element it is NaN. Pass `correction=0`, or skip that case.",
-    ),
-    (
-        ".*_norm",
-        "It divides by a standard deviation of 0. Keep `eps` above 0, and large enough for the "
-        "dtype.",
-    ),
-)
+# The fixes, by a pattern for the operation's name.
+_BACKWARD = {
+    "sqrt|pow": "Its derivative is infinite at 0. Add a small epsilon inside: `(x + 1e-8).sqrt()`.",
+    "std|var|norm|cdist.*": "Its derivative is undefined at 0. Use `(x.var() + 1e-8).sqrt()` or "
+    "the like.",
+    "acos|asin|atanh|acosh": "Its derivative is infinite at the edge: "
+    "`x.clamp(-1 + 1e-6, 1 - 1e-6)`.",
+    "atan2|angle": "Its derivative is undefined at (0, 0). Add a small epsilon to one operand.",
+    "linalg_(?:svd|eigh?)": "Its gradient is undefined where two singular values or eigenvalues "
+    "are equal. Add a little noise, or avoid the vectors.",
+}
+_FORWARD = {
+    "log(?:2|10|1p)?|xlogy|logit": "Use a log-space form (`log_softmax`, `logsigmoid`), or keep "
+    "its input positive: `x.clamp_min(1e-8)`.",
+    "r?sqrt": "Keep its input positive: `x.clamp_min(1e-8)`. Rounding can make a variance "
+    "negative.",
+    "div|reciprocal|remainder|fmod": "Guard the divisor, not the result: "
+    "`a / b.clamp_min(1e-8)`, or add an epsilon to it.",
+    "pow": "A fractional power needs a positive base, and a negative power a base other than 0.",
+    "acos|asin|atanh|acosh|erfinv": "Rounding can leave its domain: "
+    "`x.clamp(-1 + 1e-6, 1 - 1e-6)`.",
+    "mul": "0 times infinity is NaN. Select with `torch.where` or `masked_fill`, do not multiply.",
+    "sub|add": "Infinity minus infinity is NaN. Mask with `torch.finfo(dtype).min`, not -inf.",
+    "std|var|var_mean|std_mean": "Of one element it is NaN. Pass `correction=0`, or skip that "
+    "case.",
+    ".*_norm": "It divides by a standard deviation of 0. Keep `eps` above 0, and large enough "
+    "for the dtype.",
+}
 
 
 class OperationFault(NamedTuple):
@@ -105,8 +79,8 @@ def explain_operation(source: NanOrigin) -> OperationFault:
         )
     if name in ("mean", "var", "std") and not operands:
         return OperationFault("got an empty tensor", "Skip this term when its selection is empty.")
-    fixes = _BACKWARD if source.phase == "backward" else ()
-    fix = next((fix for names, fix in (*fixes, *_FORWARD) if re.fullmatch(names, name)), _UNKNOWN)
+    fixes = [*(_BACKWARD.items() if source.phase == "backward" else ()), *_FORWARD.items()]
+    fix = next((fix for names, fix in fixes if re.fullmatch(names, name)), _UNKNOWN)
     return OperationFault(cause or _range(operands), fix)
 
 

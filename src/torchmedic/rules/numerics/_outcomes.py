@@ -75,12 +75,8 @@ def title(alert: NonFinite, cause: str) -> str:
 
 def consequences(alert: NonFinite) -> list[str]:
     if alert.dropped or alert.last_trial:
-        rates = [rate for _, _, rate in alert.history if rate]
-        rate = (
-            f" had a learning rate of {number_text(rates[-1])} and"
-            if rates and not alert.climb
-            else ""
-        )
+        rates = [] if alert.climb else [rate for _, _, rate in alert.history if rate]
+        rate = f" had a learning rate of {number_text(rates[-1])} and" if rates else ""
         return [
             f"This model{rate} began at step {alert.since:,}, counted over all of the job's models."
             + (LAST_TRIAL if alert.last_trial else " The job went on to train another."),

@@ -44,14 +44,10 @@ def _clipped(fact: ScalingMistake) -> Claim:
     return claim(
         fact,
         title=f"`{fact.function}` clips gradients that are still multiplied by {fact.scale:,.0f}",
-        explanation=[
-            f"The GradScaler divides them only afterwards, so the limit of {fact.limit:g} acts as "
-            f"one of {fact.limit / fact.scale:.2g}. Nearly every gradient is cut down to that."
-        ],
-        fix=[
-            "Call `scaler.unscale_(optimizer)` just before clipping. Under accelerate, clip with "
-            "`accelerator.clip_grad_norm_`."
-        ],
+        explanation=f"The GradScaler divides them only afterwards, so the limit of {fact.limit:g} "
+        f"acts as one of {fact.limit / fact.scale:.2g}. Nearly every gradient is cut down to that.",
+        fix="Call `scaler.unscale_(optimizer)` just before clipping. Under accelerate, clip with "
+        "`accelerator.clip_grad_norm_`.",
         severity="warning",
         at=fact.at,
         label="comes before `unscale_`",
@@ -62,10 +58,8 @@ def _unscaled(fact: ScalingMistake) -> Claim:
     return claim(
         fact,
         title="the backward pass runs in float16, and no GradScaler scales the loss",
-        explanation=[
-            f"{wording.count(fact.operations, 'layer')} ran in float16, where a gradient "
-            "below 6e-05 loses digits and one below 3e-08 becomes 0."
-        ],
+        explanation=f"{wording.count(fact.operations, 'layer')} ran in float16, where a gradient "
+        "below 6e-05 loses digits and one below 3e-08 becomes 0.",
         fix=[
             "Keep the weights in float32, and use `torch.autocast`." * fact.half_weights,
             "Use a `torch.amp.GradScaler`, or autocast to bfloat16, which needs none.",

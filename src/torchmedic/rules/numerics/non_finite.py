@@ -35,7 +35,7 @@ from torchmedic.analysis.bad_samples import (
     scan_claims,
     scan_results,
 )
-from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.claims import Claim, Effect, claim, quote_at
 from torchmedic.analysis.cuda.late_errors import late_error_of
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, line_matches, raised_matches
 from torchmedic.model import wording
@@ -113,7 +113,9 @@ SCAN_KINDS = ("non-finite",)
     outcome="degraded",
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from _bad_sample_claims(evidence)
+    # `check` finds samples with NaN or infinite values before the loss does.
+    in_a_step = any(bad.group.met_in_training for bad in scan_results(evidence, SCAN_KINDS))
+    yield from scan_claims(evidence, SCAN_KINDS, _from_scan, (), evidence.of(NonFinite) * in_a_step)
     errors = [
         seen
         for seen in raised_matches(evidence, *ERRORS)
@@ -154,10 +156,8 @@ def _stays_non_finite(series: Series) -> bool:
     if series.recovered:
         return False
     if series.quantity == "gradient":
-        lasting = series.streak >= (
-            SCALER_SETTLING_STEPS if series.recurrence else MIN_BAD_GRADIENTS
-        )
-        return lasting or _loss_hidden(series)
+        least = SCALER_SETTLING_STEPS if series.recurrence else MIN_BAD_GRADIENTS
+        return series.streak >= least or _loss_hidden(series)
     if "inf" in series.onset.value.lower() and series.streak == 1:  # a record's starting value
         return bool(series.earlier)
     # A term that has no samples in a batch is NaN, and is left out of a finite total.
@@ -197,12 +197,10 @@ def _headline(series: Series) -> str:
 
 
 def _quote(series: Series) -> Quote:
-    text, origin = series.text, series.origin
+    text = series.text
     start = text.find(series.name.split()[-1]) if len(text) > QUOTED_CHARACTERS else 0
     excerpt = f"...{text[start:]}" if start > QUOTED_CHARACTERS // 2 else text
-    return Quote(
-        text=wording.shortened(excerpt, QUOTED_CHARACTERS), source=origin.source, line=origin.line
-    )
+    return quote_at(series, wording.shortened(excerpt, QUOTED_CHARACTERS))
 
 
 def _history(series: Series) -> tuple[str, str]:
@@ -272,10 +270,8 @@ def _intermittent(series: Series) -> Claim:
     return claim(
         series,
         title=f"{_headline(series)}, and recovered",
-        explanation=[
-            f"It was NaN in {wording.count(series.count, 'reading')} and finite again afterwards, "
-            "so the NaN did not stay in the weights, or the job was restarted."
-        ],
+        explanation=f"It was NaN in {wording.count(series.count, 'reading')} and finite again "
+        "afterwards, so the NaN did not stay in the weights, or the job was restarted.",
         fix=["Look at those batches for bad inputs or no valid labels.", PRECISION],
         severity="warning" if series.count >= MIN_RECURRING else "note",
         step=series.onset.step,
@@ -308,7 +304,8 @@ def _from_errors(evidence: Evidence, every: list[ErrorMatch], broken: list[Serie
         fix = "Check the logits with `torch.isfinite`. Raw scores need a softmax first."
         late_error = late_error_of(evidence, seen.fact)
     else:
-        title = f"a NaN or infinite value stopped the job: {wording.shortened(_message(seen), 90)}"
+        message = seen.fact.text.partition(": ")[2] or seen.fact.text
+        title = f"a NaN or infinite value stopped the job: {wording.shortened(message, 90)}"
         why = "The code that raised only noticed it. It was made earlier, often in the last update."
         fix = LOCATE
     history, advice = _history(broken[0]) if broken else ("", "")
@@ -329,16 +326,6 @@ def _from_errors(evidence: Evidence, every: list[ErrorMatch], broken: list[Serie
         quotes=seen.quotes if pattern in (BACKWARD, SCALE_AT_MINIMUM) else (),
         outcome="failed" if seen.last or divided or pattern in (STOPPED, SAMPLED) else None,
     )
-
-
-def _message(seen: ErrorMatch) -> str:
-    return seen.fact.text.partition(": ")[2] or seen.fact.text
-
-
-def _bad_sample_claims(evidence: Evidence) -> Iterator[Claim]:
-    """Report samples with NaN or infinite values, which `check` finds before the loss does."""
-    in_a_step = any(bad.group.met_in_training for bad in scan_results(evidence, SCAN_KINDS))
-    yield from scan_claims(evidence, SCAN_KINDS, _from_scan, (), evidence.of(NonFinite) * in_a_step)
 
 
 def _from_scan(bad: BadSamples) -> Description:

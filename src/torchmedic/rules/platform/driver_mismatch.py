@@ -20,11 +20,7 @@ from collections.abc import Iterator, Sequence
 
 from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.cuda.error_names import NO_GPU
-from torchmedic.analysis.error_matches import (
-    ErrorMatch,
-    cited_once,
-    survived,
-)
+from torchmedic.analysis.error_matches import ErrorMatch, cited_once, survived
 from torchmedic.analysis.known_errors import (
     KnownErrors,
     KnownMatch,

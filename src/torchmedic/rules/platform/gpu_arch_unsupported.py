@@ -57,11 +57,8 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     warned = next(evidence.lines(INCOMPATIBLE), None)
     failures = error_matches(evidence, *anchored(ANCHORS, NO_KERNEL, NO_ROCBLAS_KERNEL))
     if warned and not failures:
-        failures = [
-            each
-            for each in raised_matches(evidence, LATE_ERROR)
-            if "out of memory" not in each.text
-        ]
+        late_errors = raised_matches(evidence, LATE_ERROR)
+        failures = [each for each in late_errors if "out of memory" not in each.text]
     card = warned or next(evidence.lines(CAPABILITY_WARNING), None)
     for_card = _for_known_card(evidence, card[1]) if card and failures else None
     for error in failures:
@@ -90,8 +87,7 @@ def _on_nvidia(error: ErrorMatch, for_card: tuple[str, str, list[str]] | None) -
             f"install a torch that covers the card. {NOT_THE_TOOLKIT}",
             "If it is covered, rebuild the extension with `TORCH_CUDA_ARCH_LIST` set.",
         ]
-    return claim(
-        *error.cites,
+    return error.claim(
         title=title,
         explanation=[f"This is not your code. {explanation}".strip()],
         fix=fix,
@@ -102,9 +98,8 @@ def _on_nvidia(error: ErrorMatch, for_card: tuple[str, str, list[str]] | None) -
 
 def _for_known_card(evidence: Evidence, card: re.Match[str]) -> tuple[str, str, list[str]]:
     needed = int(card["sm"].replace(".", ""))
-    listing = first_group(
-        SUPPORTED, "\n".join(line.text for line in all_lines(evidence, SUPPORTED))
-    )
+    text = "\n".join(line.text for line in all_lines(evidence, SUPPORTED))
+    listing = first_group(SUPPORTED, text)
     built = sorted(map(int, re.findall(r"\d+", listing)))
     if built and needed > built[-1]:
         advice = "Install a newer torch, built for a newer CUDA."
@@ -121,8 +116,7 @@ def _for_known_card(evidence: Evidence, card: re.Match[str]) -> tuple[str, str, 
 
 def _on_amd(error: ErrorMatch) -> Claim:
     target = first_group(r"\b(gfx[0-9a-f]{3,4})\b", error.text)
-    return claim(
-        *error.cites,
+    return error.claim(
         title=f"this ROCm build has no kernels for this GPU{f' ({target})' if target else ''}",
         explanation=["This is not your code. It was compiled for other `gfx` targets."],
         fix=[
@@ -131,5 +125,4 @@ def _on_amd(error: ErrorMatch) -> Claim:
             "A close relative often works through `HSA_OVERRIDE_GFX_VERSION` (10.3.0 for RX 6000, "
             "11.0.0 for RX 7000). Hide an integrated GPU with `HIP_VISIBLE_DEVICES`.",
         ],
-        quotes=error.quotes,
     )

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.cuda.error_names import BAD_ECC, BAD_NVLINK, BAD_PEER_ACCESS
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.message_text import first_group
@@ -49,20 +49,17 @@ SOFTWARE_CAUSES = {
     leads_to=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    yield from map(
-        _claim, error_matches(evidence, *anchored(("ECC", "NVLink", "Xid", "GPU"), *FAULTS))
-    )
+    patterns = anchored(("ECC", "NVLink", "Xid", "GPU"), *FAULTS)
+    yield from map(_claim, error_matches(evidence, *patterns))
 
 
 def _claim(error: ErrorMatch) -> Claim:
-    host = error.fact.origin.host
+    host, fault = error.fact.origin.host, FAULTS[error.match.re.pattern]
     software_cause = SOFTWARE_CAUSES.get(error.match.re.pattern)
     xid = first_group(rf"{XID}(\d+),", error.fact.text)
     exclude = f"`sbatch --exclude={host}`" if host else "`sbatch --exclude`"
-    return claim(
-        *error.cites,
-        title=f"a GPU{f' on {host}' if host else ''} {FAULTS[error.match.re.pattern]}"
-        + (f" (Xid {xid})" if xid else ""),
+    return error.claim(
+        title=f"a GPU{f' on {host}' if host else ''} {fault}" + (f" (Xid {xid})" if xid else ""),
         explanation=[
             f"This is probably the hardware. {software_cause}"
             if software_cause
@@ -72,11 +69,8 @@ def _claim(error: ErrorMatch) -> Claim:
         fix=[
             f"Resume from the last checkpoint on another machine ({exclude}).",
             "Report this one, with its `dmesg -T` output. A reset or a reboot may clear it.",
-            "Do not turn ECC off: that only makes the corruption silent."
-            if "ECC" in FAULTS[error.match.re.pattern]
-            else "",
+            "Do not turn ECC off: that only makes the corruption silent." if "ECC" in fault else "",
         ],
         confidence="likely" if software_cause else "confirmed",
-        quotes=error.quotes,
         follows=(Effect.ENDS_RANK, Effect.BREAKS_CUDA) if software_cause else (),
     )

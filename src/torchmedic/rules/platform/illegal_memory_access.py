@@ -19,22 +19,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.cuda.error_names import BAD_ADDRESS
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.message_text import first_group
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.declaration import rule
 
-PACKAGES_WITH_KERNELS = (
-    "flash_attn",
-    "xformers",
-    "bitsandbytes",
-    "apex",
-    "triton",
-    "mmcv",
-    "mamba_ssm",
-)
+KERNEL_PACKAGES = ("flash_attn", "xformers", "bitsandbytes", "apex", "triton", "mmcv", "mamba_ssm")
 ANCHORS = ("memory", "address")
 
 
@@ -71,8 +63,7 @@ def _claim(evidence: Evidence, error: ErrorMatch) -> Claim:
     sanitise = "`PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python ...` names the kernel."
     in_range, next_run = error_context.in_range_note(error)
     rerun = f"The run that decides: set `{serialise}`, and the traceback stops at the faulty call."
-    return claim(
-        *error.cites,
+    return error.claim(
         title=title,
         explanation=[
             surfaced,
@@ -90,14 +81,13 @@ def _claim(evidence: Evidence, error: ErrorMatch) -> Claim:
             "the error follows one GPU, report that GPU.",
         ],
         confidence="likely",
-        quotes=error.quotes,
     )
 
 
 def _likeliest_causes(evidence: Evidence, error: ErrorMatch, in_embedding: bool) -> tuple[str, str]:
     version = evidence.setting("torch")
     torch = f"torch {version}" if version else "torch"
-    package = next((name for name in PACKAGES_WITH_KERNELS if error.passes(f"/{name}/")), None)
+    package = next((name for name in KERNEL_PACKAGES if error.passes(f"/{name}/")), None)
     if package:
         return (
             f"a kernel of `{package}`, which is in the traceback, got a shape or index that it "

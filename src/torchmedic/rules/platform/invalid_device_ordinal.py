@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.cuda.error_names import BAD_ORDINAL
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.analysis.ranks import ranks_of, who
@@ -42,8 +42,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 
 
 def _wrong_number(error: ErrorMatch, subject: str, first: int | None) -> Claim:
-    return claim(
-        *error.cites,
+    return error.claim(
         title=f"{subject} asked for a GPU number that does not exist",
         explanation=[
             f"No rank below {first} failed, which fits a node with {wording.count(first, 'GPU')}: "
@@ -59,5 +58,4 @@ def _wrong_number(error: ErrorMatch, subject: str, first: int | None) -> Claim:
             else "Compare the number in the code or its settings with `torch.cuda.device_count()`. "
             "With several ranks, use `LOCAL_RANK`, and one process for each GPU."
         ],
-        quotes=error.quotes,
     )

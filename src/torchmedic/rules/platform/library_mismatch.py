@@ -17,19 +17,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.cuda.late_errors import LATE_ERROR
-from torchmedic.analysis.error_matches import (
-    ErrorMatch,
-    anchored,
-    raised_matches,
-)
-from torchmedic.analysis.known_errors import (
-    KnownErrors,
-    known_exceptions,
-    known_lines,
-    tagged,
-)
+from torchmedic.analysis.error_matches import ErrorMatch, anchored, raised_matches
+from torchmedic.analysis.known_errors import KnownErrors, known_exceptions, known_lines, tagged
 from torchmedic.model.evidence import Evidence
 from torchmedic.rules.declaration import rule
 
@@ -84,14 +75,10 @@ def _no_such_name(evidence: Evidence, error: ErrorMatch) -> Claim:
     module, name = error.match["module"], error.match["name"]
     package = module.split(".")[0]
     version = evidence.setting(package)
-    return claim(
-        *error.cites,
+    return error.claim(
         title=f"the installed {package}{f' {version}' if version else ''} has no `{module}.{name}`",
         explanation=[f"Unless it is misspelt, the code was written for another {package} version."],
-        fix=[
-            f"Compare `pip show {package}` with what the code that asks for it requires, and "
-            "change one of the two. `pip check` lists known conflicts."
-        ],
+        fix=f"Compare `pip show {package}` with what the code that asks for it requires, and "
+        "change one of the two. `pip check` lists known conflicts.",
         confidence="likely",
-        quotes=error.quotes,
     )

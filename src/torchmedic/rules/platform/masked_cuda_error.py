@@ -105,18 +105,14 @@ CAUSES = (
     "masked-cuda-error",
     anchors=(
         *kernel_asserts.ANCHORS,
-        "CUDA error: ",
-        "HIP error: ",
-        "cuDNN error: ",
-        "cuda runtime error",
+        *("CUDA error: ", "HIP error: ", "cuDNN error: ", "cuda runtime error"),
     ),
     refines=("nccl-transport",),
     follows=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    errors = raised_matches(evidence, LATE_ERROR, OTHER_LIBRARIES) or line_matches(
-        evidence, STATED_ERROR
-    )
+    errors = raised_matches(evidence, LATE_ERROR, OTHER_LIBRARIES)
+    errors = errors or line_matches(evidence, STATED_ERROR)
     symptoms = [error for error in errors if not _explains_itself(error)]
     asserts = line_matches(evidence, *anchored(("Assertion",), KERNEL_ASSERT))
     for error in symptoms:
@@ -151,13 +147,11 @@ def _symptom(error: ErrorMatch) -> Claim:
     else:
         late = REPORTED_LATE
     in_range, next_run = error_context.in_range_note(error)
-    result = claim(
-        *error.cites,
+    result = error.claim(
         title=f"{_name(error)}, a symptom that does not name its cause",
         explanation=[causes, in_range, late if error.last or "watchdog" in text else ""],
         fix=[next_run, *(point for point in fix if not (next_run and point == FIND_THE_LINE))],
         confidence="likely",
-        quotes=error.quotes,
     )
     return replace(result, consequence_title=_name(error))
 

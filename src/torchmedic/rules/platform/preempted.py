@@ -39,17 +39,8 @@ RECEIVED = (
 )
 TAKEN_DOWN = rf"{RECEIVED}|SIGTERMException|is killed by signal: Terminated|exited unexpectedly"
 # Crashes and SIGKILL have their own diagnoses, and Ctrl-C needs none.
-NOT_A_STOP = (
-    "",
-    "SIGINT",
-    "SIGKILL",
-    "SIGSEGV",
-    "SIGABRT",
-    "SIGBUS",
-    "SIGILL",
-    "SIGFPE",
-    "SIGTRAP",
-)
+CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP")
+NOT_A_STOP = ("", "SIGINT", "SIGKILL", *CRASHES)
 RESUME = "Resume from the last checkpoint."
 ASK_FOR_NOTICE = (
     "`sbatch --signal=USR1@120 --requeue` gives the job two minutes to save one, if `srun` starts "

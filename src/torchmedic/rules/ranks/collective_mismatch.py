@@ -20,7 +20,7 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis import signals
-from torchmedic.analysis.claims import Claim, Effect, claim, place
+from torchmedic.analysis.claims import Claim, Effect, claim, place, quote_at
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.hangs import peer_errors
 from torchmedic.analysis.hangs.deadlocks import Deadlock, find_deadlock
@@ -32,7 +32,6 @@ from torchmedic.analysis.hangs.timeouts import (
     call_of,
     find_timeouts,
     payload,
-    quote_of,
     timeout_sites,
 )
 from torchmedic.analysis.known_errors import KnownErrors, known_matches
@@ -204,7 +203,7 @@ def _from_watchdogs(timeouts: Timeouts, sides: list[Collective]) -> Claim:
         at=timeouts.frame,
         located=False,
         ranks=odd.origin.ranks if is_minority else (),
-        quotes=[quote_of(odd), quote_of(usual)],
+        quotes=[quote_at(odd, odd.text), quote_at(usual, usual.text)],
         outcome="hung",
     )
 
@@ -243,9 +242,7 @@ def _from_fingerprints(seen: ErrorMatch, also: list[Fact]) -> Claim:
     ]
     return claim(
         *also,
-        title=wording.listed(phrases)
-        if len(phrases) > 1
-        else "the ranks called different collectives",
+        title=wording.listed(phrases) if phrases[1:] else "the ranks called different collectives",
         explanation=[
             f"Here {phrases[0]}, and another rank did not." if len(phrases) == 1 else "",
             f"Their sequence numbers are {wording.listed(numbers)}: one has made more calls."
@@ -301,10 +298,8 @@ def _aborted(evidence: Evidence, aborted: Position, cites: list[Fact], sizes_not
             *cites,
             title=f"the `{call_of(odd) or 'call'}` of {a} was paired with the "
             f"`{call_of(usual) or 'call'}` of {b}",
-            explanation=[
-                "Collectives are paired by their order alone. These two differ in size, so gloo "
-                f"aborted {who(smaller)}."
-            ],
+            explanation="Collectives are paired by their order alone. These two differ in size, so "
+            f"gloo aborted {who(smaller)}.",
             fix=[SAME_CALLS],
             at=odd.own_frame,
             label=f"{a} was here",

@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, claim, place
+from torchmedic.analysis.claims import Claim, place
 from torchmedic.analysis.error_context import context_of
 from torchmedic.analysis.error_matches import error_matches
 from torchmedic.analysis.hangs import peer_errors
@@ -38,8 +38,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         what = f"`{name}`" if name else f"parameter {which['index']}" if which else "a parameter"
         long = len(name) > MAX_NAME_IN_TITLE
         checkpointed = error.passes("utils/checkpoint.py")
-        yield claim(
-            *error.cites,
+        yield error.claim(
             title=f"DDP got two gradients for {'a parameter' if long else what} in one step",
             explanation=[
                 f"It is {what}." if long else "",

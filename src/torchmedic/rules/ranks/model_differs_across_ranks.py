@@ -61,11 +61,9 @@ def _counts(seen: ErrorMatch) -> Claim:
     return claim(
         *seen.cites,
         title=title,
-        explanation=[
-            f"DDP refuses a model without parameters, so {theirs} is probably not a real count: "
-            "the exchange itself failed. A rank came too late, or the link between the GPUs is "
-            "broken."
-        ],
+        explanation=f"DDP refuses a model without parameters, so {theirs} is probably not a real "
+        "count: the exchange itself failed. A rank came too late, or the link between the GPUs is "
+        "broken.",
         fix=[
             COMPARE,
             "If they agree, test a bare all_reduce under `NCCL_DEBUG=INFO`. If "
@@ -80,8 +78,7 @@ def _counts(seen: ErrorMatch) -> Claim:
 
 def _shapes(seen: ErrorMatch) -> Claim:
     index, what, sizes = seen.match.group("index", "what", "sizes")
-    return claim(
-        *seen.cites,
+    return seen.claim(
         title=f"parameter {index}, with sizes {sizes} here, has other {what} on rank 0",
         explanation=["DDP needs the same parameters, in the same order and layout, on every rank."],
         fix=[COMPARE, CAUSES]

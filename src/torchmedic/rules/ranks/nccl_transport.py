@@ -19,19 +19,13 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis import signals
-from torchmedic.analysis.claims import Claim, Effect, claim
+from torchmedic.analysis.claims import Claim, Effect, claim, quote_at
 from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.analysis.hangs import peer_errors
-from torchmedic.analysis.known_errors import (
-    KnownErrors,
-    KnownMatch,
-    known_matches,
-    tagged,
-)
+from torchmedic.analysis.known_errors import KnownErrors, KnownMatch, known_matches, tagged
 from torchmedic.analysis.message_text import first_group
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.findings import Quote
 from torchmedic.rules.declaration import rule
 
 ANY_FAILURE = r"NCCL [Ee]rror|nccl\w+Error|NCCL communicator was aborted|WARN Proxy Call to"
@@ -71,9 +65,8 @@ def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
 def _claim(evidence: Evidence, match: KnownMatch, every: list[ErrorMatch]) -> Claim:
     error, origin = match.error, match.error.fact.origin
     meaning = IB_ERROR_CODES.get(error.match.groupdict("").get("code", ""))
-    last_error = match.entry.tag == "unexplained" and first_group(
-        r"Last error:\s*(\S.*)", error.text
-    )
+    unexplained = match.entry.tag == "unexplained"
+    last_error = unexplained and first_group(r"Last error:\s*(\S.*)", error.text)
     return claim(
         *peer_errors.cited_facts(every),
         *signals.exits_by(evidence, "SIGABRT"),
@@ -87,5 +80,5 @@ def _claim(evidence: Evidence, match: KnownMatch, every: list[ErrorMatch]) -> Cl
         confidence=match.entry.confidence,
         label="it surfaced here",
         ranks=(),
-        quotes=[Quote(text=error.match[0], source=origin.source, line=origin.line)],
+        quotes=[quote_at(error.fact, error.match[0])],
     )

@@ -42,10 +42,8 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     yield claim(
         *peer_errors.cited_facts(every),
         title=f"{f'port {port}' if port else 'the port'} for the rendezvous is already in use",
-        explanation=[
-            "Another job or a leftover process of an earlier run holds it, or two processes of "
-            "this job both act as rank 0."
-        ],
+        explanation="Another job or a leftover process of an earlier run holds it, or two "
+        "processes of this job both act as rank 0.",
         fix=[
             f"`lsof -i :{port or 'PORT'}` shows who holds it. End it if it is a leftover of yours.",
             "Otherwise choose another `--master-port` or `MASTER_PORT`; on one machine, "

@@ -257,9 +257,8 @@ def _exited_normally(evidence: Evidence, victims: set[int]) -> set[int]:
 def _quit_first(evidence: Evidence, victims: set[int]) -> list[Exit]:
     """Find a rank that failed first and printed no error, as after `sys.exit(1)`."""
     with_errors = victims | ranks_of(evidence.failures())
-    if not victims or any(
-        not raised.origin.ranks and raised.own_frame for raised in evidence.failures()
-    ):
+    unlabelled = any(not raised.origin.ranks and raised.own_frame for raised in evidence.failures())
+    if not victims or unlabelled:
         return []
     return [
         ended

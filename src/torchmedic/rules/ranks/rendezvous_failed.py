@@ -18,12 +18,7 @@ from dataclasses import replace
 
 from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.hangs import peer_errors
-from torchmedic.analysis.known_errors import (
-    KnownErrors,
-    KnownMatch,
-    known_exceptions,
-    known_lines,
-)
+from torchmedic.analysis.known_errors import KnownErrors, KnownMatch, known_exceptions, known_lines
 from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Fact
 from torchmedic.rules.declaration import rule

@@ -32,12 +32,8 @@ from torchmedic.rules.declaration import rule
 
 # Context managers that hold the other ranks back while the first one works.
 RANK_ZERO_FIRST = (
-    "main_process_first",
-    "local_main_process_first",
-    "_goes_first",
-    "rank_zero_first",
-    "torch_distributed_zero_first",
-    "zero_first",
+    *("main_process_first", "local_main_process_first", "_goes_first"),
+    *("rank_zero_first", "torch_distributed_zero_first", "zero_first"),
 )
 EVEN_DATA = (
     "Find what is different about its data: slower storage, or larger samples. Even out the "

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
+from torchmedic.analysis.claims import quote_at
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Quote
 from torchmedic.model.profiles import Hotspot, ProfileTable
@@ -44,10 +45,7 @@ class Cost(Struct, frozen=True):
 
     @property
     def quotes(self) -> list[Quote]:
-        return [
-            Quote(text=_without_folders(row), source=row.origin.source, line=row.origin.line)
-            for row in self.rows[:1]
-        ]
+        return [quote_at(row, _without_folders(row)) for row in self.rows[:1]]
 
 
 class ProfileRows(Struct, frozen=True):

@@ -158,10 +158,8 @@ def _from_interrupt(evidence: Evidence) -> Iterator[Claim]:
             yield claim(
                 raised,
                 title="the job was interrupted while autograd recorded a Python stack",
-                explanation=[
-                    f"`format_stack` runs below `{caller.function}`, which does not call it. "
-                    "Autograd does that for each op while anomaly detection is on."
-                ],
+                explanation=f"`format_stack` runs below `{caller.function}`, which does not call "
+                "it. Autograd does that for each op while anomaly detection is on.",
                 fix=[FIX],
                 severity="warning",
                 confidence="likely",

@@ -192,11 +192,9 @@ def _from_traces(evidence: Evidence) -> Iterator[Claim]:
                 waste.source_sentence,
                 waste.saving,
             ],
-            fix=[
-                "Run with `TORCH_LOGS=recompiles` to see the guard that fails. If a size changes, "
-                "mark it with `torch._dynamo.mark_dynamic` or pad to a few sizes; pass a changing "
-                "Python number as a tensor."
-            ],
+            fix="Run with `TORCH_LOGS=recompiles` to see the guard that fails. If a size changes, "
+            "mark it with `torch._dynamo.mark_dynamic` or pad to a few sizes; pass a changing "
+            "Python number as a tensor.",
             severity="warning",
             confidence="likely" if last.earlier is None else "confirmed",
             at=function,

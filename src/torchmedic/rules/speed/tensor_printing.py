@@ -106,10 +106,8 @@ def _from_profiles(evidence: Evidence) -> Iterator[Claim]:
                 if explains_reads
                 else "",
             ],
-            fix=[
-                "Look in the loop for a `print`, `str` or f-string of a tensor, also in log "
-                "calls that are switched off. Log a shape or one number instead."
-            ],
+            fix="Look in the loop for a `print`, `str` or f-string of a tensor, also in log calls "
+            "that are switched off. Log a shape or one number instead.",
             severity="warning",
             at=cost.caller,
             label="this function formats them",

@@ -18,7 +18,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, claim
+from torchmedic.analysis.claims import Claim
 from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
 from torchmedic.analysis.known_errors import KnownErrors, known_matches
 from torchmedic.analysis.message_text import first_group
@@ -97,8 +97,7 @@ def _failed(error: ErrorMatch) -> Claim:
         r'from user code:\s{1,20}File "([^"\n]{1,300}", line \d{1,9})', error.text
     )
     traced = own_line.replace('", line ', ":")
-    return claim(
-        *error.cites,
+    return error.claim(
         title=title,
         explanation=[explanation, f"It was tracing {traced}." if traced else ""],
         fix=fix,

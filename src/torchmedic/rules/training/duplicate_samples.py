@@ -147,9 +147,8 @@ def _ranks_in_same_order(facts: list[FirstInputs]) -> Iterator[Claim]:
     for group in _by_group(facts):
         first, loader = group[0], group[0].loader
         same = _repeated_samples.same_order([fact.inputs for fact in group])
-        equal = all(
-            len(set(losses)) == 1 for losses in zip(*(f.losses for f in group), strict=False)
-        )
+        losses = zip(*(fact.losses for fact in group), strict=False)
+        equal = all(len(set(step)) == 1 for step in losses)
         # If equal inputs and weights give different losses, each rank uses its own part of them.
         if not same or not (equal or first.has_dropout):
             continue

@@ -81,10 +81,8 @@ def _all_pairs(line: Line, prediction: Sequence[int], target: Sequence[int], pai
     return claim(
         line,
         title=_title(prediction, target),
-        explanation=[
-            f"It compares {pairs:,} pairs, not {math.prod(target):,}: predictions meet other "
-            "samples' targets. The model learns to predict one average value."
-        ],
+        explanation=f"It compares {pairs:,} pairs, not {math.prod(target):,}: predictions meet "
+        "other samples' targets. The model learns to predict one average value.",
         fix=[
             "Pass `prediction.squeeze(-1)` to the loss."
             if squeezable
@@ -103,10 +101,8 @@ def _repeated(line: Line, prediction: Sequence[int], target: Sequence[int]) -> C
         line,
         title=_title(prediction, target),
         explanation=[f"Each value of the {smaller} is used several times over."],
-        fix=[
-            "Check the size of the model's last layer against the target. If the repetition is "
-            "meant, say so with `expand_as`."
-        ],
+        fix="Check the size of the model's last layer against the target. If the repetition is "
+        "meant, say so with `expand_as`.",
         severity="warning",
         confidence="likely",
         at=_caller(line),

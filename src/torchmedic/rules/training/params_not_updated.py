@@ -100,11 +100,9 @@ def _idle(fact: IdleOptimizer) -> Claim:
             else "",
             "" if fact.alone else "Another optimizer does step.",
         ],
-        fix=[
-            "Call its `step()` after the backward pass, with the parentheses. If the call is "
-            "under a condition, as with accumulation, check that this ever holds: an epoch may "
-            "have fewer batches than are accumulated."
-        ],
+        fix="Call its `step()` after the backward pass, with the parentheses. If the call is under "
+        "a condition, as with accumulation, check that this ever holds: an epoch may have fewer "
+        "batches than are accumulated.",
         severity="warning",
         confidence="confirmed" if fact.sure else "likely",
         at=fact.backward,
@@ -150,10 +148,8 @@ def _cleared_before_step(fact: MissedUpdates) -> Claim:
     return claim(
         fact,
         title=f"the gradients are cleared before {fact.optimizer.kind} steps, so nothing changes",
-        explanation=[
-            "In three steps in a row the backward pass made gradients, every one was None by the "
-            "time of the step, and the weights kept their values."
-        ],
+        explanation="In three steps in a row the backward pass made gradients, every one was None "
+        "by the time of the step, and the weights kept their values.",
         fix=["Move `zero_grad()` before `backward()`, or after `step()`."],
         severity="warning",
         at=fact.stepped,
@@ -173,10 +169,8 @@ def _rounded(fact: MissedUpdates) -> Claim:
             f"{fact.dtype} cannot add less than about "
             f"1/{2 ** (PRECISION_BITS.get(fact.dtype, 8) + 1)} of a weight's own size.",
         ],
-        fix=[
-            f"Keep the trainable weights in float32, and get the speed from `torch.autocast` with "
-            f"{fact.dtype}. Or use an optimizer with Kahan summation or stochastic rounding."
-        ],
+        fix="Keep the trainable weights in float32, and get the speed from `torch.autocast` with "
+        f"{fact.dtype}. Or use an optimizer with Kahan summation or stochastic rounding.",
         severity="warning",
         at=fact.stepped,
         label="most of this update is lost",
@@ -196,10 +190,8 @@ def _all_frozen(fact: FrozenOptimizer) -> Claim:
             if fact.others
             else "",
         ],
-        fix=[
-            "Call `requires_grad_(True)` on what should train, after freezing the rest. Then "
-            "give the optimizer every parameter that has `requires_grad`."
-        ],
+        fix="Call `requires_grad_(True)` on what should train, after freezing the rest. Then give "
+        "the optimizer every parameter that has `requires_grad`.",
         severity="warning",
         at=fact.optimizer.built or fact.stepped,
         label="holds only frozen parameters",
@@ -213,10 +205,8 @@ def _frozen_head(fact: MissedUpdates) -> Claim:
         fact,
         title=f"the output layer, {_layer_names.names(fact.layers)}, is frozen with its random "
         "initial weights",
-        explanation=[
-            "Weights were loaded into the other layers, but not into this one, and it has "
-            "`requires_grad=False`. The rest of the model has to fit a random classifier."
-        ],
+        explanation="Weights were loaded into the other layers, but not into this one, and it has "
+        "`requires_grad=False`. The rest of the model has to fit a random classifier.",
         fix=["Call `requires_grad_(True)` on it after freezing the rest, before the optimizer."],
         severity="warning",
         confidence="likely",
