@@ -8,13 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from torchmedic.analysis.bad_samples import WIDESPREAD_SHARE, BadSamples, Description, scan_claims
-from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.analysis.error_context import construction_place, data_place, sample_names
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Fact
 from torchmedic.probe.schema.error_context import ErrorContext, FieldStats, OutOfRange, SampleId
-from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules import Claim, Evidence, Raised, claim, place
 
 RARE_CLASS = 0.3  # of an average class's size
 BY_CHANCE = 0.01  # values that start at 0 would show no 0 less often than this

@@ -17,14 +17,12 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.bad_samples import BadSamples, Description, scan_claims
-from torchmedic.analysis.claims import Claim
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches, raised_matches
+from torchmedic.analysis.error_matches import raised_matches
 from torchmedic.analysis.message_text import first_group, numbers_in
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import CollateDifference, ErrorContext
+from torchmedic.rules import Claim, ErrorMatch, Evidence, error_matches, rule
 from torchmedic.rules.data._loader_stage import stage_of
-from torchmedic.rules.declaration import rule
 
 STACK = (
     r"stack expects each tensor to be equal size, but got (\[[\d, ]*\]) at entry \d+ and"

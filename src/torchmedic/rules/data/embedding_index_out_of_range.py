@@ -25,13 +25,11 @@ from torchmedic.analysis.bad_samples import (
     added_after_loading,
     scan_results,
 )
-from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.cuda import kernel_asserts
-from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
+from torchmedic.analysis.error_matches import anchored
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
-from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, Raised, error_matches, rule
 from torchmedic.rules.data._out_of_range import (
     bad_values,
     is_one_based,
@@ -39,7 +37,6 @@ from torchmedic.rules.data._out_of_range import (
     range_claims,
     wrong_shift,
 )
-from torchmedic.rules.declaration import rule
 
 CHECKS = r"srcIndex < srcSelectDimSize|input_idx < numRows"
 ERRORS = anchored(

@@ -14,12 +14,11 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.bad_samples import BadSamples, Description, added_after_loading
-from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.cuda import kernel_asserts
-from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
+from torchmedic.analysis.error_matches import anchored
 from torchmedic.analysis.message_text import first_group
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import OutOfRange
+from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, error_matches, rule
 from torchmedic.rules.data._out_of_range import (
     bad_values,
     blamed_samples,
@@ -31,7 +30,6 @@ from torchmedic.rules.data._out_of_range import (
     sample_sentences,
     wrong_shift,
 )
-from torchmedic.rules.declaration import rule
 
 CHECKS = (
     r"index out of bounds|indexValue >= 0 && indexValue <|dstIndex < dst\w+DimSize"

@@ -22,12 +22,10 @@ from typing import NamedTuple
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.bad_samples import BadSamples, Description, added_after_loading
-from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.cuda import kernel_asserts
-from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
-from torchmedic.model.evidence import Evidence
+from torchmedic.analysis.error_matches import anchored
 from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
-from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, Raised, error_matches, rule
 from torchmedic.rules.data._out_of_range import (
     bad_values,
     correct_samples,
@@ -36,7 +34,6 @@ from torchmedic.rules.data._out_of_range import (
     range_claims,
     wrong_shift,
 )
-from torchmedic.rules.declaration import rule
 
 CHECKS = r"(?:t|cur_target) >= 0 && (?:t|cur_target) < n_classes|target index is out of bounds"
 ERRORS = anchored(

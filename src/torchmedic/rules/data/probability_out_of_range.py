@@ -17,13 +17,10 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.bad_samples import BadSamples, Description, added_after_loading
-from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
-from torchmedic.analysis.error_matches import error_matches
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
-from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules import Claim, Effect, Evidence, Raised, claim, error_matches, rule
 from torchmedic.rules.data._out_of_range import (
     bad_values,
     correct_samples,
@@ -32,7 +29,6 @@ from torchmedic.rules.data._out_of_range import (
     number_text,
     range_claims,
 )
-from torchmedic.rules.declaration import rule
 
 LOSS_CHECKS = r"(?:input|target)_val >= zero|input >= 0\. &&"
 SAMPLING_CHECKS = r"0 <= p4? && p4? <= 1|val >= zero|sum > accZero"

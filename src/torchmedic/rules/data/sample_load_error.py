@@ -16,16 +16,13 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.bad_samples import BadSamples, Description, scan_claims
-from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import quoted
 from torchmedic.analysis.message_text import first_group
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import deepest_own
 from torchmedic.probe.schema.error_context import ErrorContext, LoadFailure
-from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules import Claim, Effect, Evidence, Raised, claim, rule
 from torchmedic.rules.data._loader_stage import stage_of
-from torchmedic.rules.declaration import rule
 
 STOPS = ("KeyboardInterrupt", "SystemExit", "StopIteration", "SignalException")
 # These read one sample's file, whoever calls them.

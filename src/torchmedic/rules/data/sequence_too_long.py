@@ -15,15 +15,12 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.bad_samples import BadSamples, Description
-from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.cuda import kernel_asserts
-from torchmedic.analysis.error_matches import ErrorMatch, anchored, raised_matches
+from torchmedic.analysis.error_matches import anchored, raised_matches
 from torchmedic.analysis.known_errors import KnownErrors, known_matches
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
-from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, Raised, rule
 from torchmedic.rules.data._out_of_range import range_claims
-from torchmedic.rules.declaration import rule
 
 SIZES = (
     r"The size of tensor a \((\d{1,9})\) must match the size of tensor b \((\d{1,9})\)",

@@ -15,12 +15,9 @@ from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
 from torchmedic.analysis.bad_samples import BadSamples, Description, scan_claims
-from torchmedic.analysis.claims import Claim, place
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.analysis.message_text import lower_first
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import Batch
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, ErrorMatch, Evidence, error_matches, place, rule
 
 ERROR = (
     r"Expected more than 1 value per channel when training, got input size"

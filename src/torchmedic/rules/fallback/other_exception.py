@@ -17,15 +17,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import GOES_ON, OTHER_FRAMEWORK, line_matches, quoted
 from torchmedic.analysis.known_errors import KnownErrors, known_exceptions, known_lines, tagged
 from torchmedic.analysis.signals import comes_after, interrupted
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import ErrorLine, Exit, Line
-from torchmedic.probe.schema.errors import Raised
-from torchmedic.rules.declaration import rule
+from torchmedic.model.facts import ErrorLine
+from torchmedic.rules import Claim, Effect, Evidence, Exit, Line, Raised, claim, rule
 
 # Raised because a child process or another rank failed, or because someone stopped the job.
 RELAYED = {

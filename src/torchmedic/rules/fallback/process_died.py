@@ -15,14 +15,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.memory.holders import with_holders
 from torchmedic.analysis.ranks import who
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit
 from torchmedic.probe.schema.errors import ProcessDied
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, Evidence, Exit, claim, rule
 
 HIDDEN = "The command exited with 0 all the same: a shell, a pipe or a parent hid this."
 SHOW_IT = "Use `set -eo pipefail` in a shell, and check the exit status of each child process."

@@ -24,17 +24,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis import signals
-from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.error_matches import ended_well
 from torchmedic.analysis.hangs.blockers import find_blocker
 from torchmedic.analysis.hangs.deadlocks import find_deadlock
 from torchmedic.analysis.hangs.rank_locations import hang_consequences, own_errors
 from torchmedic.analysis.hangs.timeouts import find_timeouts
 from torchmedic.analysis.timing.rank_traces import TraceWaste, trace_wastes
-from torchmedic.model.evidence import Evidence
 from torchmedic.model.traces import ProfilerTrace
 from torchmedic.model.units import duration
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, claim, rule
 
 
 @rule("stalled", refines=("preempted",), outcome="hung")

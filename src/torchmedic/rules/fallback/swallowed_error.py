@@ -16,11 +16,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, Effect, claim, place
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.errors import Swallowed
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, Evidence, claim, place, rule
 
 
 @rule("swallowed-error")

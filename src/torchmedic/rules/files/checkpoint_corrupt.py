@@ -16,12 +16,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim
-from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
+from torchmedic.analysis.error_matches import anchored
 from torchmedic.analysis.memory.sizes import size_of
 from torchmedic.analysis.message_text import first_group
-from torchmedic.model.evidence import Evidence
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, ErrorMatch, Evidence, error_matches, rule
 
 BAD_BYTE = r"invalid load key, '(\\x[0-9a-f]{2}|.{1,2}?)'|Unsupported operand (\d{1,3})\b"
 CUT_SHORT = (

@@ -21,13 +21,10 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.error_matches import ErrorMatch, all_lines, anchored, error_matches
+from torchmedic.analysis.error_matches import all_lines, anchored
 from torchmedic.analysis.message_text import first_group, numbers_in
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Line
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, ErrorMatch, Evidence, Line, claim, error_matches, rule
 
 # "size mismatch for" alone is not among them: lenient loaders print it and go on.
 FAILED = (

@@ -14,11 +14,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim
-from torchmedic.analysis.error_matches import ErrorMatch, all_lines, error_matches
+from torchmedic.analysis.error_matches import all_lines
 from torchmedic.analysis.message_text import first_group
-from torchmedic.model.evidence import Evidence
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, ErrorMatch, Evidence, error_matches, rule
 
 REFUSED = r"Weights only load failed|WeightsUnpickler error|Cannot use ``weights_only=True`` with"
 GLOBAL = r"GLOBAL ([\w.]{1,200}) w|Unsupported class ([\w.]{1,200})|got <class '([\w.]{1,200})'"

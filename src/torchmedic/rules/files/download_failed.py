@@ -16,12 +16,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.error_matches import ErrorMatch, all_lines, error_matches, raised_matches
+from torchmedic.analysis.error_matches import all_lines, raised_matches
 from torchmedic.analysis.message_text import first_group
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, ErrorMatch, Evidence, claim, error_matches, rule
 
 GATED = r"GatedRepoError|Cannot access gated repo|trying to access a gated repo"
 NO_REPO = r"RepositoryNotFoundError|is not a local folder and is not a valid model identifier"

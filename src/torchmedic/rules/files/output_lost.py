@@ -12,12 +12,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, claim
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit
 from torchmedic.model.output import LostOutput
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, Exit, claim, rule
 
 STREAMS = {"stdout": "standard output", "stderr": "standard error", "output": "output"}
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis import bad_samples, error_context
-from torchmedic.analysis.claims import Claim
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import deepest_own
 from torchmedic.probe.schema.error_context import LoadFailure
-from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules import Claim, Evidence, Raised
 
 SIGKILL = 9
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 
-from torchmedic.analysis.error_matches import ErrorMatch, anchored, ended_well, error_matches
+from torchmedic.analysis.error_matches import anchored, ended_well
 from torchmedic.analysis.signals import WORKER_DIED
-from torchmedic.model.evidence import Evidence
-from torchmedic.probe.schema.errors import Raised
+from torchmedic.rules import ErrorMatch, Evidence, Raised, error_matches
 
 LOADER_GAVE_UP = f"{WORKER_DIED}|Pin memory thread exited unexpectedly|DataLoader timed out"
 BROKEN_CHANNEL = ("EOFError", "BrokenPipeError", "ConnectionResetError", "ConnectionRefusedError")

@@ -13,11 +13,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, Effect
-from torchmedic.analysis.error_matches import ErrorMatch, cited_once, error_matches
+from torchmedic.analysis.error_matches import cited_once
 from torchmedic.analysis.message_text import first_group
-from torchmedic.model.evidence import Evidence
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, error_matches, rule
 from torchmedic.rules.loader._worker_failures import loader_consequences
 
 STATED = r"Cannot re-initialize (?:CUDA|XPU|MPS|NPU|MTIA) in forked subprocess"

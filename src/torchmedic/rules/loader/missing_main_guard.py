@@ -19,10 +19,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, Effect, claim, place
-from torchmedic.analysis.error_matches import error_matches
-from torchmedic.model.evidence import Evidence
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, Evidence, claim, error_matches, place, rule
 from torchmedic.rules.loader._worker_failures import loader_consequences
 
 # Several workers print at once, so any one of these may be cut up by another's output.

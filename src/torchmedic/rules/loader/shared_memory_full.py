@@ -18,15 +18,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from torchmedic.analysis import signals
-from torchmedic.analysis.claims import Claim, Effect, claim
-from torchmedic.analysis.error_matches import ErrorMatch, all_lines, cited_once
+from torchmedic.analysis.error_matches import all_lines, cited_once
 from torchmedic.analysis.memory.sizes import size_of
 from torchmedic.analysis.message_text import first_group
 from torchmedic.analysis.ranks import ranks_of, who
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit
 from torchmedic.probe.schema.base import Fact
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, Exit, claim, rule
 from torchmedic.rules.loader._worker_failures import background_matches, loader_consequences
 
 IN_NCCL = (

@@ -14,12 +14,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, Effect
-from torchmedic.analysis.error_matches import ErrorMatch, cited_once
+from torchmedic.analysis.error_matches import cited_once
 from torchmedic.analysis.message_text import first_group
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, rule
 from torchmedic.rules.loader._worker_failures import background_matches, loader_consequences
 
 FUNCTION = (

@@ -18,14 +18,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.claims import Claim, Effect
-from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches, raised_matches
+from torchmedic.analysis.error_matches import anchored, raised_matches
 from torchmedic.analysis.known_errors import KnownErrors, known_matches
 from torchmedic.analysis.memory.holders import with_holders
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import deepest_own
 from torchmedic.probe.schema.error_context import ErrorContext, LoadFailure
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, error_matches, rule
 from torchmedic.rules.loader._fatal_samples import fatal_samples
 
 BY_SIGNAL = r"DataLoader worker \(pid \d+\) is killed by signal: (?P<signal>[A-Z][a-zA-Z /-]{2,40})"

@@ -6,14 +6,13 @@ import re
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.cuda.error_names import OUT_OF_MEMORY
-from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
+from torchmedic.analysis.error_matches import anchored
 from torchmedic.analysis.memory.sizes import GIB, SIZE, Size, read_size, size_in, size_of
 from torchmedic.analysis.message_text import first_group
 from torchmedic.analysis.ranks import ranks_of
-from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Confidence
+from torchmedic.rules import Claim, ErrorMatch, Evidence, claim, error_matches
 
 CONTEXT_BYTES = GIB  # what a process holds beside PyTorch's pool: the context, cuDNN, NCCL
 NAMED_SHARE = 0.15  # of the card; other processes that hold less are rarely the reason

@@ -6,10 +6,8 @@ import itertools
 from typing import NamedTuple
 
 from torchmedic.analysis import signals
-from torchmedic.analysis.error_matches import error_matches
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit
 from torchmedic.probe.schema.memory import HOST, GrowingVariable, MemoryUse
+from torchmedic.rules import Evidence, Exit, error_matches
 from torchmedic.rules.memory import _gpu_message, _host_message
 
 MIB = 1 << 20

@@ -17,12 +17,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.memory.sizes import GIB, size_of
 from torchmedic.analysis.message_text import lower_first
-from torchmedic.model.evidence import Evidence
 from torchmedic.model.snapshots import FailedAllocation, Pool
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, Evidence, claim, rule
 from torchmedic.rules.memory import _gpu_message
 from torchmedic.rules.memory._failed_allocations import (
     USE_EXPANDABLE_SEGMENTS,

@@ -16,11 +16,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.memory.sizes import size_of
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, Evidence, rule
 from torchmedic.rules.memory import _gpu_message
 from torchmedic.rules.memory._gpu_message import Figures, Shortage
 

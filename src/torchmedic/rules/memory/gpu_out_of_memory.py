@@ -25,17 +25,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda.error_names import OUT_OF_MEMORY
-from torchmedic.analysis.error_matches import FINISHED, ErrorMatch, all_lines, quoted
+from torchmedic.analysis.error_matches import FINISHED, all_lines, quoted
 from torchmedic.analysis.memory.holders import with_holders
 from torchmedic.analysis.memory.sizes import size_in, size_of
 from torchmedic.analysis.message_text import first_group
 from torchmedic.analysis.signals import comes_after
-from torchmedic.model.evidence import Evidence
 from torchmedic.model.snapshots import FailedAllocation
-from torchmedic.probe.schema.errors import Raised
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, Raised, claim, rule
 from torchmedic.rules.memory import _gpu_message
 from torchmedic.rules.memory._failed_allocations import (
     USE_EXPANDABLE_SEGMENTS,

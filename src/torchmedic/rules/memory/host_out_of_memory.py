@@ -22,16 +22,12 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis import signals
-from torchmedic.analysis.claims import Claim, Effect, claim
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.analysis.known_errors import KnownErrors, known_matches, tagged
 from torchmedic.analysis.memory.holders import usage_of, with_holders
 from torchmedic.analysis.memory.sizes import GIB
 from torchmedic.analysis.message_text import first_group
 from torchmedic.analysis.ranks import ranks_of
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, Exit, claim, error_matches, rule
 from torchmedic.rules.memory._host_message import ALLOCATION_FAILED, bytes_asked, request_in
 
 ABSURD_BYTES = 256 * GIB  # more in one array than most machines have in all

@@ -25,16 +25,14 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchmedic.analysis.claims import Claim, Effect, claim, place
 from torchmedic.analysis.memory import holders
 from torchmedic.analysis.memory.sizes import size_of
 from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.model.snapshots import Accumulation, FailedAllocation
 from torchmedic.model.units import rough_duration
 from torchmedic.probe.schema.memory import HOST, GrowingVariable, MemoryUse
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, Evidence, claim, place, rule
 from torchmedic.rules.memory import _leaks
 from torchmedic.rules.memory._failed_allocations import is_fragmented
 from torchmedic.rules.memory._leaks import OutOfMemory

@@ -14,13 +14,11 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.claims import Claim
-from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
+from torchmedic.analysis.error_matches import anchored
 from torchmedic.analysis.message_text import first_group
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Value
 from torchmedic.probe.schema.error_context import ErrorContext
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, ErrorMatch, Evidence, error_matches, rule
 
 _DEVICE = r"(?:cpu|cuda|mps|xpu|meta|hip|xla|npu)(?::\d{1,3})?"
 _ONE, _OTHER = rf"(?P<one>{_DEVICE})", rf"(?P<other>{_DEVICE})"

@@ -14,11 +14,9 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.claims import Claim
-from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
-from torchmedic.model.evidence import Evidence
+from torchmedic.analysis.error_matches import anchored
 from torchmedic.probe.schema.base import Layer
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, ErrorMatch, Evidence, error_matches, rule
 
 _TYPE = r"[\w:.]{3,40}(?: (?:char|int))?"
 _GOT, _WANTED = rf"(?P<got>{_TYPE})", rf"(?P<wanted>{_TYPE})"

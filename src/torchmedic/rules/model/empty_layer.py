@@ -15,13 +15,11 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches, quoted
+from torchmedic.analysis.error_matches import anchored, quoted
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Layer
 from torchmedic.probe.schema.training import EmptyLayers
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, ErrorMatch, Evidence, claim, error_matches, rule
 
 ERRORS = (
     r"size mismatch, got \d+, \d+x(?P<inputs>\d{1,18}), ?0\b",

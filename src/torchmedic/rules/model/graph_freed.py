@@ -16,13 +16,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context, operator_names
-from torchmedic.analysis.claims import Claim, place
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches
-from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Place
 from torchmedic.probe.schema.error_context import CarriedTensor
 from torchmedic.probe.schema.numerics import ReplayTrace
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, ErrorMatch, Evidence, error_matches, place, rule
 
 ERROR = "Trying to backward through the graph a second time"
 NO_RETAIN = (

@@ -17,12 +17,9 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis import operator_names
-from torchmedic.analysis.claims import Claim, place
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.analysis.message_text import first_group
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.numerics import InPlaceWrite, ReplayTrace
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, ErrorMatch, Evidence, error_matches, place, rule
 
 SAVED = r"variables needed for gradient|gradient computation has been modified"
 NO_DATA = "Do not go through `.data`: that silences the check and gives wrong gradients."

@@ -13,11 +13,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.claims import Claim, place
-from torchmedic.analysis.error_matches import error_matches
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import ErrorContext
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, error_matches, place, rule
 
 ERROR = r"element \d+ of (?:tensors|variables) does not require grad and does not have a grad_fn"
 CHECKPOINTED = "None of the inputs have requires_grad=True"

@@ -16,11 +16,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim
-from torchmedic.analysis.error_matches import error_matches
 from torchmedic.analysis.message_text import first_group
-from torchmedic.model.evidence import Evidence
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, error_matches, rule
 
 STATED = (
     r"Recomputed values for the following tensors have different metadata"

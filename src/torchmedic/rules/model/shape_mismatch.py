@@ -16,15 +16,13 @@ import re
 from collections.abc import Iterable, Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.claims import Claim
-from torchmedic.analysis.error_matches import ErrorMatch, line_matches, raised_matches
+from torchmedic.analysis.error_matches import line_matches, raised_matches
 from torchmedic.analysis.known_errors import KnownErrors, KnownMatch, for_lines
 from torchmedic.analysis.message_text import lower_first, numbers_in
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Layer, Value
 from torchmedic.probe.schema.error_context import ErrorContext, SampleId
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, ErrorMatch, Evidence, rule
 from torchmedic.rules.model._layer_size_errors import LAYER_SIZE_ERRORS, LINEAR, LayerSize
 
 LAST_AXIS = "features"

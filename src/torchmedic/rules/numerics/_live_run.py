@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torchmedic.analysis import error_context, operator_names
-from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model import wording
 from torchmedic.model.findings import SEVERITIES, Place
 from torchmedic.probe.schema.base import Fact, Frame
 from torchmedic.probe.schema.error_context import Batch, ErrorContext, SampleId
-from torchmedic.probe.schema.errors import Raised
 from torchmedic.probe.schema.numerics import NanOrigin, NonFinite, ReplayTrace
+from torchmedic.rules import Claim, Raised, claim, place
 from torchmedic.rules.numerics import _outcomes
 from torchmedic.rules.numerics._operations import explain_operation, number_text
 

@@ -35,18 +35,16 @@ from torchmedic.analysis.bad_samples import (
     scan_claims,
     scan_results,
 )
-from torchmedic.analysis.claims import Claim, Effect, claim, quote_at
+from torchmedic.analysis.claims import quote_at
 from torchmedic.analysis.cuda.late_errors import late_error_of
-from torchmedic.analysis.error_matches import ErrorMatch, anchored, line_matches, raised_matches
+from torchmedic.analysis.error_matches import anchored, line_matches, raised_matches
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Stack
 from torchmedic.model.findings import Quote
 from torchmedic.model.series import MetricValue, Series
 from torchmedic.probe.schema.base import Fact
-from torchmedic.probe.schema.errors import Raised
 from torchmedic.probe.schema.numerics import NonFinite, ReplayTrace
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, Raised, claim, rule
 from torchmedic.rules.numerics._live_run import live_claims
 
 MIN_BAD_GRADIENTS = 3

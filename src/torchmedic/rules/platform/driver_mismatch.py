@@ -18,9 +18,8 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.cuda.error_names import NO_GPU
-from torchmedic.analysis.error_matches import ErrorMatch, cited_once, survived
+from torchmedic.analysis.error_matches import cited_once, survived
 from torchmedic.analysis.known_errors import (
     KnownErrors,
     KnownMatch,
@@ -29,10 +28,7 @@ from torchmedic.analysis.known_errors import (
     known_lines,
 )
 from torchmedic.analysis.message_text import first_group
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Line
-from torchmedic.probe.schema.errors import Raised
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, Line, Raised, rule
 
 ONLY_WARNED = "torch only warned, so the job probably went on without a GPU."
 

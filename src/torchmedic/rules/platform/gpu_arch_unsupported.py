@@ -16,21 +16,17 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda.error_names import NO_KERNEL
 from torchmedic.analysis.cuda.late_errors import LATE_ERROR
 from torchmedic.analysis.error_matches import (
-    ErrorMatch,
     all_lines,
     anchored,
     ended_well,
-    error_matches,
     quoted,
     raised_matches,
 )
 from torchmedic.analysis.message_text import first_group
-from torchmedic.model.evidence import Evidence
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, claim, error_matches, rule
 
 INCOMPATIBLE = r"(?P<gpu>[\w -]{1,60}) with CUDA capability sm_(?P<sm>\d{2,3}) is not compatible"
 # This one is also printed for cards that work, so it only adds figures to a failure.

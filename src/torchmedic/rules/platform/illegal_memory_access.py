@@ -19,12 +19,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.cuda.error_names import BAD_ADDRESS
-from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
+from torchmedic.analysis.error_matches import anchored
 from torchmedic.analysis.message_text import first_group
-from torchmedic.model.evidence import Evidence
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, error_matches, rule
 
 KERNEL_PACKAGES = ("flash_attn", "xformers", "bitsandbytes", "apex", "triton", "mmcv", "mamba_ssm")
 ANCHORS = ("memory", "address")

@@ -12,13 +12,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.cuda.error_names import BAD_ORDINAL
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches
 from torchmedic.analysis.ranks import ranks_of, who
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, error_matches, rule
 
 NUMBERED_FROM_0 = "Visible GPUs are numbered from 0, whatever `CUDA_VISIBLE_DEVICES` calls them."
 WRONG_NUMBER = (

@@ -17,12 +17,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, Effect
 from torchmedic.analysis.cuda.late_errors import LATE_ERROR
-from torchmedic.analysis.error_matches import ErrorMatch, anchored, raised_matches
+from torchmedic.analysis.error_matches import anchored, raised_matches
 from torchmedic.analysis.known_errors import KnownErrors, known_exceptions, known_lines, tagged
-from torchmedic.model.evidence import Evidence
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, rule
 
 NO_SUCH_NAME = (
     r"cannot import name '(?P<name>\w{1,100})' from '(?P<module>[\w.]{1,200})'",

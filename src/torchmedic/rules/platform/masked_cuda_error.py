@@ -19,21 +19,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.cuda.error_names import SELF_EXPLAINING
 from torchmedic.analysis.cuda.late_errors import LATE_ERROR, REPORTED_LATE
-from torchmedic.analysis.error_matches import (
-    ErrorMatch,
-    anchored,
-    line_matches,
-    quoted,
-    raised_matches,
-)
+from torchmedic.analysis.error_matches import anchored, line_matches, quoted, raised_matches
 from torchmedic.analysis.message_text import first_group
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, claim, rule
 
 KERNEL_ASSERT = r"thread: \[[\d,]{5,20}\] Assertion `?(?P<check>[^`\n]{1,300}?)`? failed"
 # Not "device-side assertions": torch adds a footer with those words to every CUDA error.

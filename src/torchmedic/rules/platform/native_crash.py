@@ -18,14 +18,12 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis import signals
-from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import all_lines, ended_well, line_matches, quoted
 from torchmedic.analysis.message_text import first_group
 from torchmedic.analysis.ranks import ranks_of, who
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Stack
+from torchmedic.model.facts import Stack
 from torchmedic.probe.schema.base import Fact
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, Evidence, Exit, claim, rule
 
 # How shells, faulthandler and Windows name each crash, and what it means.
 CRASHES = {

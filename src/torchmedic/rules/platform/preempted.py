@@ -22,16 +22,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchmedic.analysis import signals
-from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import all_lines, ended_well, quoted
 from torchmedic.analysis.message_text import first_group
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Line
 from torchmedic.model.findings import Confidence
 from torchmedic.probe.schema.base import Fact
-from torchmedic.probe.schema.errors import Raised
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, Evidence, Exit, Line, Raised, claim, rule
 
 RECEIVED = (
     r"Received (?:Signals\.)?(\w{1,10}) death signal|Process \d{1,10} got signal: (\d{1,2})\b"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.hangs.deadlocks import Deadlock
 from torchmedic.analysis.hangs.rank_locations import (
     call_name,
@@ -11,10 +10,10 @@ from torchmedic.analysis.hangs.rank_locations import (
     other_blocked_ranks,
 )
 from torchmedic.analysis.ranks import ranks_with_verb, who
-from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Outcome, Place
 from torchmedic.probe.schema.base import Fact, Frame
 from torchmedic.probe.schema.positions import Position
+from torchmedic.rules import Claim, Evidence, claim
 
 
 def deadlock_claim(

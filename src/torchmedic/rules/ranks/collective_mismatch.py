@@ -20,8 +20,8 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis import signals
-from torchmedic.analysis.claims import Claim, Effect, claim, place, quote_at
-from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
+from torchmedic.analysis.claims import quote_at
+from torchmedic.analysis.error_matches import anchored
 from torchmedic.analysis.hangs import peer_errors
 from torchmedic.analysis.hangs.deadlocks import Deadlock, find_deadlock
 from torchmedic.analysis.hangs.rank_locations import call_name, called_from, waiting_place
@@ -39,11 +39,10 @@ from torchmedic.analysis.message_text import first_group
 from torchmedic.analysis.ranks import ranks_of, ranks_with_verb, who
 from torchmedic.model import wording
 from torchmedic.model.collectives import Collective
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Fact, deepest_own
 from torchmedic.probe.schema.positions import CollectiveCall, Position
 from torchmedic.probe.schema.replicas import Replica
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, claim, error_matches, place, rule
 from torchmedic.rules.ranks._deadlock_claims import deadlock_claim, mutual_wait, why_deadlocked
 
 FINGERPRINTS = r"Detected mismatch between collectives on ranks"

@@ -26,7 +26,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from torchmedic.analysis import signals
-from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import raised_matches
 from torchmedic.analysis.hangs.blockers import Blocker, find_blocker
 from torchmedic.analysis.hangs.deadlocks import find_deadlock
@@ -40,9 +39,8 @@ from torchmedic.analysis.hangs.timeouts import (
 )
 from torchmedic.analysis.ranks import who
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Confidence
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, Evidence, claim, rule
 
 FIRST_COLLECTIVES = 3  # wrapping a model in DDP takes this many, before any data is read
 MAX_PLACES = 3

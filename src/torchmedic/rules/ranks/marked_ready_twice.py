@@ -15,12 +15,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, place
 from torchmedic.analysis.error_context import context_of
-from torchmedic.analysis.error_matches import error_matches
 from torchmedic.analysis.hangs import peer_errors
-from torchmedic.model.evidence import Evidence
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, error_matches, place, rule
 
 TWICE = r"Expected to mark a variable ready only once|has been marked as ready twice"
 WHICH = r"Parameter at index (?P<index>\d+)(?: with name +(?P<name>\S+))? +has been marked"

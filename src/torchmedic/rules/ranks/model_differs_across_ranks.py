@@ -13,10 +13,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, Effect, claim
-from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
-from torchmedic.model.evidence import Evidence
-from torchmedic.rules.declaration import rule
+from torchmedic.analysis.error_matches import anchored
+from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, claim, error_matches, rule
 
 COUNTS = (
     r"same model across all ranks, but Rank (?P<here>\d+) has (?P<mine>\d{1,20}) params, "

@@ -19,14 +19,12 @@ import re
 from collections.abc import Iterator
 
 from torchmedic.analysis import signals
-from torchmedic.analysis.claims import Claim, Effect, claim, quote_at
-from torchmedic.analysis.error_matches import ErrorMatch, error_matches
+from torchmedic.analysis.claims import quote_at
 from torchmedic.analysis.hangs import peer_errors
 from torchmedic.analysis.known_errors import KnownErrors, KnownMatch, known_matches, tagged
 from torchmedic.analysis.message_text import first_group
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, claim, error_matches, rule
 
 ANY_FAILURE = r"NCCL [Ee]rror|nccl\w+Error|NCCL communicator was aborted|WARN Proxy Call to"
 # Other rules explain these.

@@ -12,13 +12,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, claim
-from torchmedic.analysis.error_matches import ErrorMatch, all_lines, error_matches
+from torchmedic.analysis.error_matches import all_lines
 from torchmedic.analysis.hangs import peer_errors
 from torchmedic.analysis.message_text import first_group
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, ErrorMatch, Evidence, Exit, claim, error_matches, rule
 
 TAKEN = (
     r"(?:server socket has failed|RuntimeError|DistNetworkError).{0,400}?"

@@ -15,16 +15,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchmedic.analysis import signals
-from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.error_matches import quoted
 from torchmedic.analysis.hangs import peer_errors
 from torchmedic.analysis.known_errors import KnownErrors, known_matches
 from torchmedic.analysis.memory.holders import with_holders
 from torchmedic.analysis.ranks import ranks_of, who
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit
 from torchmedic.probe.schema.replicas import StepReached
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, Evidence, Exit, claim, rule
 
 
 @rule(

@@ -18,7 +18,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from torchmedic.analysis import signals
-from torchmedic.analysis.claims import Claim, Effect, claim, place
 from torchmedic.analysis.error_matches import ErrorMatch, all_lines, anchored, error_matches, quoted
 from torchmedic.analysis.hangs import peer_errors
 from torchmedic.analysis.hangs.deadlocks import Deadlock, find_deadlock
@@ -39,11 +38,9 @@ from torchmedic.analysis.hangs.timeouts import (
 from torchmedic.analysis.message_text import first_group, numbers_in, sentence
 from torchmedic.analysis.ranks import ranks_of, ranks_with_verb, who
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit, Line
 from torchmedic.probe.schema.base import Fact
 from torchmedic.probe.schema.positions import MAX_RANKS
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, Evidence, Exit, Line, claim, place, rule
 from torchmedic.rules.ranks._deadlock_claims import deadlock_claim, mutual_wait, why_deadlocked
 
 CLOSED = r"(?:Connection (?:was likely )?(?:closed|reset)|Broken pipe|failed to recv, got 0 bytes)"

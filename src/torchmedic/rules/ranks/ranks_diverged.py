@@ -21,12 +21,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Frame
 from torchmedic.probe.schema.replicas import Replica
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, claim, place, rule
 from torchmedic.rules.ranks import _replica_drift
 from torchmedic.rules.ranks._replica_drift import Drift
 

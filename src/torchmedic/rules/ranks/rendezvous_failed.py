@@ -16,12 +16,10 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from torchmedic.analysis.claims import Claim, Effect, claim
 from torchmedic.analysis.hangs import peer_errors
 from torchmedic.analysis.known_errors import KnownErrors, KnownMatch, known_exceptions, known_lines
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Fact
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, Evidence, claim, rule
 
 ADDRESS = r"\(?(?P<address>[^,()\s]{1,200})(?:, |:)(?P<port>\d{1,5})\)?"
 

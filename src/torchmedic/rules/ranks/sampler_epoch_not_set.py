@@ -13,10 +13,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, claim, place
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.replicas import RepeatedOrder
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, claim, place, rule
 
 
 @rule("sampler-epoch-not-set", outcome="degraded")

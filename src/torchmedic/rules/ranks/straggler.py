@@ -19,16 +19,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, Effect, claim, place
 from torchmedic.analysis.hangs.timeouts import Timeouts, find_timeouts
 from torchmedic.analysis.ranks import ranks_of, who
 from torchmedic.analysis.timing import stragglers
 from torchmedic.analysis.timing.rank_traces import caller_frame, jobs
 from torchmedic.model import wording
 from torchmedic.model.collectives import ProgressBarAdvanced
-from torchmedic.model.evidence import Evidence
 from torchmedic.model.units import duration, rough_duration
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, Evidence, claim, place, rule
 
 # Context managers that hold the other ranks back while the first one works.
 RANK_ZERO_FIRST = (

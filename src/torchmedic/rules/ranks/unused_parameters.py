@@ -20,15 +20,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.analysis.error_context import context_of
-from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
+from torchmedic.analysis.error_matches import anchored
 from torchmedic.analysis.hangs import peer_errors
 from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.error_context import DdpReduction
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, ErrorMatch, Evidence, claim, error_matches, place, rule
 
 UNUSED = anchored(
     ("prior iteration", "were not used", "graph has changed", "allreduced", "receive grad"),

@@ -6,13 +6,12 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from torchmedic.analysis.claims import Claim
 from torchmedic.analysis.ranks import ranks_of
-from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Proof, Proved
 from torchmedic.model.units import duration
 from torchmedic.probe.schema.base import Frame
 from torchmedic.probe.schema.waste import TrainingSpan, Waste
+from torchmedic.rules import Claim, Evidence
 
 MIN_STEPS = 3
 LONG_SECONDS = 10.0  # a run that wastes this much counts as long

@@ -17,12 +17,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, claim
-from torchmedic.model.evidence import Evidence
 from torchmedic.model.units import duration
-from torchmedic.probe.schema.errors import Raised
 from torchmedic.probe.schema.waste import AnomalyMode
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, Raised, claim, rule
 from torchmedic.rules.speed import _waste
 from torchmedic.rules.speed._profile_rows import TORCH, Cost, ProfileRows, profiles_of
 

@@ -15,7 +15,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from statistics import fmean, median_low
 
-from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.timing.rank_traces import (
     MIN_TRACE_SECONDS,
     TraceWaste,
@@ -24,10 +23,9 @@ from torchmedic.analysis.timing.rank_traces import (
     jobs,
 )
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.model.traces import ProfilerTrace
 from torchmedic.model.units import duration
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, claim, rule
 from torchmedic.rules.speed._traces import count_text
 
 MIN_SHARE = 0.2  # the last bucket of gradients can never be hidden

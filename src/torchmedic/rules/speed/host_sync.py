@@ -20,7 +20,6 @@ import re
 from collections.abc import Iterator
 from statistics import fmean
 
-from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.analysis.timing.rank_traces import (
     MIN_TRACE_SECONDS,
     TraceWaste,
@@ -28,11 +27,10 @@ from torchmedic.analysis.timing.rank_traces import (
     trace_wastes,
 )
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.model.traces import GpuWait, ProfilerTrace
 from torchmedic.model.units import duration
 from torchmedic.probe.schema.waste import HostReads
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, claim, place, rule
 from torchmedic.rules.speed import _waste
 from torchmedic.rules.speed._profile_rows import BACKWARD, Cost, ProfileRows, profiles_of
 from torchmedic.rules.speed._traces import count_text, in_function, median_share, sync_saving

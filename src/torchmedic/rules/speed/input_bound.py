@@ -22,7 +22,6 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import NamedTuple
 
-from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.analysis.timing.rank_traces import (
     MIN_TRACE_SECONDS,
     TraceWaste,
@@ -31,12 +30,11 @@ from torchmedic.analysis.timing.rank_traces import (
 )
 from torchmedic.analysis.timing.stragglers import live_lags, trace_lag
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import CONFIDENCES, Confidence
 from torchmedic.model.traces import ProfilerTrace
 from torchmedic.model.units import duration
 from torchmedic.probe.schema.waste import MAX_WORKERS, DataWait, LineCost, Respawns
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, claim, place, rule
 from torchmedic.rules.speed import _waste
 from torchmedic.rules.speed._profile_rows import (
     BACKWARD,

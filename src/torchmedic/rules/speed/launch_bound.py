@@ -19,13 +19,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from statistics import fmean
 
-from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.timing.rank_traces import TraceWaste, trace_wastes
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.model.traces import ProfilerTrace, TraceStep
 from torchmedic.model.units import duration
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, claim, rule
 from torchmedic.rules.speed._traces import count_text, median_share, sync_saving
 
 MIN_SHARE = 0.3  # of the step as it would be without the profiler

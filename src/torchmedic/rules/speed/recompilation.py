@@ -25,17 +25,14 @@ from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
 
-from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.analysis.ranks import ranks_of
 from torchmedic.analysis.timing.rank_traces import trace_wastes
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.model.profiles import Recompiled
 from torchmedic.model.traces import Compile, ProfilerTrace
 from torchmedic.model.units import duration
-from torchmedic.probe.schema.errors import Raised
 from torchmedic.probe.schema.waste import Recompiles
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, Raised, claim, place, rule
 from torchmedic.rules.speed import _waste
 
 MIN_RECOMPILES = 5  # dynamic shapes, evaluation and a short last batch each take one

@@ -16,13 +16,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.model.profiles import Hotspot
 from torchmedic.model.units import duration
 from torchmedic.probe.schema.waste import Respawns
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, claim, place, rule
 from torchmedic.rules.speed import _waste
 from torchmedic.rules.speed._profile_rows import (
     BLOCKED,

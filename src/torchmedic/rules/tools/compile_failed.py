@@ -18,13 +18,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim
-from torchmedic.analysis.error_matches import ErrorMatch, anchored, error_matches
+from torchmedic.analysis.error_matches import anchored
 from torchmedic.analysis.known_errors import KnownErrors, known_matches
 from torchmedic.analysis.message_text import first_group
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, ErrorMatch, Evidence, error_matches, rule
 
 WRAPPER = (
     r"^torch\._(?:dynamo|inductor)\.exc\.|^(?:BackendCompilerFailed|InductorError|TorchRuntimeError)"

@@ -16,12 +16,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.error_matches import all_lines, ended_well
 from torchmedic.analysis.message_text import first_group
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.base import Fact
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, claim, rule
 
 DUPLICATES = r"assert not duplicate|duplicate outputs: "
 

@@ -16,10 +16,8 @@ from __future__ import annotations
 import math
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.claims import Claim, claim, place
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.training import WrongLossInput
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, claim, place, rule
 from torchmedic.rules.training._locations import distinct_places
 
 LOG_PROBABILITY_LOSSES = {"nll": "NLLLoss", "ctc": "CTCLoss"}

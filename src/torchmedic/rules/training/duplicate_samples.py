@@ -19,16 +19,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.error_context import CONTAINERS
 from torchmedic.analysis.ranks import ranks_of
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Confidence
 from torchmedic.probe.schema.base import Fact
 from torchmedic.probe.schema.duplicates import EpochStart, FirstInputs
 from torchmedic.probe.schema.error_context import Loader
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, claim, rule
 from torchmedic.rules.training import _repeated_samples, _worker_seeds
 
 BY_WORKER = (

@@ -20,13 +20,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Exit
-from torchmedic.probe.schema.errors import Raised
 from torchmedic.probe.schema.training import EmptyLoader
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, Exit, Raised, claim, place, rule
 from torchmedic.rules.training._caught_errors import errors_cost_every_step
 from torchmedic.rules.training._locations import optimizer_place
 

@@ -19,11 +19,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.claims import Claim, claim, place
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.training import DropoutInEval, EvalMode
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, claim, place, rule
 from torchmedic.rules.training._locations import distinct_places
 
 

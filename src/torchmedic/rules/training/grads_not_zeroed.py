@@ -12,10 +12,8 @@ only gradients that outlast a step, twice in a row.
 
 from __future__ import annotations
 
-from torchmedic.analysis.claims import Claim, claim, place
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.training import StaleGradients
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, claim, place, rule
 from torchmedic.rules.training import _layer_names
 from torchmedic.rules.training._locations import distinct_places, optimizer_place
 

@@ -16,14 +16,11 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-from torchmedic.analysis.claims import Claim, claim
 from torchmedic.analysis.message_text import numbers_in
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
-from torchmedic.model.facts import Line
 from torchmedic.probe.schema.base import Frame
 from torchmedic.probe.schema.training import LossBroadcast
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, Line, claim, rule
 
 SIZE = r"\(torch\.Size\(\[([\d, ]{0,100})\]\)\)"
 WARNING = (

@@ -18,10 +18,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.claims import Claim, claim, place
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.training import ParamsNotInOptimizer
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Evidence, claim, place, rule
 from torchmedic.rules.training import _layer_names
 from torchmedic.rules.training._locations import distinct_places, optimizer_place
 

@@ -18,9 +18,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmedic.analysis import error_context
-from torchmedic.analysis.claims import Claim, Effect, claim, place
 from torchmedic.model import wording
-from torchmedic.model.evidence import Evidence
 from torchmedic.probe.schema.training import (
     DetachedBranch,
     FrozenOptimizer,
@@ -29,7 +27,7 @@ from torchmedic.probe.schema.training import (
     ParamsNotInOptimizer,
     ZeroRate,
 )
-from torchmedic.rules.declaration import rule
+from torchmedic.rules import Claim, Effect, Evidence, claim, place, rule
 from torchmedic.rules.training import _layer_names
 from torchmedic.rules.training._caught_errors import errors_cost_every_step
 from torchmedic.rules.training._locations import distinct_places, optimizer_place
