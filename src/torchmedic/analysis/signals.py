@@ -5,11 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 
-from torchmedic.analysis.error_matches import all_lines, quoted
+from torchmedic.analysis.error_matches import all_lines
 from torchmedic.model import wording
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit, Line, Stack
-from torchmedic.model.findings import Quote
 from torchmedic.probe.schema.base import Fact
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.probe.schema.replicas import Restarted
@@ -97,11 +96,6 @@ def interrupted(evidence: Evidence) -> bool:
     """Say whether someone pressed Ctrl-C. What a job does on its way out is then no fault."""
     by_signal = any(ended.of == "job" for ended in exits_by(evidence, "SIGINT"))
     return by_signal or any(evidence.errors(CTRL_C))
-
-
-def first_quote(ends: list[Exit]) -> list[Quote]:
-    """Quote only the first exit, since every rank's reads the same."""
-    return quoted(*ends)[:1]
 
 
 def worker_deaths(evidence: Evidence) -> list[Raised]:

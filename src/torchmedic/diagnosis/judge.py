@@ -7,14 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from torchmedic.analysis.claims import Claim
-from torchmedic.diagnosis import attempts
+from torchmedic.diagnosis import attempts, source_lines
 from torchmedic.diagnosis.ranking import Fault, rank
 from torchmedic.diagnosis.rule_loading import all_anchors, all_rules, check_claims, load_rules
-from torchmedic.diagnosis.source_lines import (
-    is_ignored_in_source,
-    mistyped_ignores,
-    with_source_lines,
-)
 from torchmedic.diagnosis.usage import memory_of, time_of
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
@@ -94,10 +89,10 @@ def _judge_attempt(evidence: Evidence, settings: Settings, rules: Iterable[Rule]
     faults = rank(evidence, _claims(evidence, rules, gaps))
     a_rule_failed = bool(gaps)
     for fault in faults:
-        fault.finding = with_source_lines(fault.finding)
-        gaps += mistyped_ignores(fault.finding)
+        fault.finding = source_lines.with_source_lines(fault.finding)
+        gaps += source_lines.mistyped_ignores(fault.finding)
     wanted = (fault for fault in faults if fault.rule.code not in settings.ignore)
-    shown = [fault for fault in wanted if not is_ignored_in_source(fault.finding)]
+    shown = [fault for fault in wanted if not source_lines.is_ignored_in_source(fault.finding)]
     outcome = _outcome(evidence, faults, shown)
     return Diagnosis(
         outcome="unknown" if a_rule_failed and outcome == "healthy" else outcome,
@@ -138,10 +133,6 @@ def _claims(
             yield from ((rule, claim) for claim in claims)
 
 
-def _is_a_stall(fault: Fault) -> bool:
-    return fault.outcome == "hung" and fault.finding.severity == "warning"
-
-
 def _outcome(evidence: Evidence, faults: list[Fault], shown: list[Fault]) -> Outcome:
     """Decide the outcome. An ignored finding is hidden, but a crash still counts as one."""
     every = (each for fault in faults for each in (fault, *fault.consequences))
@@ -149,7 +140,8 @@ def _outcome(evidence: Evidence, faults: list[Fault], shown: list[Fault]) -> Out
     statuses = [fact.status for fact in evidence.of(Exit) if fact.of == "job"]
     first = next((fault.outcome for fault in faults if fault.finding.severity == "error"), None)
     # A stall is only a warning, yet a job that ends in one has hung.
-    if first == "hung" or (not first and any(map(_is_a_stall, faults))):
+    stalled = any(each.outcome == "hung" and each.finding.severity == "warning" for each in faults)
+    if first == "hung" or (stalled and not first):
         return "hung"
     if ends & {"failed", "hung"} or any(statuses):
         return "failed"

@@ -7,14 +7,8 @@ import functools
 from msgspec import Struct
 
 from torchmedic.analysis.claims import place
+from torchmedic.analysis.hangs import rank_locations
 from torchmedic.analysis.hangs.deadlocks import is_blocked
-from torchmedic.analysis.hangs.rank_locations import (
-    call_name,
-    called_from,
-    collective_name,
-    other_blocked_ranks,
-    waiting_place,
-)
 from torchmedic.analysis.hangs.wait_graph import (
     BUSY,
     GONE,
@@ -128,7 +122,10 @@ class Blocker(Struct, frozen=True):
     @property
     def related(self) -> list[Place | None]:
         loop = place(self.position.own_frame if self.workers else None, "the batch is awaited here")
-        return [*map(waiting_place, self.waiting[:2]), loop or called_from(self.frames)]
+        return [
+            *map(rank_locations.waiting_place, self.waiting[:2]),
+            loop or rank_locations.called_from(self.frames),
+        ]
 
     def title(self, past: bool = False, seconds: float = 0.0) -> str:
         seconds = seconds or max((side.position.idle_seconds for side in self.waiting), default=0)
@@ -138,7 +135,7 @@ class Blocker(Struct, frozen=True):
         side = self.waiting[0]
         verbs = ("waited",) if past or not seconds else ("has waited", "have waited")
         waited = ranks_with_verb(side.ranks, *verbs)
-        wait = f"{waited}{f' {idle}' * bool(seconds)} in {call_name(side)}"
+        wait = f"{waited}{f' {idle}' * bool(seconds)} in {rank_locations.call_name(side)}"
         if self.activity != "unknown":
             left = self._time_left()
             tail = f" ({rough_duration(left)} to the timeout)" if left and not past else ""
@@ -156,7 +153,7 @@ class Blocker(Struct, frozen=True):
             sentence(f"{self._subject} is inside {inside}") if inside else "",
             self._other_workers(),
             self._other_places(),
-            other_blocked_ranks(self.graph, self.ranks, waiters) if waiters else "",
+            rank_locations.other_blocked_ranks(self.graph, self.ranks, waiters) if waiters else "",
             _unrecorded_ranks(self.graph) if self.is_recorded and self.waiting else "",
         ]
 
@@ -201,7 +198,7 @@ class Blocker(Struct, frozen=True):
     def _who_is_absent(self) -> str:
         if not self.waiting:
             return ""
-        collective = collective_name(self.graph, self.waiting[0].call)
+        collective = rank_locations.collective_name(self.graph, self.waiting[0].call)
         if not self.ranks:
             return f"No rank is absent from {collective}, so suspect the link or a stuck GPU."
         if not self.is_recorded:

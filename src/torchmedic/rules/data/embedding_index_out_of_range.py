@@ -30,13 +30,7 @@ from torchmedic.analysis.error_matches import anchored
 from torchmedic.model import wording
 from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
 from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, Raised, error_matches, rule
-from torchmedic.rules.data._out_of_range import (
-    bad_values,
-    is_one_based,
-    is_widespread,
-    range_claims,
-    wrong_shift,
-)
+from torchmedic.rules.data import _out_of_range
 
 CHECKS = r"srcIndex < srcSelectDimSize|input_idx < numRows"
 ERRORS = anchored(
@@ -64,7 +58,9 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     also_labels = any(bad.group.as_labels for bad in scan_results(evidence, ("embedding",)))
     errors = list(filter(_is_label_error, evidence.failures())) if also_labels else []
     logged, label = _from_messages(evidence), "gets {} rows"
-    return range_claims(evidence, "embedding", _from_scan, _from_crash, logged, label, errors)
+    return _out_of_range.range_claims(
+        evidence, "embedding", _from_scan, _from_crash, logged, label, errors
+    )
 
 
 def _is_label_error(raised: Raised) -> bool:
@@ -123,20 +119,20 @@ def _table(violation: OutOfRange) -> str:
 
 def _ids(violation: OutOfRange) -> str:
     many = "s" * (len(violation.values) > 1)
-    ids = f"{'token ' * bool(violation.vocabulary)}id{many} {bad_values(violation)}"
+    ids = f"{'token ' * bool(violation.vocabulary)}id{many} {_out_of_range.bad_values(violation)}"
     return f"{ids} ({wording.listed(map(repr, violation.tokens), 3)})" if violation.tokens else ids
 
 
 def _is_miscounted(violation: OutOfRange) -> bool:
     """Whether the samples are fine, and the code shifts the ids or counts them wrongly."""
-    one_based = is_one_based(violation) and is_widespread(violation)
-    return bool(wrong_shift(violation) or one_based)
+    one_based = _out_of_range.is_one_based(violation) and _out_of_range.is_widespread(violation)
+    return bool(_out_of_range.wrong_shift(violation) or one_based)
 
 
 def _cause(violation: OutOfRange, table: str) -> tuple[str, list[str]]:
     rows, stats = violation.limit, violation.seen
     high = int(max(stats.high if stats else 0, violation.high or 0))
-    if shifted := wrong_shift(violation):
+    if shifted := _out_of_range.wrong_shift(violation):
         return shifted[0], [shifted[1]]
     if (violation.low or 0) < 0:
         return "A negative id usually marks padding, or a value that is missing or unknown.", [
@@ -159,7 +155,7 @@ def _cause(violation: OutOfRange, table: str) -> tuple[str, list[str]]:
             f"Give {table} {rows + 1} rows or, unless 0 pads them, subtract 1 from the ids.",
             NO_CLAMP,
         ]
-    rare = stats is not None and not is_widespread(violation)
+    rare = stats is not None and not _out_of_range.is_widespread(violation)
     return f"The largest id read is {high}.", [
         f"Give {table} at least {high + 1} rows, or map the ids to 0..{rows - 1}.",
         "If the id itself is a mistake in the data, correct or drop its sample." if rare else "",

@@ -26,14 +26,7 @@ from torchmedic.analysis.cuda import kernel_asserts
 from torchmedic.analysis.error_matches import anchored
 from torchmedic.probe.schema.error_context import ErrorContext, OutOfRange
 from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, Raised, error_matches, rule
-from torchmedic.rules.data._out_of_range import (
-    bad_values,
-    correct_samples,
-    has_few_bad_samples,
-    is_one_based,
-    range_claims,
-    wrong_shift,
-)
+from torchmedic.rules.data import _out_of_range
 
 CHECKS = r"(?:t|cur_target) >= 0 && (?:t|cur_target) < n_classes|target index is out of bounds"
 ERRORS = anchored(
@@ -71,7 +64,7 @@ class LabelCause(NamedTuple):
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     logged, label = _from_messages(evidence), "is built with {} outputs"
-    return range_claims(evidence, "label", _from_scan, _from_crash, logged, label)
+    return _out_of_range.range_claims(evidence, "label", _from_scan, _from_crash, logged, label)
 
 
 def _from_scan(bad: BadSamples, violation: OutOfRange) -> Description:
@@ -107,12 +100,12 @@ def _from_crash(raised: Raised, context: ErrorContext, violation: OutOfRange) ->
         [cause.explanation],
         cause.fix,
         blames_samples=cause.blames_samples,
-        label=f"`{violation.operand.name}` holds {bad_values(violation)}",
+        label=f"`{violation.operand.name}` holds {_out_of_range.bad_values(violation)}",
     )
 
 
 def _labels(violation: OutOfRange) -> str:
-    return f"label{'s' * (len(violation.values) > 1)} {bad_values(violation)}"
+    return f"label{'s' * (len(violation.values) > 1)} {_out_of_range.bad_values(violation)}"
 
 
 def _cause(context: ErrorContext, violation: OutOfRange) -> LabelCause:
@@ -127,24 +120,24 @@ def _cause(context: ErrorContext, violation: OutOfRange) -> LabelCause:
         fix = _ignore_fix(marker) if marker is not None else usual
         shift = "If the code subtracts 1 from labels that start at 0, take that out."
         return LabelCause(span, (fix, shift if marker == -1 else "", NO_CLAMP), blames_samples=True)
-    if shifted := wrong_shift(violation):
+    if shifted := _out_of_range.wrong_shift(violation):
         return LabelCause(shifted[0], (shifted[1],))
     low, high = int(stats.low), int(stats.high)
     read = f"All {stats.samples:,} samples{'' if stats.whole_dataset else ' read'} have labels in"
     span = f"{read} {low}..{high}"
     if (low, high) == (1, classes):
         merges = f"Do not clamp them: that would merge classes {classes - 1} and {classes}."
-        if is_one_based(violation):
+        if _out_of_range.is_one_based(violation):
             return LabelCause(
                 f"{span} and none is 0: they look 1-based.",
                 ("Subtract 1 where the labels are decoded.", merges),
             )
         few = f"{span}. None is 0, but so few may lack it by chance."
         return LabelCause(few, (BOTH_FIXES, merges), blames_samples=True)
-    if has_few_bad_samples(violation):
+    if _out_of_range.has_few_bad_samples(violation):
         unless = f"If {high} is a real class, give {head} {high + 1} outputs instead."
         other = _ignore_fix(marker) if marker is not None else unless if high == classes else ""
-        fix = correct_samples(context, violation, "label")
+        fix = _out_of_range.correct_samples(context, violation, "label")
         return LabelCause("", (fix, other, NO_CLAMP), blames_samples=True)
     if marker is not None:
         if marker == 255 and stats.distinct == 2 and classes == 2:

@@ -120,15 +120,11 @@ def _wrong_format(error: ErrorMatch, byte: int | None) -> Claim:
         other = "It is damaged, or in another format: safetensors, NumPy or a plain pickle."
         unknown = "is not in the format that `torch.save` writes", other, INSPECT_IT
     what, why, fix = unknown if byte is None else FIRST_BYTES.get(byte, unknown)
+    no_help = "`weights_only=False` does not help, whatever the message says."
     return error.claim(
         title=f"the checkpoint file {what}",
         explanation=[why],
-        fix=[
-            fix,
-            "`weights_only=False` does not help, whatever the message says."
-            if "weights_only" in error.text
-            else "",
-        ],
+        fix=[fix, no_help if "weights_only" in error.text else ""],
         confidence="likely",
     )
 

@@ -55,11 +55,9 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
 def _ways_to_load(error: ErrorMatch, name: str) -> list[str]:
     frames = error.last.frames if error.last else ()
     callers = [frame for frame in frames if not frame.within("/torch/")]
-    switch = (
-        "upgrade the library that calls it, or set `TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1`"
-        if callers and not callers[-1].own
-        else "pass `weights_only=False`"
-    )
+    switch = "pass `weights_only=False`"
+    if callers and not callers[-1].own:
+        switch = "upgrade the library that calls it, or set `TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1`"
     return [
         f"Allow it first: `torch.serialization.add_safe_globals([{name}])`. Others may follow."
         if name

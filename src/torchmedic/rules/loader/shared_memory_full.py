@@ -18,7 +18,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from torchmedic.analysis import signals
-from torchmedic.analysis.error_matches import all_lines, cited_once
+from torchmedic.analysis.error_matches import all_lines, cited_once, quoted
 from torchmedic.analysis.memory.sizes import size_of
 from torchmedic.analysis.message_text import first_group
 from torchmedic.analysis.ranks import ranks_of, who
@@ -124,5 +124,5 @@ def _ranks_died(evidence: Evidence, ends: list[Exit]) -> Claim:
         confidence="likely",
         located=False,
         ranks=ranks,
-        quotes=signals.first_quote(ends),
+        quotes=quoted(*ends)[:1],  # every rank's reads the same
     )

@@ -33,12 +33,7 @@ from torchmedic.analysis.message_text import first_group
 from torchmedic.analysis.signals import comes_after
 from torchmedic.model.snapshots import FailedAllocation
 from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, Raised, claim, rule
-from torchmedic.rules.memory import _gpu_message
-from torchmedic.rules.memory._failed_allocations import (
-    USE_EXPANDABLE_SEGMENTS,
-    failure_claim,
-    is_fragmented,
-)
+from torchmedic.rules.memory import _failed_allocations, _gpu_message
 from torchmedic.rules.memory._gpu_message import Figures, Shortage
 
 AFTERMATH_LINES = 60  # room for one traceback between a skipped batch and the error it caused
@@ -99,7 +94,7 @@ CATEGORY_NAMES = {"optimizer": "optimizer state", "other": "unclassified blocks"
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
     for failed in evidence.of(FailedAllocation):
-        if not is_fragmented(failed):
+        if not _failed_allocations.is_fragmented(failed):
             yield _too_big_in_snapshot(failed, *STAGES.get(failed.phase, STAGES[""]))
     shortage = _gpu_message.shortage(evidence)
     if not (shortage and shortage.seen.last) and (caught := _caught_earlier(evidence)):
@@ -319,7 +314,7 @@ def _too_big_in_snapshot(failed: FailedAllocation, stage: str, fix: Sequence[str
     request, unused = size_of(failed.request), failed.reserved - failed.allocated
     total = failed.reserved + (failed.device_free or 0)
     if failed.device_free is not None and failed.request > total:
-        return failure_claim(
+        return _failed_allocations.failure_claim(
             failed,
             f"one tensor of {request} is larger than all the {size_of(total)} that this process "
             f"could have of {failed.device}",
@@ -330,26 +325,23 @@ def _too_big_in_snapshot(failed: FailedAllocation, stage: str, fix: Sequence[str
                 "If the card is larger than that, `nvidia-smi` shows who holds the rest.",
             ],
         )
+    free = failed.device_free
+    and_free = "" if free is None else f", and the driver has {size_of(free)}"
     may_fit = unused + (failed.device_free or 0) >= failed.request and not failed.expandable
     kinds = sorted(failed.categories.items(), key=lambda pair: -pair[1])
     shares = (f"{CATEGORY_NAMES.get(kind, kind)} {size_of(size)}" for kind, size in kinds if size)
-    return failure_claim(
+    return _failed_allocations.failure_claim(
         failed,
         f"{request} more did not fit on {failed.device}: tensors already hold "
         f"{size_of(failed.allocated)}",
         [
             stage,
             f"Held: {'; '.join(shares)}." if failed.allocated else "",
-            f"{size_of(unused)} more is reserved but unused{_and_free(failed)}, so it may just "
+            f"{size_of(unused)} more is reserved but unused{and_free}, so it may just "
             "fit without those gaps."
             if may_fit
             else f"The request was too big: only {size_of(unused)} is reserved but unused"
-            f"{_and_free(failed)}. Allocator settings will not help.",
+            f"{and_free}. Allocator settings will not help.",
         ],
-        [USE_EXPANDABLE_SEGMENTS if may_fit else "", *fix],
+        [_failed_allocations.USE_EXPANDABLE_SEGMENTS if may_fit else "", *fix],
     )
-
-
-def _and_free(failed: FailedAllocation) -> str:
-    free = failed.device_free
-    return "" if free is None else f", and the driver has {size_of(free)}"

@@ -36,6 +36,7 @@ USE_LESS = (
     "`prefetch_factor`. Each rank and worker can hold its own copy."
 )
 IF_IT_GROWS = "If usage climbs from step to step, look for a list that keeps tensors or batches."
+PINNING = ("pin_memory", "pin_memory_batch")
 MAY_FOLLOW = (Effect.GROWS_MEMORY, Effect.ENDS_RANK, Effect.STALLS_RANK)
 # For each thing that kills for memory: its message, its name, and how to get more from it.
 KILLERS = (
@@ -82,7 +83,7 @@ def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     stated = [
         *(match.claim(located=False) for match in known_matches(evidence, tagged(known, ""))),
         *(_not_allocated(evidence, seen) for seen in error_matches(evidence, ALLOCATION_FAILED)),
-        *(match.claim() for match in pinning if _pinning(match.error)),
+        *(match.claim() for match in pinning if match.error.calls(*PINNING)),
         *_killed_for_memory(evidence, kills),
     ]
     yield from stated
@@ -96,10 +97,6 @@ def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     # A shell prints "Killed" for the command that it waited for, so later errors are another run's.
     elif lone[0].text.endswith("Killed") and all(signals.comes_after(e, lone[0]) for e in errors):
         yield _unexplained_kill(evidence, lone[:1], ())
-
-
-def _pinning(seen: ErrorMatch) -> bool:
-    return seen.calls("pin_memory", "pin_memory_batch")
 
 
 def _not_allocated(evidence: Evidence, seen: ErrorMatch) -> Claim:

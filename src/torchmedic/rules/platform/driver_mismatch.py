@@ -18,15 +18,10 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
+from torchmedic.analysis import known_errors
 from torchmedic.analysis.cuda.error_names import NO_GPU
 from torchmedic.analysis.error_matches import cited_once, survived
-from torchmedic.analysis.known_errors import (
-    KnownErrors,
-    KnownMatch,
-    for_lines,
-    known_exceptions,
-    known_lines,
-)
+from torchmedic.analysis.known_errors import KnownErrors, KnownMatch
 from torchmedic.analysis.message_text import first_group
 from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, Line, Raised, rule
 
@@ -42,9 +37,9 @@ ONLY_WARNED = "torch only warned, so the job probably went on without a GPU."
 )
 def diagnose(evidence: Evidence, known: KnownErrors) -> Iterator[Claim]:
     errors = [raised for raised, _ in evidence.errors(f"{NO_GPU}|nvmlInit|ncclSystemError")]
-    if matches := known_exceptions(evidence, known):
+    if matches := known_errors.known_exceptions(evidence, known):
         yield from map(_claim, matches, cited_once(errors))
-    elif matches := known_lines(evidence, known):
+    elif matches := known_errors.known_lines(evidence, known):
         # `nvidia-smi` in a job script can fail while CUDA itself works.
         only_nvml = matches[0].error.fact.text.startswith("Failed to initialize NVML")
         yield _claim(matches[0], errors, fatal=bool(errors) or not only_nvml)
@@ -59,7 +54,7 @@ def _warnings(evidence: Evidence, known: KnownErrors, failed: bool) -> Iterator[
         for line in evidence.of(Line)
         if (failed or "CUDA initialization" in line.text) and survived(line)
     ]
-    for entry, line in itertools.product(for_lines(known), lines):
+    for entry, line in itertools.product(known_errors.for_lines(known), lines):
         if match := re.search(entry.regex, line.text):
             yield entry.fill(ErrorMatch(line, match))
 

@@ -25,7 +25,6 @@ from torchmedic.analysis.message_text import first_group
 from torchmedic.rules import Claim, Effect, ErrorMatch, Evidence, error_matches, rule
 
 KERNEL_PACKAGES = ("flash_attn", "xformers", "bitsandbytes", "apex", "triton", "mmcv", "mamba_ssm")
-ANCHORS = ("memory", "address")
 
 
 @rule(
@@ -36,7 +35,7 @@ ANCHORS = ("memory", "address")
     follows=(Effect.BREAKS_CUDA,),
 )
 def diagnose(evidence: Evidence) -> Iterator[Claim]:
-    for error in error_matches(evidence, *anchored(ANCHORS, BAD_ADDRESS)):
+    for error in error_matches(evidence, *anchored(("memory", "address"), BAD_ADDRESS)):
         yield _claim(evidence, error)
 
 

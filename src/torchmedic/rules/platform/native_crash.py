@@ -91,7 +91,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     ]
     if ended_well(evidence):  # a pipe can hide a status, but a log may only quote a crash
         crashes = [(fact, name) for fact, name in crashes if fact.origin.live]
-    if _aborted_on_purpose(evidence):
+    if any(evidence.mentions(DELIBERATE_ABORT)):
         crashes = [(fact, name) for fact, name in crashes if name != "SIGABRT"]
     if crashes:
         # When one rank segfaults, its peers abort.
@@ -107,10 +107,6 @@ def _signal_in(text: str) -> str:
 def _crash_signal(ended: Exit) -> str:
     name = signals.signal_of(ended)
     return name if name in CRASHES else _signal_in(f"0x{ended.status % WINDOWS_STATUS:X}")
-
-
-def _aborted_on_purpose(evidence: Evidence) -> bool:
-    return any(evidence.mentions(DELIBERATE_ABORT))
 
 
 def _claim(evidence: Evidence, name: str, facts: list[Fact]) -> Claim:

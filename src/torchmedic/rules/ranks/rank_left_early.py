@@ -19,14 +19,8 @@ from dataclasses import replace
 
 from torchmedic.analysis import signals
 from torchmedic.analysis.error_matches import ErrorMatch, all_lines, anchored, error_matches, quoted
-from torchmedic.analysis.hangs import peer_errors
+from torchmedic.analysis.hangs import peer_errors, rank_locations
 from torchmedic.analysis.hangs.deadlocks import Deadlock, find_deadlock
-from torchmedic.analysis.hangs.rank_locations import (
-    call_name,
-    collective_name,
-    own_errors,
-    waiting_place,
-)
 from torchmedic.analysis.hangs.timeouts import (
     CALLS_NEVER_MATCH,
     STEP_CALLS,
@@ -120,7 +114,7 @@ def _has_its_own_error(evidence: Evidence, proven: Deadlock) -> bool:
 
 def _failed(evidence: Evidence) -> set[int]:
     """Return the ranks that raised an error of their own, crashed or were killed."""
-    return ranks_of([*own_errors(evidence), *signals.deaths_by(evidence, *CRASHES)])
+    return ranks_of([*rank_locations.own_errors(evidence), *signals.deaths_by(evidence, *CRASHES)])
 
 
 def _deadlocked(evidence: Evidence, proven: Deadlock) -> Claim:
@@ -134,9 +128,9 @@ def _deadlocked(evidence: Evidence, proven: Deadlock) -> Claim:
     after = f" after {wording.count(steps, 'step')}" if steps else ""
     if ending:
         went = {"died": "died", "failed": "failed"}.get(ending, "left the job")
-        needed = call_name(usual)
+        needed = rank_locations.call_name(usual)
         title = f"{left} {went}{after} while {stayed} still needed it in {needed}"
-        proof = f"It never started {collective_name(proven.graph, usual.call)}."
+        proof = f"It never started {rank_locations.collective_name(proven.graph, usual.call)}."
         if ending == "died":
             proof = "Its process is gone, and it raised no exception."
     else:
@@ -162,7 +156,7 @@ def _deadlocked(evidence: Evidence, proven: Deadlock) -> Claim:
             place(exits[0], "a rank can leave the loop here")
             if exits
             else place(loop.head if loop else None, f"this loop ended sooner on {left}"),
-            waiting_place(usual),
+            rank_locations.waiting_place(usual),
         ],
         outcome="failed" if usual.position.activity == "failed" and ending else "hung",
     )

@@ -197,6 +197,7 @@ def _trace_claim(waste: TraceWaste) -> Claim:
     others = [wait for wait in trace.waits if wait is not main][:2]
     blocked = fmean(step.blocked for step in trace.steps)
     where = in_function(main.caller) or (f" in `{main.within}`" if main.within else "")
+    knows_line = main.caller is not None and main.caller.line_is == "call"
     written = WRITTEN_AS.get(main.name, "")
     return claim(
         trace,
@@ -217,15 +218,12 @@ def _trace_claim(waste: TraceWaste) -> Claim:
         ],
         fix=[
             WAIT_FIXES[main.kind],
-            FIND_WAITS
-            if main.kind in ("read", "upload")
-            and not (main.caller and main.caller.line_is == "call")
-            else "",
+            FIND_WAITS if main.kind in ("read", "upload") and not knows_line else "",
         ],
         severity="warning",
         confidence="likely",
         at=caller_frame(main.caller),
-        label="waits here" if main.caller and main.caller.line_is == "call" else "waits within",
+        label="waits here" if knows_line else "waits within",
         related=[place(caller_frame(wait.caller), f"`{wait.name}` waits too") for wait in others],
         share=waste.share,
         ranks=waste.ranks,

@@ -35,18 +35,8 @@ from torchmedic.model.traces import ProfilerTrace
 from torchmedic.model.units import duration
 from torchmedic.probe.schema.waste import MAX_WORKERS, DataWait, LineCost, Respawns
 from torchmedic.rules import Claim, Evidence, claim, place, rule
-from torchmedic.rules.speed import _waste
-from torchmedic.rules.speed._profile_rows import (
-    BACKWARD,
-    BLOCKED,
-    LOADER_NEXT,
-    LOADER_OPERATOR,
-    TORCH,
-    Cost,
-    ProfileRows,
-    profiles_of,
-    stalls,
-)
+from torchmedic.rules.speed import _profile_rows, _waste
+from torchmedic.rules.speed._profile_rows import Cost, ProfileRows
 from torchmedic.rules.speed._traces import in_function
 
 MIN_PROFILE_SHARE = 0.25
@@ -265,7 +255,7 @@ def _trace_advice(waste: TraceWaste, fetching: float) -> str:
 
 
 def _from_profiles(evidence: Evidence) -> Iterator[Claim]:
-    tables = profiles_of(evidence, "functions", "operators", "phases")
+    tables = _profile_rows.profiles_of(evidence, "functions", "operators", "phases")
     waits = [w for w in map(_fetching, tables) if w and w.cost.share >= MIN_PROFILE_SHARE]
     if waits:
         # An operator table leaves out the time in Python, so the longest profile is used.
@@ -277,18 +267,20 @@ def _fetching(table: ProfileRows) -> Fetching | None:
         return _phase_wait(table)
     if table.profile.section:  # Lightning's sections are compared as phases
         return None
-    fetching = table.outermost(LOADER_NEXT) or table.summed(LOADER_OPERATOR)
+    fetching = table.outermost(_profile_rows.LOADER_NEXT) or table.summed(
+        _profile_rows.LOADER_OPERATOR
+    )
     if fetching := fetching or table.outermost(LIGHTNING_OPERATOR):
         return Fetching(table, fetching)
-    if not table.matching(TORCH):
+    if not table.matching(_profile_rows.TORCH):
         return None
-    blocked, decoding = table.summed(BLOCKED), table.summed(DECODING)
+    blocked, decoding = table.summed(_profile_rows.BLOCKED), table.summed(DECODING)
     if decoding.seconds > blocked.seconds:
         note = "Samples are read and decoded in the training process itself."
         return Fetching(table, decoding, "likely", note)
     if not blocked:
         return None
-    trains = table.matching(WITH_WORKERS) or table.matching(BACKWARD)
+    trains = table.matching(WITH_WORKERS) or table.matching(_profile_rows.BACKWARD)
     note = f"`{blocked.rows[0].name}` is where a DataLoader waits for its workers."
     return Fetching(table, blocked, "likely" if trains else "possible", note)
 
@@ -315,7 +307,9 @@ def _profile_claim(wait: Fetching, waits: list[Fetching], tables: list[ProfileRo
     phases = table.profile.of == "phases"
     whole = "the training loop" if phases and wait.note else table.whole
     # bottleneck lists only the slowest calls, one to a row.
-    long = stalls([row for other in waits for row in other.table.matching(LOADER_OPERATOR)])
+    long = _profile_rows.stalls(
+        [row for other in waits for row in other.table.matching(_profile_rows.LOADER_OPERATOR)]
+    )
     confidence = min((other.confidence for other in waits), key=CONFIDENCES.index)
     per_batch = wait.confidence == "confirmed" and cost.calls and not long
     each = f": {duration(cost.seconds / cost.calls)} a batch" if per_batch else ""
@@ -342,7 +336,10 @@ def _profile_claim(wait: Fetching, waits: list[Fetching], tables: list[ProfileRo
 
 def _profile_advice(wait: Fetching, tables: list[ProfileRows]) -> list[str]:
     run = [table for table in tables if table.profile.section] or [wait.table]
-    if any(table.matching(WITH_WORKERS) or table.summed(BLOCKED).share > 0.5 for table in run):
+    if any(
+        table.matching(WITH_WORKERS) or table.summed(_profile_rows.BLOCKED).share > 0.5
+        for table in run
+    ):
         return [
             MORE_WORKERS,
             f"{CHEAPER_SAMPLES} One profile with `num_workers=0` shows what is slow.",

@@ -21,17 +21,8 @@ from torchmedic.model.profiles import Hotspot
 from torchmedic.model.units import duration
 from torchmedic.probe.schema.waste import Respawns
 from torchmedic.rules import Claim, Evidence, claim, place, rule
-from torchmedic.rules.speed import _waste
-from torchmedic.rules.speed._profile_rows import (
-    BLOCKED,
-    LOADER_NEXT,
-    LOADER_OPERATOR,
-    TORCH,
-    Cost,
-    ProfileRows,
-    profiles_of,
-    stalls,
-)
+from torchmedic.rules.speed import _profile_rows, _waste
+from torchmedic.rules.speed._profile_rows import Cost, ProfileRows
 
 MIN_SHARE = 0.15
 MIN_EPOCHS = 3  # one loader for training and one for validation start twice anyway
@@ -50,9 +41,8 @@ JOINS = r"_winapi\.WaitForSingleObject\}"
 
 @rule("worker-respawn", refines=("input-bound",), outcome="degraded")
 def diagnose(evidence: Evidence) -> list[Claim]:
-    return _waste.best_source(
-        evidence, "worker-respawn", _from_live_run, _predicted, _from_profiles
-    )
+    sources = _from_live_run, _predicted, _from_profiles
+    return _waste.best_source(evidence, "worker-respawn", *sources)
 
 
 def _from_live_run(evidence: Evidence) -> Iterator[Claim]:
@@ -148,15 +138,15 @@ def _live_fix(fact: Respawns) -> list[str]:
 
 
 def _from_profiles(evidence: Evidence) -> Iterator[Claim]:
-    profiles = profiles_of(evidence, "functions")
+    profiles = _profile_rows.profiles_of(evidence, "functions")
     for table in profiles:
         starts = table.outermost(SPAWNS) or table.outermost(FORKS)
         fetches = _fetches(evidence, table, profiles)
-        epochs = table.outermost(EPOCHS).calls or len(stalls(fetches))
+        epochs = table.outermost(EPOCHS).calls or len(_profile_rows.stalls(fetches))
         cost = _restarting(table, starts)
         each_epoch = MIN_EPOCHS <= epochs <= (starts.calls or epochs)
         repeated = each_epoch if epochs else starts.calls >= MIN_STARTS
-        if repeated and cost.share >= MIN_SHARE and table.matching(TORCH):
+        if repeated and cost.share >= MIN_SHARE and table.matching(_profile_rows.TORCH):
             yield _profile_claim(table, profiles, cost, starts, epochs, fetches)
             return
 
@@ -164,16 +154,17 @@ def _from_profiles(evidence: Evidence) -> Iterator[Claim]:
 def _restarting(table: ProfileRows, starts: Cost) -> Cost:
     """Add up starting and ending workers. Spawned ones also keep the first batch waiting."""
     parts = [table.outermost(EPOCHS) or starts, table.outermost(SHUTDOWN) or table.summed(JOINS)]
-    waiting = table.outermost(LOADER_NEXT) or table.summed(BLOCKED)
+    waiting = table.outermost(_profile_rows.LOADER_NEXT) or table.summed(_profile_rows.BLOCKED)
     if table.matching(SPAWNS) and waiting.seconds <= MAX_START_SECONDS * starts.calls:
         # The workers are shut down from within the last fetch.
-        parts = [parts[0], waiting] if table.matching(LOADER_NEXT) else [*parts, waiting]
+        parts = (
+            [parts[0], waiting] if table.matching(_profile_rows.LOADER_NEXT) else [*parts, waiting]
+        )
     seconds = sum(part.seconds for part in parts)
     # Where restarting is most of the wait for data, that wait is no fault of its own.
     explained = [waiting] if seconds >= waiting.seconds / 2 else []
-    return table.cost(
-        (row for part in parts + explained for row in part.rows), seconds, starts.calls
-    )
+    rows = (row for part in parts + explained for row in part.rows)
+    return table.cost(rows, seconds, starts.calls)
 
 
 def _fetches(
@@ -182,14 +173,14 @@ def _fetches(
     """Return the loader's rows in the operator tables that bottleneck prints after this one."""
     later = [
         other
-        for other in (*profiles, *profiles_of(evidence, "operators"))
+        for other in (*profiles, *_profile_rows.profiles_of(evidence, "operators"))
         if other.source == table.source and other.start > table.start
     ]
     rows: list[Hotspot] = []
     for other in sorted(later, key=lambda other: other.start):
         if other.profile.of == "functions":
             break
-        rows += other.matching(LOADER_OPERATOR)
+        rows += other.matching(_profile_rows.LOADER_OPERATOR)
     return tuple(rows)
 
 

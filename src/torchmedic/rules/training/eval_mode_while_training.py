@@ -71,7 +71,7 @@ def _trained_in_eval_mode(fact: EvalMode) -> Claim:
 
 
 def _evaluated_with_dropout(fact: DropoutInEval) -> Claim:
-    model = f"the {fact.model.kind}"
+    model, forgot_eval = f"the {fact.model.kind}", fact.how == "mode"
     title, cause, fix = {
         "mode": (
             f"{model} is evaluated in training mode, with dropout on",
@@ -96,19 +96,15 @@ def _evaluated_with_dropout(fact: DropoutInEval) -> Claim:
             "Build it in `__init__`, and keep it as an attribute or in an `nn.ModuleList`.",
         ),
     }[fact.how]
+    built = error_context.construction_place(fact.model, "is built here")
     return claim(
         fact,
         title=title,
         explanation=[cause, "The scores vary from run to run, and tend to be too poor."],
         fix=[fix],
         severity="warning",
-        confidence="likely" if fact.how == "mode" else "confirmed",
+        confidence="likely" if forgot_eval else "confirmed",
         at=fact.at,
         label="runs with dropout on",
-        related=[
-            place(fact.loop, "the evaluation starts here"),
-            error_context.construction_place(fact.model, "is built here")
-            if fact.how == "mode"
-            else None,
-        ],
+        related=[place(fact.loop, "the evaluation starts here"), built if forgot_eval else None],
     )
