@@ -115,6 +115,12 @@ def test_a_plugin_may_be_one_module(install):
     assert "team-fault" in [finding.code for finding in api.explain("job.log").findings]
 
 
+def test_a_files_default_scope_holds_where_an_entry_states_none(install):
+    install(errors(f"default_scope = 'ending'\n{ENTRY}{ENTRY}scope = 'log'"))
+    [disk_full] = [rule for rule in load_rules().rules if rule.code == "disk-full"]
+    assert [entry.scope for entry in disk_full.known_errors] == ["ending", "log"]
+
+
 def test_a_built_in_entry_comes_before_a_plugins(install):
     words = "optimizer got an empty parameter list"
     entry = ENTRY.replace("disk-full", "params-not-in-optimizer").replace("over its limit", words)
