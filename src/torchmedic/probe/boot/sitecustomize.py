@@ -37,36 +37,19 @@ def _attach() -> None:
 def _redirect_writes() -> None:
     """In a sandboxed relaunch. It cannot wait for torch: a script may open its log first."""
     if redirect := load("_torchmedic_redirect", "redirect"):
-        redirect.install()
+        redirect.install(AfterImport)
 
 
-class TorchFinder:
-    """Stays in place until torch has run: libraries ask for its spec long before they import it."""
+class AfterImport:
+    """A finder that hands a module to `then` once it has run, before anything can use it."""
 
     searching = False
 
-    def __init__(self, then: "Callable[[], object]", name: str = PROBE) -> None:
-        self.torchmedic_probe = name  # the name of the probe that it is going to start
-        self._then = then
-
-    def start(self) -> None:
-        if sys.modules.get("torch"):
-            self._call()
-        else:
-            sys.meta_path.insert(0, self)
-
-    def cancel(self) -> None:
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
-
-    def _call(self) -> None:
-        try:  # noqa: SIM105
-            self._then()
-        except Exception:
-            pass  # the report says that the probe never attached
+    def __init__(self, module: str, then: "Callable[[Any], object]") -> None:
+        self._module, self._imported = module, then
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name != "torch" or self.searching:
+        if name != self._module or self.searching:
             return None
         self.searching = True  # another finder of this kind may ask all the others too
         try:
@@ -88,12 +71,41 @@ class TorchFinder:
             except BaseException as error:
                 error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
                 raise
-            if module.__name__ == "torch" and self in sys.meta_path:
-                sys.meta_path.remove(self)
+            if module.__name__ == self._module:
                 loader.__dict__.pop("exec_module", None)
-                self._call()
+                self._imported(module)
 
         loader.exec_module = exec_module
+
+
+class TorchFinder(AfterImport):
+    """Stays in place until torch has run: libraries ask for its spec long before they import it."""
+
+    def __init__(self, then: "Callable[[], object]", name: str = PROBE) -> None:
+        super().__init__("torch", self._torch_imported)
+        self.torchmedic_probe = name  # the name of the probe that it is going to start
+        self._then = then
+
+    def start(self) -> None:
+        if sys.modules.get("torch"):
+            self._call()
+        else:
+            sys.meta_path.insert(0, self)
+
+    def cancel(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def _torch_imported(self, _torch: object) -> None:
+        if self in sys.meta_path:
+            self.cancel()
+            self._call()
+
+    def _call(self) -> None:
+        try:  # noqa: SIM105
+            self._then()
+        except Exception:
+            pass  # the report says that the probe never attached
 
 
 def _run_hidden_sitecustomize() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -54,12 +55,10 @@ def constant_factor(node: Node) -> torch.Tensor | None:
     It is None where unpacking it would run the job's hooks, as under checkpointing.
     """
     name = "self" if node.next_functions[0][0] is None else "other"
-    try:
+    with contextlib.suppress(AttributeError, RuntimeError):
         if getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", True) is None:
             found: torch.Tensor | None = getattr(node, f"_saved_{name}")
             return found
-    except (AttributeError, RuntimeError):
-        pass
     return None
 
 

@@ -6,6 +6,7 @@ import ast
 import bisect
 import inspect
 import random
+import re
 from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
@@ -19,7 +20,6 @@ from ..core.recent_batches import BatchRecord, Field, RecentBatches
 from ..schema.base import Value
 from ..schema.error_context import Batch, Loader, SampleId
 from . import source
-from .dataset_wrappers import wrapped
 from .tensors import dtype_name, is_tensor
 
 MAX_LISTED = 64
@@ -39,11 +39,36 @@ def underlying(dataset: Any, index: Any) -> tuple[Any, Any, str]:
             number = bisect.bisect_right(dataset.cumulative_sizes, index)
             index -= dataset.cumulative_sizes[number - 1] if number else 0
             dataset, part = dataset.datasets[number], f" (`datasets[{number}]` of a ConcatDataset)"
-        elif inner := wrapped(dataset, index):
+        elif inner := _inner_sample(dataset, index):
             dataset, index = inner
         else:
             break
     return dataset, index, part
+
+
+def _inner_sample(dataset: Any, index: int) -> tuple[Any, Any] | None:
+    """For a dataset of the user's that only wraps another: that one, and the index into it."""
+    inner = {k: v for k, v in source.stored(dataset).items() if Dataset in type(v).__mro__}
+    if len(inner) != 1:
+        return None
+    defined = source.definition(inspect.getattr_static(type(dataset), "__getitem__", None))
+    if defined is None or len(defined[1].args.args) != 2:
+        return None
+    ((name, held),), function = inner.items(), defined[1]
+    own, given = (argument.arg for argument in function.args.args)
+    nodes = list(ast.walk(function))
+    if any(isinstance(n, ast.Name) and n.id == given and type(n.ctx) is ast.Store for n in nodes):
+        return None
+    subscripts = (node for node in nodes if isinstance(node, ast.Subscript))
+    reads = [ast.unparse(n.slice) for n in subscripts if ast.unparse(n.value) == f"{own}.{name}"]
+    if len(reads) != 1:  # with pairs or mixup, no one inner sample is this sample
+        return None
+    if reads[0] == given:
+        return held, index
+    through = re.fullmatch(rf"{own}\.(\w+)\[{given}\]", reads[0])
+    order = source.attribute(dataset, through[1]) if through else None
+    plain = type(order) in (list, tuple, range) or type(order).__module__ == "numpy"
+    return (held, order[index]) if order is not None and (plain or is_tensor(order)) else None
 
 
 def sample_id(index: Any) -> SampleId:
@@ -185,9 +210,6 @@ def _usual_fields(batch: BatchRecord) -> Iterator[Field]:
     for field in batch.fields:
         earlier = [f for each in before for f in each.fields if f.path == field.path]
         shapes = {f.shape[1:] for f in earlier}
-        if (
-            len(earlier) >= MIN_EARLIER_BATCHES
-            and len(shapes) == 1
-            and field.shape[1:] not in shapes
-        ):
+        is_steady = len(earlier) >= MIN_EARLIER_BATCHES and len(shapes) == 1
+        if is_steady and field.shape[1:] not in shapes:
             yield earlier[0]

@@ -37,9 +37,8 @@ def nesting(file: str, line: int) -> list[ast.AST]:
 def nesting_in_scope(file: str, line: int) -> list[ast.AST]:
     """The innermost function, class or module, then each of its statements around the line."""
     around = nesting(file, line)
-    return around[
-        max((n for n, node in enumerate(around) if isinstance(node, SCOPES)), default=0) :
-    ]
+    scopes = (n for n, node in enumerate(around) if isinstance(node, SCOPES))
+    return around[max(scopes, default=0) :]
 
 
 def _parse(file: str) -> ast.Module:

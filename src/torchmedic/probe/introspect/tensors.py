@@ -44,23 +44,20 @@ def value(name: str, thing: Any) -> Value | None:
         return None
     try:
         with torch._C.DisableTorchFunctionSubclass():  # a subclass may answer with a collective
-            return _described(name, thing)
+            node = thing.grad_fn
+            is_view = "View" in type(node).__name__
+            before = getattr(node, "_saved_self_sym_sizes", ()) if is_view else ()
+            return Value(
+                name=name,
+                shape=tuple(map(int, thing.shape)),
+                dtype=dtype_name(thing.dtype),
+                device=str(thing.device),
+                requires_grad=thing.requires_grad,
+                made_by=type(node).__name__ if node else None,
+                reshaped_from=tuple(map(int, before)),
+            )
     except (RuntimeError, ValueError, TypeError):  # nested or symbolic: it has no shape
         return None
-
-
-def _described(name: str, tensor: torch.Tensor) -> Value:
-    node = tensor.grad_fn
-    before = getattr(node, "_saved_self_sym_sizes", ()) if "View" in type(node).__name__ else ()
-    return Value(
-        name=name,
-        shape=tuple(map(int, tensor.shape)),
-        dtype=dtype_name(tensor.dtype),
-        device=str(tensor.device),
-        requires_grad=tensor.requires_grad,
-        made_by=type(node).__name__ if node else None,
-        reshaped_from=tuple(map(int, before)),
-    )
 
 
 def values(named: Any) -> tuple[Value, ...]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 import traceback
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..core.hidden_hook import running_frames
 from ..core.own_code import is_own
 from ..core.session import SessionState, current_session
 from ..core.training_loops import Line, TrainingLoops
@@ -54,7 +54,7 @@ class CaughtErrors(SessionState):
         catcher = None if catch.by == "test" and handlers.is_expected_to_fail() else catch.by
         caught_at = catch.left[0].file, catch.left[0].line
         mark = _SeenMark(id(outermost), caught_at if catcher else None)
-        if any(frame is innermost for frame, _ in traceback.walk_stack(sys._getframe())):
+        if innermost in running_frames():
             self._latest_mark = {(id(error), self._progress.events): mark}
         else:
             innermost.f_trace = mark
@@ -73,7 +73,6 @@ class CaughtErrors(SessionState):
             handling,
             shown=shown,
             count=earlier.count + 1 if earlier else 1,
-            first_step=earlier.first_step if earlier else step,
             last_step=step,
             in_a_row=earlier.in_a_row + 1 if earlier and earlier.last_step == step else 1,
         )

@@ -51,7 +51,8 @@ def examine(stack: Stack, may_reload: bool) -> ErrorContext:
         for field, violation in limits.for_batch(batch):
             checked.add(field_name(field.path))
             # If an older batch broke this limit and did no harm, it is not this field's limit.
-            if _breaks(violation, field) and not any(_any_breaks(limits, b, field) for b in older):
+            before = ((v, f) for b in older for f, v in limits.for_batch(b) if f.path == field.path)
+            if _breaks(violation, field) and not any(_breaks(*each) for each in before):
                 site = frame_at(_site(violation, stack))
                 described = replace(violation.record(models), inferred=True, site=site)
                 match = FieldMatch(batch, field, violation)
@@ -64,10 +65,6 @@ def _breaks(violation: Violation, field: Field) -> bool:
     if violation.limit.kind == "position":
         return (violation.length or 0) > violation.limit.max_length
     return field.tensor is not None and bool(violation.limit.offending(field.tensor).any())
-
-
-def _any_breaks(limits: _ModelLimits, batch: BatchRecord, like: Field) -> bool:
-    return any(f.path == like.path and _breaks(v, f) for f, v in limits.for_batch(batch))
 
 
 class _ModelLimits:

@@ -26,11 +26,9 @@ def examine(message: str, stack: Stack, fetch: FetchState | None, may_reload: bo
     try:
         for fuller in _measure(message, stack, fetch, may_reload):
             context = fuller
-        if context.out_of_range and context.out_of_range.kind == "embedding":
+        if (found := context.out_of_range) and found.kind == "embedding":
             tokenizer = out_of_range.tokenizer_in(stack)
-            context = replace(
-                context, out_of_range=out_of_range.with_tokens(context.out_of_range, tokenizer)
-            )
+            context = replace(context, out_of_range=out_of_range.with_tokens(found, tokenizer))
     except Exception as error:
         if came_from_signal_handler(error):
             raise
@@ -65,13 +63,8 @@ def _measure_model(message: str, stack: Stack, may_reload: bool) -> Iterator[Err
         described = violation.record(models)
         yield replace(context, out_of_range=described)
         if traced := offending_samples.trace(violation, described, stack, may_reload):
-            batch_record = traced.batch or context.batch
-            yield replace(
-                context,
-                out_of_range=traced.out_of_range,
-                bad_samples=traced.bad_samples,
-                batch=batch_record,
-            )
+            context = replace(context, batch=traced.batch or context.batch)
+            yield replace(context, out_of_range=traced.out_of_range, bad_samples=traced.bad_samples)
     elif "a second time" in message and stack.own:
         yield replace(context, carried=loss_dataflow.carried_tensors(stack, models))
     elif "does not require grad" in message:

@@ -107,10 +107,7 @@ def _likeness(violation: Violation, operand: torch.Tensor, field: Field) -> int:
         return SAME_SIZE if whole_numbers and same_size else UNLIKE
     if (tensor := _comparable(field)) is None:
         return UNLIKE
-    ours, theirs = (
-        _flat(violation.limit.offenders(operand)),
-        _flat(violation.limit.offenders(tensor)),
-    )
+    ours, theirs = (_flat(violation.limit.offenders(each)) for each in (operand, tensor))
     if tensor.numel() == operand.numel() and torch.equal(theirs, ours):
         return EQUAL if torch.equal(_flat(tensor), _flat(operand)) else SAME_OFFENDERS
     if not torch.isin(ours, theirs).all():

@@ -7,12 +7,12 @@ import builtins
 import inspect
 import linecache
 import re
-import sys
 import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
+from ..core.hidden_hook import running_frames
 from ..core.own_code import is_own
 from ..core.probe_frames import is_ours
 from ..introspect import source
@@ -93,7 +93,7 @@ def may_be_caught(frame: FrameType) -> bool:
 
 def is_expected_to_fail() -> bool:
     """Whether pytest is describing the error of a test that is marked `xfail`."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+    for frame in running_frames():
         if frame.f_code.co_name == "from_item_and_call":
             return bool(frame.f_locals["item"].get_closest_marker("xfail"))
     return False
@@ -101,7 +101,7 @@ def is_expected_to_fail() -> bool:
 
 def _exiting_block(at: FrameLine) -> ast.AST | None:
     """The `with` whose `__exit__`, written by the user, has the error now and may suppress it."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+    for frame in running_frames():
         if frame.f_back is at.frame and frame.f_code.co_name == "__exit__" and is_own(frame):
             return source.nesting(at.file, at.frame.f_lineno)[-1]
     return None

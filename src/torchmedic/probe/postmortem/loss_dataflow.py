@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ast
+import functools
 import inspect
 import itertools
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -45,13 +46,11 @@ def _operations(node: ast.AST) -> set[str]:
 
 def _bindings(scope: ast.AST) -> Iterator[Binding]:
     for statement in source.statements(scope):
-        written = {
-            ast.unparse(node)
-            for part in source.expressions(statement)
-            for node in ast.walk(part)
-            if isinstance(getattr(node, "ctx", None), ast.Store)
-            and not _inside_comprehension(node, part)
-        }
+        nodes = list(source.nodes(statement))
+        loops = (node for node in nodes if isinstance(node, ast.comprehension))
+        local = {node for loop in loops for node in ast.walk(loop.target)}
+        stores = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store))
+        written = {ast.unparse(node) for node in stores if node not in local}
         call = statement.value if isinstance(statement, ast.Expr) else None
         if isinstance(call, ast.Call) and source.called(call) in ("append", "extend"):
             written = {ast.unparse(getattr(call.func, "value", call.func))}
@@ -59,11 +58,6 @@ def _bindings(scope: ast.AST) -> Iterator[Binding]:
         if isinstance(statement, ast.AugAssign):
             reads |= written
         yield Binding(statement, written, reads)
-
-
-def _inside_comprehension(node: ast.AST, part: ast.AST) -> bool:
-    loops = (each for each in ast.walk(part) if isinstance(each, ast.comprehension))
-    return any(node in ast.walk(loop.target) for loop in loops)
 
 
 def _inputs_of(names: set[str], bindings: list[Binding]) -> set[str]:
@@ -108,43 +102,29 @@ def carried_tensors(stack: Stack, models: Models) -> tuple[CarriedTensor, ...]:
 
 def _carried_in(frame: StackFrame) -> list[CarriedTensor]:
     flow = _Dataflow(frame)
-    found = [
-        CarriedTensor(
-            name=name,
-            how=reached.how,
-            frame=flow.place(reached.assignment),
-            other_backward=flow.place(reached.other_backward) if reached.other_backward else None,
-            is_sequence=isinstance(flow.value_of(name), (list, tuple)),
-        )
-        for name in sorted(flow.names)
-        if _has_graph(flow.value_of(name)) and (reached := _how_reached(name, flow))
-    ]
-    return sorted(found, key=lambda tensor: -tensor.frame.line)
+    found = (_carried(name, flow) for name in sorted(flow.names) if _has_graph(flow.value_of(name)))
+    return sorted(filter(None, found), key=lambda tensor: -tensor.frame.line)
 
 
-class _Reached(NamedTuple):
-    how: Literal["carried", "outside", "shared"]
-    assignment: ast.stmt
-    other_backward: ast.stmt | None = None
-
-
-def _how_reached(name: str, flow: _Dataflow) -> _Reached | None:
+def _carried(name: str, flow: _Dataflow) -> CarriedTensor | None:
+    is_sequence = isinstance(flow.value_of(name), (list, tuple))
+    carried = functools.partial(CarriedTensor, name=name, is_sequence=is_sequence)
     made = [binding for binding in flow.earlier if name in binding.targets]
-    if made:
-        after = flow.earlier[flow.earlier.index(made[-1]) + 1 :]
-        for other in (b for b in after if isinstance(b.statement, ast.Expr)):
-            backward = "backward" in _operations(other.statement)
-            attached = [b for b in flow.earlier if not _operations(b.statement) & _DETACHING]
-            if backward and name in _inputs_of(other.reads, attached):
-                return _Reached("shared", made[-1].statement, other.statement)
+    attached = [b for b in flow.earlier if not _operations(b.statement) & _DETACHING]
+    since = flow.earlier[flow.earlier.index(made[-1]) + 1 :] if made else []
+    for other, _, reads in since:
+        is_backward = isinstance(other, ast.Expr) and "backward" in _operations(other)
+        if is_backward and name in _inputs_of(reads, attached):
+            assigned = flow.place(made[-1].statement)
+            return carried(how="shared", frame=assigned, other_backward=flow.place(other))
     if not flow.loops:
         return None
     inside = list(_bindings(flow.loops[-1]))
     if not any(name in binding.targets for binding in inside):
-        is_counter = made and made[-1].statement is flow.loops[-1]
-        return _Reached("outside", made[-1].statement) if made and not is_counter else None
+        is_outside = made and made[-1].statement is not flow.loops[-1]  # not the loop's counter
+        return carried(how="outside", frame=flow.place(made[-1].statement)) if is_outside else None
     statement = _recurrent_assignment(name, inside)
-    return _Reached("carried", statement) if statement else None
+    return carried(how="carried", frame=flow.place(statement)) if statement else None
 
 
 def _recurrent_assignment(name: str, bindings: list[Binding]) -> ast.stmt | None:
@@ -189,7 +169,7 @@ def graph_cut(frame: StackFrame) -> GraphCut | None:
         if switch := _no_grad_block(frame.site, binding.statement):
             return switch
     if not torch.is_grad_enabled():
-        return _grad_disabling_call(frame.site)
+        return _grad_disabling_call(frame.site.file)
     statements = [frame.nesting[-1], *(binding.statement for binding in feeding)]
     calls = (call for statement in statements for call in source.calls(statement))
     return next(filter(None, (_cut_in(source.look_up(c.func, frame.names)) for c in calls)), None)
@@ -213,10 +193,10 @@ def _no_grad_block(site: Site, statement: ast.stmt) -> GraphCut | None:
     return None
 
 
-def _grad_disabling_call(site: Site) -> GraphCut | None:
-    for node in ast.walk(source.nesting(site.file, site.line)[0]):
+def _grad_disabling_call(file: str) -> GraphCut | None:
+    for node in ast.walk(source.tree(file)):
         if isinstance(node, ast.Expr) and source.called(node.value) == "set_grad_enabled":
-            return GraphCut(by="set_grad_enabled", frame=frame_at(Site(site.file, node.lineno, "")))
+            return GraphCut(by="set_grad_enabled", frame=frame_at(Site(file, node.lineno, "")))
     return None
 
 

@@ -42,9 +42,7 @@ def describe(error: BaseException, catch: Catch, by: Catcher) -> Handling:
     # The loop may call a function that trains, and fail in there before any step was seen.
     # After training, a loop with a backward pass may only be computing saliency.
     calls = _STEP_CALLS if known.latest_has_stepped else _TRAINING_CALLS
-    trainers = [
-        each for each in own if each is not at and _trains(each, each.nesting[:1], 0, calls)
-    ]
+    trainers = [e for e in own if e is not at and _trains(e, e.nesting[:1], 0, calls)]
     left_training = [
         (each, loop)
         for each, loop in left_loops
@@ -78,9 +76,8 @@ def describe(error: BaseException, catch: Catch, by: Catcher) -> Handling:
         trial=_spans_any(known.finished, at.file, body) or library_ran_trial,
         has_optimizer=known.has_optimizer,
     )
-    return next(
-        (_with_round(handling, *each) for each in left_training if each[0] in own), handling
-    )
+    in_own_loops = (_with_round(handling, *each) for each in left_training if each[0] in own)
+    return next(in_own_loops, handling)
 
 
 def silences_training(frame: FrameType) -> bool:

@@ -12,7 +12,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from ..core import crash_stacks, hidden_hook
-from ..core.own_code import Site, is_own, is_own_file
+from ..core.own_code import Site, frame_at, is_own, is_own_file
 from ..core.probe_frames import HOME, is_ours
 from ..core.session import current_session
 from ..introspect import source
@@ -51,17 +51,15 @@ class StackFrame:
 
     def named(self) -> dict[str, Any]:
         """What the failing statement refers to, under the names that it uses."""
-        names = self.names
-        nodes = (
-            n for part in source.expressions(self.nesting[-1]) for n in source.references(part)
-        )
+        names, parts = self.names, source.expressions(self.nesting[-1])
+        nodes = (node for part in parts for node in source.references(part))
         found = {ast.unparse(node): source.look_up(node, names) for node in nodes}
         return {name: thing for name, thing in found.items() if thing is not source.MISSING}
 
     def record(self, with_values: bool) -> Frame:
         linecache.lazycache(self.site.file, self.frame.f_globals)
         named = self.named().items() if with_values else ()
-        return replace(_frame(self.site, self.own), span=self._span(), values=values(named))
+        return replace(frame_at(self.site), own=self.own, span=self._span(), values=values(named))
 
     def _span(self) -> tuple[int, int] | None:
         positions: Any = getattr(self.code, "co_positions", tuple)()  # from Python 3.11
@@ -79,11 +77,6 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
     if MAY_DROP_WHILE_TRACED or not hidden_hook.is_any_set():
         drop_snapshot(frame)
     return copy
-
-
-def _frame(site: Site, own: bool) -> Frame:
-    code = linecache.getline(site.file, site.line).strip()
-    return Frame(file=site.file, line=site.line, function=site.function, code=code, own=own)
 
 
 class Stack:
@@ -124,7 +117,7 @@ def dumped_frames(dump: str) -> tuple[Frame, ...]:
     # A forked worker's stack starts with its parent's frames.
     starts = [n for n, site in enumerate(sites) if site.function in ("_worker_loop", "in_child")]
     theirs = [site for site in sites[max(starts, default=0) :] if not site.file.startswith(HOME)]
-    return tuple(_frame(site, is_own_file(site.file)) for site in theirs)
+    return tuple(replace(frame_at(site), own=is_own_file(site.file)) for site in theirs)
 
 
 def crash_frames(pid: int) -> tuple[Frame, ...]:

@@ -54,7 +54,8 @@ def _refuse(starter: str) -> NoReturn:
     os._exit(_REFUSED)
 
 
-def install() -> None:
+def install(after_import: Callable[[str, Call], Any]) -> None:
+    """`after_import` makes a finder that patches a module once it has run."""
     plan = json.loads(os.environ[PLAN])
     if plan["guarded"] and _has_escaped():
         _refuse("another program")
@@ -74,7 +75,7 @@ def install() -> None:
         patches["safetensors"] = lambda module: replace_all(
             module, serialize_file=write, safe_open=read
         )
-    sys.meta_path.insert(0, _AfterImport(patches))
+    sys.meta_path[:0] = [after_import(name, patch) for name, patch in patches.items()]
 
 
 def _never_push(module: Any) -> None:
@@ -103,31 +104,3 @@ def _rename_or_copy(original: Call, src: Any, dst: Any, **options: Any) -> None:
         if error.errno != errno.EXDEV or options:
             raise
         move_by_copying(os.fsdecode(src), os.fsdecode(dst))
-
-
-class _AfterImport:
-    """Patches a module once it has run, before anything can take names from it."""
-
-    def __init__(self, patches: dict[str, Callable[[Any], None]]) -> None:
-        self._patches = patches
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        patch = self._patches.pop(name, None)  # so the search below passes this finder by
-        if patch is None:
-            return None
-        try:
-            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
-            spec = next(filter(None, (one.find_spec(name, path, target) for one in finders)), None)
-        finally:
-            self._patches[name] = patch
-        loader: Any = spec and spec.loader
-        if hasattr(loader, "exec_module") and hasattr(loader, "__dict__"):
-            original = loader.exec_module
-
-            def exec_module(module: Any) -> None:
-                original(module)
-                if module.__name__ == name:
-                    patch(module)
-
-            loader.exec_module = exec_module
-        return spec

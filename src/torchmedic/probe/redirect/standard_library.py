@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import importlib
 import io
 import os
 import stat
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .replacement import Call, at, is_path, plainly, replace, replace_all
@@ -94,18 +95,12 @@ def move_by_copying(source: str, target: str) -> None:
         os.unlink(source)
 
 
-class _Listing:
+class _Listing(Iterator["_Entry"], contextlib.AbstractContextManager["_Listing"]):
     def __init__(self, entries: Iterable[_Entry]) -> None:
         self._entries = iter(entries)
 
-    def __iter__(self) -> _Listing:
-        return self
-
     def __next__(self) -> _Entry:
         return next(self._entries)
-
-    def __enter__(self) -> _Listing:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

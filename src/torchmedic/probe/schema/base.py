@@ -37,6 +37,17 @@ class Origin(Record):
         return self.ranks[0] if len(self.ranks) == 1 else None
 
 
+class ProcessFile(Record):
+    """The content of a file that one process writes."""
+
+    rank: int | None = None
+
+    def __post_init__(self) -> None:
+        """Called only where a file is decoded."""
+        if (self.rank or 0) >= RANK_LIMIT:
+            raise ValueError("not a rank")
+
+
 def as_ranks(rank: int | None) -> tuple[int, ...]:
     return () if rank is None else (rank,)
 

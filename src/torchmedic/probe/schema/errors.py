@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
-from .base import RANK_LIMIT, Fact, Frame, Origin, deepest_own
+from .base import Fact, Frame, Origin, ProcessFile, deepest_own
 from .error_context import Batch, ErrorContext
 from .record import Record
 
@@ -78,9 +78,7 @@ class Handling(Record):
     at: Frame | None = None  # the `except` or `with` line, if it is the user's
     shown: Shown = "traceback"  # when it was noticed
     exits: bool = False  # the handler ends the process
-    intended: bool = (
-        False  # a test's expectation, a way to stop early or a search for the batch size
-    )
+    intended: bool = False  # a test's expectation, an early stop or a search for the batch size
     left_loop: bool = False
     left_training: bool = False  # that loop takes optimizer steps
     before_step: bool = False  # code that trains was skipped
@@ -95,24 +93,17 @@ class Handling(Record):
     rounds: int = 0
     count: int = 1  # a lower bound where nothing was shown
     in_a_row: int = 1  # the latest ones, with no step between them
-    first_step: int = 0
     last_step: int = 0
 
 
-class RecordedError(Record):
+class RecordedError(ProcessFile):
     """The content of a process's error.json, or of an error-N.json if it caught the error."""
 
     time: float
     raised: Raised
-    rank: int | None = None
     step: int | None = None
     events: int = 0  # the process's progress at that time
     handling: Handling | None = None
-
-    def __post_init__(self) -> None:
-        """Called only where a file is decoded."""
-        if (self.rank or 0) >= RANK_LIMIT:
-            raise ValueError("not a rank")
 
 
 class Swallowed(Fact):

@@ -6,7 +6,7 @@ import itertools
 from dataclasses import field
 from typing import Literal
 
-from .base import RANK_LIMIT, Fact, Frame, Value
+from .base import Fact, Frame, ProcessFile, Value
 from .error_context import Batch, SampleId
 from .record import Record
 
@@ -89,9 +89,7 @@ class Capsule(Fact):
     batches: int
     passes: int = 1
     opening: int = 0  # which of the process's epochs was the first to be trained on
-    can_start_with_batch: bool = (
-        False  # a replay can begin with its batches: their loaders were trained on
-    )
+    can_start_with_batch: bool = False  # the loaders of its batches were trained on
     weights: str | None = None  # their file
     no_weights: str = ""  # why there are none
     seconds: float = 0.0  # from `import torch` to the failure
@@ -171,23 +169,16 @@ class ReplayTrace(Fact):
     of_error: bool = False  # the failure that was replayed is an exception, not an alert
     fed: BatchSource | None = None
     weights_loaded: int = 0
-    weights_unplaced: int = 0
     nan_origin: NanOrigin | None = None
     rewrite: InPlaceWrite | None = None
     repro: Repro | None = None
 
 
-class FaultFile(Record):
+class FaultFile(ProcessFile):
     """The file in which a process keeps one alert, capsule or trace."""
 
-    rank: int | None = None
     step: int | None = None
     model: int | None = None
     alert: NonFinite | None = None
     capsule: Capsule | None = None
     trace: ReplayTrace | None = None
-
-    def __post_init__(self) -> None:
-        """Called only where a file is decoded."""
-        if (self.rank or 0) >= RANK_LIMIT:
-            raise ValueError("not a rank")

@@ -24,7 +24,7 @@ class BadSampleGroup(Record):
     """One way in which samples of one dataset are bad."""
 
     kind: BadSampleKind
-    context: ErrorContext  # as if the job had failed on them; `guilty` lists them
+    context: ErrorContext  # as if the job had failed on them; `bad_samples` lists them
     samples: int = 0  # how many there are
     batches: int = 0  # bad ones; for a limit, only those in which no sample was to blame
     site: Frame | None = None  # the line that would meet them

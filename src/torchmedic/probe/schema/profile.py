@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import field
 
-from .base import RANK_LIMIT, Fact, Frame
+from .base import Fact, Frame, ProcessFile
 from .record import Record
 
 STAGE, PROFILE, TRACE = "stage", "profile", "trace.gz"  # the endings of the probe's files
@@ -77,16 +77,10 @@ class Allocations(Record):
     allocator_peak_bytes: int | None = None
 
 
-class Profile(Record):
-    rank: int | None = None
+class Profile(ProcessFile):
     wanted: int = 0  # steps
     taken: int = 0  # in all, with the warm-up
     recorded: int = 0  # of which there is a trace and a timeline
     slowed: bool = False  # the job ended early, so the times are those under the profiler
     timing: Timing | None = None
     memory: list[Allocations] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        """Called only where a file is decoded."""
-        if (self.rank or 0) >= RANK_LIMIT:
-            raise ValueError("not a rank")

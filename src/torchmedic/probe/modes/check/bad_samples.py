@@ -44,10 +44,9 @@ class BadSampleGroups:
         is_unready = not loader.delivered and not loader.fetched_at and results.all_fail
         guard = frame_at(guards.on_errors(loader.fetched_at))
         for samples in results.load_errors.values():
+            failure = samples.failure
             first = None if samples.first is None else self._underlying(samples.first)[1]
-            context = ErrorContext(
-                loading=samples.failure and replace(samples.failure, sample=first)
-            )
+            context = ErrorContext(loading=failure and replace(failure, sample=first))
             group = BadSampleGroup(kind="load", context=context, error=samples.error)
             yield from self._by_dataset(replace(group, guard=guard, assumed=is_unready), samples)
         for samples in (results.fatal, results.stuck):
@@ -152,14 +151,10 @@ class BadSampleGroups:
         for number, (example, indices) in enumerate(parts.values() or [(0, set())]):
             about = example if indices and not self._state.iterable else None
             batch = Batch(loader=datasets.loader_record(self._state, about), number=0)
-            yield replace(
-                group,
-                context=replace(
-                    group.context, batch=batch, bad_samples=tuple(sorted(indices, key=_by_size))
-                ),
-                samples=len(indices) + samples.unnamed * (not number),
-                batches=samples.batches,
-            )
+            ids = tuple(sorted(indices, key=_by_size))
+            context = replace(group.context, batch=batch, bad_samples=ids)
+            count = len(indices) + samples.unnamed * (not number)
+            yield replace(group, context=context, samples=count, batches=samples.batches)
 
 
 def _by_size(thing: Any) -> tuple[Any, ...]:

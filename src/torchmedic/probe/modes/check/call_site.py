@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ...core.hidden_hook import running_frames
 from ...core.probe_frames import is_ours
 from ...introspect.tensors import value
 from ...postmortem.models import Models
@@ -43,12 +44,10 @@ class CallSite:
     """The running call's stack and models. It is costly, so it is made once for each limit."""
 
     def __init__(self) -> None:
-        frame: FrameType | None = sys._getframe(1)
         entry = None
-        while frame:
+        for frame in running_frames():
             if not is_ours(frame.f_code):
                 entry = TracebackType(entry, frame, frame.f_lasti, frame.f_lineno or 0)
-            frame = frame.f_back
         self.stack = Stack(Exception().with_traceback(entry))
         self.models = Models(self.stack)
 

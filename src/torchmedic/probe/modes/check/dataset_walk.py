@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -23,9 +24,7 @@ REPORT_SECONDS = 0.25
 BATCH, ROW = 0, 1  # in a reader's cursor
 NO_ROW = -1  # several samples are being loaded at once, or collated
 
-Report = Callable[
-    [int, int, list[Update]], None
-]  # the next batch, the samples read, what was found
+Report = Callable[[int, int, list[Update]], None]  # the next batch, the samples read, the findings
 
 
 @dataclass
@@ -75,7 +74,7 @@ class DatasetWalk:
                 names, samples = self._loaded(number, given, cursor, one_by_one)
                 cursor[ROW] = NO_ROW
                 if samples:
-                    self.tester.test_samples(names, samples, _reloader(self._load, names))
+                    self.tester.test_samples(names, samples, functools.partial(self._reload, names))
             yield number + self.readers, new
 
     def _loaded(
@@ -106,6 +105,9 @@ class DatasetWalk:
             return several([index])[0]
         return self.dataset[index]
 
+    def _reload(self, names: list[Any], row: int) -> Any:
+        return self._load(names[row])
+
     def _attempt(self, index: Any, quiet: bool = False) -> list[Any]:
         """Returns the sample in a list, or an empty list if it fails to load."""
         try:
@@ -132,10 +134,9 @@ class DatasetWalk:
     def _stream(self, cursor: Any) -> Iterator[tuple[int, int]]:
         """Reads through torch's fetcher, which the probe follows for webdataset's keys."""
         size, first = self.size or 1, 0
+        given = self.dataset, self.batched, lambda samples: samples, self.drop_last
         try:
-            fetcher = fetch._IterableDatasetFetcher(
-                self.dataset, self.batched, _same, self.drop_last
-            )
+            fetcher = fetch._IterableDatasetFetcher(*given)
         except Exception as error:
             self.tester.failed(None, error, again=None)
             return self.tester.note(ScanResults.set_broke_off)
@@ -182,11 +183,3 @@ class DatasetWalk:
 
     def _stream_name(self, number: int) -> int | str:
         return number if self.readers == 1 else f"worker {self.reader} #{number}"
-
-
-def _same(samples: Any) -> Any:
-    return samples
-
-
-def _reloader(load: Callable[[Any], Any], names: list[Any]) -> Callable[[int], Any]:
-    return lambda row: load(names[row])

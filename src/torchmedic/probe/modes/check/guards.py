@@ -15,7 +15,7 @@ from ...introspect import source
 _INEQUALITIES = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 _BATCH_SIZE = r"(?i:batch_?size)|\bbs\b|\bbsz\b"
 _SIZE_CALLS = r"\blen\(|\.size\(|\.shape\b"
-_ONLY_REPORTS = r"^(?:print|warn|warning|info|debug|error|log|write)$"
+_ONLY_REPORTS = {"print", "warn", "warning", "info", "debug", "error", "log", "write"}
 
 
 def on_values(reads: Iterable[Site]) -> Site | None:
@@ -26,10 +26,8 @@ def on_values(reads: Iterable[Site]) -> Site | None:
 def on_length(reads: Iterable[Site]) -> Site | None:
     """A condition on a sequence's length. `reads` are the lines that asked for a size."""
     for site, test in _tests(reads, _SIZE_CALLS):
-        ordered = any(
-            isinstance(op, _INEQUALITIES) for each in _comparisons(test) for op in each.ops
-        )
-        if ordered and not _is_about_one(test):
+        operators = (op for each in _comparisons(test) for op in each.ops)
+        if any(isinstance(op, _INEQUALITIES) for op in operators) and not _is_about_one(test):
             return site
     return None
 
@@ -41,16 +39,15 @@ def on_rows(reads: Iterable[Site]) -> Site | None:
 
 def on_errors(fetch: Site | None) -> Site | None:
     """A `try` round the line that fetches a batch, in a loop that goes on after an error."""
-    around = source.nesting(fetch.file, fetch.line) if fetch else []
+    if fetch is None:
+        return None
+    around = source.nesting(fetch.file, fetch.line)
     loops = [n for n, node in enumerate(around) if isinstance(node, source.LOOPS)]
-    for node in around[loops[-1] :] if fetch and loops else ():
+    for node in around[loops[-1] :] if loops else ():
         for handler in node.handlers if isinstance(node, ast.Try) else ():
             caught = ast.unparse(handler.type) if handler.type else ""
-            if (
-                fetch
-                and caught not in ("StopIteration", "KeyboardInterrupt")
-                and _does_more_than_report(handler)
-            ):
+            raises = isinstance(handler.body[-1], ast.Raise)
+            if not raises and caught not in ("StopIteration", "KeyboardInterrupt"):
                 return fetch._replace(line=handler.lineno)
     return None
 
@@ -77,13 +74,9 @@ def _conditions(statement: ast.AST) -> Iterator[tuple[int, ast.expr]]:
     yield from ((n.lineno, n.test) for n in source.nodes(statement) if isinstance(n, ast.IfExp))
 
 
-def _does_more_than_report(branch: ast.If | ast.While | ast.ExceptHandler) -> bool:
-    if isinstance(branch.body[-1], ast.Raise):
-        return False
-    return not all(
-        isinstance(each, ast.Expr) and re.match(_ONLY_REPORTS, source.called(each.value))
-        for each in branch.body
-    ) or isinstance(branch, ast.ExceptHandler)
+def _does_more_than_report(branch: ast.If | ast.While) -> bool:
+    calls = (source.called(s.value) if isinstance(s, ast.Expr) else "" for s in branch.body)
+    return not (isinstance(branch.body[-1], ast.Raise) or _ONLY_REPORTS.issuperset(calls))
 
 
 def _names(node: ast.AST) -> set[str]:

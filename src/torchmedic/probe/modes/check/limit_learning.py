@@ -63,7 +63,7 @@ class LimitLearner:
         name, first = call.name, call.given(0, "input")
         if name in ("embedding", "embedding_bag"):
             self._embedding(first, call.given(1, "weight"))
-        elif name == "__getitem__" and not _is_exact(first):
+        elif name == "__getitem__" and not ((tag := tag_of(first)) and tag.exact):
             self._indexing(first, call.args[1])
         elif name == "gather":
             self._index(call.given(2, "index"), first.shape[call.given(1, "dim")], 0)
@@ -238,11 +238,6 @@ def _may_vary_with_batch(limit: Limit, tag: Tag) -> bool:
     """Whether a size that no layer sets may be the batch's own, and not the model's."""
     sizes = {size for each in tag.batch.fields.values() for size in each.shape}
     return limit.kind == "position" or (limit.kind in ("label", "index") and limit.size in sizes)
-
-
-def _is_exact(tensor: Any) -> bool:
-    tag = tag_of(tensor)
-    return bool(tag and tag.exact)
 
 
 def _counts_tokens(tag: Tag) -> bool:

@@ -46,9 +46,8 @@ class SampleOrder:
         indices, length, stride, size = self.indices, len(self.indices), self.stride, self.size or 1
         start = number * size
         new = min(size, length - start)
-        places = range(
-            start * stride, (start + (size if self.fills_last_batch else new)) * stride, stride
-        )
+        end = start + (size if self.fills_last_batch else new)
+        places = range(start * stride, end * stride, stride)
         if type(indices) is range and (indices.start, indices.step) == (0, 1):
             chosen = [place % length for place in places]
         else:

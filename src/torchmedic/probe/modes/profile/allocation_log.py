@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...core.own_code import Site, frame_at
@@ -15,9 +16,7 @@ _PRECEDENCE = (OTHER, INPUTS, ACTIVATIONS, GRADIENTS, OPTIMIZER, PARAMETERS)
 
 
 def source_line(site: Site) -> profile.SourceLine:
-    frame = frame_at(site)
-    assert frame
-    return profile.source_line_of(frame)
+    return profile.source_line_of(frame_at(site))
 
 
 class Purpose(NamedTuple):
@@ -32,21 +31,18 @@ class Purpose(NamedTuple):
         return profile.BlockLabel(category=category, name=name, module=module, site=site)
 
 
-EARLIER = Purpose(OTHER, "tensors made before these steps")
+UNKNOWN, EARLIER = Purpose(), Purpose(OTHER, "tensors made before these steps")
 
 
+@dataclass(slots=True, eq=False)
 class Block:
-    __slots__ = ("address", "allocated_at", "context", "freed_at", "is_ours", "purpose", "size")
-
-    def __init__(
-        self, address: int, size: int, allocated_at: int | None, context: Any = None
-    ) -> None:
-        self.address, self.size = address, size
-        self.allocated_at = allocated_at  # None if it is older than the recording
-        self.freed_at: int | None = None
-        self.context = context  # the `EventContext` of its allocation
-        self.purpose = Purpose()
-        self.is_ours = False  # the probe allocated it
+    address: int
+    size: int
+    allocated_at: int | None  # None if it is older than the recording
+    context: Any = None  # the `EventContext` of its allocation
+    freed_at: int | None = None
+    purpose: Purpose = UNKNOWN
+    is_ours: bool = False  # the probe allocated it
 
     def note_use(self, purpose: Purpose) -> None:
         mine = self.purpose
@@ -69,10 +65,11 @@ class AllocationLog:
         self._addresses: list[int] = []  # of the live blocks, sorted
         self._history: dict[int, list[Block]] = {}
 
-    def add_older(self, address: int, size: int, purpose: Purpose) -> None:
-        """Add a block that was there from the start. A made-up address is negative."""
-        if address not in self._history and size > 0:
-            self._open(Block(address, size, None)).purpose = purpose
+    def add_older(self, address: int, size: int, purpose: Purpose) -> bool:
+        """Add a block from before the start, unless it is known. A made-up address is negative."""
+        if is_new := address not in self._history and size > 0:
+            self._open(Block(address, size, None, purpose=purpose))
+        return is_new
 
     def allocate(self, time: int, address: int, size: int, context: Any) -> None:
         """The profiler misses a free on another thread. It shows when the space is used again."""
@@ -91,9 +88,6 @@ class AllocationLog:
             del self._addresses[bisect.bisect_left(self._addresses, address)]
             self._changes.append((time, block, False))
         return block is not None
-
-    def has_seen(self, address: int) -> bool:
-        return address in self._history
 
     def at(self, time: int, address: int) -> Block | None:
         blocks = self._history.get(address, [])

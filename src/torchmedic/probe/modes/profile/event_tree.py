@@ -13,6 +13,7 @@ from .phase_clock import BACKWARD, DATA, OPTIMIZER
 
 NODE = "autograd::engine::evaluate_function: "
 _IN_PYTHON = (raw._ExtraFields_PyCall, raw._ExtraFields_PyCCall)
+PythonCallHook = Callable[[Any, "EventContext"], "EventContext"]
 _MARKS = (("Optimizer.", OPTIMIZER), ("enumerate(DataLoader)", DATA))
 
 
@@ -49,11 +50,7 @@ class Allocation(NamedTuple):
 
 
 class EventTree:
-    def __init__(
-        self,
-        results: Any,
-        on_python_call: Callable[[Any, EventContext], EventContext] | None = None,
-    ):
+    def __init__(self, results: Any, on_python_call: PythonCallHook | None = None) -> None:
         self.allocations: list[Allocation] = []
         self.operators: list[Operator] = []
         self.nodes: list[Operator] = []
@@ -72,7 +69,7 @@ class EventTree:
         """The forward operator behind a node."""
         return self._makers.get(operator.sequence) if operator else None
 
-    def _walk(self, on_python_call: Callable[[Any, EventContext], EventContext] | None) -> None:
+    def _walk(self, on_python_call: PythonCallHook | None) -> None:
         devices: dict[object, str] = {}
         waiting = [(event, EventContext()) for event in reversed(self._roots)]
         while waiting:

@@ -54,13 +54,7 @@ class PhaseClock:
 
     def follow(self, owner: object, name: str, phase: str) -> None:
         """Count the time in this function as this phase."""
-
-        def enter(*_: object) -> None:
-            self.enter(phase)
-
-        def leave(*_: object) -> None:
-            self.leave(phase)
-
+        enter, leave = lambda *_: self.enter(phase), lambda *_: self.leave(phase)
         if hasattr(owner, name):
             self._watcher.wrap(owner, name, before=enter, after=leave, failed=leave)
 
@@ -96,7 +90,7 @@ class PhaseClock:
 
     def _leave_closure_out(self, _: object, call: events.StepCall) -> None:
         """Lightning runs all of a training step in the optimizer's closure."""
-        if call.closure:
+        if call.closure is not None:
             call.closure = self._outside(call.closure)
 
     def _outside(self, closure: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,13 +13,14 @@ import torch
 from torch import nn
 
 from ...core import optimizers
+from ...core.batch_fields import fields_of
 from ...core.recent_batches import RecentBatches
 from ...core.watcher import Watcher
 from ...introspect.heap import instances
 from .allocation_log import EARLIER, INPUTS, OTHER, AllocationLogs, Purpose
 from .line_tracer import LineTracer
 from .phase_clock import FORWARD, PhaseClock
-from .tensor_index import TensorIndex, allocated, storages, storages_in
+from .tensor_index import TensorIndex, allocated, storages
 
 # No further step is begun past these: the trace would be too large to open, or too slow to make.
 MAX_INTERVALS, MAX_EVENTS = 300_000, 10_000_000
@@ -86,7 +87,8 @@ class Recording:
         self._note_storages(self._index.gradients())
 
     def batch_loaded(self, batch: object) -> None:
-        self._note_storages((storage, Purpose(INPUTS)) for storage in storages_in(batch))
+        found = (storage for _, item in fields_of(batch) for storage in storages(item))
+        self._note_storages((storage, Purpose(INPUTS)) for storage in found)
 
     def stop(self) -> None:
         self.on = False
@@ -119,9 +121,7 @@ class Recording:
 
     def _note_storages(self, found: Iterable[tuple[torch.UntypedStorage, Purpose]]) -> None:
         now = time.perf_counter_ns()
-        self.seen += [
-            SeenStorage(now, str(s.device), s.data_ptr(), purpose) for s, purpose in found
-        ]
+        self.seen += [SeenStorage(now, str(s.device), s.data_ptr(), use) for s, use in found]
 
     def _count_older(self, modules: list[Any], tensors: list[Any]) -> None:
         """The profiler says nothing of blocks that are older than it, on the CPU not even frees."""
@@ -133,9 +133,8 @@ class Recording:
         freed = self.watcher.guard(self._freed)
         for storage, purpose in (*named, *unnamed):
             device, address = str(storage.device), storage.data_ptr()
-            if not self.logs[device].has_seen(address):
-                size = sizes.get((device, address), storage.nbytes())
-                self.logs[device].add_older(address, size, purpose)
+            size = sizes.get((device, address), storage.nbytes())
+            if self.logs[device].add_older(address, size, purpose):
                 reference = weakref.ref(storage, freed)
                 self._older[id(reference)] = reference, device, address
         for (device, address), size in sizes.items():

@@ -169,8 +169,7 @@ class ProfileSchedule:
         is_timed = len(self._timed) >= min(self._wanted, MIN_TIMED)
         steps = self._timed if is_timed else self._recorded
         recording = self._recording if self._recording and self._recording.watcher.enabled else None
-        found: Attribution | None = None
-        memory = None
+        found = memory = None
         if recording and recording.results is not None:
             guard = recording.watcher.guard
             if found := guard(Attribution)(recording):

@@ -34,10 +34,6 @@ def storages(tensor: Any) -> list[torch.UntypedStorage]:
     return []
 
 
-def storages_in(data: Any) -> list[torch.UntypedStorage]:
-    return [storage for _, item in fields_of(data) for storage in storages(item)]
-
-
 def allocated(found: list[torch.UntypedStorage]) -> list[torch.UntypedStorage]:
     """Leave out the storages that only borrow a NumPy array's memory or a mapped file's."""
     mapped: list[tuple[int, ...]] = []
@@ -66,9 +62,7 @@ class TensorIndex:
             for name, weight in module._parameters.items():
                 self._add(weight, name, path)
             held = ((name, each) for name, each in module._buffers.items() if each is not None)
-            self._buffers += [
-                (weakref.ref(each), Purpose(OTHER, name, path)) for name, each in held
-            ]
+            self._buffers += [(weakref.ref(t), Purpose(OTHER, name, path)) for name, t in held]
         for optimizer in optimizers:
             for group in vars(optimizer).get("param_groups", ()):
                 for weight in group["params"]:

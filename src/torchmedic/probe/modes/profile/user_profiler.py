@@ -23,10 +23,9 @@ from .allocation_log import (
     OTHER,
     AllocationLog,
     AllocationLogs,
-    Block,
     Purpose,
 )
-from .event_tree import EventContext, EventTree, Operator
+from .event_tree import EventContext, EventTree
 from .phase_clock import BACKWARD, DATA
 from .tensor_index import TensorIndex
 
@@ -42,9 +41,8 @@ def allocations(profiler: object, device: object = None) -> Allocations:
     results = _results(profiler)
     modules, optimizers = instances(nn.Module, torch.optim.Optimizer)
     index = TensorIndex(modules, optimizers, [])
-    tree = EventTree(
-        results, functools.partial(_in_python, index.paths, functools.cache(_own_file))
-    )
+    in_python = functools.partial(_in_python, index.paths, functools.cache(_own_file))
+    tree = EventTree(results, in_python)
     logs = AllocationLogs()
     for time, name, address, size, total, within in tree.allocations:
         log = logs[name]
@@ -70,9 +68,8 @@ def allocations(profiler: object, device: object = None) -> Allocations:
 
 def _results(profiler: object) -> Any:
     if not isinstance(profiler, (torch.profiler.profile, torch.autograd.profiler.profile)):
-        raise UnusableProfiler(
-            f"it needs a torch.profiler.profile, and got a {type(profiler).__name__}"
-        )
+        kind = type(profiler).__name__
+        raise UnusableProfiler(f"it needs a torch.profiler.profile, and got a {kind}")
     if not profiler.profile_memory:
         raise UnusableProfiler("the profiler recorded no memory: make it with profile_memory=True")
     results = getattr(getattr(profiler, "profiler", profiler), "kineto_results", None)
@@ -164,12 +161,8 @@ def _label_by_address(log: AllocationLog, index: TensorIndex) -> None:
 def _label_inputs(log: AllocationLog, tree: EventTree) -> None:
     """An input is what the forward pass reads and did not make. It needs `record_shapes`."""
     for operator in tree.operators:
-        if operator.trained:
-            for block in _read_by(operator, log):
-                if block.purpose.category == OTHER and block.allocated_at is not None:
-                    block.note_use(Purpose(INPUTS))
-
-
-def _read_by(operator: Operator, log: AllocationLog) -> list[Block]:
-    given = (getattr(each, "storage_data_ptr", None) for each in operator.event.extra_fields.inputs)
-    return [block for at in given if at and (block := log.at(operator.start, at))]
+        for given in operator.event.extra_fields.inputs if operator.trained else ():
+            address = getattr(given, "storage_data_ptr", None)
+            block = log.at(operator.start, address) if address else None
+            if block and block.purpose.category == OTHER and block.allocated_at is not None:
+                block.note_use(Purpose(INPUTS))

@@ -139,10 +139,8 @@ class ReplayController:
         self._tried_weights = True
         names = (f"weights-rank-{self._progress.rank() or 0}.pt", "weights.pt")
         saved = next(filter(None, map(self._load, names)), None) if self.plan.weights else None
-        if saved is None:
-            return []
-        earlier, unplaced = weights.load(saved)
-        self._trace = replace(self._trace, weights_loaded=len(earlier), weights_unplaced=unplaced)
+        earlier = [] if saved is None else weights.load(saved)[0]
+        self._trace = replace(self._trace, weights_loaded=len(earlier))
         return earlier
 
     def _restore_rng_of_pass(self) -> None:

@@ -7,13 +7,13 @@ import io
 import math
 import os
 import runpy
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ...core.quiet_warnings import no_warnings
 from ...core.session import current_session
 from ...introspect.tensors import on_host, size_of
 from ...schema.numerics import Repro
@@ -66,7 +66,7 @@ def write(case: ReproCase | None) -> Repro | None:
     operands, gradient = tree_map(on_host, (case.operands, case.gradient))
     case = _shrunk(case._replace(operands=operands, gradient=gradient))
     script, data = os.path.join(folder, SCRIPT), os.path.join(folder, DATA)
-    try:
+    with contextlib.suppress(OSError, TypeError):
         text, tensors = _source(case)
         if sum(map(size_of, tensors.values())) > MAX_BYTES:
             return None
@@ -75,8 +75,6 @@ def write(case: ReproCase | None) -> Repro | None:
             file.write(text)
         if _fails_in_same_way(lambda: runpy.run_path(script), case):
             return Repro(folder=name, shapes=tuple(tuple(each.shape) for each in tensors.values()))
-    except (OSError, TypeError):
-        pass
     for path in (script, data):
         with contextlib.suppress(OSError):
             os.unlink(path)
@@ -92,10 +90,9 @@ def _source(case: ReproCase) -> tuple[str, dict[str, torch.Tensor]]:
         if isinstance(thing, torch.Tensor):
             name = {"self": "x", "input": "x"}.get(name, name)
             tensors[name] = thing.clone()
-            tracked = thing.is_floating_point() and case.ending not in ("raises", "forward")
-            tracked = tracked and not name.startswith("running_")
             lines.append(f'{name} = data["{name}"]')
-            if tracked:
+            has_backward = case.ending not in ("raises", "forward")
+            if has_backward and thing.is_floating_point() and not name.startswith("running_"):
                 leaves.append(name)
                 lines[-1] += ".requires_grad_()"
             return name
@@ -136,13 +133,7 @@ def _literal(thing: Any) -> str:
 def _fails_in_same_way(run: Callable[[], object], case: ReproCase) -> bool:
     quiet = contextlib.redirect_stdout(io.StringIO())
     try:
-        with (
-            quiet,
-            warnings.catch_warnings(),
-            torch.enable_grad(),
-            torch.autocast("cpu", enabled=False),
-        ):
-            warnings.simplefilter("ignore")
+        with quiet, no_warnings(), torch.enable_grad(), torch.autocast("cpu", enabled=False):
             run()
     except Exception as error:
         return case.message in str(error)

@@ -74,9 +74,8 @@ class Tape:
         key = storage_of(tensor)
         if key not in self._made:
             self._made[key] = StorageWeakRef(tensor.untyped_storage())
-        return StorageView(
-            key, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), tensor.dtype
-        )
+        offset, shape = int(tensor.storage_offset()), tuple(tensor.shape)
+        return StorageView(key, offset, shape, tensor.stride(), tensor.dtype)
 
     def slots(self, arguments: Any, written: Iterable[torch.Tensor] = ()) -> Any:
         """Return the arguments with slots for tensors. Call it before the operation runs."""

@@ -24,6 +24,7 @@ from .tape import Tape, is_dense, storage_of
 
 FINITE, INFINITE, NAN = range(3)
 MAX_KEPT_OPERANDS = 200
+_UNTRACED_NAMESPACES = ("c10d", "profiler", "prim")
 # Their results hold whatever was in the memory before.
 _UNINITIALISED = ("empty", "new_empty", "resize_", "record_stream")
 # They overwrite their first operand without reading it.
@@ -95,9 +96,7 @@ class NanTracer(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         plain = not isinstance(func, HigherOrderOperator)
-        if plain and (
-            not hasattr(func, "_schema") or func.namespace in ("c10d", "profiler", "prim")
-        ):
+        if plain and (not hasattr(func, "_schema") or func.namespace in _UNTRACED_NAMESPACES):
             return func(*args, **kwargs)
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
             return func(*args, **kwargs)  # torch is only making a graph of a function

@@ -11,6 +11,7 @@ from ...core.session import current_session
 from ...core.watcher import DEVICE_FAILED
 from ...schema.error_context import ErrorContext
 from ...schema.errors import Raised
+from ...schema.numerics import CapsuleReason
 from . import saving
 
 ABOUT_NUMBERS = r"(?i)\bnans?\b|\binf\b|finite|between 0 and 1|invalid values"
@@ -35,7 +36,7 @@ def save_for(raised: Raised) -> None:
         passes = [BackwardPass(progress.steps, [batch], BackwardPasses.current().rng)]
     needs_weights = re.search(_NUMERIC, message) and not on_device
     why_not = "the device can no longer be read" if on_device else "not needed"
-    reason = "device" if on_device else "exception"
+    reason: CapsuleReason = "device" if on_device else "exception"
     saving.save(reason, passes, progress.steps, "" if needs_weights else why_not)
 
 
@@ -51,9 +52,8 @@ def _failing_batch(context: ErrorContext) -> BatchRecord | None:
 
 def _unmade_batch() -> BatchRecord | None:
     """The batch that a loader failed to make: indices, and no values."""
-    loader = next(
-        (each for each in reversed(Loaders.current().recent) if None in each.ordered), None
-    )
+    recent = reversed(Loaders.current().recent)
+    loader = next((each for each in recent if None in each.ordered), None)
     if loader is None or loader.iterable:
         return None
     batch = BatchRecord(loader, loader.ordered[None], 0)

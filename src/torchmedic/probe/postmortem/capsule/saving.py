@@ -11,7 +11,7 @@ import shutil
 import sys
 import time
 from numbers import Integral
-from typing import Any, TypedDict, cast
+from typing import Any, TypedDict
 
 import torch
 
@@ -56,7 +56,7 @@ class Capsules(SessionState):
         self.non_finite: set[Any] = set()
 
 
-def save(reason: str, passes: list[BackwardPass], step: int, why_no_weights: str = "") -> None:
+def save(reason: CapsuleReason, passes: list[BackwardPass], step: int, why_no_weights: str) -> None:
     session, folder = current_session(), _folder()
     if not session.settings.capsule_bytes:
         return
@@ -74,12 +74,11 @@ def save(reason: str, passes: list[BackwardPass], step: int, why_no_weights: str
             session.writer.gap(f"the capsule could not be saved: {error}")
         return
     capsule = Capsule(
-        reason=cast(CapsuleReason, reason),
+        reason=reason,
         passes=len(passes),
         opening=min(BackwardPasses.current().first_epochs.values(), default=0),
         batches=len(batches),
-        can_start_with_batch=bool(batches)
-        and all(batch["opening"] is not None for batch in batches),
+        can_start_with_batch=bool(batches) and all(b["opening"] is not None for b in batches),
         weights=file,
         no_weights=why_no_weights,
         seconds=session.progress.seconds(),
