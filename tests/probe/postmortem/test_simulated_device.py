@@ -90,7 +90,7 @@ def test_sound_indices_are_said_to_be_sound():
 def test_late_news_of_a_nan_leaves_no_weights(sample):
     result = jobs.watched("python", "train.py", f"weight[{sample}] = 0")
     assert result.finding["step"] == sample // 8
-    assert "already spoiled" in result.report["capsule"]["no_weights"]
+    assert "already non-finite" in result.report["capsule"]["no_weights"]
     assert "on fresh weights" in jobs.replayed().stdout
     assert "hidden / weight" in result.finding["location"]["code"]
 

@@ -128,10 +128,8 @@ class ExitRecorder:
 
             if not (frame and in_training_loop(frame)):
                 return
-        at = frame_at(site_of(frame))
-        self._writer.save(
-            EXIT_CALL_FILE, ExitCall(status=status, events=events_so_far, call=call, at=at)
-        )
+        fact = ExitCall(status=status, events=events_so_far, call=call, at=frame_at(site_of(frame)))
+        self._writer.save(EXIT_CALL_FILE, fact)
 
     def _signalling(self, args: Args, _: object) -> None:
         """A process that the job ends on purpose has not died."""

@@ -18,7 +18,6 @@ import logging
 import re
 import sys
 import threading
-import traceback
 import weakref
 from concurrent.futures import Future
 from time import perf_counter
@@ -32,7 +31,7 @@ from ..core import events
 from ..core.backward_passes import BackwardPasses
 from ..core.events import Args
 from ..core.loader_state import LoaderState
-from ..core.own_code import is_own
+from ..core.own_code import is_own, own_lines
 from ..core.scheduler import Backoff
 from ..core.training_loops import TrainingLoops
 from ..core.watcher import Watcher
@@ -70,8 +69,7 @@ class _HandlerSearch:
         self._in_file = functools.cache(_has_handlers)
 
     def any_on_stack(self) -> bool:
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if is_own(frame))
-        return any(self._in_file(frame.f_code.co_filename) for frame in frames)
+        return any(self._in_file(file) for file, _ in own_lines(sys._getframe()))
 
 
 def _has_handlers(file: str) -> bool:
@@ -282,6 +280,5 @@ class SilentHandlerTracer:
 
 def _in_users_loop() -> bool:
     """Whether the user's own line fetches the batch. Trainer fetches a whole step's in a row."""
-    own = ((frame, line) for frame, line in traceback.walk_stack(sys._getframe()) if is_own(frame))
-    lines = (linecache.getline(each.f_code.co_filename, line) for each, line in own)
+    lines = (linecache.getline(*place) for place in own_lines(sys._getframe()))
     return bool(re.search(r"\bfor\b|\bnext\(", next(lines, "")))

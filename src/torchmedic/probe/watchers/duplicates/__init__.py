@@ -14,8 +14,14 @@ from ...core.watcher import Watcher, once_per_process
 if TYPE_CHECKING:
     from .epochs import FirstEpochs
 
+# The files through which a process and its loader workers tell each other of random generators.
+DRAWS_WANTED = "draws-wanted"  # while it exists, the process's new workers record their generators
+DRAWS = "draws"  # what one worker has recorded; its parent reads and removes it
+
 
 def install(watcher: Watcher) -> None:
+    writer, progress = watcher.session.writer, watcher.session.progress
+
     @once_per_process
     def epochs() -> FirstEpochs:
         from .epochs import FirstEpochs
@@ -31,7 +37,7 @@ def install(watcher: Watcher) -> None:
     def has_several_readers(loader: Any) -> bool:
         """One worker counts: each epoch starts a new one."""
         is_stream = isinstance(loader.dataset, IterableDataset)
-        return bool(loader.num_workers or (is_stream and watcher.session.progress.world() > 1))
+        return bool(loader.num_workers or (is_stream and progress.world() > 1))
 
     def iteration_starting(loader: Any) -> None:
         if has_several_readers(loader):
@@ -42,13 +48,11 @@ def install(watcher: Watcher) -> None:
             epochs().iteration_started(loader, iterator)
 
     def fetcher_built(fetcher: Any) -> None:
-        if (worker := get_worker_info()) and (parent := multiprocessing.parent_process()):
-            from .worker_files import DRAWS_WANTED
+        worker, parent = get_worker_info(), multiprocessing.parent_process()
+        if worker and parent and os.path.exists(writer.path(DRAWS_WANTED, parent.pid)):
+            from .generators import record_draws
 
-            if os.path.exists(watcher.session.writer.path(DRAWS_WANTED, parent.pid)):
-                from .generators import record_draws
-
-                record_draws(watcher, fetcher, worker.id)
+            record_draws(watcher, fetcher, worker.id)
 
     watcher.subscribe(events.iteration_starting, iteration_starting)
     watcher.subscribe(events.iteration_started, iteration_started)

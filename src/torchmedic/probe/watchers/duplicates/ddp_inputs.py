@@ -44,10 +44,11 @@ class InputRecorder:
         self._calls += 1
         if len(fact.inputs) >= PASSES or self._calls > MAX_CALLS:
             self._unwrap()
-            return self._write()
+            self._write()
+            return
         trains = torch.is_grad_enabled() and ddp.training
         if not trains or self._model_id not in (0, id(ddp)) or device_values.is_capturing():
-            return None
+            return
         if not self._model_id:
             self._model_id = id(ddp)
             fact = FirstInputs(
@@ -61,7 +62,6 @@ class InputRecorder:
             fact = replace(fact, loader=datasets.loader_record(state, datasets.first_index(state)))
         digest = digests.of_tensors([*args[1:], *keywords.values()])
         self._fact = replace(fact, inputs=(*fact.inputs, digest))
-        return None
 
     def _write(self) -> None:
         if len(self._fact.group) > 1:

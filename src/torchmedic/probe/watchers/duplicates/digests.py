@@ -57,9 +57,8 @@ def _length(field: Any) -> int:
 def _column(field: Any, rows: int) -> list[int]:
     """Return a digest of each row. With no `rows`, the field is one sample's."""
     if type(field) is not torch.Tensor:
-        return [
-            zlib.crc32(repr(each).encode(errors="replace")) for each in (field if rows else [field])
-        ]
+        values = field if rows else [field]
+        return [zlib.crc32(repr(each).encode(errors="replace")) for each in values]
     if not field.numel():
         return [0] * max(rows, 1)
     flat = field.detach().reshape(max(rows, 1), -1)

@@ -23,8 +23,7 @@ from ...introspect import datasets, source
 from ...schema.base import Origin
 from ...schema.decoding import from_json
 from ...schema.duplicates import EpochStart, GeneratorDraws, WorkerSamples
-from . import digests
-from .worker_files import DRAWS, DRAWS_WANTED
+from . import DRAWS, DRAWS_WANTED, digests
 
 EPOCHS_PER_LOADER, MAX_EPOCHS = 2, 12
 MAX_WORKERS = 4  # that are compared

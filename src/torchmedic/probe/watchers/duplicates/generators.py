@@ -19,7 +19,7 @@ from ...core.own_code import Site, frame_at
 from ...core.watcher import Watcher
 from ...introspect import source
 from ...schema.duplicates import GeneratorDraws, WorkerSamples
-from .worker_files import DRAWS
+from . import DRAWS
 
 BATCHES = 2  # a stream may shuffle once, at its start, and rightly alike in every worker
 MAX_VISITS, MAX_ITEMS, MAX_DEPTH = 400, 32, 6
@@ -170,17 +170,12 @@ def _twister_output(state: tuple[int, ...], words: int) -> bytes:
 def _assigned_at(found: FoundGenerator) -> Site | None:
     scopes: list[tuple[str, ast.AST]] = []
     if type(found.holder) is dict and type(file := found.holder.get("__file__")) is str:
-        scopes.append((file, source.nesting(file, 0)[0]))
+        scopes.append((file, source.tree(file)))
     for kind in type(found.holder).__mro__:
         scopes += filter(None, [source.definition(vars(kind).get("__init__"))])
     for file, scope in scopes:
         for statement in source.statements(scope):
-            stored = (
-                getattr(node, "attr", getattr(node, "id", None))
-                for part in source.expressions(statement)
-                for node in ast.walk(part)
-                if isinstance(getattr(node, "ctx", None), ast.Store)
-            )
-            if found.key in stored:
+            stored = (n for n in source.nodes(statement) if type(getattr(n, "ctx", 0)) is ast.Store)
+            if any(getattr(node, "attr", getattr(node, "id", 0)) == found.key for node in stored):
                 return Site(file, statement.lineno, getattr(scope, "name", "<module>"))
     return None

@@ -9,17 +9,15 @@ import faulthandler
 import os
 import signal
 import sys
-from typing import Any
 
 import torch
 
 from ... import STACK_DUMPS_FILE
 from ...core import crash_stacks, events
+from ...core.events import Args, Keywords
 from ...core.watcher import Watcher, has_device_failed, once_per_process
 from .heartbeat import HeartbeatThread
 from .termination_stack import TerminationStack
-
-Args = tuple[Any, ...]
 
 
 def install(watcher: Watcher) -> None:
@@ -28,7 +26,7 @@ def install(watcher: Watcher) -> None:
     termination = TerminationStack(watcher.session.writer)
     heartbeat = once_per_process(lambda: HeartbeatThread(watcher, termination))
 
-    def group_built(_args: Args, keywords: dict[str, Any]) -> None:
+    def group_built(_args: Args, keywords: Keywords) -> None:
         heartbeat().groups.note_timeout(keywords.get("timeout"))
 
     def default_group_changes(args: Args, _: object) -> None:

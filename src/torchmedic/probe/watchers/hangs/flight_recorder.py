@@ -14,9 +14,9 @@ from ...core.writer import Writer
 from ...schema.coalesced import complete_members
 from ...schema.positions import CollectiveCall
 from . import nccl
+from .nccl import Json
 from .process_groups import ProcessGroups, ranks_by_group
 
-Json = dict[str, Any]
 MAX_PENDING, MAX_FINISHED = 64, 64
 _RECORDERS = ("_dump_fr_trace", "_dump_nccl_trace")
 _NO_RECORDER = (
@@ -60,9 +60,8 @@ def short_dump(
         if not entry["is_p2p"]
     }
     finished = sorted(latest.values(), key=lambda entry: entry["time_created_ns"])
-    kept = set(
-        map(id, [*finished[-MAX_FINISHED:], *pending[:MAX_PENDING], *last_in_group.values()])
-    )
+    chosen = [*finished[-MAX_FINISHED:], *pending[:MAX_PENDING], *last_in_group.values()]
+    kept = set(map(id, chosen))
     return {
         "entries": [entry for entry in entries if id(entry) in kept],
         "pg_config": {name: {"ranks": str(ranks)} for name, ranks in ranks_by_group().items()},

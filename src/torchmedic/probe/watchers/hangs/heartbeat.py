@@ -84,9 +84,8 @@ class HeartbeatThread:
 
             self._left = "left" if failure is None else "failed"
             self._write_heartbeat()
-            self._writer.save(
-                EXIT_SNAPSHOT_FILE, snapshot.on_leaving(self._session, self.groups, failure)
-            )
+            taken = snapshot.on_leaving(self._session, self.groups, failure)
+            self._writer.save(EXIT_SNAPSHOT_FILE, taken)
 
     def stop(self) -> None:
         """A thread that is inside torch while the interpreter shuts down aborts the process."""
@@ -101,23 +100,18 @@ class HeartbeatThread:
     def _run(self) -> None:
         threads.block_signals(but="SIGURG")  # the supervisor knows this thread by that mask
         try:
-            while self._tick():
-                pass
+            while True:
+                before = _now()
+                _sleep(HEARTBEAT_SECONDS)
+                with self._lock:
+                    if self._stopped:
+                        return
+                    self._answer_request()
+                    self._note_progress(min(_now() - before, MAX_TICK_SECONDS))
+                    self._write_heartbeat()
         except Exception:
             self._writer.remove(HEARTBEAT_FILE)  # or its silence would be taken for a held GIL
             raise
-
-    def _tick(self) -> bool:
-        """Returns whether to go on."""
-        before = _now()
-        _sleep(HEARTBEAT_SECONDS)
-        with self._lock:
-            if self._stopped:
-                return False
-            self._answer_request()
-            self._note_progress(min(_now() - before, MAX_TICK_SECONDS))
-            self._write_heartbeat()
-        return True
 
     def _note_progress(self, seconds: float) -> None:
         before, self._events = self._events, self._session.progress.events

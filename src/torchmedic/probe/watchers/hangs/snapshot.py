@@ -17,6 +17,7 @@ from ...core.session import Session
 from ...schema.base import Frame
 from ...schema.positions import ProcessSnapshot, SourceBlock
 from . import activity, flight_recorder
+from .nccl import Json
 from .process_groups import ProcessGroups, collective_counters
 from .source_blocks import blocks_around, source_line
 
@@ -41,10 +42,8 @@ def on_request(
             blocks=_blocks(frames, dump),
             paired=frame and flight_recorder.blocking_send_or_recv(frame),
         )
-    loaders = reversed(list(Loaders.current().recent))
-    pids = next(
-        (each.pids for each in loaders if each.pids and each.iterator and not each.ended), ()
-    )
+    running = [each for each in list(Loaders.current().recent) if each.iterator and not each.ended]
+    pids = next((each.pids for each in reversed(running) if each.pids), ())
     return _with_progress(replace(snapshot, workers=tuple(pids)), session, groups)
 
 
@@ -77,7 +76,7 @@ def _with_progress(
     return replace(snapshot, rank=rank, step=progress.steps if progress.events else None)
 
 
-def _blocks(frames: tuple[Frame, ...], dump: flight_recorder.Json) -> tuple[SourceBlock, ...]:
+def _blocks(frames: tuple[Frame, ...], dump: Json) -> tuple[SourceBlock, ...]:
     """The blocks around the user's lines on the stack, and around those of pending collectives."""
     lines = {(frame.file, frame.line) for frame in frames if frame.own}
     for entry in dump["entries"]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ast
-import functools
 import linecache
 import re
 from collections.abc import Iterable, Iterator
 
 from ...core.own_code import is_own_file
+from ...introspect import source
 from ...schema.base import Frame
 from ...schema.positions import SourceBlock
 
@@ -29,7 +29,7 @@ def blocks_around(lines: Iterable[tuple[str, int]]) -> tuple[SourceBlock, ...]:
             found[file, first, is_loop] = SourceBlock(
                 head=source_line(file, node.lineno),
                 first=first,
-                last=body[-1].end_lineno or first,
+                last=source.last_line(body[-1]),
                 is_loop=is_loop,
                 exits=tuple(source_line(file, at) for at in exits[:MAX_EXITS]),
             )
@@ -40,7 +40,7 @@ def is_in_polling_loop(file: str, line: int) -> bool:
     """As in `while not work.is_completed():`, which spins as a host does that waits for NCCL."""
     for node, body in _around(file, line) if is_own_file(file) else ():
         if isinstance(node, ast.While):
-            last = body[-1].end_lineno or 0
+            last = source.last_line(body[-1])
             is_short = last - node.lineno < MAX_POLLING_LOOP_LINES
             lines = linecache.getlines(file)[node.lineno - 1 : last if is_short else node.lineno]
             if _POLLS.search("".join(lines)):
@@ -49,22 +49,11 @@ def is_in_polling_loop(file: str, line: int) -> bool:
 
 
 def _around(file: str, line: int) -> Iterator[tuple[ast.stmt, list[ast.stmt]]]:
-    for node in _loops_and_branches("".join(linecache.getlines(file))):
-        is_branch = isinstance(node, ast.If)
-        for body in (node.body, node.orelse) if is_branch else (node.body,):
-            first = body[0].lineno if is_branch and body else node.lineno
-            if body and first <= line <= (body[-1].end_lineno or 0):
-                yield node, body
-
-
-@functools.lru_cache(maxsize=32)
-def _loops_and_branches(source: str) -> list[ast.If | ast.For | ast.While]:
-    try:
-        # Parsing would print the warning about a bad escape again, so take the escapes out.
-        tree = ast.parse(re.sub(r"\\(?=[^\n\\'\"])|\\\\", "_", source))
-    except (SyntaxError, ValueError, RecursionError):
-        return []
-    return [node for node in ast.walk(tree) if isinstance(node, ast.If | ast.For | ast.While)]
+    for node in source.nesting(file, line):
+        if isinstance(node, ast.If):
+            yield from ((node, arm) for arm in (node.body, node.orelse) if source.spans(arm, line))
+        elif isinstance(node, source.LOOPS) and line <= source.last_line(node.body[-1]):
+            yield node, node.body
 
 
 def _exits(body: Iterable[ast.AST], condition: int | None = None) -> Iterator[int]:

@@ -24,9 +24,8 @@ class TerminationStack:
         if sys.platform == "win32":
             return
         if self._descriptor < 0:
-            descriptor = self._descriptor = self._writer.open_in_place(
-                TERMINATION_STACK_FILE
-            ).descriptor
+            file = self._writer.open_in_place(TERMINATION_STACK_FILE)
+            descriptor = self._descriptor = file.descriptor
             self._has_handler = descriptor >= 0 and _is_unhandled()
             if self._has_handler:
                 faulthandler.register(signal.SIGTERM, descriptor, all_threads=False, chain=True)

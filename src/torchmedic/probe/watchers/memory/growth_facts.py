@@ -39,7 +39,7 @@ def _fact(
         from . import growth_source
 
         history.described = growth_source.describe(name, history.form, files)
-    began, grew = history.began, history.grew
+    began, grew, spans_epochs = history.began, history.grew, history.spans_epochs
     steps: float = max(grew.step - began.step, 1)
     items, device = max(history.items - history.first_items, 1), added.device
     if (each := round(items / steps)) and abs(items - each * steps) <= each:
@@ -60,11 +60,7 @@ def _fact(
         step_saved_bytes=added.saved / steps,
         step_seconds=(grew.seconds - began.seconds) / steps,
         recent_share=history.recent_rate * steps / items,
-        epochs="unknown"
-        if history.seen.epoch is None
-        else "more"
-        if history.spans_epochs
-        else "one",
+        epochs="unknown" if history.seen.epoch is None else "more" if spans_epochs else "one",
         released=history.released,
         capped=history.capped,
         keyed=history.keyed,

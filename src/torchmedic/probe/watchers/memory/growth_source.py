@@ -15,17 +15,8 @@ from ...schema.memory import GrowingVariable, GrowthForm
 from .variable_scan import VariableName
 
 MAX_FILES = 24
-ADDING_METHODS = {
-    "append",
-    "appendleft",
-    "extend",
-    "add",
-    "add_",
-    "insert",
-    "setdefault",
-    "update",
-    "put",
-}
+ADDING_METHODS = {"append", "appendleft", "extend", "insert", "put"}  # to a sequence
+ADDING_METHODS |= {"add", "add_", "setdefault", "update"}  # to a set, a tensor or a dict
 REMOVING_METHODS = {"pop", "popleft", "popitem", "remove", "discard", "get"}
 SETUP_METHODS = ("__init__", "__post_init__", "setup")
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
@@ -43,12 +34,6 @@ class Statement(NamedTuple):
     owner: str  # the class around it
     in_loop: bool
     under_limit: bool  # it is under an `if a < b`
-
-    def calls(self) -> Iterator[ast.Call]:
-        return (node for node in self.parts() if isinstance(node, ast.Call))
-
-    def parts(self) -> Iterator[ast.AST]:
-        return (node for part in source.expressions(self.node) for node in ast.walk(part))
 
     def frame(self) -> Frame | None:
         return frame_at(Site(self.file, self.node.lineno, self.function))
@@ -98,31 +83,19 @@ def describe(name: VariableName, form: GrowthForm, files: Iterable[str]) -> Grow
     """A fact with the variable's name and what the source says about it, but no figures."""
     fact = GrowingVariable(name=name.path, function=name.function, owner=name.owner, form=form)
     ordered = list(dict.fromkeys(filter(None, [name.file, *files])))[:MAX_FILES]
-    every = [each for file in ordered for each in _statements(file, source.nesting(file, 0)[0])]
+    every = [each for file in ordered for each in _statements(file)]
     variable = VariableMatcher(name)
-    if form == "hooks":
-        pattern = _HOOK_REGISTRATIONS.get(variable.identifier, r"register_\w*hook$")
-        adding = [
-            (s, "") for s in every if any(re.match(pattern, source.called(c)) for c in s.calls())
-        ]
-    else:
-        adding = [(s, text) for s in every if (text := _added_to(variable, form, s))]
-    adding.sort(key=lambda pair: _candidate_order(variable, pair[0]))
+    adding = [(s, text) for s in every if (text := _added_to(variable, form, s)) is not None]
     if not adding:
         passing = next((s for s in every if _passes_variable(variable, s)), None)
         return replace(fact, via=passing.frame() if passing else None)
-    addition, written = adding[0]
-    caller = next(
-        (s for s in every if not addition.in_loop and _calls(variable, addition, s)), None
-    )
+    addition, written = min(adding, key=lambda pair: _candidate_order(variable, pair[0]))
+    callers = (s for s in every if _calls(variable, addition, s))
+    caller = None if addition.in_loop else next(callers, None)
     loops = {(s.file, s.function) for s in (addition, caller) if s}
-    retaining = next(
-        (s for s in every if (s.file, s.function) in loops and _retains_graph(s)), None
-    )
-    # Another class's or function's variable may have the same name.
-    near = [
-        s for s in every if variable.is_in_own_scope(s) or _is_visible_from(variable, addition, s)
-    ]
+    in_loops = (s for s in every if (s.file, s.function) in loops)
+    retaining = next(filter(_retains_graph, in_loops), None)
+    near = [s for s in every if _can_mean(variable, addition, s)]
     bounds = {_bound(variable, s) for s in near} | {"cap" * addition.under_limit}
     value = getattr(addition.node, "value", None)
     return replace(
@@ -136,7 +109,7 @@ def describe(name: VariableName, form: GrowthForm, files: Iterable[str]) -> Grow
     )
 
 
-def _statements(file: str, tree: ast.AST) -> Iterator[Statement]:
+def _statements(file: str) -> Iterator[Statement]:
     def within(node: ast.AST, around: Statement) -> Iterator[Statement]:
         for child in ast.iter_child_nodes(node):
             inner = around
@@ -154,7 +127,7 @@ def _statements(file: str, tree: ast.AST) -> Iterator[Statement]:
             if not isinstance(child, ast.expr):
                 yield from within(child, inner)
 
-    return within(tree, Statement(file, ast.Pass(), "<module>", "", False, False))
+    return within(source.tree(file), Statement(file, ast.Pass(), "<module>", "", False, False))
 
 
 def _candidate_order(variable: VariableMatcher, statement: Statement) -> tuple[bool, bool, bool]:
@@ -168,20 +141,22 @@ def _runs_once(statement: Statement) -> bool:
 def _targets(node: ast.stmt) -> list[ast.expr]:
     if isinstance(node, ast.AugAssign | ast.AnnAssign):
         return [node.target]
-    whole = node.targets if isinstance(node, ast.Assign | ast.Delete) else []
-    flat: list[ast.expr] = []
-    while whole:
-        flat += [target for target in whole if not isinstance(target, ast.Tuple)]
-        whole = [
-            inner for target in whole if isinstance(target, ast.Tuple) for inner in target.elts
-        ]
-    return flat
+    return _flattened(node.targets) if isinstance(node, ast.Assign | ast.Delete) else []
 
 
-def _added_to(variable: VariableMatcher, form: str, statement: Statement) -> str:
-    """How the statement spells the variable, if it adds to it."""
+def _flattened(targets: list[ast.expr]) -> list[ast.expr]:
+    nested = [inner for each in targets if isinstance(each, ast.Tuple) for inner in each.elts]
+    plain = [each for each in targets if not isinstance(each, ast.Tuple)]
+    return plain + _flattened(nested) if nested else plain
+
+
+def _added_to(variable: VariableMatcher, form: str, statement: Statement) -> str | None:
+    """How the statement spells the variable, if it adds to it. A table of hooks is not spelt."""
     node, own = statement.node, len(variable.keys)
-    for call in statement.calls():
+    if form == "hooks":
+        pattern = _HOOK_REGISTRATIONS.get(variable.identifier, r"register_\w*hook$")
+        return "" if any(re.match(pattern, source.called(c)) for c in source.calls(node)) else None
+    for call in source.calls(node):
         receiver = getattr(call.func, "value", None)
         if receiver and source.called(call) in ADDING_METHODS:
             depth = variable.depth(receiver, statement)
@@ -196,7 +171,7 @@ def _added_to(variable: VariableMatcher, form: str, statement: Statement) -> str
         whole = depth == own or form == "chain"  # a state may be a tuple
         if whole and (isinstance(node, ast.AugAssign) or _reads_old_value(variable, statement)):
             return variable.name.path if depth else ast.unparse(target)
-    return ""
+    return None
 
 
 def _reads_old_value(variable: VariableMatcher, statement: Statement) -> bool:
@@ -209,7 +184,7 @@ def _reads_old_value(variable: VariableMatcher, statement: Statement) -> bool:
 def _bound(variable: VariableMatcher, statement: Statement) -> str:
     """Gives "cap" for code that limits its length, and "reset" for code that empties it."""
     node, own = statement.node, len(variable.keys)
-    for part in statement.parts():
+    for part in source.nodes(node):
         if isinstance(part, ast.Call) and (receiver := getattr(part.func, "value", None)):
             depth, method = variable.depth(receiver, statement), source.called(part)
             if depth == own and method in REMOVING_METHODS:
@@ -245,34 +220,27 @@ def _tests_fullness(variable: VariableMatcher, statement: Statement, test: ast.C
     return any(variable.depth(each, statement) == own for each in measured)
 
 
-def _is_visible_from(variable: VariableMatcher, addition: Statement, statement: Statement) -> bool:
-    """Whether code that is not the variable's own class or function can mean the variable."""
+def _can_mean(variable: VariableMatcher, addition: Statement, statement: Statement) -> bool:
+    """Another function's local variable may have the same name."""
+    is_local = variable.name.function and not variable.name.owner
     beside = (statement.owner, statement.function) == (addition.owner, addition.function)
-    return beside or bool(variable.name.owner) or not variable.name.function
+    return beside or not is_local or variable.is_in_own_scope(statement)
 
 
 def _calls(variable: VariableMatcher, addition: Statement, statement: Statement) -> bool:
     """`meter.update(loss)`, where `update` is what adds."""
-    return any(
-        source.called(call) == addition.function
-        and (
-            not addition.owner
-            or _last_identifier(getattr(call.func, "value", None)) == variable.parent
-        )
-        for call in statement.calls()
-    )
+    calls = (c for c in source.calls(statement.node) if source.called(c) == addition.function)
+    receivers = (_last_identifier(getattr(call.func, "value", None)) for call in calls)
+    return any(not addition.owner or receiver == variable.parent for receiver in receivers)
 
 
 def _passes_variable(variable: VariableMatcher, statement: Statement) -> bool:
     """A call in a loop or a method that is given the variable, or is made on its owner."""
     if _runs_once(statement) or not (statement.in_loop or statement.owner):
         return False
-    for call in statement.calls():
-        receiver = (
-            getattr(call.func, "value", None)
-            if source.called(call) in ADDING_METHODS
-            else call.func
-        )
+    for call in source.calls(statement.node):
+        adds = source.called(call) in ADDING_METHODS
+        receiver = getattr(call.func, "value", None) if adds else call.func
         given = source.called(call) not in ("len", "print", "sum", "max", "min") and any(
             variable.depth(argument, statement) is not None for argument in call.args
         )
@@ -286,9 +254,6 @@ def _last_identifier(node: ast.AST | None) -> str:
 
 
 def _retains_graph(statement: Statement) -> bool:
-    return any(
-        keyword.arg in ("retain_graph", "create_graph")
-        and getattr(keyword.value, "value", 0) is True
-        for call in statement.calls()
-        for keyword in call.keywords
-    )
+    keywords = (keyword for call in source.calls(statement.node) for keyword in call.keywords)
+    values = (each.value for each in keywords if each.arg in ("retain_graph", "create_graph"))
+    return any(getattr(value, "value", 0) is True for value in values)

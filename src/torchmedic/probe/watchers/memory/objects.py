@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import sys
+import types
 from collections import deque
 from collections.abc import Iterable
 from itertools import islice
-from types import (
-    FrameType,
-    FunctionType,
-    GetSetDescriptorType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-)
+from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -72,14 +67,14 @@ def _type_info(cls: type) -> TypeInfo:
     if array and issubclass(cls, array):
         return TypeInfo("array", array)
     getter = next((table["__dict__"] for table in tables if "__dict__" in table), None)
-    if type(getter) is not GetSetDescriptorType and type(getter) is not MemberDescriptorType:
+    if not issubclass(type(getter), (types.GetSetDescriptorType, types.MemberDescriptorType)):
         getter = None
     slots = tuple(
         (name, slot)
         for table in tables
         if "__slots__" in table
         for name, slot in table.items()
-        if type(slot) is MemberDescriptorType
+        if type(slot) is types.MemberDescriptorType
     )
     base = next((each for each in _CONTAINERS if issubclass(cls, each)), None)
     form = "container" if base else "object" if getter or slots else "opaque"
@@ -88,9 +83,7 @@ def _type_info(cls: type) -> TypeInfo:
 
 def namespace(value: Any) -> Any:
     """A class's or a module's names. A lazy module would import on any attribute."""
-    if issubclass(type(value), type):
-        return _class_dict(value)
-    return _module_dict(value)
+    return _class_dict(value) if issubclass(type(value), type) else _module_dict(value)
 
 
 def own_file(value: Any) -> str:
@@ -117,10 +110,8 @@ def attributes(value: object, kind: TypeInfo) -> list[tuple[Any, Any]]:
     held = kind.getter.__get__(value) if kind.getter else None
     found = list(held.items()) if type(held) is dict else []
     for name, slot in kind.slots:
-        try:
+        with contextlib.suppress(AttributeError):
             found.append((name, slot.__get__(value)))
-        except AttributeError:
-            continue
     return found
 
 
@@ -131,10 +122,8 @@ def enclosed(function: Any) -> list[tuple[str, Any]]:
     code, defaults = function.__code__, function.__defaults__ or ()
     found = list(zip(code.co_varnames[: code.co_argcount][::-1], defaults[::-1], strict=False))
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=False):
-        try:
+        with contextlib.suppress(ValueError):  # not yet assigned
             found.append((name, cell.cell_contents))
-        except ValueError:  # not yet assigned
-            continue
     return found
 
 

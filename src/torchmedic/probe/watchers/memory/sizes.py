@@ -70,7 +70,10 @@ class SizeEstimator:
             if head := autograd_nodes.grad_fn_of(value):
                 size.add(self.graph(head)[0])
         elif kind.form == "array":
-            size = self._array(value, kind, depth)
+            base = kind.base.base.__get__(value)
+            if base is not None:  # another array, a tensor, or a mapped file, which counts as empty
+                return self.measure(base, depth)
+            size.bytes[HOST] = kind.base.nbytes.__get__(value)
         elif kind.form == "container":
             size = self._container(value, kind, depth)
         elif kind.form in ("object", "function"):
@@ -112,10 +115,8 @@ class SizeEstimator:
 
     def first_and_each(self, items: list[Any], depth: int = 0) -> tuple[Size, Size]:
         """The size of the first item with all that they share, and what each further one adds."""
-        first, further, count = Size(), Size(), 0
-        for item in items[:1]:
-            first = self.measure(item, depth + 1)
-        enough = self.remaining // 2
+        first = self.measure(items[0], depth + 1) if items else Size()
+        further, count, enough = Size(), 0, self.remaining // 2
         for item in items[1:]:
             further.add(self.measure(item, depth + 1))
             count += 1
@@ -134,12 +135,4 @@ class SizeEstimator:
             for item in objects.first(container, kind, count):
                 size.add(self.measure(item, depth + 1))
         size.bytes[HOST] += kind.base.__sizeof__(container)
-        return size
-
-    def _array(self, array: Any, kind: TypeInfo, depth: int) -> Size:
-        base = kind.base.base.__get__(array)
-        if base is not None:  # another array, a tensor, or a mapped file, which counts as empty
-            return self.measure(base, depth)
-        size = Size()
-        size.bytes[HOST] = kind.base.nbytes.__get__(array)
         return size

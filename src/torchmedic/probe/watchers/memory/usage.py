@@ -12,7 +12,6 @@ import torch
 
 from ...schema.memory import HOST, MemoryLimit
 
-CGROUPS = "/sys/fs/cgroup"
 UNLIMITED = 1 << 60  # cgroup v1 writes a huge number for no limit
 # The controller's folder, and its files for the limit and the usage.
 _V1 = ("/memory", "memory.limit_in_bytes", "memory.usage_in_bytes")
@@ -58,7 +57,7 @@ def _ram_limits() -> Iterator[MemoryLimit]:
 
 
 def cgroup_limits(
-    membership: str = "/proc/self/cgroup", root: str = CGROUPS
+    membership: str = "/proc/self/cgroup", root: str = "/sys/fs/cgroup"
 ) -> Iterator[MemoryLimit]:
     """Slurm and Kubernetes set the limit on a group above the process's own."""
     for row in _text(membership).splitlines():

@@ -116,10 +116,9 @@ class VariableScan:
             return
         named = objects.attributes(value, kind)
         if issubclass(type(value), torch.nn.Module):
-            tables = [table for key, table in named if key in MODULE_TABLES]
+            tables = [t for key, t in named if key in MODULE_TABLES and issubclass(type(t), dict)]
             named = [pair for pair in named if pair[0] not in MODULE_TABLES]
-            for table in tables:
-                named += list(dict.items(table)) if issubclass(type(table), dict) else []
+            named += [pair for table in tables for pair in list(dict.items(table))]
         if kind.file:
             self.files[kind.file] = None
             self._add(distance, name, type(value))

@@ -12,6 +12,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from time import perf_counter
 from types import CodeType, FrameType
 from typing import Any
@@ -25,6 +26,7 @@ from ...core.hidden_hook import HiddenHook
 from ...core.own_code import Site, is_own, site_of
 from ...core.scheduler import Backoff
 from ...core.watcher import Watcher
+from ...introspect.autograd_graph import ancestors
 from ...introspect.frame_locals import drop_snapshot
 from ...introspect.heap import instances
 from .faults import Faults
@@ -165,7 +167,7 @@ def _losses_among(things: Iterable[Any], first_node: int) -> Iterator[tuple[int,
         kind = type(thing)
         if issubclass(kind, (dict, tuple)):
             held = dict.values(thing) if issubclass(kind, dict) else tuple.__iter__(thing)
-            parts = [part for part, _ in zip(held, range(MAX_LOSSES), strict=False)]
+            parts = list(islice(held, MAX_LOSSES))
         else:
             parts = [thing]
         for part in parts:
@@ -178,10 +180,6 @@ def _losses_among(things: Iterable[Any], first_node: int) -> Iterator[tuple[int,
 
 def _nodes_of_one_pass(loss: torch.Tensor, first_node: int) -> int:
     """Count the nodes that were made from the oldest of this loss's graph to its own."""
-    waiting, seen = [loss.grad_fn], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [before for before, _ in node.next_functions]
-    numbers = [n for node in seen if first_node <= (n := node._sequence_nr()) < next_node()]
-    return max(numbers) - min(numbers) + 1
+    nodes: tuple[Any, ...] = (loss.grad_fn, *ancestors(loss.grad_fn))
+    numbers = [n for node in nodes if first_node <= (n := node._sequence_nr()) < next_node()]
+    return int(max(numbers) - min(numbers)) + 1

@@ -22,7 +22,7 @@ from .state import NumericsState
 
 MIN_RECOVERY_STEPS = 3  # a relapse within these is the same incident, as from NaN in Adam's state
 FIRST_CHECKS, CHECK_EVERY = 8, 32  # a check of the weights is costly, so most are left out
-TOO_LATE_FOR_WEIGHTS = "they were already spoiled when it was noticed"
+TOO_LATE_FOR_WEIGHTS = "they were already non-finite when it was noticed"
 
 
 @dataclass(eq=False)

@@ -12,6 +12,7 @@ from ...core.backward_passes import BackwardPasses
 from ...core.optimizers import OptimizerState
 from ...core.own_code import own_lines
 from ...core.session import SessionState
+from ...introspect import source
 
 # A job that tests for NaN gets to the end of its epoch, and at least this many passes, to act.
 MIN_GRACE_PASSES = 8
@@ -65,8 +66,8 @@ def is_in_sweep(optimizer: OptimizerState | None) -> bool:
         return True
     return any(
         isinstance(node, _LOOPS)
-        and node.lineno <= line <= (node.end_lineno or 0)
-        and any(at == file and node.lineno <= now <= (node.end_lineno or 0) for at, now in running)
+        and source.spans([node], line)
+        and any(at == file and source.spans([node], now) for at, now in running)
         for file, line in optimizer.stack
         for node in SourceCache.current().nodes(file)
     )
@@ -78,7 +79,7 @@ def _is_called_again(file: str, line: int) -> bool:
     functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
 
     def scope(at: int) -> list[ast.FunctionDef]:
-        return [each for each in functions if each.lineno <= at <= (each.end_lineno or 0)]
+        return [each for each in functions if source.spans([each], at)]
 
     calls = [(getattr(n.func, "id", ""), n.lineno) for n in nodes if isinstance(n, ast.Call)]
     here = {each.name for each in functions}.intersection(name for name, at in calls if at == line)
@@ -91,11 +92,7 @@ def leaves_at_nan(optimizer: OptimizerState) -> bool:
 
 
 def _nodes(file: str) -> list[ast.AST]:
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
-        return []
-    return [node for node in ast.walk(tree) if isinstance(node, _KEPT_NODES)]
+    return [node for node in ast.walk(source.tree(file)) if isinstance(node, _KEPT_NODES)]
 
 
 def _inside_nan_tests(file: str) -> list[ast.AST]:

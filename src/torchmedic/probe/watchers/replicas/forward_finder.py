@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from types import FrameType
 from typing import Any
 
@@ -10,8 +11,8 @@ import torch
 from ...core.hidden_hook import HiddenHook
 from ...core.own_code import Site, is_own, site_of
 from ...core.watcher import Watcher
+from ...introspect.frame_tracer import MODULE_CALL
 
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
 _DDP_MODULE = "torch.nn.parallel.distributed"
 MAX_EVENTS = 500_000  # there may be no next step to end the search
 
@@ -40,18 +41,12 @@ class ForwardFinder:
         self._hook.hide_in(frame.f_globals)
         if self._events > MAX_EVENTS:
             self.stop()
-        if event != "call" or frame.f_code is not _MODULE_CALL or not torch.is_grad_enabled():
+        if event != "call" or frame.f_code is not MODULE_CALL or not torch.is_grad_enabled():
             return
         if id(frame.f_locals.get("self")) not in self._modules:
             return
         self.stop()
-        callers = []
-        caller = frame.f_back
-        while caller:
-            callers.append(caller)
-            caller = caller.f_back
-        self.through_wrapper = any(
-            each.f_globals.get("__name__") == _DDP_MODULE for each in callers
-        )
+        callers = [each for each, _ in traceback.walk_stack(frame)]
+        self.through_wrapper = _DDP_MODULE in (each.f_globals.get("__name__") for each in callers)
         outside = (each for each in callers if is_own(each) and each.f_code not in self._methods)
         self.site = site_of(next(outside, None))

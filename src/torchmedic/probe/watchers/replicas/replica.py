@@ -82,9 +82,8 @@ class ReplicaState:
             for name, parameter in managed[:: math.ceil(len(managed) / MAX_MANAGED)]:
                 self._add(name, parameter(), "managed")
         known = {id(parameter()) for _, parameter in (*self._sampled, *managed)}
-        others = [
-            p for p in optimizers.parameters(optimizer) if id(p) not in known and p.requires_grad
-        ]
+        trained = (p for p in optimizers.parameters(optimizer) if p.requires_grad)
+        others = [p for p in trained if id(p) not in known]
         room = MAX_OTHERS - sum(each.kind != "managed" for each, _ in self._sampled)
         if others and room > 0:
             inside = {id(p) for p in wrapper.module.parameters()}

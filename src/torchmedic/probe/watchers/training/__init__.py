@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 from ...core import events
@@ -20,37 +21,29 @@ def install(watcher: Watcher) -> None:
     eval_calls.install(watcher)
     watcher.subscribe(events.scaler_built, GradScalers.current().note_built)
     watcher.subscribe(events.optimizer_built, FirstStepWait(watcher).optimizer_built)
-    _FirstBackward(watcher)
+    _inspect_from_first_backward(watcher)
 
 
-class _FirstBackward:
-    """Loads the checks at the first backward pass, and shows the inspector that one pass.
+def _inspect_from_first_backward(watcher: Watcher) -> None:
+    """Load the checks at the first backward pass, and show the inspector that one pass.
 
-    A call that is under way keeps the subscribers that it began with. So this hears of the end
+    A call that is under way keeps the subscribers that it began with. So these hear of the end
     of that pass, and the inspector's own subscriptions begin with the next.
     """
 
-    def __init__(self, watcher: Watcher) -> None:
-        self._watcher = watcher
-        self._inspector: Inspector | None = None
-        self._subscriptions = [
-            watcher.subscribe(events.backward_starting, self._starting),
-            watcher.subscribe(events.backward_finished, self._finished),
-            watcher.subscribe(events.backward_failed, self._failed),
-        ]
-
-    def _starting(self, call: events.BackwardCall) -> None:
+    @functools.cache
+    def inspector() -> Inspector:
         from .inspector import Inspector
 
-        self._inspector = self._inspector or Inspector(self._watcher)
-        for unsubscribe in self._subscriptions:
+        return Inspector(watcher)
+
+    def starting(call: events.BackwardCall) -> None:
+        inspector().backward_starting(call)
+        for unsubscribe in subscriptions:
             unsubscribe()
-        self._inspector.backward_starting(call)
 
-    def _finished(self, *_: object) -> None:
-        if self._inspector:
-            self._inspector.backward_finished()
-
-    def _failed(self) -> None:
-        if self._inspector:
-            self._inspector.backward_failed()
+    subscriptions = [
+        watcher.subscribe(events.backward_starting, starting),
+        watcher.subscribe(events.backward_finished, lambda *_: inspector().backward_finished()),
+        watcher.subscribe(events.backward_failed, lambda: inspector().backward_failed()),
+    ]

@@ -9,7 +9,7 @@ import bisect
 import dataclasses
 from collections.abc import Iterable
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.nn import functional
@@ -66,7 +66,7 @@ class LogitRows(NamedTuple):
 
 
 class ForwardTrace:
-    """A handler for the `Tracer`."""
+    """It is the handler of a `FrameTracer`."""
 
     def __init__(self, reads_logits: bool = False) -> None:
         self.has_every_line = True  # else only those that call something
@@ -131,12 +131,10 @@ class ForwardTrace:
             limit = limit if isinstance(limit, int | float) else None
             self.scaling_calls.append(ScalingCall(code.co_name, site_of(frame), limit))
         elif self._reads_logits and code in _WITH_LOGITS and torch.is_grad_enabled():
-            self._keep_logits(_WITH_LOGITS[code], frame, frame.f_locals["input"])
-
-    def _keep_logits(self, loss: LossKind, frame: FrameType, given: Any) -> None:
-        dense = tensor_samples.dense(given)
-        if dense is not None and dense.dim() and not self.logits:
-            self.logits.append(LogitRows(loss, site_of(frame), dense[:MAX_LOGIT_ROWS].clone()))
+            dense = tensor_samples.dense(frame.f_locals["input"])
+            if dense is not None and dense.dim() and not self.logits:
+                rows = dense[:MAX_LOGIT_ROWS].clone()
+                self.logits.append(LogitRows(_WITH_LOGITS[code], site_of(frame), rows))
 
     def site_of(self, node: Node) -> Site | None:
         first, *others = self.possible_sites(node)

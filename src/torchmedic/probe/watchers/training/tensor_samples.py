@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import torch
@@ -34,11 +35,8 @@ def sample(values: torch.Tensor) -> torch.Tensor:
 
 
 def smallest_readable(parameters: Iterable[Any]) -> list[Any]:
-    found: list[Any] = []
-    for parameter in sorted(parameters, key=lambda each: each.numel()):
-        if len(found) < MAX_TENSORS and dense(parameter) is not None:
-            found.append(parameter)
-    return found
+    ordered = sorted(parameters, key=lambda each: each.numel())
+    return list(islice((each for each in ordered if dense(each) is not None), MAX_TENSORS))
 
 
 def fingerprints(parameters: Iterable[Any]) -> Fingerprints:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from _thread import get_ident
 from time import perf_counter, thread_time
-from typing import Any
 
 import torch
 
+from ...core.events import Args
 from ...core.own_code import frame_at, site_of
 from ...core.probe_frames import calling_frame
 from ...core.watcher import Watcher
@@ -16,8 +16,6 @@ from .totals import MAX_LINES, Totals
 
 # On a device the first read also waits for the model's work, which formatting did not cause.
 MAX_DEVICE_SECONDS_PER_CHARACTER = 1e-5
-
-Args = tuple[Any, ...]
 
 
 class PrintTimer:

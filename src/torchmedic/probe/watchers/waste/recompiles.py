@@ -76,10 +76,8 @@ class RecompileLog:
 
 def _is_own(site: Site) -> bool:
     # Any attribute would make a lazy module import.
-    modules = (
-        (name, each) for name, each in sys.modules.copy().items() if type(each) is ModuleType
-    )
-    files = ((name, vars(module).get("__file__")) for name, module in modules)
+    modules = sys.modules.copy().items()
+    files = ((name, vars(m).get("__file__")) for name, m in modules if type(m) is ModuleType)
     return is_own_file(site.file, next((name for name, file in files if file == site.file), ""))
 
 

@@ -135,9 +135,8 @@ class TimeBreakdown:
         if not self._totals.of("seconds"):
             return
         span = self._span()
-        waits, respawns = self._pools.facts(
-            span, self._totals, self._longest_wait[AWAITING_WORKERS]
-        )
+        longest_wait = self._longest_wait[AWAITING_WORKERS]
+        waits, respawns = self._pools.facts(span, self._totals, longest_wait)
         waits = [] if self._overlap.hides_loading else [*waits, self._loading(span)]
         facts = [
             *_notable([*self._printing.facts(span), *waits]),

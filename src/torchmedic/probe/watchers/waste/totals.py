@@ -33,9 +33,8 @@ class Totals:
 
     def ranked(self, what: str) -> list[tuple[Any, float]]:
         """Lists each place with its amount, the largest first."""
-        found = [
-            (key[1], amount) for key, amount in self._committed.copy().items() if key[0] == what
-        ]
+        amounts = self._committed.copy().items()
+        found = [(where, amount) for (counted, where), amount in amounts if counted == what]
         return sorted(found, key=lambda pair: -pair[1])
 
     def total(self, what: str) -> float:

@@ -1,4 +1,4 @@
-"""Finds a part of the model that feeds the loss, but whose output is cut from the graph.
+"""Finds a part of the model that the loss depends on, but whose output is cut from the graph.
 
 Parameters without a gradient are common and mostly harmless: an unused pooler, an expert that
 got no token, a dropped layer, a backbone under `no_grad`. So the cut itself must be found.

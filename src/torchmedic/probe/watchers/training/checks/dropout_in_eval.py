@@ -6,12 +6,11 @@ same data, switches only its dropout layers on, or says `training=True`.
 
 from __future__ import annotations
 
-import ast
 import inspect
 import linecache
 from collections import Counter
 from dataclasses import replace
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -58,7 +57,6 @@ class DropoutInEvalCheck(Check[DropoutInEval]):
         self._batches = 0
         self._read_at = -1  # the step at which other data was last read
         self._loop: Frame | None = None
-        self._rates: dict[CodeType, dict[int, ast.expr]] = {}
 
     def _fact(self, how: DropoutCause, model: ModuleNode, site: Site | None) -> DropoutInEval:
         state = self.inspection.trained_models.get(model.module)
@@ -97,16 +95,11 @@ class DropoutInEvalCheck(Check[DropoutInEval]):
         elif event == "call" and _fused_attention.ignores_mode(frame):
             return is_own(frame) and not (model.training or torch.is_grad_enabled())
         elif event == "line" and frame.f_code is not MODULE_CALL:
-            self._check_attention(model, frame)
+            rate = _fused_attention.rate_at(frame)
+            if rate and (site := site_of(frame)) not in self.facts:
+                self.report(site, replace(self._fact("attention", model, site), rate=rate))
             return True
         return False
-
-    def _check_attention(self, model: ModuleNode, frame: FrameType) -> None:
-        if frame.f_code not in self._rates:
-            self._rates[frame.f_code] = _fused_attention.rates_by_line(frame.f_code)
-        rate = _fused_attention.rate_of(self._rates[frame.f_code].get(frame.f_lineno), frame)
-        if rate and (site := site_of(frame)) not in self.facts:
-            self.report(site, replace(self._fact("attention", model, site), rate=rate))
 
     def _found_in_eval_mode(self, model: ModuleNode, frame: FrameType) -> None:
         caller, site = frame.f_back, site_of(frame)

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import linecache
 import re
-import traceback
 from typing import Any
 
 from torch import nn
 
+from ....core.hidden_hook import running_frames
 from ....core.own_code import frame_at
 from ....core.side_table import SideTable
 from ....introspect.module_tree import ModuleNode, own_parameters
@@ -131,7 +131,7 @@ def _history(eval_call: EvalCall | None) -> EvalModeHistory | None:
         return "loaded"
     site = eval_call.site
     following = "".join(linecache.getline(site.file, site.line + n) for n in range(1, 4))
-    running = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
+    running = {frame.f_code.co_name for frame in running_frames()}
     returned = site.function not in running  # else it may be `train_and_evaluate`
     evaluated = (returned and EVALUATES.search(site.function)) or NO_GRADIENTS.search(following)
     return "evaluated" if evaluated or not eval_call.with_gradients else None

@@ -6,15 +6,14 @@ waits for its critic, or gradients that only measure the weights' importance.
 
 from __future__ import annotations
 
-import traceback
 from typing import Any
 
 import torch
 
 from ....core import model_numbers, optimizers
+from ....core.hidden_hook import running_frames
 from ....core.optimizers import OptimizerState
 from ....core.own_code import Site, frame_at, is_own
-from ....core.probe_frames import calling_frame
 from ....schema.base import Origin
 from ....schema.training import IdleOptimizer, OptimizerInfo
 from .. import tensor_samples
@@ -118,8 +117,7 @@ class IdleOptimizerCheck(Check[IdleOptimizer]):
 
     def _sample(self, idle: IdleState, trained: list[Any]) -> None:
         """So few passes may only measure gradients, unless the code there has a step as well."""
-        frames = (frame for frame, _ in traceback.walk_stack(calling_frame()) if is_own(frame))
-        if "step" in next((frame.f_code.co_names for frame in frames), ()):
+        if "step" in next((each.f_code.co_names for each in running_frames() if is_own(each)), ()):
             idle.latest = tensor_samples.fingerprints(trained)
             idle.first = idle.first or idle.latest
             dense = tensor_samples.dense(trained[0].grad)

@@ -98,12 +98,10 @@ def _pairwise_comparisons(graph: Graph) -> Iterator[PairwiseComparison]:
         for edge in graphs.inputs(node):
             origin = graphs.source(edge, ("Expand", "ToCopy"))
             given = graphs.shape(origin) if origin[0] is not None else ()
-            if not _is_broadcast_over_batch(given, result) or _is_square_by_chance(
-                node, origin, result
-            ):
-                continue
-            if kind(node) in BUILT_IN_LOSSES or _is_accident(graph, node, origin, given, result):
-                yield PairwiseComparison(node, given, result, kind(node) in BUILT_IN_LOSSES)
+            if _is_broadcast_over_batch(given, result) and not _is_square_by_chance(node, origin):
+                built_in = kind(node) in BUILT_IN_LOSSES
+                if built_in or _is_accident(graph, node, origin, given, result):
+                    yield PairwiseComparison(node, given, result, built_in)
 
 
 def _expanded_predictions(graph: Graph) -> Iterator[tuple[Node, Node]]:
@@ -133,10 +131,10 @@ def _is_against_itself(node: Node) -> bool:
     return len(edges) == 2 and len(sources) == 1
 
 
-def _is_square_by_chance(node: Node, origin: Edge, result: Shape) -> bool:
+def _is_square_by_chance(node: Node, origin: Edge) -> bool:
     """A layer that is as wide as the batch is long meets a bias, a centre or its own mean."""
     is_learnt = kind(graphs.source(origin)[0]) == "AccumulateGrad"
-    return is_learnt or any(_is_wide(edge, result) for edge in graphs.inputs(node))
+    return is_learnt or any(_is_wide(edge, _compared_shape(node)) for edge in graphs.inputs(node))
 
 
 def _is_accident(graph: Graph, node: Node, origin: Edge, given: Shape, result: Shape) -> bool:

@@ -92,11 +92,7 @@ class ScalingMistakesCheck(Check[ScalingMistake]):
 
 def _is_scaled_by_hand(backward: Backward) -> bool:
     """DeepSpeed, Apex and Megatron multiply the loss too."""
-    seeds = (
-        seed
-        for seed in backward.output_gradients
-        if isinstance(seed, torch.Tensor) and seed.numel()
-    )
+    seeds = (s for s in backward.output_gradients if isinstance(s, torch.Tensor) and s.numel())
     if any(seed.abs().max() != 1 for seed in seeds):  # `loss.backward(scale)`
         return True
     for root in backward.graph.roots:

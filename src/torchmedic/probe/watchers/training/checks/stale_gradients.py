@@ -38,18 +38,12 @@ class StaleGradientsCheck(Check[StaleGradients]):
 
     def before_backward(self, backward: Backward) -> None:
         for left in self._uncleared.values():
-            kept = [
-                p
-                for key, version in left.versions.items()
-                if (p := backward.held.get(key)) is not None
-                and p.grad is not None
-                and p.grad._version == version
-            ]
+            held = (p for p in map(backward.held.get, left.versions) if p is not None)
+            kept = [p for p in held if getattr(p.grad, "_version", None) == left.versions[id(p)]]
             left.versions = {id(p): p.grad._version for p in kept}
             already_read = [p for p in kept if id(p) in left.nonzero]
-            for p in already_read or smallest_readable(
-                p for p in kept if id(p) in backward.reached
-            ):
+            reached = (p for p in kept if id(p) in backward.reached)
+            for p in already_read or smallest_readable(reached):
                 dense = p.grad._values() if p.grad.is_sparse else tensor_samples.dense(p.grad)
                 if dense is not None:
                     left.nonzero.setdefault(id(p), []).append(dense.any())

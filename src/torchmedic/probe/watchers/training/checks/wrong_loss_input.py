@@ -66,10 +66,9 @@ class WrongLossInputCheck(Check[WrongLossInput]):
                 self._report_with_lines(wrong, backward)
 
     def _fact(self, wrong: WrongInput, backward: Backward) -> WrongLossInput:
-        origin = self.origin(backward.optimizer_behind(wrong.made))
-        return WrongLossInput(
-            origin=origin, given=wrong.given, loss=wrong.loss, classes=wrong.classes
-        )
+        given, loss, made, _, classes = wrong
+        origin = self.origin(backward.optimizer_behind(made))
+        return WrongLossInput(origin=origin, given=given, loss=loss, classes=classes)
 
     def _report_with_lines(self, wrong: WrongInput, backward: Backward) -> None:
         trace = backward.trace or ForwardTrace()
@@ -88,8 +87,8 @@ class WrongLossInputCheck(Check[WrongLossInput]):
         suspects = [layer for model in models if (layer := _final_activation(model))]
         losses = backward.graph.of("LogSoftmax", "BinaryCrossEntropyWithLogits")
         edges = (graphs.source(node.next_functions[0])[0] for node in losses)
-        fed = any(node is not None and kind(node) in graphs.COMPILED for node in edges)
-        if suspects and fed and not backward.trace and self.try_to_trace(key):
+        is_direct = any(node is not None and kind(node) in graphs.COMPILED for node in edges)
+        if suspects and is_direct and not backward.trace and self.try_to_trace(key):
             self.inspection.wants_logits = True
             return
         self._decided.add(key)
