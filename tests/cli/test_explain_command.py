@@ -9,7 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from texts import CRASH, STEPS
-from torchmedic.cli.progress import SHOWN_FROM_BYTES
+from torchmedic.cli.console import SHOWN_FROM_BYTES
 
 EXPLAIN = [sys.executable, "-m", "torchmedic", "explain"]
 

@@ -20,11 +20,11 @@ from torchmedic.model.user import User
 from torchmedic.probe.core.credentials import fingerprint, secrets_in
 from torchmedic.probe.schema.base import Frame, Origin
 from torchmedic.probe.schema.positions import Position
-from torchmedic.reports.home_folders import without_homes
 from torchmedic.reports.html import as_fragment, as_html
 from torchmedic.reports.json_report import as_json
 from torchmedic.reports.markdown import as_markdown
 from torchmedic.reports.redaction import redacted
+from torchmedic.reports.safe_text import without_homes
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.paths import read_jobs
 from torchmedic.sources.text.position_lines import TAG, as_lines

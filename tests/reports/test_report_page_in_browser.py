@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from pages import HOSTILE, everything
-from torchmedic.reports.html import Context, as_html
+from torchmedic.reports.html import PageContext, as_html
 
 pytestmark = pytest.mark.xdist_group("browser")
 
@@ -53,7 +53,7 @@ def visit(launch, system_tool):
 
 @pytest.fixture(scope="module")
 def hostile():
-    return as_html(*everything(HOSTILE), context=Context(subject=HOSTILE, started=HOSTILE))
+    return as_html(*everything(HOSTILE), context=PageContext(subject=HOSTILE, started=HOSTILE))
 
 
 def test_the_charts_are_drawn_and_hostile_text_stays_text(visit, hostile):

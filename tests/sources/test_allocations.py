@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchmedic.model.profiled import Label
 from torchmedic.probe.schema.profile import CATEGORIES, SourceLine, Time, TimeSpent
-from torchmedic.sources.allocations import FREE, UNKNOWN, replay
+from torchmedic.sources.allocations import FREE, UNKNOWN, Label, replay
 from torchmedic.sources.run_folder.profiled import with_gpu_figures
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from torchmedic import probe
 from torchmedic.api.hangs import Hangs
@@ -14,6 +14,7 @@ from torchmedic.api.trials import TrialOptions, prepare
 from torchmedic.diagnosis.judge import judge, read_options
 from torchmedic.experiments.launching import EAGER, sandbox_failure_in
 from torchmedic.model import units, wording
+from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
 from torchmedic.model.preflight import Scan, scan_of
 from torchmedic.model.run_folder import PROBE_FOLDER
@@ -27,17 +28,19 @@ BUDGET_SECONDS = 120.0
 STREAM_SECONDS = 30.0  # for a stream of no stated length, which may have no end
 OVERTIME_SECONDS = 120.0  # beyond the budget, for a reading that cannot be interrupted
 NO_TRAINING = "nothing was checked: the job ended with no backward pass and no DataLoader"
+NO_STEPS = (
+    "no data was scanned: the job had not taken its steps after {} (`--time-limit` gives it longer)"
+)
+OVERTIME = "the job was ended: it was still at work long after the scan's budget"
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class CheckOptions(TrialOptions):
     budget: float | None  # seconds for the scan; one that is given holds for streams too
     time_limit: float  # seconds for the start-up and the steps
     hang_after: float
 
 
-@dataclasses.dataclass(frozen=True)
-class Checked:
+class Checked(NamedTuple):
     diagnosis: Diagnosis
     report: str | None = None
     conclusive: bool = True  # the job got as far as its steps and its data, or failed by itself
@@ -83,12 +86,8 @@ class _CheckMonitor:
         progress: Callable[[Scan], None] | None,
     ) -> None:
         self._record, self._hangs, self._user, self._progress = record, hangs, user, progress
-        self._budget = budget
+        self._time_limit, self._budget = time_limit, budget
         self._deadline = time.monotonic() + time_limit
-        self._timeout_reason = (
-            f"no data was scanned: the job had not taken its steps after"
-            f" {units.rough_duration(time_limit)} (`--time-limit` gives it longer)"
-        )
         self._scanning = False
         self.timed_out = ""
 
@@ -99,19 +98,15 @@ class _CheckMonitor:
         if not self._scanning and self.has_scanned():
             self._scanning = True
             self._deadline = time.monotonic() + self._budget + OVERTIME_SECONDS
-            self._timeout_reason = (
-                "the job was ended: it was still at work long after the scan's budget"
-            )
             self._user.tell("reading the data")
         if time.monotonic() > self._deadline:
-            self.timed_out = self._timeout_reason
+            waited = units.rough_duration(self._time_limit)
+            self.timed_out = OVERTIME if self._scanning else NO_STEPS.format(waited)
             return "its time limit"
         if not self._scanning:  # then ranks rightly stand still, and wait for the slowest
             return self._hangs(pid)
         if self._progress:
-            facts = [
-                fact for fact in read_fact_files(self._record) if isinstance(fact, ScannedLoader)
-            ]
-            if scan := scan_of(facts):
+            evidence = Evidence(read_fact_files(self._record))
+            if scan := scan_of(evidence.of(ScannedLoader)):
                 self._progress(scan)
         return ""

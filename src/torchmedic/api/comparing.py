@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Finding
 from torchmedic.model.settings import Settings
 from torchmedic.probe.core.scheduler import Backoff
@@ -24,7 +25,6 @@ class RankComparison:
     def __call__(self, _pid: int) -> str:
         if time.monotonic() >= self._due:
             from torchmedic.diagnosis.judge import judge
-            from torchmedic.model.evidence import Evidence
             from torchmedic.sources.run_folder.fact_files import read_fact_files
 
             if facts := read_fact_files(self._record):

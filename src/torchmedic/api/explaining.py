@@ -5,23 +5,20 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from torchmedic.diagnosis.configuration import load_settings
+from torchmedic.model import wording
 from torchmedic.model.errors import TorchmedicError
+from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
-
-if TYPE_CHECKING:
-    from torchmedic.model.evidence import Evidence
 
 StrPath = str | os.PathLike[str]
 Progress = Callable[[int, int | None], None]
 
 
 def explain(
-    *subjects: StrPath | BaseException,
-    ignore: Iterable[str] = (),
-    progress: Progress | None = None,
+    *subjects: StrPath | BaseException, ignore: Iterable[str] = (), progress: Progress | None = None
 ) -> Diagnosis:
     """Diagnose files, folders, standard input ("-") or an exception that was just caught."""
     return _examine(subjects, ignore, progress)[0]
@@ -31,10 +28,7 @@ def explain_as_page(
     *paths: str, ignore: Iterable[str] = (), progress: Progress | None = None
 ) -> tuple[Diagnosis, bytes]:
     """The diagnosis, and report.html with its charts."""
-    from pathlib import Path
-
     from torchmedic.api.reporting import page
-    from torchmedic.model import wording
 
     diagnosis, evidence = _examine(paths, ignore, progress)
     names = wording.listed(("standard input" if path == "-" else path for path in paths), 3)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from torchmedic.model.evidence import Evidence
 from torchmedic.model.run_folder import End
 from torchmedic.model.settings import Settings
 from torchmedic.model.user import User
@@ -24,54 +26,46 @@ class Hangs:
     def __init__(
         self, record: Path, hang_after: float, stop: bool, settings: Settings, user: User
     ) -> None:
-        self._record = record
-        self._hang_after = hang_after
-        self._stop = stop
-        self._settings = settings
-        self._user = user
-        self._stalls: StallMonitor | None = None
+        self._record, self._hang_after, self._stop, self._user = record, hang_after, stop, user
+        self._settings, self._own_packages = settings, settings.own_packages
         self._reported: set[tuple[object, ...]] = set()
         self._logged: dict[int, Position] = {}
 
     def __call__(self, pid: int) -> str:
-        return self._monitor()(pid)
+        return self._stalls(pid)
 
     def finish(self, end: End) -> None:
         """Log the ranks' last positions, since a rank that exits early causes no stall."""
         from torchmedic.analysis.hangs.deadlocks import find_deadlock
-        from torchmedic.model.evidence import Evidence
         from torchmedic.sources.run_folder.positions import read_positions
 
-        self._monitor().finish()
+        self._stalls.finish()
         if not (end.status or end.stopped):
             self._log([replace(each, recovered=True) for each in self._logged.values()])
             return
-        positions = read_positions(self._record, self._settings.own_packages)
+        positions = read_positions(self._record, self._own_packages)
         found = find_deadlock(Evidence(positions))
         # A rank that failed has its own traceback in the log.
         is_new = found and not (found.cause == "gone" and found.odd.position.activity == "failed")
         if is_new or any(position.activity == "aborted" for position in positions):
             self._log(positions)
 
-    def _monitor(self) -> StallMonitor:
-        if self._stalls is None:
-            from torchmedic.supervisor.stalls.monitor import StallMonitor
+    @cached_property
+    def _stalls(self) -> StallMonitor:
+        from torchmedic.supervisor.stalls.monitor import StallMonitor
 
-            own = self._settings.own_packages
-            self._stalls = StallMonitor(self._record, self._hang_after, own, self._judge)
-        return self._stalls
+        return StallMonitor(self._record, self._hang_after, self._own_packages, self._judge)
 
     def _judge(self) -> str:
         from torchmedic.analysis.hangs.blockers import find_blocker
         from torchmedic.analysis.hangs.deadlocks import find_deadlock
         from torchmedic.diagnosis.judge import judge
-        from torchmedic.model.evidence import Evidence
         from torchmedic.probe.schema.positions import Position
         from torchmedic.reports.phrases import brief_where
         from torchmedic.reports.terminal import headline
         from torchmedic.sources.run_folder.positions import read_positions
 
-        evidence = Evidence(read_positions(self._record, self._settings.own_packages))
+        evidence = Evidence(read_positions(self._record, self._own_packages))
         positions = evidence.of(Position)
         if any(position.recovered for position in positions):
             if any(severity != "note" for _, severity, _ in self._reported):
@@ -88,7 +82,7 @@ class Hangs:
             if finding.severity == "note":  # a busy process is at another line each time
                 blocker = find_blocker(evidence)
                 key = (finding.code, "note", blocker and blocker.signature)
-            if finding.severity != "note" or self._monitor().is_unheard:
+            if finding.severity != "note" or self._stalls.is_unheard:
                 self._log(positions)
             if key not in self._reported:
                 self._reported.add(key)
@@ -103,8 +97,8 @@ class Hangs:
         from torchmedic.reports.redaction import redacted
         from torchmedic.sources.text.position_lines import as_lines
 
-        here = self._monitor().ranks
-        if os.isatty(2) and not self._monitor().spans_nodes:
+        here = self._stalls.ranks
+        if os.isatty(2) and not self._stalls.spans_nodes:
             return  # nobody keeps a log, and the run folder has it all
         changed = {
             rank: replace(position, origin=replace(position.origin, ranks=(rank,)))

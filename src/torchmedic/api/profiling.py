@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from torchmedic import probe
 from torchmedic.api.hangs import Hangs
@@ -15,8 +15,7 @@ from torchmedic.experiments.launching import sandbox_failure_in
 from torchmedic.experiments.proving import prove
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
-from torchmedic.model.profiled import TRACE_FILE
-from torchmedic.model.run_folder import PROBE_FOLDER
+from torchmedic.model.run_folder import PROBE_FOLDER, TRACE_FILE
 from torchmedic.model.settings import HANG_AFTER
 from torchmedic.model.user import User
 from torchmedic.probe.schema.profile import LAST_STAGE, STAGE
@@ -24,16 +23,15 @@ from torchmedic.sources.run_folder import read_record
 from torchmedic.sources.run_folder.files import decoded
 from torchmedic.sources.run_folder.profiled import profiles
 from torchmedic.supervisor.folder import RunFolder
+from torchmedic.supervisor.monitors import Monitor
 from torchmedic.supervisor.output_files import RANK_TRACE_FILE, publish_traces
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class ProfileOptions(TrialOptions):
     prove: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
-class Profiled:
+class Profiled(NamedTuple):
     diagnosis: Diagnosis
     report: str | None = None
     traces: tuple[str, ...] = ()  # trace.json.gz, then each rank's if there are several
@@ -46,12 +44,9 @@ def profile(command: Sequence[str], options: ProfileOptions, user: User) -> Prof
     user.tell("starting the job and warming up")
     stages = _StageMonitor(place.record, user)
     hangs = Hangs(place.record, HANG_AFTER, True, settings, user)
-    end = trial.run(
-        place,
-        {"kind": "profile", "steps": options.steps},
-        [stages, lambda pid: "" if stages.is_over else hangs(pid)],
-        {probe.WATCH_STALLS: "1"},
-    )
+    monitors: list[Monitor] = [stages, lambda pid: "" if stages.is_over else hangs(pid)]
+    plan = {"kind": "profile", "steps": options.steps}
+    end = trial.run(place, plan, monitors, {probe.WATCH_STALLS: "1"})
     hangs.finish(end)
     evidence = read_record(place.record, read_options(settings), end)
     diagnosis, traces = judge(evidence, settings), _hand_out_traces(place)

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 from torchmedic.api.reporting import save_reports
 from torchmedic.diagnosis.configuration import load_settings
 from torchmedic.model.errors import TorchmedicError
+from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis, Outcome, ReplayResult
 from torchmedic.model.settings import Settings
 from torchmedic.model.user import Permissions, User
 
 if TYPE_CHECKING:
     from torchmedic.experiments.relaunch import Relaunched
-    from torchmedic.model.evidence import Evidence
 
 
 def replay(
@@ -64,7 +64,6 @@ def replay_record(
     from torchmedic.experiments.obstruction import BlockedBySandbox
     from torchmedic.experiments.relaunch import Relauncher
     from torchmedic.experiments.replay import Failure, Replay, Replayed
-    from torchmedic.model.evidence import Evidence
     from torchmedic.reports.redaction import redacted
     from torchmedic.sources.run_folder import read_record
 

@@ -14,6 +14,7 @@ from torchmedic.api.replaying import replay_record
 from torchmedic.api.reporting import page, save_reports
 from torchmedic.diagnosis.configuration import load_settings
 from torchmedic.model.errors import TorchmedicError
+from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import NO_RESULT, Diagnosis, Finding, Outcome
 from torchmedic.model.run_folder import PROBE_FOLDER, End
 from torchmedic.model.settings import HANG_AFTER, Settings
@@ -42,7 +43,7 @@ class Run(Record):
     status: int  # what the command should exit with; negative for a signal
     report: str | None = None  # where report.html was saved, or failing that report.json
     ends_mid_line: bool = False  # the job's standard error does
-    told_elsewhere: bool = False  # another task of the same Slurm step prints the diagnosis
+    printed_elsewhere: bool = False  # another task of the same Slurm step prints the diagnosis
 
 
 def run(command: Sequence[str], options: RunOptions, user: User) -> Run:
@@ -70,7 +71,7 @@ def run(command: Sequence[str], options: RunOptions, user: User) -> Run:
     if task:
         monitors.append(task.mirror)
         if task.leads:
-            monitors.append(RankComparison(task.shared.record, settings, _teller(user)))
+            monitors.append(RankComparison(task.shared.record, settings, _announcer(user)))
     end = Job(program, _variables(place, options, settings), place, monitors).run(
         lambda: _prepare(task.shared if task and task.describe_launch() else place, settings)
     )
@@ -98,9 +99,8 @@ def _variables(place: RunFolder | None, options: RunOptions, settings: Settings)
 
     if place is None:
         return dict(os.environ)
-    variables = environment.with_probe(
-        os.environ, place.record / PROBE_FOLDER, settings.own_packages
-    )
+    probe_folder = place.record / PROBE_FOLDER
+    variables = environment.with_probe(os.environ, probe_folder, settings.own_packages)
     variables[probe.WATCH_STALLS] = "1"
     variables[probe.STOP] = "1" * options.stop
     variables[probe.CAPSULE_BYTES] = str((settings.capsule_limit_mib << 20) * options.capsule)
@@ -113,9 +113,9 @@ def _monitors(
 ) -> list[Monitor]:
     from torchmedic.supervisor.monitors import NotificationMonitor
 
-    tell = _teller(user)
+    tell = _announcer(user)
 
-    def tell_news() -> bool:
+    def announce_findings() -> bool:
         from torchmedic.diagnosis.judge import judge, read_options
         from torchmedic.probe.schema.numerics import NonFinite
         from torchmedic.sources.run_folder import read_record
@@ -125,20 +125,18 @@ def _monitors(
             tell(finding)
         return any(alert.stopped for alert in evidence.of(NonFinite))
 
-    return [
-        NotificationMonitor(place.record, tell_news),
-        RankComparison(place.record, settings, tell),
-    ]
+    notifications = NotificationMonitor(place.record, announce_findings)
+    return [notifications, RankComparison(place.record, settings, tell)]
 
 
-def _teller(user: User) -> Callable[[Finding], None]:
-    told: set[tuple[str, str]] = set()
+def _announcer(user: User) -> Callable[[Finding], None]:
+    announced: set[tuple[str, str]] = set()
 
     def tell(finding: Finding) -> None:
         from torchmedic.reports.terminal import headline
 
-        if finding.severity != "note" and (finding.code, finding.severity) not in told:
-            told.add((finding.code, finding.severity))
+        if finding.severity != "note" and (finding.code, finding.severity) not in announced:
+            announced.add((finding.code, finding.severity))
             user.tell(headline(finding))
 
     return tell
@@ -165,7 +163,6 @@ def _conclude(
     place: RunFolder | None, end: End, options: RunOptions, settings: Settings, user: User
 ) -> Run:
     from torchmedic.diagnosis.judge import judge, read_options
-    from torchmedic.model.evidence import Evidence
     from torchmedic.probe.schema.numerics import NonFinite
     from torchmedic.sources.run_folder import exit_of, read_record
     from torchmedic.sources.run_folder.output import ends_mid_line
@@ -193,9 +190,10 @@ def _conclude_task(
     try:
         whole = task.submit(end)
         if whole is None:
-            return Run(diagnosis=Diagnosis(outcome="unknown"), status=status, told_elsewhere=True)
-        told = _conclude(task.shared, whole, options, settings, user)
-        return replace(told, status=status, told_elsewhere=not task.reports)
+            unknown = Diagnosis(outcome="unknown")
+            return Run(diagnosis=unknown, status=status, printed_elsewhere=True)
+        result = _conclude(task.shared, whole, options, settings, user)
+        return replace(result, status=status, printed_elsewhere=not task.reports)
     finally:
         task.leave()
 

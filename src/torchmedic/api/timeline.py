@@ -38,10 +38,8 @@ def memory_timeline(prof: object, path: str | os.PathLike[str], device: object =
 
 def _timeline(prof: object, device: object) -> MemoryTimeline:
     if "torch" not in sys.modules:
-        kind = type(prof).__name__
-        raise TorchmedicError(
-            f"no memory timeline: it needs a torch.profiler.profile, and got a {kind}"
-        )
+        needs = f"it needs a torch.profiler.profile, and got a {type(prof).__name__}"
+        raise TorchmedicError(f"no memory timeline: {needs}")
     from torchmedic.probe.modes.profile import user_profiler
 
     try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections.abc import Iterable, Sequence
 
@@ -12,15 +11,15 @@ from torchmedic.experiments.consent import agreed_sandbox
 from torchmedic.experiments.trial import Trial
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.user import Permissions, User
+from torchmedic.probe.schema.record import Record
 from torchmedic.supervisor import environment, folder, output_files
 from torchmedic.supervisor.command import resolve
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TrialOptions:
+class TrialOptions(Record):
     steps: int
     out: str | None = None
-    allowed: Permissions = dataclasses.field(default_factory=Permissions)
+    allowed: Permissions = Permissions()
     ignore: Iterable[str] = ()
 
 

@@ -10,10 +10,10 @@ import sys
 from collections.abc import Sequence
 
 from torchmedic.cli import check, codes, explain, profile, replay, run
-from torchmedic.cli.parser import Parser
+from torchmedic.cli.flags import Parser
 from torchmedic.model.errors import TorchmedicError, unknown
 from torchmedic.model.version import __version__
-from torchmedic.reports.control_characters import printable
+from torchmedic.reports.safe_text import printable
 
 COMMANDS = {
     "run": run,
@@ -89,6 +89,5 @@ def _discard(descriptor: int) -> None:
 def _buffer_stdout() -> None:
     """Buffers stdout: unbuffered, Python drops the rest of a write that a full disk cut short."""
     if sys.stdout and isinstance(raw := sys.stdout.buffer, io.RawIOBase):
-        sys.stdout = io.TextIOWrapper(
-            io.BufferedWriter(raw), sys.stdout.encoding, sys.stdout.errors
-        )
+        encoding, errors = sys.stdout.encoding, sys.stdout.errors
+        sys.stdout = io.TextIOWrapper(io.BufferedWriter(raw), encoding, errors)

@@ -9,9 +9,8 @@ from torchmedic.model.errors import unknown
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "code", nargs="?", metavar="CODE", help="such as non-finite (default: list all)"
-    )
+    meaning = "such as non-finite (default: list all)"
+    parser.add_argument("code", nargs="?", metavar="CODE", help=meaning)
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import sys
 
-from torchmedic.cli.parser import add_ignore
-from torchmedic.cli.progress import reading_bar
+from torchmedic.cli import flags
+from torchmedic.cli.console import reading_bar
+from torchmedic.model.errors import TorchmedicError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="markdown is for pasting into an issue; html is one page with charts, for a browser."
         " Secrets are redacted in every format",
     )
-    add_ignore(parser)
+    flags.add_ignore(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -47,13 +48,11 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _write_page(arguments: argparse.Namespace) -> int:
     from torchmedic.api.explaining import explain_as_page
-    from torchmedic.model.errors import TorchmedicError
 
     if sys.stdout.isatty():
         raise TorchmedicError("a page is megabytes of HTML: add `> report.html` to the command")
     with reading_bar() as progress:
-        diagnosis, page = explain_as_page(
-            *arguments.paths, ignore=arguments.ignore, progress=progress
-        )
+        paths, ignore = arguments.paths, arguments.ignore
+        diagnosis, page = explain_as_page(*paths, ignore=ignore, progress=progress)
     sys.stdout.buffer.write(page)  # UTF-8, whatever the locale
     return int(diagnosis.reaches("warning"))

@@ -5,32 +5,24 @@ from __future__ import annotations
 import argparse
 import sys
 
-from torchmedic.cli.parser import add_ignore, add_permissions, permissions_of, seconds
+from torchmedic.cli import flags
 
 STATUSES = {"reproduced": 1, "gone": 0, "unknown": 2}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "run",
-        nargs="?",
-        metavar="RUN_DIR",
-        help="a run folder (default: the latest under .torchmedic/)",
-    )
+    run = "a run folder (default: the latest under .torchmedic/)"
+    parser.add_argument("run", nargs="?", metavar="RUN_DIR", help=run)
     parser.add_argument(
         "--out", metavar="DIR", help="for the reports and repro.py (default: RUN_DIR)"
     )
-    add_permissions(parser)
+    flags.add_permissions(parser)
     parser.add_argument(
         "--yes", action="store_true", help="agree to a long replay, or to a stranger's command"
     )
-    parser.add_argument(
-        "--time-limit",
-        type=seconds,
-        metavar="S",
-        help="end each relaunch after S seconds (default: twice the recorded time, and 5 minutes)",
-    )
-    add_ignore(parser)
+    limit = "end each relaunch after S seconds (default: twice the recorded time, and 5 minutes)"
+    flags.add_seconds(parser, "--time-limit", limit)
+    flags.add_ignore(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -42,7 +34,7 @@ def execute(arguments: argparse.Namespace) -> int:
         arguments.run,
         out=arguments.out,
         ignore=arguments.ignore,
-        allowed=permissions_of(arguments),
+        allowed=flags.permissions_of(arguments),
         time_limit=arguments.time_limit,
         user=console_user(agrees=arguments.yes),
     )

@@ -8,25 +8,18 @@ import os
 import signal
 import sys
 
+from torchmedic.cli import flags
 from torchmedic.cli.console import console_user
-from torchmedic.cli.parser import (
-    add_command,
-    add_hang_after,
-    add_ignore,
-    add_permissions,
-    command_of,
-    permissions_of,
-)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_command(parser)
+    flags.add_command(parser)
     parser.add_argument(
         "--stop", action="store_true", help="end the job at a NaN or a proven deadlock"
     )
     parser.add_argument("--replay", action="store_true", help="replay a failure straight away")
-    add_permissions(parser, "the replay")
-    add_hang_after(parser)
+    flags.add_permissions(parser, "the replay")
+    flags.add_hang_after(parser)
     parser.add_argument(
         "--no-capsule", action="store_true", help="save no batch and no weights for a replay"
     )
@@ -35,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=["warning", "error"],
         help="exit with 1 on such a finding, even if the job exits with 0",
     )
-    add_ignore(parser)
+    flags.add_ignore(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -47,17 +40,17 @@ def execute(arguments: argparse.Namespace) -> int:
         fail_on=arguments.fail_on,
         stop=arguments.stop,
         replay=arguments.replay,
-        allowed=permissions_of(arguments),
+        allowed=flags.permissions_of(arguments),
         capsule=not arguments.no_capsule,
         hang_after=arguments.hang_after,
     )
-    run = api.run(command_of(arguments), options, console_user(reads_pipe=False))
+    run = api.run(flags.command_of(arguments), options, console_user(reads_pipe=False))
 
     from torchmedic.reports import terminal
 
     # The job's status must come through even if nobody reads standard error any more.
     with contextlib.suppress(OSError, KeyboardInterrupt):
-        if sys.stderr and not run.told_elsewhere:
+        if sys.stderr and not run.printed_elsewhere:
             sys.stderr.write("\n" * (run.ends_mid_line + bool(run.diagnosis.findings)))
             terminal.write(run.diagnosis, sys.stderr, run.report)
     return _end_as(run.status)

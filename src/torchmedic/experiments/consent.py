@@ -18,7 +18,7 @@ from torchmedic.model.run_folder import LAUNCH_FILE, Launch
 from torchmedic.model.user import Permissions, User
 from torchmedic.reports.redaction import redacted
 from torchmedic.sources.run_folder.files import content
-from torchmedic.sources.run_folder.secrets import read_secrets
+from torchmedic.sources.run_folder.probe_files import read_secrets
 from torchmedic.supervisor import signature
 
 

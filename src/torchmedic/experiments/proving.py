@@ -34,6 +34,7 @@ PROMISING_SHARE = 0.85  # a fix that seems to leave less of a step than this get
 TIME_LIMIT_FACTOR, SPARE_SECONDS = 5, 120.0  # a later run gets this many times the first one's time
 MAX_FILE_BYTES = 64 << 10  # larger files of a successful run are removed
 KEPT_WATCHERS = ("steps", "numerics")  # they count the steps
+NOT_MEASURED = "the fix for {} was not measured: {}"
 
 
 class _NotMeasured(Exception):
@@ -99,17 +100,13 @@ class _Rounds:
                     each.runs.append(self._time(each.change))
                 except _NotMeasured as reason:
                     dropped = fixes if each is self._unchanged else [each]
-                    self.gaps += [
-                        f"the fix for {fix.code} was not measured: {reason}" for fix in dropped
-                    ]
+                    self.gaps += (NOT_MEASURED.format(fix.code, reason) for fix in dropped)
                     fixes = [fix for fix in fixes if fix not in dropped]
                 if not fixes:
                     return proofs
             if turn + 1 in (ROUNDS, MAX_ROUNDS):
-                for fix in fixes:
-                    proofs[fix.code] = verdict(
-                        fix.change.description, self._unchanged.runs, fix.runs
-                    )
+                before = self._unchanged.runs
+                proofs |= {f.code: verdict(f.change.description, before, f.runs) for f in fixes}
                 fixes = [fix for fix in fixes if _is_undecided(proofs[fix.code])]
                 if not fixes:
                     break
@@ -141,9 +138,8 @@ class _Rounds:
             self._limit = TIME_LIMIT_FACTOR * (time.monotonic() - began) + SPARE_SECONDS
             self._steps = {**self._steps, "least": run.last_step, "most": run.last_step}
         elif change.whole_epochs and not self._unchanged.runs[0].restarts:
-            raise _NotMeasured(
-                f"no second epoch began in the {run.last_step:,} steps that were run"
-            )
+            steps = f"{run.last_step:,} steps"
+            raise _NotMeasured(f"no second epoch began in the {steps} that were run")
         _remove_large_files(record)
         return run
 

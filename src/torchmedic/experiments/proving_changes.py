@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torchmedic.model.evidence import Evidence
@@ -25,9 +25,16 @@ class Change:
     whole_epochs: bool = False
 
 
+_SWITCHES = {
+    "anomaly-mode-on": Change("anomaly detection off", {"no_anomaly": 1}),
+    "tensor-printing": Change("tensors not formatted", {"no_printing": 1}),
+}
+
+
 def change_for(code: str, evidence: Evidence) -> Change | None:
-    choose = _CHOICES.get(code)
-    return choose(evidence) if choose else None
+    if code == "worker-respawn":
+        return _keep_workers(evidence)
+    return _more_workers(evidence) if code == "input-bound" else _SWITCHES.get(code)
 
 
 def plan_steps(changes: Sequence[Change], evidence: Evidence, steps: int) -> dict[str, int]:
@@ -62,11 +69,3 @@ def _more_workers(evidence: Evidence) -> Change | None:
             return None
     description = f"num_workers={workers}, persistent_workers=True"
     return Change(description, {"workers": workers, "persistent": 1})
-
-
-_CHOICES: dict[str, Callable[[Evidence], Change | None]] = {
-    "anomaly-mode-on": lambda _: Change("anomaly detection off", {"no_anomaly": 1}),
-    "tensor-printing": lambda _: Change("tensors not formatted", {"no_printing": 1}),
-    "worker-respawn": _keep_workers,
-    "input-bound": _more_workers,
-}

@@ -14,8 +14,7 @@ from torchmedic.experiments.obstruction import BlockedBySandbox
 from torchmedic.experiments.sandbox import Sandbox
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
-from torchmedic.model.profiled import PLAN_FILE
-from torchmedic.model.run_folder import PROBE_FOLDER, REPLAY_PREFIX, End, Launch
+from torchmedic.model.run_folder import PLAN_FILE, PROBE_FOLDER, REPLAY_PREFIX, End, Launch
 from torchmedic.model.user import User
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.run_folder import read_record
@@ -51,9 +50,8 @@ class Relauncher:
         folder.save(record / PLAN_FILE, json.dumps(plan).encode())
         variables = {**os.environ, **recorded_variables(self.launch), **EAGER}
         variables.pop(probe.DISABLE, None)
-        variables = environment.with_probe(
-            variables, record / PROBE_FOLDER, self.options.own_packages
-        )
+        own = self.options.own_packages
+        variables = environment.with_probe(variables, record / PROBE_FOLDER, own)
         variables[probe.REPLAY] = str(record / PLAN_FILE)
         variables["PWD"] = self.launch.directory
         place, limit = folder.RunFolder(record, record), time_limit(seconds)

@@ -1,4 +1,4 @@
-"""Reproduces a recorded failure: by feeding its batch, or else by training up to it."""
+"""Reproduces a recorded failure: by starting with its batch, or else by training up to it."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ MAX_START_SECONDS = 1800  # for a job to reach its first step
 MAX_SECONDS = 7 * 24 * 3600
 DEVICE_LAG_STEPS = 3  # a device's error may surface this many steps late
 DIRECT, TRAINED = b"direct", b"trained"  # how an earlier replay reproduced the failure
+NOTHING_TO_REPLAY = "the probe recorded no exception and no non-finite value to replay"
 
 
 @dataclass(frozen=True)
@@ -43,14 +44,10 @@ class Failure:
     def of(cls, evidence: Evidence) -> Failure:
         fact = failure_of(evidence.facts)
         if fact is None:
-            raise TorchmedicError(
-                "the probe recorded no exception and no non-finite value to replay"
-            )
+            raise TorchmedicError(NOTHING_TO_REPLAY)
         alert, error = (fact, None) if isinstance(fact, NonFinite) else (None, fact)
-        capsules = sorted(
-            evidence.of(Capsule), key=lambda c: (not c.can_start_with_batch, c.origin.step or 0)
-        )
-        capsule = next(iter(capsules), None)
+        capsules = sorted(evidence.of(Capsule), key=lambda each: each.origin.step or 0)
+        capsule = max(capsules, key=lambda each: each.can_start_with_batch, default=None)
         if capsule and capsule.reason == "non-finite":
             alike = [a for a in evidence.of(NonFinite) if alert and a.what == alert.what]
             steps = {a.origin.step for a in alike if a.origin.model == fact.origin.model}
@@ -131,8 +128,7 @@ class Replay:
         weights = bool(capsule and capsule.weights) and not failure.edited
         limit = 2 * seconds if seconds else float("inf")
         attempt = self._launch(self._plan(False, failure.step, weights), limit)
-        earlier = [alert for alert in attempt.evidence.of(NonFinite) if alert.stopped]
-        if earlier:
+        if earlier := [alert for alert in attempt.evidence.of(NonFinite) if alert.stopped]:
             step = min(alert.origin.step or 0 for alert in earlier)
             self.user.tell(f"it already goes wrong at step {step:,}: training up to that")
             attempt = self._launch(self._plan(False, step, weights=False), limit)
@@ -224,6 +220,5 @@ def _errors(attempt: Relaunched) -> list[Raised]:
 
 
 def _failed_while_traced(attempt: Relaunched) -> bool:
-    return any(
-        trace.result == "raised" and trace.traced for trace in attempt.evidence.of(ReplayTrace)
-    )
+    traces = attempt.evidence.of(ReplayTrace)
+    return any(trace.result == "raised" and trace.traced for trace in traces)

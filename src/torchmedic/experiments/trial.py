@@ -15,8 +15,7 @@ import msgspec
 from torchmedic import probe
 from torchmedic.experiments import sandbox
 from torchmedic.experiments.launching import run_sandboxed
-from torchmedic.model.profiled import PLAN_FILE
-from torchmedic.model.run_folder import END_FILE, PROBE_FOLDER, End
+from torchmedic.model.run_folder import END_FILE, PLAN_FILE, PROBE_FOLDER, End
 from torchmedic.model.settings import Settings
 from torchmedic.model.user import User
 from torchmedic.supervisor import environment, folder
@@ -48,9 +47,8 @@ class Trial:
         given = environment.with_probe(given, record / PROBE_FOLDER, self.settings.own_packages)
         given.update({probe.TRIAL: str(record / PLAN_FILE), probe.CAPSULE_BYTES: "0"})
         finish = _DoneMonitor(record / PROBE_FOLDER)
-        end = run_sandboxed(
-            self.command, given, self.sandbox, place, [finish, *monitors], self.user
-        )
+        monitors = [finish, *monitors]
+        end = run_sandboxed(self.command, given, self.sandbox, place, monitors, self.user)
         if finish.reached:
             end = End(status=0)
             folder.save(record / END_FILE, msgspec.json.encode(end))

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from torchmedic.model.facts import Exit, Line, Setting, Trained, Unread
+from torchmedic.model.grouping import grouped
 from torchmedic.probe.schema.base import F, Fact
 from torchmedic.probe.schema.errors import Raised
 
@@ -23,9 +24,7 @@ class Evidence:
         self.steps = steps
         self.name = name  # the run folder or the files that it was read from
         self.last_attempt = max((fact.origin.attempt for fact in self.facts), default=0)
-        self._by_kind: dict[type[Fact], list[Fact]] = {}
-        for fact in self.facts:
-            self._by_kind.setdefault(type(fact), []).append(fact)
+        self._by_kind = grouped(self.facts, type)
 
     @classmethod
     def joined(cls, parts: Iterable[Evidence]) -> Evidence:

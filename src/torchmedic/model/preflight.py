@@ -98,12 +98,9 @@ def _sum(numbers: list[int | None]) -> int | None:
 def _loader_scan(scans: list[ScannedLoader]) -> LoaderScan:
     loader = scans[0].loader or Loader(dataset="")
     bad: dict[tuple[BadSampleKind, str, str], set[SampleId]] = {}
-    for group in (
-        group for fact in scans for group in fact.bad_groups if group.context.bad_samples
-    ):
-        bad.setdefault((group.kind, dataset_of(group), group.field), set()).update(
-            group.context.bad_samples
-        )
+    for group in (group for fact in scans for group in fact.bad_groups):
+        if samples := group.context.bad_samples:
+            bad.setdefault((group.kind, dataset_of(group), group.field), set()).update(samples)
     return LoaderScan(
         dataset=loader.dataset,
         file=loader.built.file if loader.built else None,
@@ -140,10 +137,8 @@ def coverage(scan: Scan) -> str:
         parts = wording.listed(f"{_amount(each)} {_use(each)}" for each in scan.loaders)
         parts = parts if len(scan.loaders) <= MAX_LISTED else f"{len(scan.loaders)} loaders"
         read = f"{'all ' * scan.complete}{wording.count(scan.samples, 'sample')}{where} ({parts})"
-    reasons = dict.fromkeys(
-        _ENDINGS[each.ending] for each in scan.loaders if each.ending != "whole"
-    )
-    read += "".join(f"; {why}" for why in reasons)
+    endings = dict.fromkeys(each.ending for each in scan.loaders if each.ending != "whole")
+    read += "".join(f"; {_ENDINGS[ending]}" for ending in endings)
     if not scan.samples:
         return read
     learnt = {test for each in scan.loaders for test in each.tested}

@@ -6,6 +6,7 @@ and a new name needs a new format and a migration.
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import field
 from pathlib import Path
 
@@ -24,6 +25,8 @@ TASKS_FOLDER = "tasks"  # under `srun`: how each task ended
 REPLAY_PREFIX = "replay-"  # inside a record, and laid out like one
 REPRODUCED_FILE = "reproduced"
 OBSTRUCTED_FILE = "obstructed"  # says how the sandbox kept a relaunch from getting anywhere
+PLAN_FILE = "plan.json"  # what a relaunch is for
+TRACE_FILE = "trace.json.gz"
 REPORT_FILE = "report.json"
 PAGE_FILE = "report.html"
 SHELL_OFFSET = 128  # a shell reports signal n as status 128 + n
@@ -73,3 +76,11 @@ def numbered(parent: Path, prefix: str) -> list[tuple[int, Path]]:
     """The runs, records or replays in a folder, the oldest first."""
     named = ((path.name.removeprefix(prefix), path) for path in parent.glob(f"{prefix}*"))
     return sorted((int(number), path) for number, path in named if number.isdecimal())
+
+
+def segments(record: Path, stream: str) -> list[tuple[int, Path]]:
+    """A stream's log files with their numbers, the oldest first."""
+    with contextlib.suppress(OSError):
+        named = ((path.name.split(".")[1], path) for path in record.glob(f"{stream}.*.log"))
+        return sorted((int(number), path) for number, path in named if number.isdecimal())
+    return []

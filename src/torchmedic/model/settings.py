@@ -6,8 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-HANG_AFTER = 60.0  # seconds without progress before torchmedic looks
-RUNS_LIMIT_MIB = 10 * 1024  # of all kept runs together; no weights are saved beyond it
+HANG_AFTER = 60.0  # seconds without progress before the job is examined
 
 
 class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
@@ -15,4 +14,5 @@ class Settings(Struct, frozen=True, kw_only=True, rename="kebab"):
     fail_on: Literal["warning", "error"] | None = None
     own_packages: tuple[str, ...] = ()  # installed packages that count as the user's code
     capsule_limit_mib: Annotated[int, Meta(ge=0)] = 2048  # larger weights are not saved
-    runs_limit_mib: Annotated[int, Meta(ge=0)] = RUNS_LIMIT_MIB
+    # Of all kept runs together; no weights are saved beyond it.
+    runs_limit_mib: Annotated[int, Meta(ge=0)] = 10 * 1024

@@ -34,14 +34,9 @@ def page(manual: ManualPage, width: int) -> str:
         if block.startswith(("    ", "```")):
             blocks.append(block)
             continue
-        items = [
-            textwrap.fill(
-                " ".join(item.split()),
-                width,
-                subsequent_indent="  " if item.startswith("- ") else "",
-                break_on_hyphens=False,
-            )
-            for item in re.split(r"\n(?=- )", block)
-        ]
-        blocks.append("\n".join(items))
+        rows = []
+        for item in re.split(r"\n(?=- )", block):
+            text, hang = " ".join(item.split()), "  " if item.startswith("- ") else ""
+            rows.append(textwrap.fill(text, width, subsequent_indent=hang, break_on_hyphens=False))
+        blocks.append("\n".join(rows))
     return "\n\n".join(blocks)

@@ -8,10 +8,9 @@ from collections.abc import Iterable, Iterator
 from torchmedic.model import wording
 from torchmedic.model.findings import Diagnosis, Finding, Place
 from torchmedic.reports import phrases
-from torchmedic.reports.control_characters import printable
-from torchmedic.reports.home_folders import without_homes
 from torchmedic.reports.phrases import file_name
 from torchmedic.reports.redaction import redacted
+from torchmedic.reports.safe_text import printable, without_homes
 
 _CODE_SPAN = re.compile(r"`([^`]+)`")
 # GitHub links these whatever is escaped in them, except within code.
@@ -51,13 +50,11 @@ def _finding(finding: Finding) -> Iterator[str]:
     yield from _section("Why", finding.explanation.splitlines())
     yield from _section("Fix", finding.fix.splitlines())
     yield from _section("Proof", phrases.proof_points(finding.proof) if finding.proof else ())
-    yield from _section(
-        "Led to",
-        (
-            led_to.title + (f" at `{_where(led_to.location)}`" if led_to.location else "")
-            for led_to in finding.consequences
-        ),
+    led_to = (
+        each.title + (f" at `{_where(each.location)}`" if each.location else "")
+        for each in finding.consequences
     )
+    yield from _section("Led to", led_to)
     if finding.evidence:
         yield "**Seen**"
         yield _fenced(

@@ -18,6 +18,7 @@ from torchmedic.model.findings import (
     SavedCapsule,
     Verdict,
 )
+from torchmedic.model.grouping import grouped
 from torchmedic.probe.schema.profile import SourceLine
 
 REPLAY_VERDICTS = {"reproduced": "reproduced", "gone": "gone:", "unknown": "could not tell:"}
@@ -71,11 +72,9 @@ def nothing_found(diagnosis: Diagnosis) -> str:
 
 def verdicts(sources: Sequence[Verdict]) -> list[tuple[Outcome, str]]:
     """Groups the runs with equal results: ("failed", "a.log and b.log: non-finite")."""
-    alike: dict[tuple[Outcome, tuple[str, ...]], list[str]] = {}
-    for each in sources:
-        alike.setdefault((each.outcome, each.codes), []).append(relative(each.source))
     lines = []
-    for (outcome, codes), names in alike.items():
+    for (outcome, codes), alike in grouped(sources, lambda v: (v.outcome, v.codes)).items():
+        names = [relative(each.source) for each in alike]
         # "job.log, run 2 of 3" and "job.log, run 1 of 3" name their file once.
         shared = names[0].rpartition(", ")[0] + ", "
         names[1:] = (name.removeprefix(shared) for name in names[1:])

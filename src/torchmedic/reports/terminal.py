@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, TextIO
 from torchmedic.model import wording
 from torchmedic.model.findings import NO_RESULT, Diagnosis, Finding, Place, Verdict
 from torchmedic.reports import phrases
-from torchmedic.reports.control_characters import printable
 from torchmedic.reports.phrases import relative, where
 from torchmedic.reports.redaction import redacted
+from torchmedic.reports.safe_text import printable
 
 if TYPE_CHECKING:
     from torchmedic.reports.usage import Row, Section
@@ -46,9 +46,8 @@ def write(diagnosis: Diagnosis, stream: TextIO, report: str | None = None) -> No
 def wants_colour(stream: TextIO) -> bool:
     if os.environ.get("NO_COLOR"):
         return False
-    return bool(os.environ.get("FORCE_COLOR")) or (
-        stream.isatty() and os.environ.get("TERM") != "dumb"
-    )
+    is_forced = bool(os.environ.get("FORCE_COLOR"))
+    return is_forced or (stream.isatty() and os.environ.get("TERM") != "dumb")
 
 
 def width_of(stream: TextIO) -> int:
@@ -189,10 +188,8 @@ class _Layout:
             for row in section.rows:
                 subject = _elided(row.subject, column).ljust(column) if row.detail else row.subject
                 text = f"{row.amount:>{amounts}} {row.share:>4}  {subject}  {row.detail}".rstrip()
-                yield (
-                    self.paint(next(prefixes), MARGIN)
-                    + _window(printable(text), None, self.width - 8)[0]
-                )
+                fitted = _window(printable(text), None, self.width - 8)[0]
+                yield self.paint(next(prefixes), MARGIN) + fitted
 
     def _heading(self, finding: Finding, margin: str) -> list[str]:
         prefix = f"{margin}--> "

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torchmedic.model import units, wording
 from torchmedic.model.findings import Diagnosis
+from torchmedic.model.grouping import grouped
 from torchmedic.model.preflight import coverage
 from torchmedic.model.usage import Memory, MemoryGroup
 from torchmedic.probe.schema.profile import PHASES, Time, TimeSpent
@@ -65,19 +66,13 @@ def _on_rank_and_device(usage: Time | Memory) -> str:
 def split(shares: dict[str, float], limit: int | None = None) -> str:
     """Lists the shares as percentages, the largest first."""
     ordered = sorted(shares.items(), key=lambda pair: -pair[1])[:limit]
-    return ", ".join(
-        f"{name.replace('_', ' ')} {units.percent(share)}"
-        for name, share in ordered
-        if share >= MIN_SHARE / 2
-    )
+    shown = ((name, share) for name, share in ordered if share >= MIN_SHARE / 2)
+    return ", ".join(f"{name.replace('_', ' ')} {units.percent(share)}" for name, share in shown)
 
 
 def gpu_sentence(time: Time) -> str:
-    parts = ", ".join(
-        f"{word} {units.percent(time.gpu[name])}"
-        for name, word in GPU_WORDS.items()
-        if name in time.gpu
-    )
+    known = ((word, time.gpu[name]) for name, word in GPU_WORDS.items() if name in time.gpu)
+    parts = ", ".join(f"{word} {units.percent(share)}" for word, share in known)
     if "overlap" not in time.gpu:
         return parts
     overlap = f"{units.percent(time.gpu['overlap'])} of the communication overlaps computing"
@@ -114,11 +109,8 @@ def alike_memories(ranks: Sequence[Memory]) -> list[list[Memory]]:
     groups: list[list[Memory]] = []
     for memory in sorted(ranks, key=lambda each: (each.device == "cpu", -each.peak_bytes)):
         head = groups[-1][0] if groups else None
-        if (
-            head
-            and (head.device == "cpu") == (memory.device == "cpu")
-            and memory.peak_bytes >= head.peak_bytes * (1 - ALIKE_SIZES)
-        ):
+        same_kind = head and (head.device == "cpu") == (memory.device == "cpu")
+        if head and same_kind and memory.peak_bytes >= head.peak_bytes * (1 - ALIKE_SIZES):
             groups[-1].append(memory)
         else:
             groups.append([memory])
@@ -143,10 +135,8 @@ def mean_time(group: Sequence[Time]) -> Time:
 
 def by_line(lines: Sequence[TimeSpent]) -> list[TimeSpent]:
     """Merges the rows of each source line, and names it after the slowest thing that it calls."""
-    alike: dict[object, list[TimeSpent]] = {}
-    for each in sorted(lines, key=lambda each: -each.seconds):
-        key = (each.stack[-1].file, each.stack[-1].line) if each.stack else each.name
-        alike.setdefault(key, []).append(each)
+    ordered = sorted(lines, key=lambda each: -each.seconds)
+    alike = grouped(ordered, lambda t: (t.stack[-1].file, t.stack[-1].line) if t.stack else t.name)
     merged = []
     for first, *others in alike.values():
         seconds = first.seconds + sum(each.seconds for each in others)
@@ -192,14 +182,11 @@ def _time(time: Time) -> Iterator[Section]:
     lines = slowest(by_line(time.lines), MAX_LINES)
     yield Section("lines", rows=[Row(took, share, *_line(each)) for each, took, share in lines])
     modules = slowest(without_wrappers(time.modules), MAX_ROWS)
-    yield Section(
-        "modules", rows=[Row(took, share, phrases.module(m.name)) for m, took, share in modules]
-    )
-    kernels = [
-        Row(took, share, _kernel(each.name), each.operator)
-        for each, took, share in slowest(time.kernels, MAX_ROWS)
-    ]
-    yield Section("kernels", rows=kernels)
+    rows = [Row(took, share, phrases.module(each.name)) for each, took, share in modules]
+    yield Section("modules", rows=rows)
+    kernels = slowest(time.kernels, MAX_ROWS)
+    rows = [Row(took, share, _kernel(each.name), each.operator) for each, took, share in kernels]
+    yield Section("kernels", rows=rows)
     groups = alike_times(time.ranks)
     if len(groups) > MAX_ROWS:
         rest = [each for group in groups[MAX_ROWS - 1 :] for each in group]

@@ -9,13 +9,24 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 
-from torchmedic.model.profiled import Label
+from msgspec import Struct
+
 from torchmedic.model.usage import Memory, MemoryGroup, MemoryTimeline
-from torchmedic.probe.schema.profile import CATEGORIES, Allocations
+from torchmedic.probe.schema.profile import CATEGORIES, Allocations, SourceLine
 
 FREE = 0  # as an event's size
 MAX_HELD = 25
 WINDOWS = 500  # by events, and as many by time; each keeps its highest, lowest and last point
+
+
+class Label(Struct, frozen=True):
+    """A `BlockLabel` that is quick to make: a reader of traces needs one for each allocation."""
+
+    category: str = "other"
+    name: str = ""
+    module: str | None = None
+    site: SourceLine | None = None
+
 
 UNKNOWN = Label()
 
@@ -45,9 +56,8 @@ def replay(
     origin = start if start is not None else events[0][0] if events else 0.0
     totals = _totals(events, first)
     peak = max(range(len(totals)), key=totals.__getitem__)
-    points, at_peak = _points(
-        events, first, _positions_to_draw(events, totals, origin), peak, origin
-    )
+    drawn = _positions_to_draw(events, totals, origin)
+    points, at_peak = _points(events, first, drawn, peak, origin)
     by_category = dict.fromkeys(CATEGORIES, 0)
     for size, label in at_peak.values():
         by_category[label.category if label.category in by_category else "other"] += size

@@ -108,8 +108,7 @@ def is_dump(head: bytes) -> bool:
 
 
 def read_dump(chunks: Iterator[bytes], source: str, options: ReadOptions) -> Evidence:
-    too_large = f"{source}: a Flight Recorder dump of over {MAX_DUMP_BYTES >> 20} MiB"
-    data = read_whole(chunks, MAX_DUMP_BYTES, too_large)
+    data = read_whole(chunks, MAX_DUMP_BYTES, f"{source}: a Flight Recorder dump")
     numbered = _RANK_IN_NAME.search(os.path.basename(source))
     rank = folders.rank_in(source)
     rank = int(numbered[1]) if rank is None and numbered else rank
@@ -126,8 +125,7 @@ def _read(data: bytearray, source: str, rank: int, own_packages: tuple[str, ...]
         position = position_in(msgspec.convert(plain, Dump, strict=False), own_packages)
     except (ValueError, TypeError, AttributeError, RecursionError, msgspec.MsgspecError) as error:
         raise NotALog(f"{source}: not a readable Flight Recorder dump: {error}") from None
-    origin = Origin(source=source, ranks=(rank,))
-    return Evidence([replace(position, origin=origin)])
+    return Evidence([replace(position, origin=Origin(source=source, ranks=(rank,)))])
 
 
 def position_in(dump: Dump, own_packages: tuple[str, ...]) -> Position:
@@ -197,14 +195,11 @@ def _finished_calls(dump: Dump, own_packages: tuple[str, ...]) -> tuple[Collecti
         if not (entry.is_p2p or entry.is_pending):
             latest.setdefault((entry.group, entry.profiling_name, _lines(entry)), entry)
     for entry in latest.values():
-        frames = _frames(entry, own_packages)
-        site = deepest_own(frames)
+        site = deepest_own(_frames(entry, own_packages))
         kind = (entry.group, entry.profiling_name, site)
         if kind not in kinds:
-            call = _call(entry, dump, own_packages)
-            kinds[kind] = replace(
-                call, frames=(site,) if site else (), timeout_seconds=None, backend=""
-            )
+            call, frames = _call(entry, dump, own_packages), (site,) if site else ()
+            kinds[kind] = replace(call, frames=frames, timeout_seconds=None, backend="")
             if len(kinds) == MAX_FINISHED:
                 break
     return tuple(reversed(kinds.values()))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterator
+from itertools import islice
 
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.sources.patterns import lazy_regex
@@ -20,6 +21,7 @@ NOT_OUTPUT = (
 PROSE = ("README", "LICENSE", "CHANGELOG", "METADATA", "requirements")
 # The errors in these are those of wandb's own service.
 WANDB_LOGS = ("debug-internal.log", "debug-core.log")
+SKIPPED_PREFIXES = (".", *PROSE, *WANDB_LOGS)
 NOT_OUTPUT_FOLDERS = {"__pycache__", "site-packages", "node_modules"}
 
 _RANK = lazy_regex(
@@ -52,11 +54,9 @@ def _number_in(path: str, pattern: re.Pattern[str]) -> int | None:
 
 def contents(folder: str, is_run_folder: Callable[[str], bool], gaps: list[str]) -> list[str]:
     """Lists the files in natural order. A run folder counts as one file."""
-    paths = []
-    for path in _walk(folder, is_run_folder, gaps, MAX_FOLDER_DEPTH):
-        paths.append(path)
-        if len(paths) > MAX_FILES:
-            raise TorchmedicError(f"{folder}: over {MAX_FILES:,} files; name the logs themselves")
+    paths = list(islice(_walk(folder, is_run_folder, gaps, MAX_FOLDER_DEPTH), MAX_FILES + 1))
+    if len(paths) > MAX_FILES:
+        raise TorchmedicError(f"{folder}: over {MAX_FILES:,} files; name the logs themselves")
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda run: run[0].zfill(20), path))
 
 
@@ -65,10 +65,7 @@ def _walk(
 ) -> Iterator[str]:
     with os.scandir(folder) as entries:
         for entry in entries:
-            if (
-                entry.name.startswith((".", *PROSE, *WANDB_LOGS))
-                or entry.name in NOT_OUTPUT_FOLDERS
-            ):
+            if entry.name.startswith(SKIPPED_PREFIXES) or entry.name in NOT_OUTPUT_FOLDERS:
                 continue
             try:
                 if not entry.is_dir(follow_symlinks=False):

@@ -46,18 +46,3 @@ class HotspotTable(Struct):
 
     def _slowest(self) -> list[HotspotRow]:
         return sorted(self.rows, key=lambda row: -row.seconds)[:MAX_ROWS]
-
-
-class HotspotTables:
-    def __init__(self) -> None:
-        self._tables: list[HotspotTable] = []
-
-    def begin(self, table: HotspotTable) -> HotspotTable:
-        """Adds a table. At the limit it replaces the last: a run's final profile is its fullest."""
-        self._tables = [kept for kept in self._tables if kept.rows][: MAX_TABLES - 1]
-        self._tables.append(table)
-        return table
-
-    def hotspots(self) -> Iterator[Hotspot]:
-        for number, table in enumerate((table for table in self._tables if table.rows), 1):
-            yield from table.hotspots(number)

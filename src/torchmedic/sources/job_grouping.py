@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Literal, NamedTuple
 
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.facts import Exit
+from torchmedic.model.grouping import grouped
 from torchmedic.probe.schema.base import with_origin
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.patterns import lazy_regex
@@ -47,24 +47,12 @@ Group = list[InputFile]
 
 def as_jobs(sources: Iterable[InputFile]) -> list[Evidence]:
     """Returns the evidence of each job, named after its files."""
-    groups = _grouped(([source] for source in sources), lambda group: _name_key(group[0]))
-    groups = _grouped(groups, _node_key, may_join=_have_different_ranks)
+    named_alike = grouped(sources, _name_key).values()
+    groups: list[Group] = []
+    for nodes in grouped(named_alike, _node_key).values():
+        are_one_job = _have_different_ranks(nodes)
+        groups += [[source for node in nodes for source in node]] if are_one_job else nodes
     return [_joined(group) for group in _with_parts_attached(groups)]
-
-
-def _grouped(
-    groups: Iterable[Group],
-    key: Callable[[Group], Hashable],
-    may_join: Callable[[list[Group]], bool] = bool,
-) -> list[Group]:
-    alike: dict[Hashable, list[Group]] = defaultdict(list)
-    for group in groups:
-        alike[key(group)].append(group)
-    return [
-        group
-        for found in alike.values()
-        for group in ([[s for each in found for s in each]] if may_join(found) else found)
-    ]
 
 
 def _name_key(source: InputFile) -> tuple[str, ...]:

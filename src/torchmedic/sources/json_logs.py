@@ -76,12 +76,8 @@ def _is_data(text: bytes) -> bool:
 
 
 def _from_document(chunks: Iterable[bytes], source: str) -> Iterator[bytes]:
-    data = read_whole(
-        chunks,
-        MAX_DOCUMENT_BYTES,
-        f"{source}: one JSON value of over {MAX_DOCUMENT_BYTES >> 20} MiB; "
-        "export it as JSON lines (`jq -c '.[]'`)",
-    )
+    advice = "export it as JSON lines (`jq -c '.[]'`)"
+    data = read_whole(chunks, MAX_DOCUMENT_BYTES, f"{source}: one JSON value", advice)
     text = data.decode(errors="replace")
     decoder, between = json.JSONDecoder(strict=False), re.compile(r"[\s,]*")
     position, lines = text.index("[") + 1, bytearray()
@@ -106,10 +102,8 @@ def _from_line(line: bytes) -> bytes:
 
 
 def _has_a_level(record: dict[str, object]) -> bool:
-    return any(
-        isinstance(record.get(key), str) and _LEVEL.fullmatch(str(record[key]))
-        for key in LEVEL_KEYS
-    )
+    levels = map(record.get, LEVEL_KEYS)
+    return any(isinstance(level, str) and _LEVEL.fullmatch(level) for level in levels)
 
 
 def _is_logged(record: dict[str, object], key: str) -> bool:
@@ -172,7 +166,6 @@ def _prefix(record: dict[str, object]) -> str:
     names = inner if isinstance(inner, dict) else record
     writer = next((names[key] for key in WRITER_KEYS if names.get(key)), None)
     rank = next((str(record[key]) for key in RANK_KEYS if key in record), "")
-    pod = (
-        f"[pod/{re.sub(r'[^A-Za-z0-9./-]', '-', writer[:200])}] " if isinstance(writer, str) else ""
-    )
+    name = re.sub(r"[^A-Za-z0-9./-]", "-", writer[:200]) if isinstance(writer, str) else ""
+    pod = name and f"[pod/{name}] "
     return pod + (f"[rank{rank}]: " if rank.isascii() and rank.isdigit() else "")

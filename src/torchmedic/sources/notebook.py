@@ -41,12 +41,8 @@ def is_notebook(head: bytes) -> bool:
 
 
 def notebook_outputs(chunks: Iterable[bytes], source: str) -> Iterator[bytes]:
-    data = read_whole(
-        chunks,
-        MAX_NOTEBOOK_BYTES,
-        f"{source}: a notebook of over {MAX_NOTEBOOK_BYTES >> 20} MiB; "
-        "save the failing cell's output as text",
-    )
+    advice = "save the failing cell's output as text"
+    data = read_whole(chunks, MAX_NOTEBOOK_BYTES, f"{source}: a notebook", advice)
     try:
         cells = msgspec.json.decode(data, type=_Notebook).cells
     except (ValueError, msgspec.DecodeError, RecursionError) as error:

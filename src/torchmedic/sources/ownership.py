@@ -43,7 +43,7 @@ def is_probe(file: str) -> bool:
 
 
 def brief(frames: Iterable[Frame]) -> tuple[Frame, ...]:
-    """The user's own frames, and of each stretch in libraries the first and the last."""
+    """The user's own frames, and of each run of library frames the first and the last."""
     every = list(frames)
     last = len(every) - 1
     return tuple(

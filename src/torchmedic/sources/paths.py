@@ -13,7 +13,7 @@ from typing import BinaryIO
 from torchmedic.model import wording
 from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.evidence import Evidence
-from torchmedic.sources import folders, isolation
+from torchmedic.sources import folders, isolation, unreadable
 from torchmedic.sources.data_files import TracebackWatch, is_json, is_table, rows_without_text
 from torchmedic.sources.flight_recorder import is_dump, read_dump
 from torchmedic.sources.job_grouping import InputFile, Kind, as_jobs
@@ -21,18 +21,12 @@ from torchmedic.sources.json_logs import exported_text
 from torchmedic.sources.notebook import is_notebook, notebook_outputs
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.pstats_file import is_pstats, read_pstats
-from torchmedic.sources.snapshot import is_snapshot, read_snapshot
+from torchmedic.sources.snapshot import is_snapshot
 from torchmedic.sources.text import read_text
 from torchmedic.sources.text.blocks import as_utf8, chunks_of, peeked
 from torchmedic.sources.trace import is_trace, read_trace
 from torchmedic.sources.unpacking import unpacked
-from torchmedic.sources.unreadable import (
-    EmptyFile,
-    NotALog,
-    read_whole,
-    refuse_binary,
-    refuse_other_formats,
-)
+from torchmedic.sources.unreadable import EmptyFile, NotALog, read_whole
 
 STANDARD_INPUT = "-"
 MAX_PROFILE_BYTES = 32 << 20  # a whole training job's profile takes 1 or 2 MB
@@ -43,8 +37,6 @@ _PREAMBLE = re.compile(rb"(?:```|#|//|\$ )[^\n]{0,500}(?=\n)")
 @isolation.closing()
 def read_jobs(paths: Sequence[str], options: ReadOptions) -> list[Evidence]:
     """Returns the evidence of each job that the paths hold. The first carries all the gaps."""
-    if not paths:
-        raise TorchmedicError("name a log, a folder, or - for standard input")
     gaps: list[str] = []
     named = list(dict.fromkeys(paths))
     files = list(dict.fromkeys(file for path in named for file in _files(path, gaps)))
@@ -141,15 +133,17 @@ def _read_unpacked(
     head: bytes, chunks: Iterator[bytes], source: str, options: ReadOptions
 ) -> Evidence:
     if is_pstats(head):
-        too_large = f"{source}: a profile of over {MAX_PROFILE_BYTES >> 20} MiB"
-        return read_pstats(bytes(read_whole(chunks, MAX_PROFILE_BYTES, too_large)), source, options)
+        data = read_whole(chunks, MAX_PROFILE_BYTES, f"{source}: a profile")
+        return read_pstats(bytes(data), source, options)
     if is_snapshot(head):
+        from torchmedic.sources.snapshot.reading import read_snapshot  # few inputs need it
+
         return read_snapshot(chunks, source, options)
     if is_dump(head):
         return read_dump(chunks, source, options)
-    refuse_other_formats(head, source)
+    unreadable.refuse_other_formats(head, source)
     head, chunks = peeked(as_utf8(chunks))
-    refuse_binary(head, source)
+    unreadable.refuse_binary(head, source)
     if is_trace(head):
         return read_trace(chunks, source, options)
     chunks, rank = _require_content(chunks, source), folders.rank_in(source)
@@ -179,9 +173,8 @@ def _require_content(chunks: Iterator[bytes], source: str) -> Iterator[bytes]:
         blank = blank and not chunk.translate(None, b"\0 \t\r\n")
         yield chunk
     if blank:
-        raise EmptyFile(
-            f"{source}: empty; Python prints its errors to standard error, so keep that too"
-        )
+        advice = "Python prints its errors to standard error, so keep that too"
+        raise EmptyFile(f"{source}: empty; {advice}")
 
 
 class _ReadProgress:

@@ -58,10 +58,8 @@ def _read(data: bytes, source: str, own_packages: tuple[str, ...]) -> Evidence:
         where = f"{file}:{line}({name})" if file else name
         text = f"{calls} calls, {seconds:.3f} s in {where}"
         figures = max(0, calls), max(0.0, own), max(0.0, seconds)
-        origin = Origin(source=source)
-        table.add(
-            HotspotRow(name, file.replace("\\", "/"), *figures, text, origin, callers.own(function))
-        )
+        origin, caller = Origin(source=source), callers.own(function)
+        table.add(HotspotRow(name, file.replace("\\", "/"), *figures, text, origin, caller))
     return Evidence(table.hotspots(1))
 
 

@@ -47,11 +47,12 @@ def refuse_binary(head: bytes, source: str) -> None:
         raise NotALog(f"{source}: binary data, not a log")
 
 
-def read_whole(chunks: Iterable[bytes], max_bytes: int, refusal: str) -> bytearray:
-    """Joins the chunks, for a format that cannot be streamed. Raises past `max_bytes`."""
+def read_whole(chunks: Iterable[bytes], limit: int, what: str, advice: str = "") -> bytearray:
+    """Joins the chunks, for a format that cannot be streamed. Raises past `limit` bytes."""
     data = bytearray()
     for chunk in chunks:
         data += chunk
-        if len(data) > max_bytes:
-            raise NotALog(refusal)
+        if len(data) > limit:
+            size = f"{limit >> 30} GiB" if limit >> 30 else f"{limit >> 20} MiB"
+            raise NotALog(f"{what} of over {size}" + (advice and f"; {advice}"))
     return data

@@ -25,10 +25,8 @@ def resolve(command: Sequence[str]) -> list[str]:
     if os.path.isdir(program):
         raise TorchmedicError(f"{program}: is a folder, not a program", NOT_EXECUTABLE)
     if os.path.exists(program):
-        raise TorchmedicError(
-            f"{program}: not executable, or not on PATH; name its interpreter before it",
-            NOT_EXECUTABLE,
-        )
+        why = "not executable, or not on PATH; name its interpreter before it"
+        raise TorchmedicError(f"{program}: {why}", NOT_EXECUTABLE)
     what = "no such file" if os.sep in program or program.endswith(".py") else "command not found"
     raise TorchmedicError(f"{program}: {what}", NOT_FOUND)
 

@@ -44,9 +44,8 @@ class Job(NamedTuple):
         loop = MonitorLoop(self.monitors)
         run = self._run_relayed if os.name == "posix" else self._run_plain
         status, signals, (files, lost) = run(started, loop)
-        end = End(
-            status=status, signals=tuple(sorted(signals)), stopped=loop.stopped, lost_output=lost
-        )
+        received = tuple(sorted(signals))
+        end = End(status=status, signals=received, stopped=loop.stopped, lost_output=lost)
         if self.folder:
             record.finish(self.folder, end, files, may_move=not self.quiet)
         return end
@@ -91,7 +90,11 @@ class Job(NamedTuple):
 
     def _start(self, outputs: tuple[int, int] | None, gap: str) -> subprocess.Popen[bytes]:
         if self.folder:
-            self._describe(self.folder, gap)
+            directory, command = "", self.typed or self.command
+            with contextlib.suppress(OSError):
+                directory = self.directory or os.getcwd()
+            gaps = self.folder.gap, gap
+            record.begin(self.folder.record, self.variables, command, directory, gaps)
         nothing = subprocess.DEVNULL if self.quiet else None
         stdout, stderr = outputs or (nothing, nothing)
 
@@ -115,13 +118,6 @@ class Job(NamedTuple):
                 message = f"{self.command[0]}: it, or the interpreter on its first line, is missing"
                 raise TorchmedicError(message, NOT_FOUND) from None
             raise TorchmedicError(f"{self.command[0]}: {error.strerror}", NOT_EXECUTABLE) from None
-
-    def _describe(self, run: RunFolder, gap: str) -> None:
-        directory = ""
-        with contextlib.suppress(OSError):
-            directory = self.directory or os.getcwd()
-        command = self.typed or self.command
-        record.begin(run.record, self.variables, command, directory, (run.gap, gap))
 
 
 def _occupy_closed_streams() -> None:

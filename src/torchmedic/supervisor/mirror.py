@@ -6,9 +6,8 @@ import contextlib
 import time
 from pathlib import Path
 
-from torchmedic.model.run_folder import PROBE_FOLDER
+from torchmedic.model.run_folder import PROBE_FOLDER, segments
 from torchmedic.supervisor import folder
-from torchmedic.supervisor.record import segments
 
 OUTPUT_BYTES = 64 << 10  # of each stream's end; Slurm's own log has all of it
 _TRANSIENT = (".scratch", ".draft", ".heartbeat", "")
@@ -55,8 +54,7 @@ class Mirror:
     def copy_output(self, target: Path) -> None:
         text = b""
         for stream in ("stdout", "stderr", "output"):
-            latest = list(segments(self._source, stream).values())[-2:]
-            end = b"".join(path.read_bytes() for path in latest)
+            end = b"".join(path.read_bytes() for _, path in segments(self._source, stream)[-2:])
             if len(end) > OUTPUT_BYTES:
                 end = end[-OUTPUT_BYTES:].partition(b"\n")[2]
             text += end + b"\n" * bool(end)

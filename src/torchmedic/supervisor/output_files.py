@@ -10,19 +10,19 @@ import contextlib
 import filecmp
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import msgspec
 
 from torchmedic.model.errors import TorchmedicError
-from torchmedic.model.profiled import TRACE_FILE
 from torchmedic.model.run_folder import (
     END_FILE,
     PAGE_FILE,
     PROBE_FOLDER,
     RECORD_PREFIX,
     REPORT_FILE,
+    TRACE_FILE,
     numbered,
 )
 from torchmedic.probe.schema.profile import TRACE
@@ -50,7 +50,7 @@ class _Report(msgspec.Struct):
 def refuse_overwriting(out: str | None, *patterns: str) -> None:
     """Raises if the command would have to replace one of the user's files in `out`."""
     with contextlib.suppress(OSError):
-        for path in (path for pattern in patterns for path in _matching(out, pattern)):
+        for path in _matching(out, patterns):
             if not is_free(path):
                 raise TorchmedicError(
                     f"{path} would be overwritten, and it is not torchmedic's own unchanged copy:"
@@ -105,7 +105,7 @@ def publish_repro(made: Path, target: Path) -> Path:
 
 def publish_traces(place: Path, traces: Mapping[str, Path]) -> tuple[str, ...]:
     """Links the record's traces under these names, and returns the paths to show the user."""
-    for earlier in [path for pattern in TRACES for path in _matching(str(place), pattern)]:
+    for earlier in _matching(str(place), TRACES):
         remove(earlier)  # its own record keeps it
     return tuple(str(_linked(trace, place / name)) for name, trace in traces.items())
 
@@ -121,10 +121,10 @@ def _linked(trace: Path, path: Path) -> Path:
     return trace
 
 
-def _matching(out: str | None, pattern: str) -> list[Path]:
-    if not out:
-        return []
-    return sorted(Path(out).glob(pattern)) if "*" in pattern else [Path(out, pattern)]
+def _matching(out: str | None, patterns: tuple[str, ...]) -> Iterator[Path]:
+    if out:
+        for pattern in patterns:
+            yield from sorted(Path(out).glob(pattern)) if "*" in pattern else [Path(out, pattern)]
 
 
 def _content(path: Path) -> bytes:

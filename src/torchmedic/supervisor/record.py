@@ -67,14 +67,6 @@ def finish(run: RunFolder, end: End, files: Mapping[str, bytes], may_move: bool 
                 return _move(run, files, place, error)
 
 
-def segments(record: Path, stream: str) -> dict[int, Path]:
-    """Returns a stream's log files by their numbers, the oldest first."""
-    with contextlib.suppress(OSError, ValueError):
-        logs = record.glob(f"{stream}.*.log")
-        return dict(sorted((int(path.name.split(".")[1]), path) for path in logs))
-    return {}
-
-
 def _tidy(record: Path) -> None:
     for path in _files(record / PROBE_FOLDER):
         with contextlib.suppress(OSError):

@@ -10,8 +10,9 @@ import termios
 from pathlib import Path
 
 from torchmedic.model.output import LostOutput, Stream
+from torchmedic.model.run_folder import segments
 from torchmedic.supervisor import relay_process
-from torchmedic.supervisor.record import GAPS_FILE, segments
+from torchmedic.supervisor.record import GAPS_FILE
 from torchmedic.supervisor.relay_process import DONE, TAIL_BYTES
 
 STDOUT, STDERR = 1, 2
@@ -25,9 +26,8 @@ class Relay:
     def __init__(self, record: Path, signals: list[int], quiet: bool) -> None:
         # One channel for one destination keeps the order in which the job wrote.
         merged = quiet or os.path.sameopenfile(STDOUT, STDERR)
-        names: dict[int, Stream] = (
-            {STDERR: "output"} if merged else {STDOUT: "stdout", STDERR: "stderr"}
-        )
+        separate: dict[int, Stream] = {STDOUT: "stdout", STDERR: "stderr"}
+        names: dict[int, Stream] = {STDERR: "output"} if merged else separate
         targets = {t: os.open(os.devnull, os.O_WRONLY) if quiet else os.dup(t) for t in names}
         ends = {stream: _channel(target) for stream, target in targets.items()}
         self._record = record
@@ -72,7 +72,7 @@ class Relay:
             if error:
                 lost.append(LostOutput(stream=name, reason=os.strerror(error), bytes=size))
             if tail:
-                after_a_cut = max(segments(self._record, name), default=0) + 2
+                after_a_cut = max(dict(segments(self._record, name)), default=0) + 2
                 files[f"{name}.{0 if len(tail) < TAIL_BYTES else after_a_cut}.log"] = tail
                 files[GAPS_FILE] = f"{INTERRUPTED}\n".encode()
         return files, tuple(lost)

@@ -162,12 +162,10 @@ def main(channels: list[Channel], flush: int, reply: int, signals: list[int]) ->
         signal.signal(number, lambda *_: None)
     signal.signal(signal.SIGWINCH, resize)
     stderr = channels[-1][1]
-    threads = [
-        threading.Thread(
-            target=copy, args=(source, Destination(to, stderr), tail, stem, flush, reply)
-        )
-        for source, to, tail, stem in channels
-    ]
+    threads = []
+    for source, target, tail, stem in channels:
+        arguments = source, Destination(target, stderr), tail, stem, flush, reply
+        threads.append(threading.Thread(target=copy, args=arguments))
     os.write(reply, DONE)
     for thread in threads:
         thread.start()

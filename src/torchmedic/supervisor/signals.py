@@ -13,7 +13,6 @@ import select
 import signal
 import subprocess
 import time
-from types import TracebackType
 
 from torchmedic.supervisor.monitors import MonitorLoop
 from torchmedic.supervisor.relay import Relay
@@ -42,9 +41,7 @@ class Signals:
         }
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         for number, handler in self._old_handlers.items():
             signal.signal(number, handler)
         signal.set_wakeup_fd(self._old_waker)

@@ -115,7 +115,7 @@ class SlurmTask:
         def tell_once(text: str) -> None:
             match = re.match(_SHARED_HEADLINE, text)
             with contextlib.suppress(OSError):
-                if match and not _claim(self._tasks / re.sub(r"\W+", "-", f"told {match[0]}")):
+                if match and not _claim(self._tasks / re.sub(r"\W+", "-", f"printed {match[0]}")):
                     return
             tell(text)
 
@@ -161,9 +161,8 @@ class SlurmTask:
 
     def _end_if_last(self, reported: bool) -> End | None:
         """Returns the step's end if this is the last task, and report.json was made without it."""
-        if not reported or self._count()[1] < self._ids.tasks:
-            return None
-        if not _claim(self._tasks / "complete"):
+        is_last = reported and self._count()[1] >= self._ids.tasks
+        if not (is_last and _claim(self._tasks / "complete")):
             return None
         with contextlib.suppress(msgspec.MsgspecError):
             return msgspec.json.decode((self.shared.record / END_FILE).read_bytes(), type=End)

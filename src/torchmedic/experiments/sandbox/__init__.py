@@ -7,8 +7,11 @@ import functools
 import json
 import os
 import secrets
+import shutil
+import stat
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +20,6 @@ from typing import Literal
 from torchmedic.experiments.sandbox import caches, trackers
 from torchmedic.experiments.sandbox.guard import Guard, shared_objects
 from torchmedic.experiments.sandbox.guard.calls import Target
-from torchmedic.experiments.sandbox.scratch import scratch_folder
 from torchmedic.model.errors import unknown
 from torchmedic.probe import redirect
 
@@ -56,7 +58,7 @@ class Sandbox:
 
         The file `refusal` is written if the job must be ended.
         """
-        with scratch_folder() as scratch:
+        with _scratch_folder() as scratch:
             own = scratch / "job"
             own.mkdir()
             refusal = refusal or own / "refusal"
@@ -138,3 +140,25 @@ def _why_unusable(sandbox: Sandbox, directory: str, must_write: bool) -> str:
         return ""
     last_line = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     return last_line.partition("not started: ")[2] or last_line or f"exit status {trial.returncode}"
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """Yields the folder that takes a job's discarded writes."""
+    # The name is short because sockets are made below it, and their paths end at 108 bytes.
+    folder = os.path.realpath(tempfile.mkdtemp(prefix="medic-"))
+    try:
+        yield Path(folder)
+    finally:
+        _unlock(folder)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _unlock(top: str) -> None:
+    """Makes all folders removable. Overlayfs leaves some of mode 000, and a job may too."""
+    for parent, folders, _ in os.walk(top):
+        for name in folders:
+            path = os.path.join(parent, name)
+            if not os.path.islink(path):  # a link may lead to the user's own folders
+                with contextlib.suppress(OSError):
+                    os.chmod(path, stat.S_IRWXU)

@@ -33,8 +33,6 @@ from torchmedic.reports.html.plots import Plots
 from torchmedic.reports.html.templating import environment, render
 from torchmedic.reports.redaction import redacted
 
-__all__ = ["Context", "as_fragment", "as_html", "prepare"]
-
 MAX_SUBJECT_LENGTH = 300
 # The facts that a page shows. No other reaches its sections, since only these are redacted.
 DRAWN: tuple[type[Fact], ...] = (Curve, NonFinite, Series, Position, Collective, CollectiveCounters)

@@ -32,9 +32,7 @@ Mark = tuple[int, str]
 def section(diagnosis: Diagnosis, evidence: Evidence, charts: Plots) -> Markup:
     """Renders one chart for each model."""
     blamed = {rank for finding in diagnosis.findings[:1] for rank in finding.ranks}
-    curves = sorted(
-        evidence.of(Curve), key=lambda each: (each.origin.rank in blamed, len(each.points))
-    )
+    curves = sorted(evidence.of(Curve), key=lambda c: (c.origin.rank in blamed, len(c.points)))
     fullest = {curve.origin.model: curve for curve in curves}
     alerts = sorted(evidence.of(NonFinite), key=lambda alert: alert.precedence)
     models = list(dict.fromkeys([*(alert.origin.model for alert in alerts[:1]), *fullest]))
@@ -104,9 +102,8 @@ def _points(alert: NonFinite | None) -> list[Point]:
 def _mark(diagnosis: Diagnosis) -> Mark | None:
     """Returns the step to mark as the failure. A warning's step is only where it was noticed."""
     for finding in diagnosis.findings:
-        if finding.step is not None and (
-            finding.severity == "error" or finding.code == "non-finite"
-        ):
+        is_failure = finding.severity == "error" or finding.code == "non-finite"
+        if is_failure and finding.step is not None:
             return finding.step, finding.code
     ended = diagnosis.outcome in ("failed", "hung") and diagnosis.steps
     return (diagnosis.steps or 0, diagnosis.outcome) if ended else None
@@ -132,9 +129,8 @@ def _figure(
     if mark and mark[0] >= first:
         step, what = mark
         layout["shapes"] = [plots.rule_at(step, VERMILION, "dash", 1.5)]
-        layout["annotations"] = [
-            plots.flag(step, f"{what} at step {step:,}", VERMILION, step > (first + last) / 2)
-        ]
+        leftwards = step > (first + last) / 2
+        layout["annotations"] = [plots.flag(step, f"{what} at step {step:,}", VERMILION, leftwards)]
     if len({point.rate for point in points} - {None}) < 2:
         return traces, layout, 270
     rate = {"x": steps, "y": [point.rate for point in points], "yaxis": "y2", "connectgaps": True}
@@ -155,9 +151,8 @@ def _loss_axis(points: Sequence[Point], ceiling: float | None) -> Spec:
     bottom, top = math.log10(low), math.log10(ceiling or high)
     slack = (top - bottom) / 20
     decades = max(1, math.ceil((top - bottom) / 5))
-    return plots.axis(
-        "loss (log scale)", type="log", dtick=decades, range=[bottom - slack, top + slack]
-    )
+    span = [bottom - slack, top + slack]
+    return plots.axis("loss (log scale)", type="log", dtick=decades, range=span)
 
 
 def _loss(points: Sequence[Point], steps: list[int]) -> list[Spec]:

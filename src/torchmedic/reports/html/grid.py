@@ -9,13 +9,8 @@ from typing import Literal, NamedTuple
 from torchmedic.model import wording
 from torchmedic.model.collectives import Collective, CollectiveCounters
 from torchmedic.model.evidence import Evidence
-from torchmedic.probe.schema.positions import (
-    CollectiveCall,
-    Position,
-    ProcessGroup,
-    RankRange,
-    by_rank,
-)
+from torchmedic.probe.schema import positions
+from torchmedic.probe.schema.positions import CollectiveCall, Position, ProcessGroup, by_rank
 
 WORLD = "0"  # the default group's name
 MAX_COLUMNS = 6
@@ -39,12 +34,12 @@ class GridCell(NamedTuple):
 
 class Grid:
     def __init__(self, evidence: Evidence, with_recovered: bool) -> None:
-        positions = [each for each in evidence.of(Position) if not each.recovered]
-        self.at = by_rank(positions or (evidence.of(Position) if with_recovered else ()))
+        stalled = [each for each in evidence.of(Position) if not each.recovered]
+        self.at = by_rank(stalled or (evidence.of(Position) if with_recovered else ()))
         if not any(position.pending for position in self.at.values()):
             self.at = {**self.at, **_from_log(evidence)}
         self.descriptions: dict[str, str] = {}
-        self._members: dict[str, set[RankRange]] = defaultdict(set)
+        self._members: dict[str, set[positions.RankRange]] = defaultdict(set)
         self._lowest: dict[str, int] = {}
         self._alike = {id(position): position for position in self.at.values()}
         for position in self._alike.values():
@@ -58,9 +53,7 @@ class Grid:
 
     def columns(self, blamed: Collection[int]) -> list[Column]:
         """Chooses the collectives: first those that lack a blamed rank, then any rank."""
-        waiters = Counter(
-            column for position in self.at.values() for column in self._blocking(position)
-        )
+        waiters = Counter(column for each in self.at.values() for column in self._blocking(each))
         considered = sorted(blamed)[:MAX_BLAMED]
 
         def weight(column: Column) -> tuple[bool, bool, bool, int]:
@@ -130,11 +123,8 @@ def _from_log(evidence: Evidence) -> dict[int, Position]:
     sole = "" if len(groups) > 1 else min(groups, default="")  # not every line names its group
     found: dict[int, Position] = {}
     # The counters name no group, so they count only where there is a single one.
-    if (
-        timeouts
-        and len(groups) < 2
-        and not any(each.in_subgroup for each in evidence.of(Collective))
-    ):
+    has_subgroups = any(each.in_subgroup for each in evidence.of(Collective))
+    if timeouts and len(groups) < 2 and not has_subgroups:
         for counters in evidence.of(CollectiveCounters):
             unfinished = CollectiveCall(operation="", group=sole, sequence=counters.completed + 1)
             position = Position(

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from torchmedic.model.findings import Finding, Place
+from torchmedic.model.grouping import grouped
 from torchmedic.reports import phrases
 
 MAX_CONTEXT_LENGTH = 200  # characters
@@ -35,9 +36,7 @@ class CodeListing(NamedTuple):
 
 
 def listings(finding: Finding, excerpts: Excerpts) -> list[CodeListing]:
-    files: dict[str, list[Place]] = {}
-    for place in filter(None, (finding.location, *finding.related)):
-        files.setdefault(place.file, []).append(place)
+    files = grouped(filter(None, (finding.location, *finding.related)), lambda place: place.file)
     return [_listing(places, finding.location, excerpts) for places in files.values()]
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 from markupsafe import Markup
 
-from torchmedic.reports.control_characters import printable
 from torchmedic.reports.html.templating import asset
+from torchmedic.reports.safe_text import printable
 
 Spec = dict[str, Any]
 

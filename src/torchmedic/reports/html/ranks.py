@@ -19,18 +19,12 @@ from torchmedic.reports.html.templating import render
 
 MAX_ROWS = 20
 MIN_FOR_MAP, MAX_SQUARES = 33, 4096
-ACTIVITIES = {
-    "working": "working",
-    "computing": "computing",
-    "polling": "polling",
+ACTIVITIES = {  # the others are shown under their own names
+    "still": "",
+    "unknown": "",
     "frozen": "native code holds the GIL",
     "input": "reading standard input",
-    "paused": "paused",
-    "left": "left",
     "failed": "raised an exception",
-    "died": "died",
-    "aborted": "aborted",
-    "terminated": "terminated",
 }
 
 
@@ -108,7 +102,7 @@ def _activity_and_frame(position: Position | None) -> tuple[str, Frame | None]:
         return "", None
     first = position.pending[0] if position.pending else None
     frame = position.own_frame or (deepest_own(first.frames) if first else None)
-    activity = ACTIVITIES.get(position.activity, "")
+    activity = ACTIVITIES.get(position.activity, position.activity)
     if first and not first.sequence and not activity:
         activity = f"in {first.operation}"
     return activity, frame and Frame(file=frame.file, line=frame.line, code=frame.code)

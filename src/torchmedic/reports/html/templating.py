@@ -11,8 +11,7 @@ from markupsafe import Markup
 
 from torchmedic.model import units, wording
 from torchmedic.reports import phrases
-from torchmedic.reports.control_characters import printable
-from torchmedic.reports.home_folders import without_homes
+from torchmedic.reports.safe_text import printable, without_homes
 
 FOLDER = Path(__file__).with_name("templates")
 _CODE_SPAN = re.compile(r"`([^`]+)`")

@@ -74,9 +74,7 @@ def _rank_timings(diagnosis: Diagnosis, timings: Sequence[RankTiming], blamed: s
     if not any(finding.code == "straggler" for finding in diagnosis.findings):
         return Markup()
     times = {}
-    for timing in sorted(
-        timings, key=lambda each: each.stack_samples
-    ):  # a rank's longest launch wins
+    for timing in sorted(timings, key=lambda each: each.stack_samples):  # the longest launch wins
         kinds = ("working", "loading", "waiting")
         spent = {kind: sum(getattr(each, kind) for each in timing.windows) for kind in kinds}
         total, steps = sum(spent.values()), sum(each.steps for each in timing.windows)

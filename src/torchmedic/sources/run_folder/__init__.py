@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -38,10 +37,9 @@ from torchmedic.sources.run_folder.merging import merged
 from torchmedic.sources.run_folder.numerics import read_notes, with_trials_dropped
 from torchmedic.sources.run_folder.output import read_output
 from torchmedic.sources.run_folder.positions import positions_by_attempt
-from torchmedic.sources.run_folder.probe_files import ProbeFiles
+from torchmedic.sources.run_folder.probe_files import ProbeFiles, read_secrets
 from torchmedic.sources.run_folder.profiled import read_profiled
 from torchmedic.sources.run_folder.replays import latest_reproduction, replayed_facts
-from torchmedic.sources.run_folder.secrets import read_secrets
 from torchmedic.sources.run_folder.tasks import read_tasks
 
 _LAUNCHER_ERRORS = ("ChildFailedError", "ProcessExitedException", "SignalException")
@@ -49,6 +47,7 @@ NO_END = (
     "no end was recorded: the job is still running, torchmedic was killed, or the folder could not"
     " be written"
 )
+FILES_UNREAD = "what the probe saw is missing, since these files are empty or damaged"
 NEVER_ATTACHED = (
     "the probe never attached, so only the output was read (the job ended without importing torch,"
     " Python ran with -I, -E or -S, or PYTHONPATH was replaced)"
@@ -89,7 +88,7 @@ def read_record(
     end = end or decoded(record / END_FILE, End)
     attempts = Attempts(record)
     seen = ProbeFiles(record / PROBE_FOLDER, launch.command if launch else ())
-    options = dataclasses.replace(options, one_node=seen.is_first_node)
+    options = replace(options, one_node=seen.is_first_node)
     output = read_output(record, options, end is None or end.status != 0, attempts.starts)
     output = Evidence.joined([output, read_tasks(record, options, seen.unread)])
     variables = launch.environment if launch else {}
@@ -112,9 +111,8 @@ def read_record(
     facts = with_trials_dropped([*attempts.numbered(facts), *attempts.facts()])
     if replay := with_replay and latest_reproduction(record):
         saved_in = next((f.origin.attempt for f in facts if isinstance(f, Capsule)), attempts.last)
-        replayed = replayed_facts(
-            read_record(replay, options, with_replay=False), [*notes, *errors]
-        )
+        again = read_record(replay, options, with_replay=False)
+        replayed = replayed_facts(again, [*notes, *errors])
         facts[:0] = (with_origin(fact, attempt=saved_in) for fact in replayed)
     for attempt, stood in positions_by_attempt(record, options.own_packages, seen.unread).items():
         facts += (with_origin(position, attempt=attempt) for position in stood)
@@ -131,9 +129,7 @@ def read_record(
     gaps = [*(launch.gaps if launch else ()), *output.gaps, *seen.gaps]
     if seen.unread:
         names = wording.listed(sorted(path.name for path in seen.unread), 3)
-        gaps.append(
-            f"what the probe saw is missing, since these files are empty or damaged: {names}"
-        )
+        gaps.append(f"{FILES_UNREAD}: {names}")
     if launch is None:
         gaps.append("the run folder could not be written or is damaged, so evidence is missing")
     elif not seen.versions:
@@ -148,9 +144,8 @@ def read_record(
 def _is_aftermath(fact: Fact) -> bool:
     """How the launcher and the other ranks took it when torchmedic ended the job."""
     if isinstance(fact, Raised):
-        return fact.name in _LAUNCHER_ERRORS or (
-            fact.passes("distributed/elastic/") and not fact.own_frame
-        )
+        in_launcher = fact.passes("distributed/elastic/") and not fact.own_frame
+        return fact.name in _LAUNCHER_ERRORS or in_launcher
     return isinstance(fact, Exit) or (isinstance(fact, Line) and "signal" in fact.text.lower())
 
 

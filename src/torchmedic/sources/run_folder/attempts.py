@@ -26,7 +26,8 @@ class Attempts:
         self.starts = [Start()]
         self._numbers: dict[str, int] = {}
         # Under srun each task has a list of its own, and their copies replace one another.
-        listed = b"" if (record / TASKS_FOLDER).exists() else content(_list_in(record))
+        is_srun = (record / TASKS_FOLDER).exists()
+        listed = b"" if is_srun else content(record / PROBE_FOLDER / probe.PROCESSES)
         lines = [line.partition(b" ") for line in listed.splitlines()]
         starts = {name: own_json.decode(start, Start) for name, _, start in lines if start}
         for name in dict.fromkeys(name for name, _, _ in lines):
@@ -56,7 +57,3 @@ class Attempts:
             Attempt(restarts=start.restarts, script=start.script, origin=Origin(attempt=number))
             for number, start in enumerate(self.starts if self.last else ())
         ]
-
-
-def _list_in(record: Path) -> Path:
-    return record / PROBE_FOLDER / probe.PROCESSES

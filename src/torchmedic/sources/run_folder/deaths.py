@@ -16,16 +16,11 @@ def find_deaths(
     if processes.were_restarted:  # torchrun's own words say more
         return {}
     deaths = _killed(processes) | _exited(processes) | known
-    return {
-        name: replace(
-            death,
-            origin=processes.origin(name),
-            replaced=is_replaced(
-                processes, name, times.get(name) or processes.last_step_time(name), deaths
-            ),
-        )
-        for name, death in deaths.items()
-    }
+    for name, death in deaths.items():
+        since = times.get(name) or processes.last_step_time(name)
+        replaced = is_replaced(processes, name, since, deaths)
+        deaths[name] = replace(death, origin=processes.origin(name), replaced=replaced)
+    return deaths
 
 
 def _killed(processes: Processes) -> dict[str, ProcessDied]:

@@ -16,7 +16,7 @@ from torchmedic.model.facts import Rank
 from torchmedic.model.findings import Proved  # noqa: F401 (the supervisor writes these)
 from torchmedic.model.run_folder import PROBE_FOLDER
 from torchmedic.probe import schema
-from torchmedic.probe.schema.base import FILE_KINDS, Fact, as_ranks
+from torchmedic.probe.schema.base import FILE_KINDS, Fact, as_ranks, with_origin
 from torchmedic.sources.run_folder.files import decoded, process_of
 from torchmedic.sources.run_folder.migration import RENAMED
 
@@ -49,8 +49,7 @@ def _facts(kind: str, fact_type: Any, paths: list[Path], unread: list[Path] | No
     for process, file in files.items():
         launch = file.launch + file.parent * (file.launch in repeated)
         for fact in getattr(file, kind):
-            origin = replace(fact.origin, ranks=as_ranks(file.rank), process=process, live=True)
-            fact = replace(fact, origin=origin)
+            fact = with_origin(fact, ranks=as_ranks(file.rank), process=process, live=True)
             facts.append(replace(fact, launch=launch) if hasattr(fact, "launch") else fact)
     return facts
 

@@ -92,9 +92,9 @@ class Failures:
         others = any(each.steps for other, each in processes.progress.items() if other != name)
         text = f"{raised.name}: {raised.message}"
         result_unread = handling.by == "future" and not text.startswith(self._fetched)
-        if (result_unread or handling.by == "thread") and handling.had_trained:
-            handling = replace(handling, skipped_training=True)
         if result_unread or handling.by == "thread":
+            if handling.had_trained:
+                handling = replace(handling, skipped_training=True)
             # Other threads' steps do not make up for this one's.
             handling = replace(handling, last_step=steps, trial=False)
         elif handling.by == "future" and (others or steps > handling.last_step):
@@ -119,9 +119,8 @@ class Failures:
         if handling := error.handling:
             was_reported = handling.exits or handling.shown == "traceback"
             return was_reported and status is not None and status > 0
-        return bool(status) or any(
-            link.context and link.context.batch for link in error.raised.chain()
-        )
+        contexts = (link.context for link in error.raised.chain())
+        return bool(status) or any(context and context.batch for context in contexts)
 
 
 def _errors(files: ProbeFiles) -> Iterator[_ProcessError]:

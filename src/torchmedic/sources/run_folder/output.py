@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchmedic.model.evidence import Evidence
+from torchmedic.model.run_folder import segments
 from torchmedic.probe.schema.base import F, Fact, with_origin
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.options import ReadOptions
@@ -26,7 +27,7 @@ def read_output(record: Path, options: ReadOptions, failed: bool, starts: list[S
     for stream in STREAMS:
         text, offsets = b"", {}
         whole = True
-        for position, (number, path) in enumerate(_segments(record, stream)):
+        for position, (number, path) in enumerate(segments(record, stream)):
             data = content(path)
             size = len(data)
             if number != position and whole:  # the lines on both sides of the cut are torn
@@ -68,11 +69,6 @@ def _placed(fact: F, attempt: int, lines_before: int) -> F:
 
 def ends_mid_line(record: Path) -> bool:
     """Whether standard error stopped short of a line's end, as after a progress bar."""
-    segments = _segments(record, "stderr") or _segments(record, "output")
-    tail = content(segments[-1][1])[-200:] if segments else b""
+    logs = segments(record, "stderr") or segments(record, "output")
+    tail = content(logs[-1][1])[-200:] if logs else b""
     return re.sub(rb"\x1b\[[\d;?]*[A-Za-z]", b"", tail)[-1:] not in (b"", b"\n")
-
-
-def _segments(record: Path, stream: str) -> list[tuple[int, Path]]:
-    named = ((path.name.split(".")[1], path) for path in record.glob(f"{stream}.*.log"))
-    return sorted((int(number), path) for number, path in named if number.isdecimal())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +10,7 @@ import msgspec
 
 from torchmedic import probe
 from torchmedic.model.facts import Rank
+from torchmedic.model.grouping import grouped
 from torchmedic.model.run_folder import POSITIONS_SUFFIX, PROBE_FOLDER
 from torchmedic.probe.schema.base import Origin, as_ranks
 from torchmedic.probe.schema.positions import Position, ProcessSnapshot, by_rank, merge_alike
@@ -47,9 +47,8 @@ class DecodedSnapshot(ProcessSnapshot):
 
 
 def exit_positions(record: Path, own_packages: tuple[str, ...]) -> list[Position]:
-    return _exit_positions(
-        (record / PROBE_FOLDER).glob(f"*.{probe.EXIT_SNAPSHOT_FILE}"), own_packages, None
-    )
+    files = (record / PROBE_FOLDER).glob(f"*.{probe.EXIT_SNAPSHOT_FILE}")
+    return _exit_positions(files, own_packages, None)
 
 
 def read_positions(record: Path, own_packages: tuple[str, ...]) -> list[Position]:
@@ -62,21 +61,19 @@ def positions_by_attempt(
 ) -> dict[int, list[Position]]:
     """The earliest attempt first. The supervisor keeps only its latest snapshots."""
     folder, attempts = record / PROBE_FOLDER, Attempts(record)
-    files: dict[int, list[Path]] = defaultdict(list)
     kinds = (*EXIT_SNAPSHOT_FILES, probe.TERMINATION_STACK_FILE)
-    for path in sorted(path for kind in kinds for path in folder.glob(f"*.{kind}")):
-        files[attempts.of(process_of(path))].append(path)
+    paths = sorted(path for kind in kinds for path in folder.glob(f"*.{kind}"))
+    files = grouped(paths, lambda path: attempts.of(process_of(path)))
     stalled = _stall_positions(folder, unread)
     of_ranks = files and any(each.origin.ranks for each in stalled)
     stalled_attempt = max(files) if of_ranks and not attempts.starts[-1].restarts else attempts.last
     positions = {}
     for attempt in sorted({*files, stalled_attempt}):
-        exit_files = (path for path in files[attempt] if path.name.endswith(EXIT_SNAPSHOT_FILES))
+        paths = files.get(attempt, [])
+        exit_files = (path for path in paths if path.name.endswith(EXIT_SNAPSHOT_FILES))
         exits = _exit_positions(exit_files, own_packages, unread)
         known = _combine(stalled if attempt == stalled_attempt else [], exits)
-        stacks = (
-            path for path in files[attempt] if path.name.endswith(probe.TERMINATION_STACK_FILE)
-        )
+        stacks = (path for path in paths if path.name.endswith(probe.TERMINATION_STACK_FILE))
         last = last_stacks(stacks, own_packages)
         # A watchdog aborts a rank that has waited too long.
         if last and not any(each.pending and each.overdue and not each.recovered for each in known):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from torchmedic.model.facts import Trained
+from torchmedic.model.run_folder import PROBE_FOLDER, Launch, Secrets
+from torchmedic.probe.core.credentials import FINGERPRINTS
 from torchmedic.probe.schema.base import Origin
 from torchmedic.probe.schema.replicas import StepReached
 from torchmedic.sources.run_folder.files import content, decoded
@@ -42,3 +45,12 @@ class ProbeFiles:
             for process, at in self._progress.items()
             if at.has_trained
         ]
+
+
+def read_secrets(record: Path, launch: Launch | None) -> Secrets:
+    """Reads the fingerprints of the record and its replays, which may have run in another shell."""
+    pattern = f"{PROBE_FOLDER}/*.{FINGERPRINTS}"
+    files = [*record.glob(pattern), *record.glob(f"*/{pattern}")]
+    text = b"\n".join(map(content, files)).decode(errors="replace")
+    found = set(re.findall(r"(?am)^[1-9]\d{0,3}:[\da-f]{16}$", text))
+    return Secrets(command=launch.command if launch else (), fingerprints=tuple(sorted(found)))

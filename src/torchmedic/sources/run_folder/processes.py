@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torchmedic import probe
 from torchmedic.probe.schema.base import Origin
 from torchmedic.probe.schema.processes import EXIT_CALL_FILE, STATUS_FILE, ExitCall, ProcessStart
-from torchmedic.sources.run_folder.files import content, decoded, process_of
+from torchmedic.sources.run_folder.files import T, content, decoded, process_of
 
 
 class LastProgress(NamedTuple):
@@ -28,17 +28,12 @@ class LastProgress(NamedTuple):
 class Processes:
     def __init__(self, folder: Path, command: tuple[str, ...], unread: list[Path]) -> None:
         self._folder, self._command = folder, command
-        self.progress = {
-            process_of(path): _progress(path, unread) for path in folder.glob("*.progress")
-        }
+        paths = folder.glob("*.progress")
+        self.progress = {process_of(path): _progress(path, unread) for path in paths}
         self.steps = max((each.steps for each in self.progress.values()), default=0)
-        self.running = self._read(probe.RUNNING)
-        self.ended = self._read(probe.ENDED)
-        self.calls = {
-            process_of(path): call
-            for path in folder.glob(f"*.{EXIT_CALL_FILE}")
-            if (call := decoded(path, ExitCall))
-        }
+        self.running = self._read(probe.RUNNING, ProcessStart)
+        self.ended = self._read(probe.ENDED, ProcessStart)
+        self.calls = self._read(EXIT_CALL_FILE, ExitCall)
         self.statuses = {
             process_of(path): status[0]
             for path in folder.glob(f"*.{STATUS_FILE}")
@@ -50,9 +45,9 @@ class Processes:
             if (number := decoded(path, int))
         }
 
-    def _read(self, kind: str) -> dict[str, ProcessStart]:
-        paths = self._folder.glob(f"*.{kind}")
-        return {process_of(path): start for path in paths if (start := decoded(path, ProcessStart))}
+    def _read(self, suffix: str, kind: type[T]) -> dict[str, T]:
+        paths = self._folder.glob(f"*.{suffix}")
+        return {process_of(path): value for path in paths if (value := decoded(path, kind))}
 
     def get(self, name: str) -> ProcessStart | None:
         return self.running.get(name) or self.ended.get(name)

@@ -13,8 +13,7 @@ import msgspec
 
 from torchmedic.model import wording
 from torchmedic.model.errors import TorchmedicError
-from torchmedic.model.profiled import PLAN_FILE
-from torchmedic.model.run_folder import PROBE_FOLDER
+from torchmedic.model.run_folder import PLAN_FILE, PROBE_FOLDER
 from torchmedic.model.usage import MemoryTimeline
 from torchmedic.probe.schema.base import Fact, Origin, as_ranks, with_origin
 from torchmedic.probe.schema.profile import PROFILE, TRACE, Profile, Time, Timing

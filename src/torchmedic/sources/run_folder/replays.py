@@ -27,14 +27,13 @@ def replayed_facts(replay: Evidence, first: list[Fact]) -> list[Fact]:
     failure = failure_of(first)
     if failure is None:
         return []
-    facts: list[Fact] = [
-        replace(t, of_error=isinstance(failure, Raised)) for t in replay.of(ReplayTrace)
-    ]
+    traces = replay.of(ReplayTrace)
+    facts: list[Fact] = [replace(each, of_error=isinstance(failure, Raised)) for each in traces]
     if isinstance(failure, Raised):
         on_device = any(isinstance(f, Capsule) and f.reason == "device" for f in first)
         errors = same_errors(failure, replay.of(Raised), on_device)
         facts[:0] = [e for e in errors if e.origin.live and _detail(e) > _detail(failure)]
-    fed = any(trace.fed for trace in replay.of(ReplayTrace))
+    fed = any(trace.fed for trace in traces)
     at = failure.origin
     facts = [with_origin(fact, model=at.model, process=at.process) for fact in facts]
     return [with_origin(fact, step=at.step) for fact in facts] if fed else facts
@@ -53,14 +52,11 @@ def failure_of(facts: Iterable[Fact]) -> NonFinite | Raised | None:
 
 def same_errors(first: Raised, errors: Iterable[Raised], on_device: bool) -> list[Raised]:
     """Where the device only failed, a replay's bounds checks raise what the CPU would."""
+    fatal = (raised for raised in errors if raised.fatal)
     return [
-        raised
-        for raised in errors
-        if raised.fatal
-        and (
-            _is_same(raised, first)
-            or (on_device and raised.context and raised.context.out_of_range)
-        )
+        each
+        for each in fatal
+        if _is_same(each, first) or (on_device and each.context and each.context.out_of_range)
     ]
 
 

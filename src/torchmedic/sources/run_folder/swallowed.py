@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
-
+from torchmedic.model.findings import Severity
 from torchmedic.probe.schema.errors import Cost, Handling, Raised, Swallowed
 
 MIN_SKIPPED = 5
@@ -28,9 +27,7 @@ def cost_of(
     batch = next((context.batch for context in contexts if context.batch), None)
     loading = any(context.loading for context in contexts)
 
-    def swallowed(
-        cost: Cost, severity: Literal["error", "warning", "note"], lost: int = 0
-    ) -> Swallowed:
+    def swallowed(cost: Cost, severity: Severity, lost: int = 0) -> Swallowed:
         return Swallowed(
             origin=raised.origin,
             error=raised.text,

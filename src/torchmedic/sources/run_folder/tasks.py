@@ -19,31 +19,26 @@ MAX_OUTPUTS = 32  # the others' errors are in the probe's files
 def read_tasks(record: Path, options: ReadOptions, unread: list[Path]) -> Evidence:
     folder = record / TASKS_FOLDER
     ends = {
-        int(path.stem): told
+        int(path.stem): ended
         for path in folder.glob("*.json")
-        if path.stem.isdecimal() and (told := decoded(path, TaskEnd, unread))
+        if path.stem.isdecimal() and (ended := decoded(path, TaskEnd, unread))
     }
     facts: list[Fact] = []
     for position, task in enumerate(sorted(ends, key=lambda task: _interest(task, ends[task]))):
-        told, path = ends[task], folder / f"{task}.log"
-        ranks = (told.ranks or (task,)) if len(told.ranks) < 2 else ()
+        ended, path = ends[task], folder / f"{task}.log"
+        ranks = (ended.ranks or (task,)) if len(ended.ranks) < 2 else ()
         text = content(path) if position < MAX_OUTPUTS else b""
         printed = read_log(io.BytesIO(text), str(path), options).facts if text else ()
         facts += (with_origin(f, ranks=f.origin.ranks or ranks, attempt=0) for f in printed)
         # A task that is a launcher tells its ranks' ends itself.
-        if told.end.status and ranks and not any(isinstance(fact, Exit) for fact in printed):
-            facts.append(
-                Exit(
-                    status=told.end.status,
-                    first=told.first and not told.end.requested,
-                    requested=told.end.requested,
-                    origin=Origin(ranks=ranks, live=True),
-                )
-            )
+        if ended.end.status and ranks and not any(isinstance(fact, Exit) for fact in printed):
+            status, requested = ended.end.status, ended.end.requested
+            first, origin = ended.first and not requested, Origin(ranks=ranks, live=True)
+            facts.append(Exit(status=status, first=first, requested=requested, origin=origin))
     return Evidence(facts)
 
 
-def _interest(task: int, told: TaskEnd) -> tuple[bool, bool, bool, bool, float, int]:
+def _interest(task: int, ended: TaskEnd) -> tuple[bool, bool, bool, bool, float, int]:
     """Clocks differ between hosts, so they only choose among tasks that ended alike."""
-    end = told.end
-    return not told.first, not end.status, end.requested, not end.signal, told.time, task
+    end = ended.end
+    return not ended.first, not end.status, end.requested, not end.signal, ended.time, task

@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-
-from torchmedic.model.evidence import Evidence
-from torchmedic.sources.options import ReadOptions
 
 # A pickled dict by its first key, or `memory_snapshot()`'s list by its first segment's keys.
 _OPENING = re.compile(
@@ -18,9 +14,3 @@ _OPENING = re.compile(
 
 def is_snapshot(head: bytes) -> bool:
     return bool(_OPENING.match(head))
-
-
-def read_snapshot(chunks: Iterator[bytes], source: str, options: ReadOptions) -> Evidence:
-    from torchmedic.sources.snapshot.reading import evidence_of
-
-    return evidence_of(chunks, source, options)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import bisect
-from collections import defaultdict
 from collections.abc import Iterator
 
+from torchmedic.model.grouping import grouped
 from torchmedic.model.snapshots import Accumulation
-from torchmedic.probe.schema.base import Frame
 from torchmedic.sources.allocations import largest
 from torchmedic.sources.snapshot.lifetimes import Lifetime
 
@@ -29,10 +28,7 @@ def accumulations(
     # A buffer that has filled up stops rising, though its blocks live on.
     if levels[-1] <= levels[0] or levels[-1] <= levels[-1 - max(steps // 3, 2)]:
         return
-    by_line: dict[Frame | None, list[Lifetime]] = defaultdict(list)
-    for block in blocks:
-        if block.is_alive(until):
-            by_line[block.stack.frame].append(block)
+    by_line = grouped((b for b in blocks if b.is_alive(until)), lambda block: block.stack.frame)
     rise = (levels[-1] - levels[0]) / steps
     found = []
     for frame, alive in by_line.items():

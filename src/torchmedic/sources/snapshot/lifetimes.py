@@ -5,9 +5,8 @@ from __future__ import annotations
 import bisect
 from dataclasses import dataclass
 
-from torchmedic.model.profiled import Label
 from torchmedic.probe.schema.profile import source_line_of
-from torchmedic.sources.allocations import UNKNOWN
+from torchmedic.sources.allocations import UNKNOWN, Label
 from torchmedic.sources.snapshot.format import ALIVE, ROUNDING, DeviceData
 from torchmedic.sources.snapshot.stacks import BlockStack, StackReader
 
@@ -43,9 +42,8 @@ def lifetimes_of(device: DeviceData, stacks: StackReader) -> list[Lifetime]:
         if entry.action == "alloc":
             if block:
                 block.end = min(block.end, at)
-            block = latest[entry.addr] = Lifetime(
-                entry.addr, size, at, end, stacks.read(entry.frames)
-            )
+            stack = stacks.read(entry.frames)
+            block = latest[entry.addr] = Lifetime(entry.addr, size, at, end, stack)
             blocks.append(block)
         elif entry.action in FREES and block is None:
             phase = stacks.read(entry.frames).phase

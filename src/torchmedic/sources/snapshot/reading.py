@@ -25,13 +25,9 @@ MAX_STACKLESS_SHARE = 0.25  # of the peak
 RECORD = "`torch.cuda.memory._record_memory_history()`"
 
 
-def evidence_of(chunks: Iterator[bytes], source: str, options: ReadOptions) -> Evidence:
-    data = read_whole(
-        chunks,
-        MAX_SNAPSHOT_BYTES,
-        f"{source}: a CUDA memory snapshot of over {MAX_SNAPSHOT_BYTES >> 30} GiB; record "
-        "it again with `max_entries=1_000_000`",
-    )
+def read_snapshot(chunks: Iterator[bytes], source: str, options: ReadOptions) -> Evidence:
+    advice = "record it again with `max_entries=1_000_000`"
+    data = read_whole(chunks, MAX_SNAPSHOT_BYTES, f"{source}: a CUDA memory snapshot", advice)
     what = f"{source}: not a readable CUDA memory snapshot"
     return isolation.call(_read, data, source, options.own_packages, what=what)
 
@@ -40,15 +36,12 @@ def _read(data: bytearray, source: str, own_packages: tuple[str, ...]) -> Eviden
     devices = _loaded(data, source)
     if not devices:
         raise NotALog(f"{source}: a CUDA memory snapshot of a process that had allocated nothing")
-    rank = folders.rank_in(source)
-    origin = Origin(source=source, ranks=as_ranks(rank))
+    origin = Origin(source=source, ranks=as_ranks(folders.rank_in(source)))
     stacks = StackReader(own_packages)
     gaps: list[str] = []
     facts = [fact for device in devices for fact in _facts(device, stacks, gaps)]
-    return Evidence(
-        (replace(fact, origin=origin) for fact in facts),
-        (f"{source}: {gap}" for gap in dict.fromkeys(gaps)),
-    )
+    facts = [replace(fact, origin=origin) for fact in facts]
+    return Evidence(facts, (f"{source}: {gap}" for gap in dict.fromkeys(gaps)))
 
 
 def _loaded(data: bytearray, source: str) -> list[DeviceData]:

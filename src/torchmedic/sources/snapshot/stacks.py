@@ -47,13 +47,11 @@ class StackReader:
         frames = frames[:MAX_FRAMES]
         key = tuple(map(id, frames))
         if key not in self._stacks:
-            self._stacks[key] = _stack([self._frame_info(frame) for frame in frames])
+            for frame in frames:
+                if id(frame) not in self._frames:
+                    self._frames[id(frame)] = _frame_info(frame, self._own_packages)
+            self._stacks[key] = _stack([self._frames[identity] for identity in key])
         return self._stacks[key]
-
-    def _frame_info(self, frame: Any) -> _FrameInfo:
-        if id(frame) not in self._frames:
-            self._frames[id(frame)] = _frame_info(frame, self._own_packages)
-        return self._frames[id(frame)]
 
 
 def _stack(infos: list[_FrameInfo]) -> BlockStack:

@@ -33,8 +33,7 @@ MAX_RUNS = 1000  # in one file; the later ones count as one
 
 def read_log(stream: BinaryIO, source: str, options: ReadOptions) -> Evidence:
     """Reads the output of one attempt, whose exit status is known from elsewhere."""
-    log = _LogReader(source, options, None, is_a_file=False)
-    return log.read(as_utf8(chunks_of(stream)))
+    return _LogReader(source, options, None, is_a_file=False).read(as_utf8(chunks_of(stream)))
 
 
 def read_text(
@@ -76,9 +75,8 @@ class _LogReader:
         facts: list[Fact] = []
         for number, (line, run) in enumerate(runs, first):
             if first or runs[1:]:
-                facts.append(
-                    RunStart(origin=Origin(source=self._source, line=line, attempt=number))
-                )
+                origin = Origin(source=self._source, line=line, attempt=number)
+                facts.append(RunStart(origin=origin))
             facts += (_numbered(each, number) if number else each for each in attributed(run))
         return Evidence(facts, (f"{self._source}: {gap}" for gap in dict.fromkeys(self._gaps)))
 
@@ -111,9 +109,8 @@ class _LogReader:
 
     def _with_global_ranks(self, facts: list[Fact]) -> list[Fact]:
         facts = list(map(self._ranks.resolved, facts))
-        if local := {
-            rank for fact in filter(_is_a_failure, facts) for rank in fact.origin.local_ranks
-        }:
+        failures = filter(_is_a_failure, facts)
+        if local := {rank for fact in failures for rank in fact.origin.local_ranks}:
             self._gaps.append(
                 f"local {wording.ranks(local, 3)} failed, and the log does not show the global rank"
             )

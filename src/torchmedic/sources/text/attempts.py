@@ -100,6 +100,5 @@ def _is_exit_report(fact: Fact) -> bool:
     """Whether it is a launcher's report that a process has ended."""
     if isinstance(fact, Raised):
         return fact.is_launchers
-    return isinstance(fact, Exit) and bool(
-        fact.first or fact.origin.ranks or fact.origin.local_ranks
-    )
+    origin = fact.origin
+    return isinstance(fact, Exit) and bool(fact.first or origin.ranks or origin.local_ranks)

@@ -48,9 +48,8 @@ class ErrorLines:
     def add(self, raised: Raised) -> None:
         """Keeps an exception that did not end the job."""
         text = raised.text[:MAX_LINE]
-        survived = ErrorLine(
-            text=text, traceback=bool(raised.frames), at=raised.own_frame, origin=raised.origin
-        )
+        has_frames, at = bool(raised.frames), raised.own_frame
+        survived = ErrorLine(text=text, traceback=has_frames, at=at, origin=raised.origin)
         self._kept.add(text.encode().translate(None, DIGITS), survived)
 
     def facts(self) -> Iterable[ErrorLine]:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
 
 from torchmedic.model.facts import Exit
-from torchmedic.probe.schema.base import Origin
+from torchmedic.probe.schema.base import Origin, with_origin
 from torchmedic.sources.patterns import lazy_regex
 from torchmedic.sources.text import local_ranks
 from torchmedic.sources.text.prefixes import TORCHRUN_MARKS
@@ -136,7 +135,7 @@ class Exits:
     def facts(self) -> Iterable[Exit]:
         exits = list(self._exits)
         if self._torchrun.is_present:  # a Slurm task is then a whole node
-            exits = [_unranked(each) if "srun: " in each.text else each for each in exits]
+            exits = [with_origin(e, ranks=()) if "srun: " in e.text else e for e in exits]
         exits = [*_grouped(self._torchrun.exits()), *exits]
         return exits or filter(None, [self._implied])
 
@@ -178,10 +177,6 @@ def _numbers(ranges: str) -> tuple[int, ...]:
     for low, high in re.findall(r"(\d{1,7})(?:-(\d{1,7}))?", ranges):
         numbers.update(range(int(low), int(high or low) + 1)[: MAX_TASKS - len(numbers)])
     return tuple(sorted(numbers))
-
-
-def _unranked(ended: Exit) -> Exit:
-    return replace(ended, origin=replace(ended.origin, ranks=()))
 
 
 def _grouped(exits: Iterable[Exit]) -> Iterable[Exit]:

@@ -21,7 +21,7 @@ FRAME = r'\s*File "([^"]+)", line (\d{1,9}), in (\S+)'
 class ForwardCalls:
     triggers: tuple[Trigger, ...] = (Trigger(("Traceback of forward call",)),)
 
-    def __init__(self, own_packages: tuple[str, ...] = ()) -> None:
+    def __init__(self, own_packages: tuple[str, ...]) -> None:
         self._own_packages = own_packages
         self._stacks: list[Stack] = []
         self._writer = ""

@@ -40,7 +40,7 @@ class FunctionTables(TableReader):
         elif section := re.search(SECTION, text):
             self._section = section[1][:ROW_CHARACTERS]
         elif total := re.search(TOTAL, text):
-            self._begin(float(total[1]), line)
+            self._begin_section(float(total[1]), line)
         elif "filename:lineno(function)" in text:
             if self._table and self._table.rows:
                 self._table = None
@@ -49,23 +49,22 @@ class FunctionTables(TableReader):
         return True
 
     def facts(self) -> Iterator[Fact]:
-        yield from self._tables.hotspots()
+        yield from super().facts()
         yield from self._phases.hotspots(1)
 
     def _end(self) -> None:
         self._table, self._section = None, ""
 
-    def _begin(self, seconds: float, line: LogLine) -> None:
+    def _begin_section(self, seconds: float, line: LogLine) -> None:
         section, self._section = self._section, ""
-        self._table = self._tables.begin(HotspotTable("functions", seconds, section))
+        self._begin(HotspotTable("functions", seconds, section))
         if section:
             text = f"{section}: {line.text}"
             self._phases.add(HotspotRow(section, "", 0, seconds, seconds, text, line.origin))
 
     def _add(self, row: re.Match[str], line: LogLine) -> None:
-        if self._table is None:
-            self._table = self._tables.begin(HotspotTable("functions"))
+        table = self._table or self._begin(HotspotTable("functions"))
         name = row["function"] or row["builtin"]
         file = (row["file"] or "").replace("\\", "/")
         times = float(row["own"]), float(row["all"])
-        self._table.add(HotspotRow(name, file, int(row["calls"]), *times, row[0], line.origin))
+        table.add(HotspotRow(name, file, int(row["calls"]), *times, row[0], line.origin))

@@ -54,7 +54,7 @@ class Watchdog:
         ),
     )
 
-    def __init__(self, own_packages: tuple[str, ...] = ()) -> None:
+    def __init__(self, own_packages: tuple[str, ...]) -> None:
         self._own_packages = own_packages
         self._waits: dict[tuple[int | None, int | None], Collective] = {}  # by rank and sequence
         self._texts: set[str] = set()
@@ -107,7 +107,7 @@ class Watchdog:
                 elements_out=numbers.get("NumelOut"),
                 timeout_seconds=numbers["Timeout"] / 1000 if "Timeout" in numbers else None,
                 text=timeout[0],
-                origin=_origin(line, rank),
+                origin=replace(line.origin, ranks=as_ranks(rank)),
             )
             if in_group != rank:
                 self._texts.add(timeout[0])
@@ -121,7 +121,7 @@ class Watchdog:
                     completed=int(notice["completed"]),
                     notified_by=int(notice["by"]) if notice["by"] else None,
                     text=notice[0],
-                    origin=_origin(line, rank),
+                    origin=replace(line.origin, ranks=as_ranks(rank)),
                 )
                 self._counters.setdefault(rank, counters)
         elif tag["guid"] and (work := re.search(rf"{AT_WORK}|SeqNum=({NUMBER})", text)):
@@ -154,10 +154,6 @@ class Watchdog:
             self._advanced = ProgressBarAdvanced(
                 before=old.done, after=new.done, total=new.total, origin=origin
             )
-
-
-def _origin(line: LogLine, rank: int | None) -> Origin:
-    return replace(line.origin, ranks=as_ranks(rank))
 
 
 def _bar_in(text: str) -> _BarState | None:

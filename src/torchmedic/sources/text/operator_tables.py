@@ -31,13 +31,13 @@ class OperatorTables(TableReader):
     def _take(self, text: str, line: LogLine) -> bool:
         text = " ".join(text.replace("|", " ").split())
         if row := re.search(ROW, text):
-            self._add(self._prefix.removed(text[: row.start()]), row, line)
+            self._add(self._without_prefix(text[: row.start()]), row, line)
         elif total := re.search(TOTAL, text):
             if self._table:
                 self._table.seconds = _seconds(total[1])
             self._end()
         elif "Self CPU" in text:
-            self._prefix.learn(text, "Name Self CPU")
+            self._learn_prefix(text, "Name Self CPU")
             self._end()
         else:
             return False
@@ -45,16 +45,16 @@ class OperatorTables(TableReader):
 
     def _add(self, name: str, row: re.Match[str], line: LogLine) -> None:
         if self._table is None:
-            self._table = self._tables.begin(HotspotTable("operators"))
             self._largest_share = 0.0
+        table = self._table or self._begin(HotspotTable("operators"))
         own, seconds, mean = (_seconds(row[column]) for column in ("own", "all", "mean"))
         # The total is the last line and often cut off; the largest share gives it most exactly.
         share = float(row["self_share"].rstrip("%"))
         if share > self._largest_share:
-            self._largest_share, self._table.seconds = share, 100 * own / share
+            self._largest_share, table.seconds = share, 100 * own / share
         counted = re.search(CALLS, row["rest"] or "")
         calls = int(counted[1]) if counted else round(seconds / mean) if mean else 0
-        self._table.add(HotspotRow(name, "", calls, own, seconds, row.string, line.origin))
+        table.add(HotspotRow(name, "", calls, own, seconds, row.string, line.origin))
 
 
 def _seconds(time: str) -> float:

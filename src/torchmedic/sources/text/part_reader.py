@@ -89,16 +89,14 @@ class PartReader:
             pairs = [pair for pair in pairs if not _crash_at(pair[0], own).survived]
             errors = [_with_survival(raised, own) for raised in errors]
         trailing: list[Line | Raised] = []
-        self._anchored.survived_line = exceptions.last_steps.printed
+        printed = self._anchored.survived_line = exceptions.last_steps.printed
         if self._tail:
             # Lines that began like a traceback but gave no exception are left to the rules.
             taken = set(self._tracebacks.taken_lines) if errors or exceptions.has_quoted else set()
             trailing = self._tail.facts(self.scanner.number, taken)
-            self._anchored.survived_line = max(
-                self._anchored.survived_line, self._tail.survived_line
-            )
+            self._anchored.survived_line = max(printed, self._tail.survived_line)
             if not any(raised.fatal for raised in errors):
-                others = _without_survived_kills(others, exceptions.last_steps.printed, gaps)
+                others = _without_survived_kills(others, printed, gaps)
                 for raised in errors:
                     self._error_lines.add(raised)
                 self._error_lines.closing = self._tail.closing(self.scanner.number)
@@ -107,9 +105,7 @@ class PartReader:
             trailing = []
         lines = list(self._anchored.facts())
         kept = {_shape(line) for line in lines}
-        trailing = [
-            fact for fact in trailing if isinstance(fact, Raised) or _shape(fact) not in kept
-        ]
+        trailing = [f for f in trailing if isinstance(f, Raised) or _shape(f) not in kept]
         # Within one line, as after a progress bar, an anchored line came before the exception.
         facts: list[Fact] = [*lines, *errors, *others, *trailing]
         facts.sort(key=lambda fact: fact.origin.line or float("inf"))

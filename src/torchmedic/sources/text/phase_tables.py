@@ -28,21 +28,18 @@ class PhaseTables(TableReader):
 
     def _take(self, text: str, line: LogLine) -> bool:
         if "Mean duration (s)" in text:
-            self._prefix.learn(text, "Action")
+            self._learn_prefix(text, "Action")
             self._end()
-        elif row := re.match(ROW, self._prefix.removed(text)):
+        elif row := re.match(ROW, self._without_prefix(text)):
             self._add(row, line)
         else:
             return False
         return True
 
     def _add(self, row: re.Match[str], line: LogLine) -> None:
-        if self._table is None:
-            self._table = self._tables.begin(HotspotTable("phases"))
+        table = self._table or self._begin(HotspotTable("phases"))
         seconds = float(row["all"] or row["only"])
-        if self._table.seconds is None and (share := float(row["share"] or 0)):
-            self._table.seconds = 100 * seconds / share
+        if table.seconds is None and (share := float(row["share"] or 0)):
+            table.seconds = 100 * seconds / share
         calls = int(float((row["calls"] or "0").replace("_", "0")))
-        self._table.add(
-            HotspotRow(row["name"], "", calls, seconds, seconds, line.text, line.origin)
-        )
+        table.add(HotspotRow(row["name"], "", calls, seconds, seconds, line.text, line.origin))

@@ -7,12 +7,12 @@ import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 
 import msgspec
 
 from torchmedic.model import wording
 from torchmedic.model.map_strings import map_strings
+from torchmedic.probe.schema.base import with_origin
 from torchmedic.probe.schema.positions import MAX_RANKS, Position, merge_alike
 from torchmedic.sources import own_json
 from torchmedic.sources.text.reader import LogLine, LookBack, Trigger
@@ -56,8 +56,8 @@ class PositionLines:
         for found in re.finditer(rf"{TAG} \([^()]{{1,200}}\): ([\w+/]+=*) ?", line.text):
             for position in _with_plain_texts(_unpacked(found[1]), line.text[found.end() :]):
                 ranks = tuple(rank for rank in position.origin.ranks if 0 <= rank < MAX_RANKS)
-                origin = replace(position.origin, source=line.source, line=line.number, ranks=ranks)
-                self._positions.append(replace(position, origin=origin))
+                placed = with_origin(position, source=line.source, line=line.number, ranks=ranks)
+                self._positions.append(placed)
         del self._positions[:-MAX_POSITIONS]
         return False
 

@@ -93,6 +93,5 @@ class PrintedModels:
             known.add_repeat(as_ranks(line.rank), line.host)
             self._repeats += 1
         else:
-            self._layers.add(
-                key, Layer(path=path, kind=kind, arguments=arguments, origin=line.origin)
-            )
+            layer = Layer(path=path, kind=kind, arguments=arguments, origin=line.origin)
+            self._layers.add(key, layer)

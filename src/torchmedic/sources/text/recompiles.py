@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchmedic.model.profiles import Recompiled
-from torchmedic.probe.schema.base import Fact, Frame
+from torchmedic.probe.schema.base import Fact, Frame, with_origin
 from torchmedic.sources.text.reader import LogLine, LookBack, Trigger
 from torchmedic.sources.text.tracebacks.frames import frame_at
 
@@ -26,7 +26,7 @@ class RecompileLines:
         Trigger(("dynamo hit config.", "hit recompilation cache limit", "Recompiling function ")),
     )
 
-    def __init__(self, own_packages: tuple[str, ...] = ()) -> None:
+    def __init__(self, own_packages: tuple[str, ...]) -> None:
         self._own_packages = own_packages
         self._known: dict[tuple[Frame | None, int | None], Recompiled] = {}
         self._open: Recompiled | None = None
@@ -64,10 +64,8 @@ class RecompileLines:
             return
         key = new.function, new.origin.rank
         if old := self._known.get(key):
-            new = replace(
-                old if old.limit else new,
-                reasons=tuple(dict.fromkeys(new.reasons + old.reasons))[:MAX_REASONS],
-                origin=replace((old if old.limit else new).origin, count=old.origin.count + 1),
-            )
+            reasons = tuple(dict.fromkeys(new.reasons + old.reasons))[:MAX_REASONS]
+            new = replace(old if old.limit else new, reasons=reasons)
+            new = with_origin(new, count=old.origin.count + 1)
         if old or len(self._known) < MAX_FUNCTIONS:
             self._known[key] = new

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from dataclasses import replace
-from typing import Generic, TypeVar
+from typing import Generic
 
-from torchmedic.probe.schema.base import Fact
+from torchmedic.probe.schema.base import F, with_origin
 from torchmedic.probe.schema.positions import MAX_RANKS
-
-F = TypeVar("F", bound=Fact)
 
 
 class Repeated(Generic[F]):
@@ -33,8 +30,7 @@ class Repeated(Generic[F]):
 
     def merged(self) -> F:
         ranks = tuple(sorted(self.ranks))
-        origin = replace(self.fact.origin, ranks=ranks, host=self.host or None, count=self.count)
-        return replace(self.fact, origin=origin)
+        return with_origin(self.fact, ranks=ranks, host=self.host or None, count=self.count)
 
 
 class Repeats(Generic[F]):

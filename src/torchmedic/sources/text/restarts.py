@@ -15,12 +15,8 @@ from torchmedic.sources.patterns import lazy_regex
 from torchmedic.sources.text import metrics
 from torchmedic.sources.text.line_splitting import Splitter
 from torchmedic.sources.text.reader import LogLine, Trigger
-from torchmedic.sources.text.tracebacks.survival import (
-    BUFFER_CHARACTERS,
-    FINISHED,
-    FLUSHED,
-    MIN_LATER_STEPS,
-)
+from torchmedic.sources.text.tracebacks import survival
+from torchmedic.sources.text.tracebacks.survival import MIN_LATER_STEPS
 
 MAX_LINES_READ = 100_000  # over the whole log; past that, the rest is one run
 MAX_TRIES = 20  # repeats of the first line that may turn out not to start a run
@@ -68,6 +64,7 @@ _LINE_END = lazy_regex(rb"\r*\n|\r")
 # exit: a launcher reports the end. part: one process or training ended, maybe of several.
 # stop: Slurm reports the end, after which the tasks may still print.
 EndKind = Literal["crash", "failed", "exit", "part", "stop"]
+Reached = dict[tuple[str, str], tuple[float, int]]  # the latest position of each series
 
 
 class RunEnd(NamedTuple):
@@ -114,7 +111,7 @@ class Restarts:
         self._lookalikes = 0
         self._is_first = True
         self._end: RunEnd | None = None
-        self._reached: dict[tuple[str, str], tuple[float, int]] = {}  # when the run ended
+        self._reached: Reached = {}  # when the run ended
         self._earlier = b""  # the end of the previous block, as far as it is of this run
         self._begin = 0  # of this run, in the current block
 
@@ -248,8 +245,8 @@ class Restarts:
             end.kind == "failed"
             or steps[-1].flushed
             or (dies and not reached)
-            or _STEP.search(rest, BUFFER_CHARACTERS)
-            or FINISHED.search(rest.decode(errors="replace"))
+            or _STEP.search(rest, survival.BUFFER_CHARACTERS)
+            or survival.FINISHED.search(rest.decode(errors="replace"))
         )
         if is_proven and (end.kind in ("failed", "exit") or not (reached or end.kind == "part")):
             return first
@@ -273,9 +270,7 @@ class Restarts:
                 self._banner = None
                 return
 
-    def _positions_before(
-        self, block: bytes, offset: int
-    ) -> dict[tuple[str, str], tuple[float, int]]:
+    def _positions_before(self, block: bytes, offset: int) -> Reached:
         text = block[max(self._begin, offset - SEARCH_BYTES) : offset]
         lines = reversed(((self._earlier if len(text) < SEARCH_BYTES else b"") + text).splitlines())
         self._budget -= len(text) // 1000
@@ -310,7 +305,7 @@ class Restarts:
             form = "".join([*re.findall(r"[A-Za-z]{3,}", text)[:2], *_BAR_TOTAL.findall(text)])
         position = float(epoch or -1), -1 if step is None else step
         series = f"{_identity(line)[1]} {step is None} {not epoch}", form
-        return StepLine(offset, series, position, bool(FLUSHED.search(text)), line.writer)
+        return StepLine(offset, series, position, bool(survival.FLUSHED.search(text)), line.writer)
 
     def _line(self, raw: bytes) -> LogLine:
         self._budget -= 1

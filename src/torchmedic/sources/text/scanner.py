@@ -65,9 +65,8 @@ class Scanner:
     def _show(self, block: bytes, start: int, end: int, triggered: set[int]) -> None:
         lines = self._splitter.split(block[start:end], self.number)
         for at, line in enumerate(lines):
-            before = functools.partial(
-                self._before, lines, at, (block, start), self._previous, self.number
-            )
+            here = block, start
+            before = functools.partial(self._before, lines, at, here, self._previous, self.number)
             for index in sorted(triggered | self._following):
                 reader = self._readers[index]
                 if len(lines) > 1 and index not in self._following and not _wants(reader, line):

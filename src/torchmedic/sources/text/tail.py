@@ -72,10 +72,9 @@ class Tail:
 
     def closing(self, end: int) -> range:
         """Returns the lines between the last step and "training complete". Call `facts` first."""
-        earlier = (each for each in self._backwards(end) if each[0] <= self.survived_line)
-        for number, raw in itertools.islice(
-            earlier if self.survived_line else (), MAX_CLOSING_LINES
-        ):
+        lines = self._backwards(end) if self.survived_line else ()
+        earlier = (each for each in lines if each[0] <= self.survived_line)
+        for number, raw in itertools.islice(earlier, MAX_CLOSING_LINES):
             text = raw.decode(errors="replace")
             if step_in(text) and not FINISHED.search(text):
                 return range(number + 1, self.survived_line)

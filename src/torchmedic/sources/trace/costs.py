@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from statistics import median
 
+from torchmedic.model.grouping import grouped
 from torchmedic.model.traces import Launches
 from torchmedic.probe.schema.profile import TimeSpent
 from torchmedic.sources.trace.gpu import GpuActivity
@@ -42,21 +43,16 @@ class Costs:
                 stack=context.sites,
             )
 
-    def _grouped(self, key: Callable[[TimeSpent], Hashable]) -> Iterable[list[TimeSpent]]:
-        groups: dict[Hashable, list[TimeSpent]] = defaultdict(list)
-        for row in self._rows():
-            groups[key(row)].append(row)
-        return groups.values()
-
     def kernels(self) -> tuple[TimeSpent, ...]:
-        groups = self._grouped(lambda row: (row.name, row.operator))
+        groups = grouped(self._rows(), lambda row: (row.name, row.operator)).values()
         return _slowest((_sum(g, g[0].name, g[0].operator) for g in groups), MAX_KERNELS)
 
     def operators(self) -> tuple[TimeSpent, ...]:
-        return _slowest(map(_sum, self._grouped(lambda row: row.operator or row.name)))
+        groups = grouped(self._rows(), lambda row: row.operator or row.name).values()
+        return _slowest(map(_sum, groups))
 
     def lines(self) -> tuple[TimeSpent, ...]:
-        groups = self._grouped(lambda row: (row.stack, row.operator or row.name))
+        groups = grouped(self._rows(), lambda row: (row.stack, row.operator or row.name)).values()
         return _slowest((_sum(rows) for rows in groups if rows[0].stack), MAX_LINES)
 
     def modules(self) -> tuple[TimeSpent, ...]:
@@ -67,9 +63,8 @@ class Costs:
                 seconds[path] += row.seconds
                 path = path.rpartition(".")[0]
         by_depth = sorted(seconds.items())  # so that a parent outranks a child that is all of it
-        return _slowest(
-            (TimeSpent(seconds=total, name=path) for path, total in by_depth), MAX_MODULES
-        )
+        rows = (TimeSpent(seconds=total, name=path) for path, total in by_depth)
+        return _slowest(rows, MAX_MODULES)
 
 
 def _sum(rows: list[TimeSpent], name: str | None = None, operator: str = "") -> TimeSpent:
@@ -102,9 +97,8 @@ def gpu_items(gpu: GpuActivity, kinds: Iterable[Work], window: Span) -> Iterator
                 index = host.operator_at(thread, moment)
                 if collective:
                     around = track.around(moment)
-                    index = next(
-                        (i for i in around if COLLECTIVE.match(names[track.tags[i]])), index
-                    )
+                    calls = (i for i in around if COLLECTIVE.match(names[track.tags[i]]))
+                    index = next(calls, index)
                 operator = NONE if index == NONE else track.tags[index]
                 context = host.context_at(thread, moment)
             yield gpu.tables.work_names[work], operator, context, end - start

@@ -80,9 +80,7 @@ def repaired(text: bytes) -> TraceEvent | None:
     """Decodes an event with `inf`, a Windows path, invalid UTF-8 or quotes in its name."""
     text = text.decode(errors="replace").encode().translate(_CONTROLS_TO_SPACES)
     text = _ESCAPE.sub(lambda found: b"/" if found[1] else found[0], text)
-    text = _NAME.sub(
-        lambda found: found[1] + re.sub(rb'\\?"', b"'", found[2]) + found[3], text, count=1
-    )
+    text = _NAME.sub(lambda m: m[1] + re.sub(rb'\\?"', b"'", m[2]) + m[3], text, count=1)
     without_arguments = re.sub(rb'(?s),\s*"args"\s*:.*', b"}", text)
     for attempt in (_BARE_VALUE.sub(rb"\1null", text), without_arguments):
         try:

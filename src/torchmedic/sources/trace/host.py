@@ -126,9 +126,8 @@ class HostActivity:
             return Caller(frame=frame, line_is="call")
         # A function that was running when the profiler started keeps the line of that moment.
         track, contexts = thread.code, self.tables.contexts
-        own = next(
-            (each for each in track.around(moment) if contexts[track.tags[each]].sites), index
-        )
+        with_sites = (each for each in track.around(moment) if contexts[track.tags[each]].sites)
+        own = next(with_sites, index)
         running = not thread.operators or track.starts[own] <= thread.operators.starts[0]
         return Caller(frame=frame, line_is="unrelated" if running else "definition")
 

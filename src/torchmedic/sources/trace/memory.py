@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple, overload
 
-from torchmedic.model.profiled import Label
 from torchmedic.model.usage import MemoryTimeline
-from torchmedic.sources.allocations import FREE, Block, Event, replay
+from torchmedic.probe.schema.profile import CATEGORIES
+from torchmedic.sources.allocations import FREE, Block, Event, Label, replay
 from torchmedic.sources.trace.host import HostActivity
 from torchmedic.sources.trace.names import Role
 from torchmedic.sources.trace.spans import SpanUnion
@@ -24,10 +24,8 @@ from torchmedic.sources.trace.tables import NONE, AllocationColumns
 DEVICE_TYPES = {0: "cpu", 1: "cuda", 6: "cuda", 12: "xpu", 13: "mps"}  # c10::DeviceType
 NEVER = float("inf")
 EARLIER = "allocated before the trace began"
-_LABELS = {
-    category: Label(category)
-    for category in ("gradients", "optimizer", "activations", "inputs", "other")
-}
+UNCOUNTED = "memory that was allocated before the trace began and never freed is not counted"
+_LABELS = {name: Label(name) for name in CATEGORIES}
 
 
 def timeline(host: HostActivity, steps: Steps | None, gaps: list[str]) -> MemoryTimeline | None:
@@ -41,9 +39,7 @@ def timeline(host: HostActivity, steps: Steps | None, gaps: list[str]) -> Memory
     events = _MemoryEvents(host, _in_order(devices[kind, number]))
     counted = events.rows.totals[0] != NONE
     if kind == 0 or not counted:
-        gaps.append(
-            "memory that was allocated before the trace began and never freed is not counted"
-        )
+        gaps.append(UNCOUNTED)
     name = DEVICE_TYPES.get(kind, "device")
     return replay(
         events,

@@ -49,9 +49,8 @@ def evidence_of(chunks: Iterable[bytes], source: str, options: ReadOptions) -> E
         why = "cut short before" if stream.cut_short else "without"
         raise NotALog(f"{source}: a trace {why} any of PyTorch's operators or kernels")
     origin = Origin(source=source, ranks=_ranks(stream.header, source))
-    return Evidence(
-        [replace(fact, origin=origin) for fact in facts], [f"{source}: {gap}" for gap in gaps]
-    )
+    facts = [replace(fact, origin=origin) for fact in facts]
+    return Evidence(facts, [f"{source}: {gap}" for gap in gaps])
 
 
 def _timings(host: HostActivity, steps: Steps, stream: EventStream, gaps: list[str]) -> list[Fact]:
@@ -121,5 +120,4 @@ def _ranks(header: TraceHeader, source: str) -> tuple[int, ...]:
     rank, world = header.distributed.rank, header.distributed.world_size
     if world == 1:
         return ()
-    rank = rank_in(source) if rank is None else rank
-    return as_ranks(rank)
+    return as_ranks(rank_in(source) if rank is None else rank)

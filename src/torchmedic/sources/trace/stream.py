@@ -24,6 +24,7 @@ _BETWEEN = re.compile(rb'\}\s*,\s*(?=\{\s*")')
 _EVENT_END = re.compile(rb'\}(?=\s*(?:,\s*\{\s*"|,?\s*\]))')
 _FILLER = re.compile(rb"[\s,]*")
 _KEY = re.compile(rb'"([^"]*)"\s*:\s*(?=\S)')
+_EVENTS = re.compile(rb'"traceEvents"\s*:\s*(?=\[)')
 _SCALAR = re.compile(rb"[^,}]*(?=[,}])")
 # A string that the buffer's end cuts short matches too, so that brackets in it do not count.
 _TOKEN = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?\Z)|[\[\]{}]', re.DOTALL)
@@ -81,8 +82,8 @@ class EventStream:
                 self._at = end
             elif not self._more():
                 break
-        if self.cut_short and (found := _find_events(self._buffer, self._at)) is not None:
-            self._at = found  # past metadata that is not JSON
+        if self.cut_short and (found := _EVENTS.search(self._buffer, self._at)):
+            self._at = found.end()  # past metadata that is not JSON
             yield from self._events()
 
     def _events(self) -> Iterator[list[TraceEvent]]:
@@ -155,11 +156,6 @@ def _leniently(text: bytes) -> TraceEvent | None:
         return decode_one(text)
     except UNREADABLE:
         return repaired(text)
-
-
-def _find_events(buffer: bytes, start: int) -> int | None:
-    found = re.compile(rb'"traceEvents"\s*:\s*(?=\[)').search(buffer, start)
-    return found.end() if found else None
 
 
 def _end_of_value(buffer: bytes, start: int) -> int | None:

@@ -30,9 +30,6 @@ class TraceThread:
         self.calls = SpanList()  # of the GPU's runtime; tagged with an index into the next two
         self.call_names, self.correlations = array("i"), array("q")
 
-    def tracks(self) -> list[SpanList]:
-        return [self.operators, self.code, self.calls, *self.roles.values()]
-
 
 class AllocationColumns:
     """One device's allocations and frees, in the file's order."""
@@ -91,7 +88,7 @@ class EventTables:
 
     def finish(self) -> None:
         for thread in self.threads.values():
-            for track in thread.tracks():
+            for track in (thread.operators, thread.code, thread.calls, *thread.roles.values()):
                 track.sort()
         for track in self.work.values():
             track.sort()

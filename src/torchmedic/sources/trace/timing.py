@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import replace
 from itertools import pairwise
 
-from torchmedic.model.traces import Caller, ProfilerTrace, TraceStep
+from torchmedic.model.traces import Caller, Launches, ProfilerTrace, TraceStep
 from torchmedic.probe.schema.profile import PHASES, Time, Timing
 from torchmedic.sources.trace import costs
 from torchmedic.sources.trace.compiles import find_compiles
@@ -78,11 +77,10 @@ def measure(
         loader=loader,
         loader_caller=loader_caller,
         waits=waits,
+        launches=costs.launches(gpu, spent, window, count) if gpu else Launches(),
         collectives=costs.Costs(host, collectives, count).operators(),
         compiles=find_compiles(host, steps),
     )
-    if gpu:
-        traced = replace(traced, launches=costs.launches(gpu, spent, window, count))
     return Timing(time=time, by_step=tuple(parts)), traced
 
 

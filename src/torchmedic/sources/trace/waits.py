@@ -74,12 +74,10 @@ def _syncs(gpu: GpuActivity, thread: TraceThread, copies: dict[int, str]) -> Ite
             sync = _Sync(start, end, thread, names[name], "free")
         elif index != NONE and host.computes[operators.tags[index]]:
             begun, operator = operators.starts[index], names[operators.tags[index]]
-            upload = uploaded >= begun and operator in UPLOADS
-            sync = _Sync(
-                begun, operators.ends[index], thread, operator, "upload" if upload else "read"
-            )
+            kind: WaitKind = "upload" if uploaded >= begun and operator in UPLOADS else "read"
+            sync = _Sync(begun, operators.ends[index], thread, operator, kind)
         else:
-            kind: WaitKind = "upload" if "HtoD" in copy else "read" if copy else "explicit"
+            kind = "upload" if "HtoD" in copy else "read" if copy else "explicit"
             sync = _Sync(start, end, thread, names[name], kind)
         reach = sync.end
         yield sync

@@ -29,9 +29,8 @@ def examine(
             return "paused", ()
     dump = b""
     with contextlib.suppress(OSError):
-        dump = (
-            _dump_stacks(pid, folder / probe.STACK_DUMPS_FILE) if sys.platform == "linux" else b""
-        )
+        if sys.platform == "linux":
+            dump = _dump_stacks(pid, folder / probe.STACK_DUMPS_FILE)
     return "frozen", main_thread(dump, own_packages)
 
 

@@ -16,10 +16,8 @@ from torchmedic.sources.run_folder.files import decoded
 
 MAX_INTERVAL = 2.0  # a longer one between two readings means that the supervisor was suspended too
 FROZEN_SECONDS = 4 * probe.HEARTBEAT_SECONDS
-SLOW_INTERVAL, SLOW_MARGIN_SECONDS = (
-    1.5,
-    10.0,
-)  # between readings, while no process is this near its limit
+SLOW_INTERVAL = 1.5  # between readings, while every process is far from its idle limit
+SLOW_MARGIN_SECONDS = 10.0  # how far that must be
 TIMEOUT_SHARE = 0.4  # take snapshots before a short timeout has ended the job
 
 
@@ -88,9 +86,8 @@ class Heartbeats:
                 process.heartbeat, process.silent_seconds = heartbeat, 0.0
             else:
                 process.silent_seconds += passed
-                process.ended = process.ended or (
-                    process.is_reachable and not is_alive(process.pid)
-                )
+                if not process.ended and process.is_reachable:
+                    process.ended = not is_alive(process.pid)
                 if process.ended and not process.is_rank:
                     file.unlink(missing_ok=True)
 
@@ -106,16 +103,11 @@ class Heartbeats:
     @property
     def ranks(self) -> list[WatchedProcess]:
         """The members of the latest process group, whether they are alive or not."""
-        members = sorted(
-            (process for process in self._known.values() if process.is_rank),
-            key=lambda process: process.heartbeat.joined_ns,
-        )
+        members = [process for process in self._known.values() if process.is_rank]
+        members.sort(key=lambda process: process.heartbeat.joined_ns)
         store = members[-1].heartbeat.store if members else None
-        return list(
-            {
-                each.heartbeat.rank: each for each in members if each.heartbeat.store == store
-            }.values()
-        )
+        latest = {each.heartbeat.rank: each for each in members if each.heartbeat.store == store}
+        return list(latest.values())
 
     @property
     def spans_nodes(self) -> bool:
@@ -130,11 +122,8 @@ class Heartbeats:
     def interval(self) -> float:
         """The time until the next reading, which delays all ranks where they fill the cores."""
         slack = min((self.idle_limit(each) - each.idle for each in self.living), default=0.0)
-        return (
-            SLOW_INTERVAL
-            if slack > SLOW_MARGIN_SECONDS and not self.spans_nodes
-            else probe.HEARTBEAT_SECONDS
-        )
+        can_wait = slack > SLOW_MARGIN_SECONDS and not self.spans_nodes
+        return SLOW_INTERVAL if can_wait else probe.HEARTBEAT_SECONDS
 
     def overdue(self) -> set[WatchedProcess]:
         """A rank is overdue by itself. Others are only together: a parent may await its child."""

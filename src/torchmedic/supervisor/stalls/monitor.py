@@ -13,7 +13,7 @@ import msgspec
 
 from torchmedic import probe
 from torchmedic.model.run_folder import POSITIONS_SUFFIX, PROBE_FOLDER
-from torchmedic.probe.schema.base import Origin
+from torchmedic.probe.schema.base import Origin, with_origin
 from torchmedic.probe.schema.positions import Position, by_rank, merge_alike
 from torchmedic.sources.run_folder.positions import exit_positions
 from torchmedic.supervisor import folder
@@ -40,11 +40,11 @@ class StallMonitor:
         own_packages: tuple[str, ...],
         judge: Callable[[], str],
     ) -> None:
-        self._record = record
-        self._file = record / PROBE_FOLDER / f"{os.urandom(4).hex()}{POSITIONS_SUFFIX}"
+        self._record, self._folder = record, record / PROBE_FOLDER
+        self._file = self._folder / f"{os.urandom(4).hex()}{POSITIONS_SUFFIX}"
         self._own_packages = own_packages
         self._judge = judge
-        self._heartbeats = Heartbeats(record / PROBE_FOLDER, hang_after)
+        self._heartbeats = Heartbeats(self._folder, hang_after)
         self._pause = min(max(hang_after / 2, MIN_PAUSE), MAX_PAUSE)
         self._request: SnapshotRequest | None = None
         self._answered_at = self._next = 0.0
@@ -61,11 +61,8 @@ class StallMonitor:
 
     @property
     def ranks(self) -> set[int]:
-        return {
-            each.heartbeat.rank
-            for each in self._heartbeats.ranks
-            if each.heartbeat.rank is not None
-        }
+        ranks = (each.heartbeat.rank for each in self._heartbeats.ranks)
+        return {rank for rank in ranks if rank is not None}
 
     def __call__(self, _pid: int) -> str:
         now = time.monotonic()
@@ -75,9 +72,8 @@ class StallMonitor:
                 self._follow(now)
             except OSError:  # the disk is full, or the folder was removed
                 self._heartbeats.reset_silence()
-            self._next = now + (
-                probe.HEARTBEAT_SECONDS if self._stalled else self._heartbeats.interval()
-            )
+            interval = probe.HEARTBEAT_SECONDS if self._stalled else self._heartbeats.interval()
+            self._next = now + interval
             if self._update() and (reason := self._judge()):
                 self._reason = reason
                 self._stop_at = time.monotonic() + LINGER_SECONDS * self.spans_nodes
@@ -89,13 +85,9 @@ class StallMonitor:
             self._heartbeats.read()
             if not self._reason:
                 self._update()
-            for kind in (
-                f"*.{probe.HEARTBEAT_FILE}",
-                f"*.{probe.SNAPSHOT_FILE}",
-                probe.SNAPSHOT_REQUEST_FILE,
-                probe.STACK_DUMPS_FILE,
-            ):
-                for path in (self._record / PROBE_FOLDER).glob(kind):
+            of_processes = f"*.{probe.HEARTBEAT_FILE}", f"*.{probe.SNAPSHOT_FILE}"
+            for kind in (*of_processes, probe.SNAPSHOT_REQUEST_FILE, probe.STACK_DUMPS_FILE):
+                for path in self._folder.glob(kind):
                     path.unlink()
         if self._exchange:
             self._exchange.close()
@@ -112,12 +104,8 @@ class StallMonitor:
                 self._own = merge_alike(self._request.positions() if overdue else ()) or self._own
                 self._request, self._answered_at = None, now
         elif overdue and (overdue - self._stalled.keys() or now > self._answered_at + self._pause):
-            self._stalled = {
-                each: (each.heartbeat.moves, each.heartbeat.events) for each in overdue
-            }
-            self._request = SnapshotRequest(
-                self._record / PROBE_FOLDER, self._heartbeats, self._own_packages
-            )
+            self._stalled = {p: (p.heartbeat.moves, p.heartbeat.events) for p in overdue}
+            self._request = SnapshotRequest(self._folder, self._heartbeats, self._own_packages)
 
     def _has_recovered(self) -> bool:
         """A collective that times out ends too, so its end alone is no recovery."""
@@ -174,13 +162,8 @@ class StallMonitor:
         gone = {each.heartbeat.rank for each in ranks if each.heartbeat.left}
         # To the others a rank that goes on is one of which nothing is known.
         origin = Origin(ranks=tuple(sorted(here)))
-        own = merge_alike(
-            [
-                Position(recovered=True, origin=origin),
-                *(position for position in exits if position.origin.rank in gone),
-                *stalled,
-            ]
-        )
+        exits = [position for position in exits if position.origin.rank in gone]
+        own = merge_alike([Position(recovered=True, origin=origin), *exits, *stalled])
         if not (stalled or has_left) and own == exchange.posted:
             return []
         received = by_rank(exchange.share(own))
@@ -189,13 +172,13 @@ class StallMonitor:
         if not (stalled or any(each.heartbeat.left == "failed" for each in ranks)):
             return []
         return [
-            replace(position, origin=replace(position.origin, ranks=(rank,)))
+            with_origin(position, ranks=(rank,))
             for rank, position in received.items()
             if rank not in here and not position.recovered
         ]
 
     def _note_gap(self, why: str) -> None:
-        file = self._record / PROBE_FOLDER / "supervisor.gaps"
+        file = self._folder / "supervisor.gaps"
         if self._own and not self.is_unheard:
             self.is_unheard = True
             folder.save(file, NOT_SHARED_GAP.format(why).encode() + b"\n")

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from torchmedic import probe
-from torchmedic.probe.schema.base import Origin
+from torchmedic.probe.schema.base import Origin, with_origin
 from torchmedic.probe.schema.positions import Position, WorkerPosition
 from torchmedic.sources.ownership import brief
 from torchmedic.sources.run_folder.files import decoded
@@ -83,14 +83,9 @@ class SnapshotRequest:
             position = self._without_snapshot(process)
         else:
             return None
-        return replace(
-            position,
-            idle_seconds=round(process.idle, 1),
-            overdue=process.idle >= self._heartbeats.idle_limit(process) / 2,
-            origin=replace(
-                position.origin, host=process.host if self._heartbeats.spans_nodes else None
-            ),
-        )
+        overdue = process.idle >= self._heartbeats.idle_limit(process) / 2
+        position = replace(position, idle_seconds=round(process.idle, 1), overdue=overdue)
+        return with_origin(position, host=process.host if self._heartbeats.spans_nodes else None)
 
     def _without_snapshot(self, process: WatchedProcess) -> Position:
         rank = process.heartbeat.rank

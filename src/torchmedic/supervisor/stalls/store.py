@@ -31,25 +31,24 @@ class Store:
 
     def set(self, key: str, value: bytes) -> None:
         if len(value) <= MAX_VALUE_BYTES:
-            self._socket.sendall(
-                bytes([_SET]) + _length_prefixed(key.encode()) + _length_prefixed(value)
-            )
+            self._send(bytes([_SET]), key, _length_prefixed(value))
 
     def add(self, key: str, amount: int) -> int:
-        self._socket.sendall(
-            bytes([_ADD]) + _length_prefixed(key.encode()) + struct.pack("=q", amount)
-        )
+        self._send(bytes([_ADD]), key, struct.pack("=q", amount))
         return int(struct.unpack("=q", self._receive(8))[0])
 
     def get(self, key: str) -> bytes | None:
-        self._socket.sendall(struct.pack("=BQ", _CHECK, 1) + _length_prefixed(key.encode()))
+        self._send(struct.pack("=BQ", _CHECK, 1), key)
         if self._receive(1) != _READY:
             return None
-        self._socket.sendall(bytes([_GET]) + _length_prefixed(key.encode()))
+        self._send(bytes([_GET]), key)
         [size] = struct.unpack("=Q", self._receive(8))
         if size > MAX_VALUE_BYTES:
             raise OSError("the store's reply is not understood")
         return self._receive(size)
+
+    def _send(self, request: bytes, key: str, argument: bytes = b"") -> None:
+        self._socket.sendall(request + _length_prefixed(key.encode()) + argument)
 
     def _receive(self, size: int) -> bytes:
         data = self._replies.read(size)

@@ -55,10 +55,8 @@ class Guard:
 
     def denied(self) -> dict[Target, float]:
         """Returns what the job has tried to reach outside the sandbox, and when it last did."""
-        reached = self._sockets.reached
-        return {
-            target: when for target, when in self._denied.copy().items() if target not in reached
-        }
+        denied, reached = self._denied.copy(), self._sockets.reached
+        return {target: when for target, when in denied.items() if target not in reached}
 
     @contextlib.contextmanager
     def serving(self) -> Iterator[str]:

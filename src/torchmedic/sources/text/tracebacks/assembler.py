@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from msgspec import Struct, field
 
-from torchmedic.probe.schema.base import Origin
+from torchmedic.probe.schema.base import Origin, with_origin
 from torchmedic.probe.schema.errors import Raised
 from torchmedic.sources.text.reader import LogLine
 from torchmedic.sources.text.tracebacks import chain, messages
@@ -113,9 +113,8 @@ class Assembler:
     def exception(self, line: LogLine, kind: str, message: str, indent: int = 0) -> None:
         draft = self._draft if self._draft and self.in_frames else self._begin(line)
         draft.type, draft.origin = kind, line.origin
-        draft.message = MessageBuilder(
-            message, indent, line.text, draft.frames.boxed, self.wrap_width
-        )
+        boxed = draft.frames.boxed
+        draft.message = MessageBuilder(message, indent, line.text, boxed, self.wrap_width)
         self._other_lines = 0
 
     def other(self, line: LogLine, text: str, indent: int) -> bool:
@@ -150,7 +149,10 @@ class Assembler:
     def close(self) -> None:
         self._finish_draft()
         self._release()
-        self._release_wrappers()
+        if self._wrappers:
+            last = self._wrappers.pop()
+            self._done = _Finished(chain.via_of(last.raised, last.raised), last.fate)
+            self._release()
 
     def _take_exception(self, line: LogLine, text: str, indent: int) -> bool:
         draft = self._draft
@@ -181,21 +183,14 @@ class Assembler:
         draft = self._draft
         if draft is None:
             return False
-        if draft.message is None or (self._in_user_code and draft.frames.wants_code):
-            if (
-                not draft.frames.boxed
-                and messages.is_logged(text)
-                and indent <= draft.frames.indent
-            ):
+        frames = draft.frames
+        if draft.message is None or (self._in_user_code and frames.wants_code):
+            if not frames.boxed and messages.is_logged(text) and indent <= frames.indent:
                 return False
-            return draft.frames.take(text, indent)
-        if draft.headers > 1 and indent > draft.frames.indent and draft.frames.wants_code:
+            return frames.take(text, indent)
+        if draft.headers > 1 and indent > frames.indent and frames.wants_code:
             return True  # a slower rank's last line of code
-        return (
-            text != '"""'
-            and not draft.frames.repeated_by(text)
-            and draft.message.take(text, indent)
-        )
+        return text != '"""' and not frames.repeated_by(text) and draft.message.take(text, indent)
 
     def _skip_line(self, text: str) -> None:
         self._other_lines += 1
@@ -260,8 +255,7 @@ class Assembler:
     def _accept(self, new: _Finished) -> None:
         done, explicit = self._done, self._explicit_link
         if self._child_rank is not None and not chain.wraps_another(new.raised):
-            origin = replace(new.raised.origin, ranks=(self._child_rank,))
-            new.raised = replace(new.raised, origin=origin)
+            new.raised = with_origin(new.raised, ranks=(self._child_rank,))
         if done and chain.repeats(new.raised, done.raised):
             new.raised = replace(done.raised, message=new.raised.message, origin=new.raised.origin)
             if new.fate is Fate.CAUGHT or (not new.has_header and new.raised.frames):
@@ -294,13 +288,11 @@ class Assembler:
     def _unwrap(self, done: _Finished) -> _Finished:
         while self._wrappers:
             wrapper = self._wrappers.pop()
-            original = done.raised
+            outer, original = wrapper.raised, done.raised
             if not original.type:  # cut short: the wrapper still gives the type
-                original = replace(
-                    original, type=wrapper.raised.type, message=wrapper.raised.message
-                )
-            fate = wrapper.fate if wrapper.raised.frames else Fate.FATAL
-            done = _Finished(chain.unwrapped(wrapper.raised, original), fate, done.later_output)
+                original = replace(original, type=outer.type, message=outer.message)
+            fate = wrapper.fate if outer.frames else Fate.FATAL
+            done = _Finished(chain.unwrapped(outer, original), fate, done.later_output)
         return done
 
     def _release(self) -> None:
@@ -311,9 +303,3 @@ class Assembler:
             survived = Fate.QUOTED if done.later_output.is_quoted else Fate.SURVIVED
             self._emit(done.raised, survived if went_on else done.fate)
             self._child_rank = None
-
-    def _release_wrappers(self) -> None:
-        if self._wrappers:
-            last = self._wrappers.pop()
-            self._done = _Finished(chain.via_of(last.raised, last.raised), last.fate)
-            self._release()

@@ -57,9 +57,7 @@ class ExceptionLog:
     def facts(self) -> list[Raised]:
         fatal = list(self._kept[Fate.FATAL])
         survived = list(self._kept[Fate.SURVIVED])
-        harmless = {
-            _loose_key(raised) for raised in survived
-        }  # the job survived these at another time
+        harmless = set(map(_loose_key, survived))  # the job survived these at another time
         in_full = {link.text[:60] for raised in fatal for link in raised.chain() if link.frames}
         for raised in self._kept[Fate.CAUGHT]:
             if _loose_key(raised) in harmless or self._came_before_steps(raised):

@@ -6,6 +6,7 @@ import functools
 import re
 from dataclasses import replace
 
+from torchmedic.model.grouping import grouped
 from torchmedic.probe.schema.base import Frame
 from torchmedic.sources.ownership import is_own
 from torchmedic.sources.patterns import lazy_regex
@@ -53,7 +54,7 @@ class FrameParser:
         self.boxed = False  # printed by rich
         self._own_packages = own_packages
         self._frames: list[Frame] = []
-        self._wants_code = False
+        self.wants_code = False
         self._code_indent: int | None = None  # while carets may follow
         self._rows = ""  # of a location that rich has wrapped
 
@@ -61,18 +62,13 @@ class FrameParser:
         return bool(self._frames)
 
     @property
-    def wants_code(self) -> bool:
-        return self._wants_code
-
-    @property
     def last_code(self) -> str:
         return self._frames[-1].code if self._frames else ""
 
     def repeated_by(self, text: str) -> bool:
         """Whether the line is one of these frames' code or carets, from a slower rank."""
-        return bool(self._frames and _CARETS.match(text)) or any(
-            frame.code == text for frame in self._frames
-        )
+        is_carets = bool(self._frames and _CARETS.match(text))
+        return is_carets or any(frame.code == text for frame in self._frames)
 
     def finished(self, interleaved: bool) -> tuple[Frame, ...]:
         frames = [frame for frame in self._frames if frame.line or not self.interactive]
@@ -80,16 +76,14 @@ class FrameParser:
             return tuple(frames)
         # Ranks print the same frames, so their first occurrences give each one's order. The
         # line below a frame may be another rank's, and only agreement shows that it is not.
-        seen: dict[tuple[str, int], list[Frame]] = {}
-        for frame in frames:
-            seen.setdefault((frame.file, frame.line), []).append(frame)
+        seen = grouped(frames, lambda frame: (frame.file, frame.line))
         return tuple(_merge_copies(copies) for copies in seen.values())
 
     def add_python(self, found: re.Match[str], indent: int) -> None:
         self._add(found["file"], found["line"], found["function"] or "")
         self.indent = indent
         self.interactive |= '"' not in found[0]
-        self._wants_code = not self.interactive
+        self.wants_code = not self.interactive
 
     def add_notebook(self, text: str) -> None:
         if found := _NOTEBOOK_FRAME.match(text):
@@ -111,14 +105,14 @@ class FrameParser:
             self._take_carets(text, indent)
             return True
         self._code_indent = None
-        if self._wants_code and (indent > self.indent or indent == self.indent <= 1):
+        if self.wants_code and (indent > self.indent or indent == self.indent <= 1):
             self.take_code(text, indent)
             return True
         return indent > self.indent > 0
 
     def take_code(self, text: str, indent: int = 0) -> None:
         self._frames[-1] = replace(self._frames[-1], code=text[:MAX_CODE_LENGTH])
-        self._wants_code = False
+        self.wants_code = False
         # Where the indentation is lost, so is the carets' alignment.
         self._code_indent = indent if indent > self.indent else None
 
@@ -126,7 +120,7 @@ class FrameParser:
         if len(self._frames) >= MAX_FRAMES:
             del self._frames[MAX_FRAMES // 2]
         self._frames.append(frame_at(file, int(line), function, self._own_packages))
-        self._wants_code, self._code_indent = False, None
+        self.wants_code, self._code_indent = False, None
 
     def _take_carets(self, text: str, indent: int) -> None:
         if self._code_indent is not None:

@@ -87,7 +87,7 @@ def is_logged(text: str) -> bool:
 
 class MessageBuilder:
     def __init__(
-        self, first: str, indent: int, line: str, word_wrapped: bool = False, wrap_width: int = 0
+        self, first: str, indent: int, line: str, word_wrapped: bool, wrap_width: int
     ) -> None:
         """Starts a message with `first`, the end of `line`. `wrap_width` is 0 if unknown."""
         self._wrap_width = wrap_width
@@ -138,9 +138,8 @@ class MessageBuilder:
             unfinished = self.text[-1] not in ".!?)`"
             if self._word_wrapped and self._width + len(text.split()[0]) >= WRAP_WIDTHS[0] - 1:
                 return " "
-            if self._width in (*WRAP_WIDTHS, self._wrap_width) and (
-                unfinished or not text[0].isupper()
-            ):
+            is_full = self._width in (*WRAP_WIDTHS, self._wrap_width)
+            if is_full and (unfinished or not text[0].isupper()):
                 return ""
             if self._width >= WRAP_WIDTHS[0] - 20 and unfinished and not text[0].isupper():
                 return " " if text[0].isalnum() else None

@@ -143,9 +143,8 @@ class Tracebacks:
             expected = writer.assembler.in_frames or text.startswith('  File "')
             if expected and _PARTIAL_FRAME.match(text.lstrip()):
                 at_space = text.endswith(("File", ",", ", line"))
-                writer.partial_frame = (
-                    text + " " * at_space if len(text) < MAX_PREFIX_LENGTH else ""
-                )
+                if len(text) < MAX_PREFIX_LENGTH:
+                    writer.partial_frame = text + " " * at_space
                 if not at_space:
                     writer.assembler.wrap_width = len(line.text)
             return bool(writer.partial_frame)

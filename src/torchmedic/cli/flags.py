@@ -37,14 +37,21 @@ def steps(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of steps above 0")
 
 
+def add_seconds(
+    parser: argparse.ArgumentParser, flag: str, meaning: str, default: float | None = None
+) -> None:
+    meaning += " (default: %(default)g)" if default else ""
+    parser.add_argument(flag, type=seconds, default=default, metavar="S", help=meaning)
+
+
+def add_steps(parser: argparse.ArgumentParser, meaning: str, default: int) -> None:
+    meaning += " (default: %(default)s)"
+    parser.add_argument("--steps", type=steps, default=default, metavar="N", help=meaning)
+
+
 def add_hang_after(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--hang-after",
-        type=seconds,
-        default=HANG_AFTER,
-        metavar="S",
-        help="look at the job after S seconds without progress (default: %(default)g)",
-    )
+    meaning = "look at the job after S seconds without progress"
+    add_seconds(parser, "--hang-after", meaning, HANG_AFTER)
 
 
 def add_ignore(parser: argparse.ArgumentParser) -> None:
@@ -75,16 +82,10 @@ def command_of(arguments: argparse.Namespace) -> list[str]:
 
 
 def add_permissions(parser: argparse.ArgumentParser, what: str = "the job") -> None:
-    parser.add_argument(
-        "--network",
-        action="store_true",
-        help=f"let {what} reach servers and download; what it changes there is real",
-    )
-    parser.add_argument(
-        "--no-sandbox",
-        action="store_true",
-        help=f"let {what} overwrite and delete files, and reach other programs",
-    )
+    network = f"let {what} reach servers and download; what it changes there is real"
+    parser.add_argument("--network", action="store_true", help=network)
+    no_sandbox = f"let {what} overwrite and delete files, and reach other programs"
+    parser.add_argument("--no-sandbox", action="store_true", help=no_sandbox)
 
 
 def permissions_of(arguments: argparse.Namespace) -> Permissions:
