@@ -33,6 +33,7 @@ SNAPSHOT_REQUEST_FILE = "snapshot_request"  # it grows when every process is to 
 STACK_DUMPS_FILE = "stacks"  # faulthandler writes here for a process that cannot take one
 
 # Each part that can be switched off, and its module. Any file or package in watchers/ is one.
+# Their end hooks run in reverse: `numerics` has its last losses before `curves` saves them.
 _CORE = {"steps": "steps", "layers": "modules", "batches": "loaders", "samples": "sample_cursor"}
 _CORE["crashes"] = "crash_stacks"
 _FOUND = (name.removesuffix(".py") for name in os.listdir(os.path.join(__path__[0], "watchers")))

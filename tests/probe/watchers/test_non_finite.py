@@ -234,3 +234,41 @@ for n, (x, y) in batches():
     learn(optimizer, loss)
 """
     assert summary(run_source(source)) == [("warning", "training ended where the loss turned NaN")]
+
+
+FETCHES_EARLY = """
+import collections, itertools, torch
+
+def prefetched(loader):
+    queue = collections.deque()
+    for batch in loader:
+        queue.append(batch)
+        if len(queue) > 3:
+            yield queue.popleft()
+    yield from queue
+
+rows = torch.rand(64, 2)
+rows[21, 0] = float("nan")
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+loader = torch.utils.data.DataLoader(rows, 4)
+for x in {}:
+    optimizer.zero_grad()
+    model(x).square().mean().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("batches", "samples"),
+    [("prefetched(loader)", []), ("itertools.islice(loader, 3, None)", [21])],
+)
+def test_a_batch_is_named_only_if_it_is_known_to_be_the_right_one(batches, samples):
+    finding = checked(jobs.watched("python", jobs.script(FETCHES_EARLY.format(batches)))).finding
+    assert (finding["code"], finding["samples"]) == ("non-finite", samples)
+    assert "32" not in finding["explanation"]
+
+
+def test_a_replay_finds_the_sample_behind_an_unknown_prefetcher():
+    script = jobs.script(FETCHES_EARLY.format("prefetched(loader)"))
+    assert jobs.watched("python", script, flags=["--stop", "--replay"]).finding["samples"] == [21]

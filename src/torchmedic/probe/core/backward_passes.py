@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import perf_counter
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 
 from . import rng
 from .loader_state import LoaderState
+from .probe_frames import calling_frame, is_ours
 from .recent_batches import LIGHT_BYTES, MAX_BATCHES, BatchRecord, RecentBatches, flat_bytes
 from .session import SessionState, current_session
 
 LIGHT_RUN = 32  # small batches that are not taken apart, after one that was flat
 MAX_PASSES = 256  # of one optimizer step
 KEPT_STEPS = 16  # small blocks that live long break up the heap that the activations use
+UNKNOWN_LAG = -1
 _FLAT = (list, dict)
+_PASS_ON_AT_ONCE = ("torch", "torchdata", "tqdm", "rich")
 _torch_state = torch.default_generator.get_state
 
 
@@ -32,6 +37,8 @@ class Epoch:
         self.current: BatchRecord | None = None
         self.fetcher: Callable[[], object] | None = None  # without workers, a weak reference
         self._lag = 0  # batches that the loop has fetched when it trains on the first of them
+        self._fetched_by: CodeType | None = None  # its third batch, if that came before any pass
+        self.max_lag = 1  # known even where `_lag` is not
         self._light_left = 0
         self._passes, self._recent = BackwardPasses.current(), RecentBatches.current()
 
@@ -51,6 +58,8 @@ class Epoch:
         if keys and not batch.keys:
             batch.keys = keys
         self.waiting.append(batch)
+        if not self._lag and len(self.waiting) == 3:
+            self._fetched_by = next(_running_code(), None)
         if self not in self._passes.fresh:
             self._passes.fresh.append(self)
 
@@ -72,15 +81,22 @@ class Epoch:
         """The batch of the backward pass that has just run."""
         waiting = self.waiting
         if not self._lag:
-            # The first pass shows how far ahead this loop reads. Without a framework, many
-            # batches before the first pass were skipped, not read ahead.
-            self._lag = len(waiting) if self.loader.may_read_ahead or len(waiting) == 2 else 1
+            self._lag = self._first_lag()
+            self.max_lag = len(waiting) if self.reads_ahead else 1
             self._passes.first_epochs.setdefault(self.loader.signature, self.ordinal)
-        while len(waiting) > self._lag:
+        while len(waiting) > max(self._lag, 0):
             waiting.popleft()
         if waiting:
             self.current = waiting.popleft()
         return self.current
+
+    def _first_lag(self) -> int:
+        """The first pass shows how far ahead this loop reads."""
+        if self.loader.may_read_ahead or len(self.waiting) == 2:
+            return len(self.waiting)
+        # Batches that the training loop fetched itself were skipped. An iterator in between may
+        # as well be holding them back, and then no pass is paired with a batch.
+        return 1 if self._fetched_by in (None, *_running_code()) else UNKNOWN_LAG
 
 
 class BackwardPass(NamedTuple):
@@ -152,3 +168,11 @@ class BackwardPasses(SessionState):
         if self._has_no_loader:
             self.save_rng()
         return made
+
+
+def _running_code() -> Iterator[CodeType]:
+    """From the innermost frame outwards, without the packages that hold no batch back."""
+    for frame, _ in traceback.walk_stack(calling_frame()):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in _PASS_ON_AT_ONCE and not is_ours(frame.f_code):
+            yield frame.f_code

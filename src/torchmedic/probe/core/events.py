@@ -39,7 +39,7 @@ class StepCall:
     def __init__(self, args: Args, keywords: Keywords) -> None:
         closure = args[1] if len(args) > 1 else keywords.get("closure")
         self.closure: Callable[[], Any] | None = closure if callable(closure) else None
-        self.has_scaler = keywords.get("grad_scaler") is not None  # it skips by itself, as Apex's
+        self.has_scaler = keywords.get("grad_scaler") is not None  # it may skip, as Apex's do
 
 
 def _on(path: str, when: str, pick: Callable[[Args, Any], Args]) -> Event[...]:
@@ -48,7 +48,7 @@ def _on(path: str, when: str, pick: Callable[[Args, Any], Args]) -> Event[...]:
 
     def connect(watcher: Watcher, hook: Hook) -> Undo:
         if "distributed" in path.lower() and not torch.distributed.is_available():
-            return bool
+            return lambda: None
         owner = functools.reduce(getattr, owners, torch)
         return watcher.wrap(owner, name, **{when: _passing(hook, pick)})
 
@@ -145,7 +145,7 @@ eval_called: Event[[Module]] = _on("nn.Module.eval", "after", _first)
 ddp_built: Event[[Any]] = _on("nn.parallel.DistributedDataParallel.__init__", "after", _first)
 
 # Saving and loading.
-checkpoint_saved: Event[[object]] = _on("save", "after", _first)
+checkpoint_saved: Event[[object]] = _on("save", "after", _first)  # what `torch.save` was given
 weights_loaded: Event[[Module]] = _on("nn.Module.load_state_dict", "after", _first)
 optimizer_loaded: Event[[Optimizer]] = _on("optim.Optimizer.load_state_dict", "after", _first)
 
@@ -169,7 +169,7 @@ worker_started: Event[[]] = _on(_WORKER_SIGNALS, "after", _nothing)
 epoch_started: Event[[LoaderState]] = Event()
 epoch_ended: Event[[LoaderState]] = Event()
 
-# Batches. The first three are the job's `next(iterator)`; the last of them has StopIteration too.
+# Batches. Around the job's `next(iterator)`, each with the iterator. StopIteration is a failure.
 batch_requested: Event[[Any]] = _on(f"{_ITERATOR}.__next__", "before", _first)
 batch_returned: Event[[Any, Any]] = _on(f"{_ITERATOR}.__next__", "after", _first_and_outcome)
 batch_failed: Event[[Any, BaseException]] = _on(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -26,11 +26,13 @@ class Integration:
     """Override what applies to the library. Never import it: the job may not have it."""
 
     packages: tuple[str, ...] = ()  # it is used once the job has imported one of these
-    patches = ""  # `install` gets this module of the library, once the job has imported it
+    patched_module = ""  # `install` gets it, once the job has imported it
 
-    reads_ahead = False  # its loop fetches several batches before it trains on the first
-    loader_module = ""  # its samplers and datasets there only wrap the job's, in the same order
-    wrappers: Mapping[str, str] = {}  # each class that wraps a model, and the model's attribute
+    reads_ahead = False  # it fetches several batches before it trains; this holds for all loaders
+    loader_module = ""  # the module of its wrappers for samplers and datasets, which keep the order
+    # The name of each class that wraps a model, and the attribute that holds the model. Training
+    # findings leave that attribute out of a layer's path.
+    wrappers: tuple[tuple[str, str], ...] = ()
     has_sample_keys = False  # see `follow_keys`
     shard_attributes: tuple[str, ...] = ()  # that mark a parameter which its modules have sharded
 
@@ -79,7 +81,7 @@ class Integrations(SessionState):
             if file.endswith(".py"):
                 importlib.import_module(f"...integrations.{file[:-3]}", __name__)
         self.all = [kind() for kind in Integration.__subclasses__()]
-        self.awaited = [each for each in self.all if each.patches]
+        self.awaited = [each for each in self.all if each.patched_module]
 
 
 def active() -> list[Integration]:
@@ -106,8 +108,8 @@ def install(watcher: Watcher) -> None:
 
 def _patch_imported_libraries(_built: object) -> None:
     known = Integrations.current()
-    for each in [each for each in known.awaited if each.patches in sys.modules]:
-        module = sys.modules[each.patches]
+    for each in [each for each in known.awaited if each.patched_module in sys.modules]:
+        module = sys.modules[each.patched_module]
         if getattr(getattr(module, "__spec__", None), "_initializing", False):
             continue
         known.awaited.remove(each)

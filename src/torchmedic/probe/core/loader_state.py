@@ -1,4 +1,4 @@
-"""One DataLoader iterator, as the probe remembers it."""
+"""One DataLoader iterator, as the probe remembers it. With persistent workers it spans epochs."""
 
 from __future__ import annotations
 

@@ -111,6 +111,8 @@ class BatchRecord:
         return None if any(item is _NOT_KEPT for _, item in rest) else [*tensors, *rest]
 
     def drop_data(self) -> None:
+        if self._light is not None:
+            self.take_apart(self._light)
         self._fields = [
             field._replace(kept=weakref.ref(field.kept))
             if type(field.kept) is torch.Tensor

@@ -71,7 +71,7 @@ class Watcher:
         return self.session.scheduler.budget(f"{self.name} {check}", free_seconds, share)
 
     def at_end(self, hook: Callable[[], object]) -> None:
-        """Call `hook` once, when the process exits or the `watch` block ends."""
+        """Call `hook` once, at exit (after an error too, but no kill) or when `watch` ends."""
         self.session.end_hooks.append(self.guard(hook))
 
     def keep(self, handle: RemovableHandle | Undo) -> Undo:

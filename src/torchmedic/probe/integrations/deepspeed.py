@@ -10,7 +10,7 @@ from ..core.watcher import Watcher
 
 class DeepSpeed(Integration):
     packages = ("deepspeed",)
-    patches = "deepspeed.runtime.engine"
+    patched_module = "deepspeed.runtime.engine"
     shard_attributes = ("ds_id",)
 
     def install(self, watcher: Watcher, module: Any) -> None:

@@ -19,7 +19,7 @@ _PADDING_COLLATORS = {
 
 class Transformers(Integration):
     packages = ("transformers",)
-    patches = "transformers.modeling_utils"
+    patched_module = "transformers.modeling_utils"
 
     def install(self, watcher: Watcher, module: Any) -> None:
         """In some versions the `eval` of its models does not call torch's."""

@@ -36,7 +36,7 @@ _TORCH_WRAPPERS = {
 
 def wrappers() -> dict[str, str]:
     """Each class that wraps a model, and the name of that child."""
-    libraries = (pair for each in integration.active() for pair in each.wrappers.items())
+    libraries = (pair for each in integration.active() for pair in each.wrappers)
     return _TORCH_WRAPPERS | dict(libraries)
 
 

@@ -174,6 +174,4 @@ def _cuda_blocks() -> dict[tuple[str, int], int]:
 def _drop_kept_batches() -> None:
     """The batches that the probe keeps in case of a failure are not the job's memory."""
     for batch in RecentBatches.current().batches:
-        if batch._light is not None:
-            batch.take_apart(batch._light)
         batch.drop_data()

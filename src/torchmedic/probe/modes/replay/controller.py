@@ -139,7 +139,7 @@ class ReplayController:
         self._tried_weights = True
         names = (f"weights-rank-{self._progress.rank() or 0}.pt", "weights.pt")
         saved = next(filter(None, map(self._load, names)), None) if self.plan.weights else None
-        earlier = [] if saved is None else weights.load(saved)[0]
+        earlier = [] if saved is None else weights.load(saved)
         self._trace = replace(self._trace, weights_loaded=len(earlier))
         return earlier
 
@@ -162,7 +162,8 @@ class ReplayController:
             self._restore_rng_of_pass()
             self._start_tracing()
         data = data if fed is None else fed
-        is_near = not plan.direct and self._progress.steps + 1 >= plan.step - plan.steps_before
+        ahead = epoch.max_lag if self._progress.steps else len(epoch.waiting)
+        is_near = not plan.direct and self._progress.steps + ahead >= plan.step - plan.steps_before
         if epoch.waiting and (fed is not None or is_near):
             self._batches.append((epoch.waiting[-1], data))
         return data

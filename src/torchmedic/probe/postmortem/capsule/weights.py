@@ -59,8 +59,8 @@ def are_replicated(named: dict[str, torch.Tensor]) -> bool:
     return any(name.startswith("DistributedDataParallel#") for name in named)
 
 
-def load(saved: dict[str, Any]) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], int]:
-    """Return each overwritten tensor with its earlier value, and how many found no place."""
+def load(saved: dict[str, Any]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Return each overwritten tensor with its earlier value."""
     named = named_tensors(with_lazy=True)
     fits = {n: n in saved and (is_lazy(t) or t.shape == saved[n].shape) for n, t in named.items()}
     # Trained layers beside fresh ones would make a model that never existed.
@@ -77,7 +77,7 @@ def load(saved: dict[str, Any]) -> tuple[list[tuple[torch.Tensor, torch.Tensor]]
             # The capsule dates from after the forward pass, which puts NaN in running statistics.
             if named[name].requires_grad or not value.isnan().any():
                 named[name].copy_(value)
-    return earlier, len(saved) - len(fitting)
+    return earlier
 
 
 def _may_differ(tensor: torch.Tensor) -> bool:
