@@ -61,7 +61,7 @@ def test_a_type_alone_is_no_error(text):
     assert read(text).of(Raised) == []
 
 
-@pytest.mark.parametrize(("ending", "outlived"), [("", True), ("no luck\n", False)])
-def test_a_line_is_outlived_only_if_steps_follow_its_last_appearance(ending, steps_follow):
+@pytest.mark.parametrize(("ending", "steps_follow"), [("", True), ("no luck\n", False)])
+def test_only_steps_after_a_lines_last_appearance_count_as_following_it(ending, steps_follow):
     (line,) = read(f"no luck\n{STEPS}{ending}", anchors=("no luck",)).of(Line)
     assert line.steps_follow is steps_follow

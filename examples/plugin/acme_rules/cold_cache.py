@@ -3,12 +3,12 @@
 Run `acme prefetch DATASET` in the job's script, before training starts.
 """
 
-from torchmedic.rules import claim, declaration
+from torchmedic.rules import claim, rule
 
 MIN_MISSES = 3  # a few misses are normal while the cache fills
 
 
-@declaration("acme-cold-cache", anchors=("acme-store: cache miss",))
+@rule("acme-cold-cache", anchors=("acme-store: cache miss",))
 def diagnose(evidence):
     misses = [line for line, _ in evidence.lines("acme-store: cache miss")]
     if len(misses) >= MIN_MISSES:

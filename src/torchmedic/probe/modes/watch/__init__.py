@@ -11,7 +11,6 @@ from time import perf_counter
 
 from ...core.events import Args
 from ...core.watcher import Watcher
-from ...postmortem.recorder import ErrorRecorder
 from ...startup import start_session
 from . import copied_wrappers, older_objects, spawned_children
 from .older_objects import CarriedOver
@@ -60,7 +59,10 @@ class WatchSession:
         """`error` has ended the watched code."""
         session = self.session
         try:
-            ErrorRecorder.current().end_watched_code(error)
+            if session.is_enabled("errors"):  # else this torch may lack what it imports
+                from ...postmortem.recorder import ErrorRecorder
+
+                ErrorRecorder.current().end_watched_code(error)
             session.finish()
             if session.progress.events:
                 session.progress.save()
