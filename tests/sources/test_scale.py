@@ -14,7 +14,7 @@ from torchmedic.sources.text import blocks, search
 from torchmedic.sources.text.part_reader import other_readers
 from torchmedic.sources.text.reader import Trigger
 from torchmedic.sources.text.scanner import MAX_LINE
-from torchmedic.sources.text.tracebacks.reader import Tracebacks
+from torchmedic.sources.text.tracebacks.by_process import Tracebacks
 
 
 def cued_lines(block, hits):

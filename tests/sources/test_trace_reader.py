@@ -14,7 +14,7 @@ from torchmedic.model.errors import TorchmedicError
 from torchmedic.probe.schema.profile import Timing
 from torchmedic.sources.options import ReadOptions
 from torchmedic.sources.trace import read_trace, stream
-from torchmedic.sources.trace.spans import SpanUnion
+from torchmedic.sources.trace.span_arrays import SpanUnion
 from trace_jobs import AUTOGRAD, MAIN, SINGLE, Job, loading
 
 JOB = loading()

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchmedic import probe
+from torchmedic.api.check_profile_setup import TrialOptions, prepare
 from torchmedic.api.hangs import Hangs
 from torchmedic.api.reporting import save_reports
-from torchmedic.api.trials import TrialOptions, prepare
 from torchmedic.diagnosis.judge import judge, read_options
 from torchmedic.experiments.launching import EAGER, sandbox_failure_in
 from torchmedic.model import units, wording

@@ -26,13 +26,11 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    finished: list[int] = []
     if arguments is None:
         arguments = sys.argv[1:]
-        # Collecting garbage among the imports, and freeing them at exit, takes a fifth of a short
-        # command. The exit handlers that are registered later still run before this one.
+        # Collecting garbage among the imports, and again at exit, takes a fifth of a short command.
         gc.set_threshold(50_000)
-        atexit.register(lambda: finished and os._exit(finished[0]))
+        atexit.register(gc.freeze)
         _buffer_stdout()
     parser = Parser(
         prog="torchmedic",
@@ -59,7 +57,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         status: int = COMMANDS[parsed.name].execute(parsed)
         if sys.stdout:
             sys.stdout.flush()  # at exit, a failure could not be reported
-        finished.append(status)
         return status
     except TorchmedicError as error:
         return _failed(str(error), error.status)

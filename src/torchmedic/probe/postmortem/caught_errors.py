@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..core.hidden_hook import running_frames
 from ..core.own_code import is_own
 from ..core.session import SessionState, current_session
-from ..core.training_loops import Line, TrainingLoops
+from ..core.stepping_lines import Line, TrainingLoops
 from ..schema.errors import Handling, Shown
 from . import handlers, skipped_work
 

@@ -23,7 +23,7 @@ from ..core.loaders import Loaders
 from ..core.own_code import is_own
 from ..core.probe_frames import is_ours
 from ..core.session import SessionState, current_session
-from ..core.training_loops import TrainingLoops
+from ..core.stepping_lines import TrainingLoops
 from ..core.watcher import Watcher, has_device_failed
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..core.own_code import Site, frame_at, is_own
 from ..core.probe_frames import is_ours
-from ..core.training_loops import Line, TrainingLoops
+from ..core.stepping_lines import Line, TrainingLoops
 from ..introspect import source
 from ..schema.errors import Catcher, Handling
 from .handlers import Catch, FrameLine, callers

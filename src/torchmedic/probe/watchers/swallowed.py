@@ -33,7 +33,7 @@ from ..core.events import Args
 from ..core.loader_state import LoaderState
 from ..core.own_code import is_own, own_lines
 from ..core.scheduler import Backoff
-from ..core.training_loops import TrainingLoops
+from ..core.stepping_lines import TrainingLoops
 from ..core.watcher import Watcher
 from ..introspect import frame_tracer
 from ..introspect.frame_locals import MAY_DROP_WHILE_TRACED

@@ -15,9 +15,9 @@ from torchmedic.probe.schema.replicas import RankTiming
 from torchmedic.reports import usage
 from torchmedic.reports.html import plots
 from torchmedic.reports.html.bars import StackedBar, segments
-from torchmedic.reports.html.icicle import icicle
 from torchmedic.reports.html.palette import colours
 from torchmedic.reports.html.plots import Plots
+from torchmedic.reports.html.step_time_chart import icicle
 from torchmedic.reports.html.templating import render
 
 MAX_ROWS = 40

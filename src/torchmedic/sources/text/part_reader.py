@@ -30,7 +30,7 @@ from torchmedic.sources.text.series import NonFiniteValues
 from torchmedic.sources.text.settings import SettingLines
 from torchmedic.sources.text.stack_dumps import StackDumps
 from torchmedic.sources.text.tail import Tail
-from torchmedic.sources.text.tracebacks.reader import Tracebacks
+from torchmedic.sources.text.tracebacks.by_process import Tracebacks
 
 
 def other_readers(own_packages: tuple[str, ...]) -> list[LineReader]:

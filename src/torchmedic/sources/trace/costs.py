@@ -12,7 +12,7 @@ from torchmedic.probe.schema.profile import TimeSpent
 from torchmedic.sources.trace.gpu import GpuActivity
 from torchmedic.sources.trace.host import HostActivity
 from torchmedic.sources.trace.names import COLLECTIVE, Role, Work
-from torchmedic.sources.trace.spans import Span
+from torchmedic.sources.trace.span_arrays import Span
 from torchmedic.sources.trace.tables import NONE
 
 MAX_KERNELS, MAX_LINES, MAX_MODULES, MAX_OPERATORS = 30, 100, 300, 3

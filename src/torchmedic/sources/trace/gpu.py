@@ -8,7 +8,7 @@ from functools import cached_property
 
 from torchmedic.sources.trace.host import HostActivity
 from torchmedic.sources.trace.names import KERNEL_LAUNCH, Work
-from torchmedic.sources.trace.spans import Span, SpanUnion
+from torchmedic.sources.trace.span_arrays import Span, SpanUnion
 from torchmedic.sources.trace.tables import NONE, TraceThread
 
 MAX_LAUNCH_GAP = 500.0  # microseconds; Python does something else in a longer pause

@@ -12,7 +12,7 @@ from torchmedic.probe.schema.base import Frame
 from torchmedic.sources.trace import names
 from torchmedic.sources.trace.code import NO_CONTEXT, CodeContext
 from torchmedic.sources.trace.names import Role
-from torchmedic.sources.trace.spans import Span, SpanList, SpanUnion
+from torchmedic.sources.trace.span_arrays import Span, SpanList, SpanUnion
 from torchmedic.sources.trace.tables import NONE, EventTables, TraceThread
 
 BETWEEN_OPERATORS = 1000.0  # microseconds; a shorter pause is part of the pass around it

@@ -17,7 +17,7 @@ from torchmedic.probe.schema.profile import CATEGORIES
 from torchmedic.sources.allocations import FREE, Block, Event, Label, replay
 from torchmedic.sources.trace.host import HostActivity
 from torchmedic.sources.trace.names import Role
-from torchmedic.sources.trace.spans import SpanUnion
+from torchmedic.sources.trace.span_arrays import SpanUnion
 from torchmedic.sources.trace.steps import Steps
 from torchmedic.sources.trace.tables import NONE, AllocationColumns
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from torchmedic.model import wording
 from torchmedic.sources.trace.gpu import MAX_LAUNCH_GAP, GpuActivity
 from torchmedic.sources.trace.host import HostActivity
-from torchmedic.sources.trace.spans import Span, SpanUnion
+from torchmedic.sources.trace.span_arrays import Span, SpanUnion
 from torchmedic.sources.trace.tables import NONE
 
 MIN_SHARE = 0.4  # of the time; a reader who sees that much idle time and no finding asks why

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torchmedic.sources.trace.gpu import GpuActivity
 from torchmedic.sources.trace.host import HostActivity
 from torchmedic.sources.trace.names import Role, Work
-from torchmedic.sources.trace.spans import Span
+from torchmedic.sources.trace.span_arrays import Span
 
 EMPTY_SHARE = 0.25  # of the usual operators; the profiler opens a step after the last `step()`
 MIN_COMPLETE_SHARE = 0.9  # of the fullest step's events; steps differ a little

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from torchmedic.sources.trace import code, names
 from torchmedic.sources.trace.events import Arguments, TraceEvent
 from torchmedic.sources.trace.names import Role, Work
-from torchmedic.sources.trace.spans import SpanList
+from torchmedic.sources.trace.span_arrays import SpanList
 
 MAX_DURATION = 7 * 86_400e6  # microseconds; Kineto has written unfinished events as years long
 EARLIEST, LATEST = -1e19, 1e19

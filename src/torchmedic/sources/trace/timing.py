@@ -12,7 +12,7 @@ from torchmedic.sources.trace.compiles import find_compiles
 from torchmedic.sources.trace.gpu import GpuActivity
 from torchmedic.sources.trace.host import HostActivity
 from torchmedic.sources.trace.names import Role, Work
-from torchmedic.sources.trace.spans import Span, SpanUnion, divided
+from torchmedic.sources.trace.span_arrays import Span, SpanUnion, divided
 from torchmedic.sources.trace.steps import Steps
 from torchmedic.sources.trace.waits import find_waits
 
