@@ -74,7 +74,7 @@ def test_colour_is_for_terminals_that_want_it(monkeypatch, tty, no_color, colour
 
 
 def test_time_and_memory_fit_one_screen_however_many_ranks():
-    slow, usual = time_of(data=0.8), time_of(data=0.1)
+    slow, usual = (replace(time_of(data=data), modules=(), kernels=()) for data in (0.8, 0.1))
     ranks = tuple(replace(slow if rank == 77 else usual, rank=rank) for rank in range(4096))
     time = replace(time_of(rank=77), ranks=ranks, device="cuda:0")
     memory = everything("activations")[0].memory

@@ -266,7 +266,7 @@ for x in {}:
 def test_a_batch_is_named_only_if_it_is_known_to_be_the_right_one(batches, samples):
     finding = checked(jobs.watched("python", jobs.script(FETCHES_EARLY.format(batches)))).finding
     assert (finding["code"], finding["samples"]) == ("non-finite", samples)
-    assert "32" not in finding["explanation"]
+    assert ("sample" in finding["title"] + finding["explanation"]) == bool(samples)
 
 
 def test_a_replay_finds_the_sample_behind_an_unknown_prefetcher():
