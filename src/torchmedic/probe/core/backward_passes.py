@@ -22,7 +22,7 @@ MAX_PASSES = 256  # of one optimizer step
 KEPT_STEPS = 16  # small blocks that live long break up the heap that the activations use
 UNKNOWN_LAG = -1
 _FLAT = (list, dict)
-_PASS_ON_AT_ONCE = ("torch", "torchdata", "tqdm", "rich")
+_NEVER_PREFETCH = ("torch", "torchdata", "tqdm", "rich")
 _torch_state = torch.default_generator.get_state
 
 
@@ -37,8 +37,8 @@ class Epoch:
         self.current: BatchRecord | None = None
         self.fetcher: Callable[[], object] | None = None  # without workers, a weak reference
         self._lag = 0  # batches that the loop has fetched when it trains on the first of them
-        self._fetched_by: CodeType | None = None  # its third batch, if that came before any pass
-        self.max_lag = 1  # known even where `_lag` is not
+        self._fetched_by: CodeType | None = None  # what fetched a third batch before any pass
+        self.max_lag = 1  # an upper bound on `_lag`, also where that is unknown
         self._light_left = 0
         self._passes, self._recent = BackwardPasses.current(), RecentBatches.current()
 
@@ -174,5 +174,5 @@ def _running_code() -> Iterator[CodeType]:
     """From the innermost frame outwards, without the packages that hold no batch back."""
     for frame, _ in traceback.walk_stack(calling_frame()):
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in _PASS_ON_AT_ONCE and not is_ours(frame.f_code):
+        if package not in _NEVER_PREFETCH and not is_ours(frame.f_code):
             yield frame.f_code

@@ -16,6 +16,12 @@ from .session import SessionState
 from .watcher import Watcher
 
 T = TypeVar("T")
+# The child that each one wraps. A wrapper's mode says nothing of that child's.
+_TORCH_WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+}
 
 
 class Declined(Exception):
@@ -82,6 +88,7 @@ class Integrations(SessionState):
                 importlib.import_module(f"...integrations.{file[:-3]}", __name__)
         self.all = [kind() for kind in Integration.__subclasses__()]
         self.awaited = [each for each in self.all if each.patched_module]
+        self.wrappers = _TORCH_WRAPPERS | dict(pair for each in self.all for pair in each.wrappers)
 
 
 def active() -> list[Integration]:

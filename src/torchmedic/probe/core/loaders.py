@@ -17,6 +17,7 @@ from torch.utils.data._utils import fetch
 
 from . import crash_stacks, events, integration, sample_cursor
 from .backward_passes import BackwardPasses, Epoch
+from .events import Args
 from .loader_state import LoaderState
 from .own_code import Site, builder_of
 from .probe_frames import calling_frame
@@ -27,8 +28,6 @@ from .watcher import Watcher
 
 LOADERS_KEPT = 8  # training, validation and a few more; older ones' worker files are removed
 LOADER_MODULES = ("torch.utils.data.dataloader", "torchdata.stateful_dataloader")
-
-Args = tuple[Any, ...]
 
 
 def install(watcher: Watcher) -> None:

@@ -75,7 +75,7 @@ class Session:
                 self.undos.popitem()[0]()
         self.writer.close()
         atexit.unregister(self.finish)
-        # Without cycles, the batches that were kept are freed now.
+        # A thread or a weak reference's callback may keep this session, but not its state.
         for held in (self.watchers, self.constructor_hooks, self.states, self.scheduler):
             held.clear()
         _current = Session(ProbeSettings({}))

@@ -76,5 +76,6 @@ def _is_nested() -> bool:
 
 def _part_of_step() -> object:
     """Its number, where a library steps the optimizer several times for one update."""
-    parts = (each.part_of_step(f) for each in integration.active() for f in _step_and_callers())
+    libraries = integration.active()
+    parts = (each.part_of_step(frame) for frame in _step_and_callers() for each in libraries)
     return next((part for part in parts if part is not None), None)

@@ -26,18 +26,6 @@ from ..core.own_code import frame_at
 from ..schema.base import Layer
 
 MAX_LAYERS_IN_FACT = 8
-# The child that each one wraps. A wrapper's mode says nothing of that child's.
-_TORCH_WRAPPERS = {
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "OptimizedModule": "_orig_mod",
-}
-
-
-def wrappers() -> dict[str, str]:
-    """Each class that wraps a model, and the name of that child."""
-    libraries = (pair for each in integration.active() for pair in each.wrappers)
-    return _TORCH_WRAPPERS | dict(libraries)
 
 
 def _registered(module: Any, table: str) -> dict[str, Any]:
@@ -57,7 +45,7 @@ def children(module: Any) -> dict[str, Any]:
 
 def unwrapped(module: Any) -> Any:
     """The module inside any wrappers."""
-    name = wrappers().get(type(module).__name__)
+    name = integration.Integrations.current().wrappers.get(type(module).__name__)
     inner = children(module).get(name) if name else None
     return module if inner is None else unwrapped(inner)
 
