@@ -24,7 +24,8 @@ def _map(value: Any, field: str, change: Change) -> Any:
         new = {name: _map(each, name, change) for name, each in old.items()}
         if new.get("span") and new.get("code") != old.get("code"):
             new["span"] = _shift(new["span"], old["code"], new["code"], change)
-        return value if new == old else type(value)(**new)
+        # Always a new one: a decoded record lacks its default fields, and would in report.json too.
+        return type(value)(**new)
     if isinstance(value, dict):
         return {key: _map(each, field, change) for key, each in value.items()}
     if hasattr(value, "_fields"):
