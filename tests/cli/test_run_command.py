@@ -190,7 +190,8 @@ def test_every_code_has_a_manual_page():
     assert os.listdir() == []
 
 
-def test_a_plateau_that_ends_is_not_announced():
+@pytest.mark.parametrize("in_block", [False, True])
+def test_a_plateau_that_ends_is_not_announced(in_block):
     source = """
     import time, torch
     from torch.utils.data import DataLoader, TensorDataset
@@ -212,8 +213,13 @@ def test_a_plateau_that_ends_is_not_announced():
             time.sleep(2)
             y.copy_(x[:, 0] > 0)
     """
-    result = jobs.watched("python", jobs.script(source))
-    result.assert_healthy()
+    if in_block:
+        block = f"import torchmedic\nwith torchmedic.watch() as run:{source}"
+        result = jobs.plain("python", jobs.script(block + "\nprint(run.diagnosis.outcome)"))
+        assert result.stdout == "healthy\n"
+    else:
+        result = jobs.watched("python", jobs.script(source))
+        result.assert_healthy()
     assert "warning" not in result.stderr
 
 

@@ -22,6 +22,7 @@ from torchmedic.reports.redaction import redacted_source
 from torchmedic.sources.run_folder import latest_record
 from torchmedic.supervisor.provenance.checksums import WHOLE_BYTES, Checksums
 from torchmedic.supervisor.provenance.git import commit_of
+from torchmedic.supervisor.signature import state_folder
 
 TOKEN = "hf_" + "Ab3dEf6hIj9kLm2nOp5qRs8tUv1wXy4z"
 
@@ -124,12 +125,13 @@ for name in (".env", "credentials.json", "login.txt", "config.yaml"):
     assert [change.text for change in changes(old, new)] == ["train.py edited, in a redacted value"]
 
 
-def test_a_secret_argument_stays_out_of_the_folder_and_returns_for_a_relaunch(monkeypatch):
+def test_a_secret_argument_is_in_no_file_and_returns_for_a_relaunch(monkeypatch):
     jobs.script("pass\n")
     words = ("--password", "first-word", "--hub", TOKEN, "--rate", "1")
     recorded(*words)
-    for path in filter(Path.is_file, Path("out").rglob("*")):
-        assert b"first-word" not in path.read_bytes() and TOKEN.encode() not in path.read_bytes()
+    for path in filter(Path.is_file, [*Path("out").rglob("*"), *state_folder().rglob("*")]):
+        for secret in (b"first-word", b"first-word".hex().encode(), TOKEN.encode()):
+            assert secret not in path.read_bytes()
     user, record = User(tell=print, ask=lambda _: True), Path("out/record-1")
     assert trusted_launch(record, user).command[-6:] == words
     with monkeypatch.context() as patch, pytest.raises(TorchmedicError, match="holds a secret"):

@@ -17,6 +17,10 @@ from torchmedic.supervisor import folder
 UNDONE_BY_LATER_STEPS = ("not-learning", "loss-spike")  # a plateau may end, and a spike pass
 
 
+def is_worth_announcing(finding: Finding) -> bool:
+    return finding.severity != "note" and finding.code not in UNDONE_BY_LATER_STEPS
+
+
 class Announcer:
     """The supervisors of one Slurm step share a `record`, and only the first to ask speaks."""
 
@@ -27,7 +31,7 @@ class Announcer:
         self._told: dict[Path, str] = {}
 
     def fault(self, finding: Finding) -> None:
-        if finding.severity != "note" and finding.code not in UNDONE_BY_LATER_STEPS:
+        if is_worth_announcing(finding):
             self.tell(finding, "degraded")
 
     def tell(self, finding: Finding, outcome: Outcome, at: str = "", kind: object = "") -> None:

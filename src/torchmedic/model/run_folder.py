@@ -43,7 +43,7 @@ class Launch(Record):
     started: str = ""
     environment: dict[str, str] = field(default_factory=dict)
     gaps: tuple[str, ...] = ()
-    withheld: str = ""  # `command` is redacted, and the whole one is kept elsewhere by this name
+    withheld: str = ""  # the whole command, encrypted, where `command` is redacted
 
 
 class Secrets(Fact):

@@ -28,10 +28,10 @@ def is_own(record: Path, data: bytes, name: str = LAUNCH_FILE) -> bool:
         return False
 
 
-def private_key() -> bytes | None:
-    """For hashes of what could be guessed. Nobody else can check a guess against them."""
+def private_key(purpose: bytes = b"checksums") -> bytes | None:
+    """A key that nobody else has, so that nobody can test a guess against a hash made with it."""
     with contextlib.suppress(OSError, RuntimeError):
-        return hmac.digest(_key(create=True), b"checksums", "sha256")
+        return hmac.digest(_key(create=True), purpose, "sha256")
     return None
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import msgspec
 
+from torchmedic.api.announcing import is_worth_announcing
 from torchmedic.api.rank_comparison import RankComparison
 from torchmedic.api.watching.naming import in_process_words
 from torchmedic.diagnosis.judge import judge, read_options
@@ -127,7 +128,7 @@ class OwnSegment(Segment):
         self._show_new(in_process_words(Diagnosis(outcome="unknown", findings=(finding,))).findings)
 
     def _show_new(self, findings: Iterable[Finding]) -> None:
-        new = [f for f in findings if f.severity != "note" and kind_of(f) not in self.shown]
+        new = [f for f in findings if is_worth_announcing(f) and kind_of(f) not in self.shown]
         if new:
             self.shown.update(map(kind_of, new))
             self._show(Diagnosis(outcome="degraded", findings=tuple(new)))
