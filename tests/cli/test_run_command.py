@@ -228,3 +228,21 @@ def test_a_syntax_error_in_an_imported_module_is_one_finding_at_its_line():
     jobs.script("def f(:", "broken.py")
     [finding] = jobs.watched("python", jobs.script("import torch, broken")).report["findings"]
     assert (Path(finding["location"]["file"]).name, finding["location"]["line"]) == ("broken.py", 1)
+
+
+@pytest.mark.warm
+def test_the_healthy_line_says_that_an_accumulated_loss_is_that_of_one_pass():
+    source = """
+    import torch
+
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0001)
+    for step in range(30):
+        optimizer.zero_grad()
+        for _ in range(4):
+            ((model(torch.ones(1)).sum() - 1000).abs() / 4).backward()
+        optimizer.step()
+    """
+    result = jobs.watched("python", jobs.script(source))
+    assert result.stderr.endswith("from 250 to 250 per backward pass, 4 to a step\n")
+    assert result.report["losses"][0]["passes"] == 4

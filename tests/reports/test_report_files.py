@@ -30,10 +30,8 @@ def figures(page):
 
 def test_a_healthy_run_leaves_a_small_page_and_explain_draws_its_curve():
     result = watched(script(JOB), "1500", flags=["--ignore", "not-learning"])
-    assert (
-        result.stderr
-        == "torchmedic: no fault found in 1,500 steps; the loss went from 1.00 to 1.00\n"
-    )
+    moved = "the loss went from 1.00 to 1.00 per backward pass, 3 to a step"
+    assert result.stderr == f"torchmedic: no fault found in 1,500 steps; {moved}\n"
     page = Path("out/report.html").read_text()
     assert "<script" not in page and "torchmedic explain --format html out" in page
     assert page.count("<polyline") == 1

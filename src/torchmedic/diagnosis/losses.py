@@ -35,6 +35,7 @@ def _summary(curve: Curve) -> Loss:
         last_step=curve.last_step or curve.points[-1].step,
         unit=curve.unit,
         name=curve.name,
+        passes=1 if curve.name else curve.passes,
         evaluation=curve.evaluation,
         model=curve.origin.model,
         run=curve.run,

@@ -126,6 +126,7 @@ class Loss(Record):
     last_step: int
     unit: Literal["step", "epoch", "value"] = "step"  # what those two count
     name: str = ""  # as logged; empty for the loss that `backward` was called on
+    passes: int = 1  # how often that was in one step
     evaluation: bool = False
     model: int | None = None
     run: str = ""  # the run or the file that it is of, if there are several

@@ -98,7 +98,10 @@ def _moved(own: Sequence[Loss]) -> str:
     if not first.name:
         if own[1:]:
             moves = [f"{m} (model {each.model or 0})" for m, each in zip(moves, own, strict=True)]
-        return f"the loss went {wording.listed(moves, MAX_MODELS)}"
+        # Accumulation mostly divides the loss, so the job prints larger figures than these.
+        part = f" per backward pass, {first.passes} to a step"
+        is_split = first.passes > 1 and not own[1:]
+        return f"the loss went {wording.listed(moves, MAX_MODELS)}{part * is_split}"
     span = f"{first.unit}s {first.first_step:,} to {first.last_step:,}"
     span = "" if first.unit == "value" else f" over {span}"
     names = (

@@ -71,7 +71,9 @@ class Downsampler:
 
     def as_fact(self, model: int | None) -> Curve:
         points = tuple(map(_point, self.buckets))
-        return Curve(points=points, width=self.width, origin=Origin(model=model))
+        counts = sorted(bucket.losses for bucket in self.buckets) or [0]
+        passes = max(1, round(counts[len(counts) // 2] / self.width))
+        return Curve(points=points, width=self.width, passes=passes, origin=Origin(model=model))
 
 
 def _rate_between(rates: list[tuple[int, Any]], first: int, limit: int) -> float | None:

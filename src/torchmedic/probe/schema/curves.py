@@ -28,6 +28,7 @@ class Curve(Fact, file="curves"):
 
     points: tuple[Point, ...]
     width: int = 1  # steps to a point
+    passes: int = 1  # backward passes in a usual step; each may have got only its share of the loss
     last_step: int | None = None  # of a logged curve, whose last point may start earlier
     name: str = ""  # as logged: "train_loss"; empty where the probe saw the losses
     evaluation: bool = False  # a validation or test loss
