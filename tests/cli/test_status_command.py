@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ import pytest
 import jobs
 from many_ranks import write_live_run
 from torchmedic import cli
+from torchmedic.api.status import find, status_of
+from torchmedic.reports.status_table import as_text
 
 WAITING_JOB = """
     import sys, time, torch
@@ -95,7 +98,26 @@ def test_a_job_on_another_machine_is_lost_once_it_is_silent(capsys):
     assert "running" in shown(capsys)
     for path in Path("out").rglob("*"):
         os.utime(path, (0, time.time() - 600))
-    assert "its last sign of life was 10 minutes ago" in shown(capsys)
+    assert "no sign of life for 10 minutes" in shown(capsys)
+
+
+def test_long_names_of_a_folder_and_a_host_fit_80_columns():
+    write_live_run(Path("outputs/2026-12-31/resnet-baseline-sweep/seed-0"), 1, lost=0)
+    found = status_of(find("outputs/2026-12-31/resnet-baseline-sweep/seed-0"))
+    rank = replace(found.ranks[0], host="trainer-worker-0-7d9c5b6f4-x2k9q", losses=(3, 2) * 5)
+    text = as_text(replace(found, state="lost", ranks=(rank,)), 80)
+    assert rank.host in text
+    assert max(map(len, text.splitlines())) <= 80
+
+
+def test_watching_waits_for_the_report_that_follows_the_end(capsys, monkeypatch):
+    jobs.watched("sh", "-c", "exit 3")
+    report = Path("out/report.json").rename("later.json")
+    monkeypatch.setattr(time, "sleep", lambda _: report.rename("out/report.json"))
+    monkeypatch.setattr(cli.status, "REPORT_SECONDS", jobs.SECONDS)
+    before, _, after = shown(capsys, "--watch", "out").partition(", failed\n")
+    assert "torchmedic explain out" in before
+    assert "exited with status 3" in after
 
 
 @pytest.mark.parametrize("arguments", [[], ["nowhere"], ["."]])

@@ -8,7 +8,7 @@ import time
 
 from torchmedic.cli.formats import write_text
 
-WATCH_SECONDS = 2.0
+WATCH_SECONDS, REPORT_SECONDS = 2.0, 30.0
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 
@@ -41,7 +41,9 @@ def execute(arguments: argparse.Namespace) -> int:
                 text = _CLEAR_SCREEN + text if out.isatty() else text + "\n"
             write_text(text)
         out.flush()
-        if not arguments.watch or status.state != "running":
+        is_awaited = status.state == "ended" and not status.outcome  # the report follows the end
+        goes_on = status.state == "running" or (is_awaited and status.age_seconds < REPORT_SECONDS)
+        if not (arguments.watch and goes_on):
             return 0
         # A large job's folder is on a file system that others use too.
         time.sleep(max(WATCH_SECONDS, 5 * (time.monotonic() - began)))

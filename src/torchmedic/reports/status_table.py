@@ -28,9 +28,10 @@ def as_text(status: Status, width: int, bars: bool = True) -> str:
     state = {
         "running": f"running since {status.started[:16].replace('T', ' ')}",
         "ended": f"ended {age} ago" + (f", {status.outcome}" if status.outcome else ""),
-        "lost": f"lost: it recorded no end, and its last sign of life was {age} ago",
+        "lost": f"lost: no end recorded, no sign of life for {age}",
     }[status.state]
-    lines = [f"{path}: {state}", wording.shortened(status.command, width), ""]
+    lines = [f"{path}: {state}"] if len(f"{path}: {state}") <= width else [f"{path}:", state]
+    lines += [wording.shortened(status.command, width), ""]
     groups = _groups(status.ranks)
     if groups:
         lines += _table(groups[:MAX_ROWS], width, bars)
@@ -42,7 +43,7 @@ def as_text(status: Status, width: int, bars: bool = True) -> str:
     faults = [each for each in status.findings if each.severity != "note"]
     for finding in faults[:MAX_FINDINGS]:
         lines += textwrap.wrap(headline(finding), width, subsequent_indent="  ", max_lines=2)
-    if faults or status.state == "lost":
+    if faults or (status.state != "running" and status.outcome != "healthy"):
         lines.append(f"diagnosis: torchmedic explain {shlex.quote(path)}")
     elif status.state == "running":
         lines.append("no finding so far")
@@ -68,6 +69,9 @@ def _table(groups: Sequence[list[RankStatus]], width: int, bars: bool) -> Iterat
     rows = [_row(group, bars) for group in groups]
     filled = [at for at in range(len(HEADINGS)) if any(row[at] for row in rows)]
     heading, *lines = aligned([[row[at] for at in filled] for row in (HEADINGS, *rows)], FIGURES)
+    if bars and max(map(len, (heading, *lines))) > width:
+        yield from _table(groups, width, bars=False)
+        return
     yield heading
     for line, group in zip(lines, groups, strict=True):
         yield line
