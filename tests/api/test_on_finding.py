@@ -42,6 +42,11 @@ def test_a_crash_is_told_once_redacted_and_its_text_is_no_command():
     assert secret not in json.dumps(told()) + Path("headline").read_text()
 
 
+def test_the_text_says_which_run_it_is_about():
+    jobs.watched("false", flags=("--on-finding", "printenv TORCHMEDIC_TEXT > text"))
+    assert Path("text").read_text().split()[-2:] == ["run", str(Path("out").absolute())]
+
+
 def test_a_job_that_goes_well_starts_nothing():
     assert jobs.watched("true", flags=FLAGS).status == 0
     assert told() == []

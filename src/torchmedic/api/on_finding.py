@@ -94,11 +94,13 @@ class FindingHook:
 
         first = first_fault(diagnosis)
         headline = terminal.headline(first) if first else f"the job {diagnosis.outcome}"
+        run = str(self._place.path) if self._place else ""
+        text = terminal.render(diagnosis, width=80, path=run)[:16_000].replace("\0", "")
         variables = {
             "TORCHMEDIC_EVENT": event,
-            "TORCHMEDIC_RUN": str(self._place.path) if self._place else "",
+            "TORCHMEDIC_RUN": run,
             "TORCHMEDIC_HEADLINE": printable(headline),
-            "TORCHMEDIC_TEXT": terminal.render(diagnosis, width=80)[:16_000].replace("\0", ""),
+            "TORCHMEDIC_TEXT": text + f"run     {printable(run)}\n" * bool(run),  # of which job
         }
         try:
             # Files and not pipes, so that the command blocks nobody and may outlive torchmedic.
