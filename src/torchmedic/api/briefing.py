@@ -19,7 +19,10 @@ from torchmedic.probe.schema.base import Frame
 from torchmedic.reports.brief import Background, as_brief, first_error
 from torchmedic.reports.redaction import redacted_source
 from torchmedic.sources.run_folder import latest_record
+from torchmedic.sources.run_folder.attempts import Start
+from torchmedic.sources.run_folder.output import STREAMS, pieces_of
 from torchmedic.sources.run_folder.provenance import read_unredacted
+from torchmedic.sources.text.excerpt import END_BYTES
 
 MAX_PLACES, LINES_BEFORE, LINES_AFTER = 3, 8, 3
 
@@ -43,8 +46,14 @@ def explain_briefly(
         or any(frame.within(f"-packages/{module}/") for frame in frames)
     )
     background = Background(command=ran.command, versions=versions, sources=_sources(places, ran))
-    background = replace(background, path=paths[0] if record else "")
+    if record:
+        background = replace(background, path=paths[0], streams=_streams(record))
     return diagnosis, as_brief(diagnosis, evidence, background)
+
+
+def _streams(record: Path) -> tuple[str, ...]:
+    wholes = (b"".join(pieces_of(record, stream, [Start()])[0]) for stream in STREAMS)
+    return tuple(whole[-END_BYTES:].decode(errors="replace") for whole in wholes if whole)
 
 
 def _sources(

@@ -13,6 +13,7 @@ from torchmedic.cli import (
     check,
     codes,
     compare,
+    examples,
     experiment,
     explain,
     mcp,
@@ -53,13 +54,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="torchmedic",
         description="Finds out why a PyTorch training run crashed, went NaN, hung, leaked, crawled"
         " or learnt nothing.",
-        epilog="`torchmedic COMMAND --help` lists a command's options.",
+        ending=examples.OVERVIEW,
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(dest="name", metavar="COMMAND")
     for name, command in COMMANDS.items():
-        summary = command.__doc__
-        command.configure(subparsers.add_parser(name, help=summary, description=summary))
+        summary, ending = command.__doc__, f"examples:{examples.OF_COMMANDS[name]}"
+        own = subparsers.add_parser(name, help=summary, description=summary, ending=ending)
+        command.configure(own)
     try:
         if not arguments:
             parser.print_help(sys.stderr)

@@ -34,7 +34,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
     with reading_bar() as progress:
         diagnosis = api.explain(*arguments.paths, ignore=arguments.ignore, progress=progress)
-    formats.write(diagnosis, arguments.format)
+    formats.write(diagnosis, arguments.format, "" if arguments.paths[1:] else arguments.paths[0])
     return int(diagnosis.reaches("warning"))
 
 

@@ -15,9 +15,13 @@ INCONCLUSIVE = 2  # the exit status of a launch that showed nothing
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, ending: str = "", **options: Any) -> None:
         # An abbreviation that works today would break when a later flag shares its start.
         super().__init__(allow_abbrev=False, **options)
+        self._ending = ending
+
+    def format_help(self) -> str:
+        return f"{super().format_help()}\n{self._ending}"  # an epilog's lines would be joined
 
     def error(self, message: str) -> NoReturn:
         raise TorchmedicError(f"{message} (see `{self.prog} --help`)")

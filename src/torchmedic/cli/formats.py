@@ -28,7 +28,7 @@ def refuse_page_on_terminal(chosen: str) -> None:
         raise TorchmedicError("a page is megabytes of HTML: add `> report.html` to the command")
 
 
-def write(diagnosis: Diagnosis, chosen: str) -> None:
+def write(diagnosis: Diagnosis, chosen: str, path: str = "") -> None:
     """For every format but the page, which needs more than the diagnosis."""
     if chosen == "json":
         from torchmedic.reports.json_report import as_json
@@ -41,7 +41,7 @@ def write(diagnosis: Diagnosis, chosen: str) -> None:
     else:
         from torchmedic.reports import terminal
 
-        terminal.write(diagnosis, sys.stdout)
+        terminal.write(diagnosis, sys.stdout, path=path)
 
 
 def write_text(text: str) -> None:

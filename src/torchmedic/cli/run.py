@@ -71,7 +71,7 @@ def execute(arguments: argparse.Namespace) -> int:
     with contextlib.suppress(OSError, KeyboardInterrupt):
         if sys.stderr and not run.printed_elsewhere:
             sys.stderr.write("\n" * (run.ends_mid_line + bool(run.diagnosis.findings)))
-            terminal.write(run.diagnosis, sys.stderr, run.report)
+            terminal.write(run.diagnosis, sys.stderr, run.report, os.path.dirname(run.report or ""))
     for finish in run.finish:
         with contextlib.suppress(OSError):
             finish()

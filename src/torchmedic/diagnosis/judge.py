@@ -40,6 +40,7 @@ from torchmedic.sources.api_history import with_api_changes
 from torchmedic.sources.options import ReadOptions
 
 ON_RAY = "it ran on a Ray cluster that it did not start, which no sandbox can hold"
+OUTSIDE_THE_STEP = "the cause is in a file, the environment or the machine, and not in the step"
 
 
 def read_options(settings: Settings) -> ReadOptions:
@@ -106,7 +107,18 @@ def judge(evidence: Evidence, settings: Settings, rules: Sequence[Rule] | None =
         whole = _without_replay(whole, lone.refusal)
     elif evidence.of(JoinedRay):
         whole = _without_replay(whole, ON_RAY)
+    elif whole.capsule and _is_outside_the_step(whole, evidence):
+        whole = replace(whole, capsule=replace(whole.capsule, no_replay=OUTSIDE_THE_STEP))
     return redacted(whole, evidence)
+
+
+def _is_outside_the_step(diagnosis: Diagnosis, evidence: Evidence) -> bool:
+    """Whether the cure is no edit to the code or the samples, so that no replay could test it."""
+    first = next(iter(diagnosis.findings), None)
+    if first is None or any(each.reason == "non-finite" for each in evidence.of(Capsule)):
+        return False
+    is_a_file = first.code == "checkpoint-corrupt"
+    return is_a_file or first.action not in ("fix-code", "fix-data", "unknown")
 
 
 def _without_replay(diagnosis: Diagnosis, why: str) -> Diagnosis:

@@ -26,7 +26,10 @@ MAX_START_SECONDS = 1800  # for a job to reach its first step
 MAX_SECONDS = 7 * 24 * 3600
 DEVICE_LAG_STEPS = 3  # a device's error may surface this many steps late
 DIRECT, TRAINED = b"direct", b"trained"  # how an earlier replay reproduced the failure
-NOTHING_TO_REPLAY = "the probe recorded no exception and no non-finite value to replay"
+NOTHING_TO_REPLAY = (
+    "the probe recorded no exception and no non-finite value to replay; test any other fix with"
+    " a new `torchmedic run`"
+)
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,7 @@ class SavedCapsule(Record):
     batches: int
     weights: bool
     no_weights: str = ""  # why the weights were not saved
-    no_replay: str = ""  # why `replay` would refuse it
+    no_replay: str = ""  # why `replay` would refuse it, or could not help
 
 
 class ReplayResult(Record):

@@ -209,9 +209,10 @@ def saved(capsule: SavedCapsule) -> str:
     held = [wording.count(capsule.batches, "batch", "batches")] if capsule.batches else []
     held += ["the random state", "the weights"] if capsule.weights else ["the random state"]
     size = f"{capsule.bytes / 2**20:,.0f} MiB" if capsule.bytes > 2**20 else "under 1 MiB"
-    why = capsule.no_weights.replace("not needed", "the replay does not need them")
-    without = "" if capsule.weights else f"; the weights were not saved: {why}"
-    return f"{wording.listed(held)} ({size}){without}"
+    text = f"{wording.listed(held)} ({size})"
+    if capsule.weights or capsule.no_weights == "not needed":
+        return text
+    return f"{text}; the weights were not saved: {capsule.no_weights}"
 
 
 def changed(since: Since) -> str:
@@ -226,6 +227,21 @@ def compare_command(since: Since) -> str:
     import shlex
 
     return shlex.join(["torchmedic", "compare", relative(since.healthy), relative(since.run)])
+
+
+def next_step(diagnosis: Diagnosis, path: str) -> str:
+    """What goes further than the findings on a run folder or a log, other than a replay."""
+    import shlex
+
+    faults = [each for each in diagnosis.findings if each.severity != "note"]
+    if diagnosis.steps is None:
+        is_unknown = any(each.code == "other-exception" and each.location for each in faults[:1])
+        advice = "`torchmedic run COMMAND` records the values that a log lacks"
+        return advice if is_unknown and not os.path.isdir(path) else ""
+    if any("`torchmedic experiment`" in each.fix for each in faults):
+        return shlex.join(["torchmedic", "experiment", relative(path)])
+    is_slow = any(each.share for each in faults) and not diagnosis.time
+    return "`torchmedic profile --prove COMMAND` times the job, and tries the fix" * is_slow
 
 
 def replay_command(capsule: SavedCapsule) -> str:

@@ -38,14 +38,18 @@ COLOURS = {"error": "1;31", "warning": "1;33", "note": "1;36"}
 NO_BREAK = "\x00"  # stands for a space while lines are wrapped; `printable` leaves none in the text
 # No line ends within a shape, a short piece of code, or a figure and its unit.
 UNBREAKABLE = re.compile(r"\[[\d, -]+\]|\(\d[\d, ]*\)|`[^`]*`|\d (?:[KMGT]i?B|[mu]?s)\b")
+# Nor within a command, however long: the terminal folds it, and it can still be pasted.
+COMMAND = re.compile(
+    r"^torchmedic (?:compare|replay|experiment) .*|`(?:[^` ]+ (?:-m )?)?(?:torchmedic|pip) [^`]*`"
+)
 ITEM = re.compile(r"(?<![^ ])[^, ][^,]*")  # of a list: a name and its figure
 LONG_FOLDER = re.compile(r"(?<!\S)(?:[A-Z]:)?[/\\]\S{1,200}?-packages(?=[/\\])")
 BOLD, MARGIN, HELP, FAINT = "1", "1;34", "1;32", "2"
 
 
-def write(diagnosis: Diagnosis, stream: TextIO, report: str | None = None) -> None:
-    """Writes the diagnosis in the stream's width and colours. `report` is its file's path."""
-    text = render(diagnosis, width=width_of(stream), colour=wants_colour(stream), report=report)
+def write(diagnosis: Diagnosis, stream: TextIO, report: str | None = None, path: str = "") -> None:
+    """Writes the diagnosis of `path` in the stream's width and colours. `report` is its file."""
+    text = render(diagnosis, width_of(stream), wants_colour(stream), report, path)
     encoding = stream.encoding or "utf-8"
     stream.write(text.encode(encoding, "replace").decode(encoding))
     stream.flush()
@@ -67,7 +71,11 @@ def width_of(stream: TextIO) -> int:
 
 
 def render(
-    diagnosis: Diagnosis, width: int = PIPE_WIDTH, colour: bool = False, report: str | None = None
+    diagnosis: Diagnosis,
+    width: int = PIPE_WIDTH,
+    colour: bool = False,
+    report: str | None = None,
+    path: str = "",
 ) -> str:
     layout, diagnosis = _Layout(width, colour), redacted(diagnosis)
     measured = diagnosis.time or diagnosis.memory or diagnosis.scan
@@ -99,7 +107,7 @@ def render(
         lines += layout.wrap("loss    ", clause, FAINT)
     for gap in phrases.gaps(diagnosis.gaps):
         lines += layout.wrap("unseen  ", gap, FAINT)
-    for prefix, text in _footer(diagnosis):
+    for prefix, text in _footer(diagnosis, path):
         lines += layout.wrap(prefix, text, FAINT)
     if report:
         lines.append(layout.paint("report  ", FAINT) + printable(relative(report)))
@@ -118,7 +126,7 @@ def headline(finding: Finding) -> str:
     return f"{finding.severity}[{finding.code}]: {finding.title} ({_context(finding)})"
 
 
-def _footer(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
+def _footer(diagnosis: Diagnosis, path: str) -> Iterator[tuple[str, str]]:
     if diagnosis.job and diagnosis.findings:
         yield "slurm   ", phrases.slurm_job(diagnosis.job)
     if action := phrases.next_action(diagnosis):
@@ -133,6 +141,8 @@ def _footer(diagnosis: Diagnosis) -> Iterator[tuple[str, str]]:
     elif (capsule := diagnosis.capsule) and diagnosis.findings and not capsule.no_replay:
         yield "saved   ", phrases.saved(capsule)
         yield "replay  ", phrases.replay_command(capsule)
+    if path and (step := phrases.next_step(diagnosis, path)):
+        yield "next    ", step
 
 
 class _Layout:
@@ -154,8 +164,9 @@ class _Layout:
         """Wraps the text after its prefix, with a hanging indent where there is room."""
         indent = " " * (len(prefix) if len(prefix) <= self.width // 4 else 4)
         longest = (self.width - len(indent)) // 2
+        glued, commands = COMMAND.subn(lambda m: m[0].replace(" ", NO_BREAK), printable(text))
         glued = unbreakable.sub(
-            lambda m: m[0].replace(" ", NO_BREAK if len(m[0]) < longest else " "), printable(text)
+            lambda m: m[0].replace(" ", NO_BREAK if len(m[0]) < longest else " "), glued
         )
         rows = textwrap.wrap(
             glued,
@@ -163,10 +174,10 @@ class _Layout:
             initial_indent=" " * min(len(prefix), self.width - 1),
             subsequent_indent=indent,
             break_on_hyphens=False,
-            break_long_words=len(prefix) < self.width // 2,
+            break_long_words=len(prefix) < self.width // 2 and not commands,
         ) or [""]
         rows = [row.replace(NO_BREAK, " ") for row in rows]
-        if len(prefix) + len(rows[0].lstrip()) > self.width:
+        if len(prefix) + len(rows[0].lstrip()) > self.width and not commands:
             return [self.paint(prefix.rstrip(), prefix_style), *self.wrap(indent, text, "", style)]
         first = self.paint(prefix, prefix_style) + self.paint(rows[0].lstrip(), style)
         return [first, *(indent + self.paint(row.lstrip(), style) for row in rows[1:])]
