@@ -31,6 +31,7 @@ def run(*arguments, **options):
         (["run", "."], 126, "is a folder"),
         (["run", "--ignore", "shape-mismach", "true"], 2, "the nearest is 'shape-mismatch'"),
         (["run", "--fail-on", "never", "true"], 2, "invalid choice"),
+        (["codes", "nan"], 2, "non-finite"),
         (["codes", "graph-fred"], 2, "the nearest is 'graph-freed'"),
     ],
 )

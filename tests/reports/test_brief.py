@@ -81,6 +81,13 @@ def test_a_log_without_an_exception_gives_its_last_lines(capsys):
     assert "> waiting for the licence server\n" in brief(capsys, "job.log")
 
 
+def test_lines_that_differ_only_in_figures_leave_room_for_the_others(capsys):
+    steps = "".join(f"step {n} loss {1 / (n + 1):.4f}\n" for n in range(50))
+    error = jobs.plain(sys.executable, jobs.script("raise OSError('refused')")).stderr
+    Path("job.log").write_text(f"the quota is nearly used up\n{steps}{error}")
+    assert "> the quota is nearly used up\n> step 47 loss" in brief(capsys, "job.log")
+
+
 def test_a_hang_gives_each_ranks_stack_with_the_odd_one_first():
     def stood(function, *ranks):
         frames = (Frame(file="train.py", line=3, function=function, own=True),)
@@ -89,6 +96,14 @@ def test_a_hang_gives_each_ranks_stack_with_the_odd_one_first():
     evidence = Evidence([stood("reduce", 0, 1, 3), stood("save", 2)])
     text = as_brief(Diagnosis(outcome="hung"), evidence, Background())
     assert re.search(r"> rank 2:\n.* in save.*\n> ranks 0.*\n.* in reduce", text)
+
+
+def test_figures_get_less_room_than_words_since_they_take_more_tokens():
+    def size(word):
+        evidence = Evidence([Raised(type="ValueError", message=f"{word * 9}\n" * 500)])
+        return len(as_brief(Diagnosis(outcome="failed"), evidence, Background()))
+
+    assert size("0.7311 ") < 0.6 * size("tensor ")
 
 
 def test_a_key_of_many_lines_is_redacted():

@@ -5,8 +5,6 @@ from __future__ import annotations
 import argparse
 import sys
 
-from torchmedic.model.errors import unknown
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
     meaning = "such as non-finite (default: list all)"
@@ -24,8 +22,6 @@ def execute(arguments: argparse.Namespace) -> int:
     width = terminal.width_of(sys.stdout)
     if arguments.code is None:
         print(manual.index(pages.values(), width))
-    elif arguments.code in pages:
-        print(manual.page(pages[arguments.code], width))
     else:
-        raise unknown("code", arguments.code, pages)
+        print(manual.page(manual.find(pages, arguments.code), width))
     return 0

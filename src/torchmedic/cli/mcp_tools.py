@@ -18,7 +18,7 @@ from torchmedic import api
 from torchmedic.api import briefing, comparing, listing
 from torchmedic.api.status import find, status_of
 from torchmedic.diagnosis.rule_loading import all_rules
-from torchmedic.model.errors import TorchmedicError, unknown
+from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.version import __version__
 from torchmedic.reports import manual, terminal
 from torchmedic.reports.json_report import as_json
@@ -69,9 +69,9 @@ def compare(run_a: str | None = None, run_b: str | None = None, format: Format =
 def codes(code: str | None = None) -> str:
     """List the codes that a finding can have, or give one's manual page."""
     pages = {r.code: manual.ManualPage(r.code, r.group, r.manual) for r in all_rules()}
-    if code is not None and code not in pages:
-        raise unknown("code", code, pages)
-    return manual.page(pages[code], WIDTH) if code else manual.index(pages.values(), WIDTH)
+    if not code:
+        return manual.index(pages.values(), WIDTH)
+    return manual.page(manual.find(pages, code), WIDTH)
 
 
 def server() -> MCPServer[Any]:

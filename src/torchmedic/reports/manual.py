@@ -5,8 +5,11 @@ from __future__ import annotations
 import itertools
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
+
+from torchmedic.model import wording
+from torchmedic.model.errors import TorchmedicError, unknown
 
 
 class ManualPage(NamedTuple):
@@ -26,6 +29,17 @@ def index(pages: Iterable[ManualPage], width: int) -> str:
             entry = f"  {member.code}  ".ljust(len(hang)) + member.text.partition("\n")[0]
             lines += textwrap.wrap(entry, width, subsequent_indent=hang, break_on_hyphens=False)
     return "\n".join([*lines, "", "`torchmedic codes CODE` prints one's manual page."])
+
+
+def find(pages: Mapping[str, ManualPage], code: str) -> ManualPage:
+    """A word that is no code, such as "nan", leads to the codes whose summary has it."""
+    if code in pages:
+        return pages[code]
+    word = re.compile(rf"\b{re.escape(code)}\b", re.IGNORECASE)
+    summaries = {name: f"{name} {each.text}".partition("\n")[0] for name, each in pages.items()}
+    if about := sorted(name for name, summary in summaries.items() if word.search(summary)):
+        raise TorchmedicError(f"unknown code {code!r}; see {wording.listed(about, 8)}")
+    raise TorchmedicError(f"{unknown('code', code, pages)}; `torchmedic codes` lists all")
 
 
 def page(manual: ManualPage, width: int) -> str:
