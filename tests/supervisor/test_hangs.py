@@ -63,6 +63,19 @@ def test_without_stop_a_deadlock_is_told_and_left_alone():
     )
 
 
+@pytest.mark.cold
+def test_without_a_flight_recorder_no_rank_is_blamed_for_a_deadlock(monkeypatch):
+    """So it is on gloo under an older torch."""
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "0")
+    with Running(*launch("branch"), flags=STOP) as job:
+        job.wait_for("torchmedic: warning[stalled]")
+        report = job.terminate()
+    [finding] = hangs.alarms(report)
+    assert (finding["rank"], finding["ranks"]) == (None, [0, 1])
+    assert "on different lines" in finding["explanation"]
+    assert "same collective calls" in finding["fix"]
+
+
 @pytest.mark.parametrize("fault", ["busy", "overlapped"])
 def test_a_busy_rank_is_shown_and_never_stopped(fault):
     with Running(*launch(fault), flags=STOP) as job:

@@ -39,6 +39,7 @@ _STATES: dict[str, str] = {
 }
 _TASKS = {"torch/serialization": "saving or loading", "torch/_dynamo/": "compiling"}
 _TASKS |= {"torch/_inductor/": "compiling", "distributed/checkpoint/": "saving or loading"}
+_AWAITING_FILES = ("distributed_c10d.py", "torch/nn/parallel/", "torch/autograd/graph.py")
 IN_WORKER = (
     "Look at what this line waits for. A lock, a pool or a connection from before the fork does "
     'not work in a worker: make it there, or pass `multiprocessing_context="spawn"`.'
@@ -52,6 +53,10 @@ FROM_DUMPS = (
     "`torchmedic run` the report shows the line that it is on."
 )
 TEST_THE_LINK = "Test the link with a bare all_reduce, under `NCCL_DEBUG=INFO` if it is NCCL's."
+SAME_CALLS = (
+    "They may be waiting for each other: check that every rank makes the same collective calls, "
+    "in the same order."
+)
 IF_INTENDED = (
     "If this work can outlast the timeout, share it among the ranks, or raise `timeout=` in "
     "`init_process_group`."
@@ -66,6 +71,7 @@ class Blocker(Struct, frozen=True):
     ranks: frozenset[int] = frozenset()  # those that the others wait for
     waiting: tuple[Waiters, ...] = ()
     is_recorded: bool = True  # whether `position` is the blocker's own
+    is_mutual: bool = False  # every rank seems to wait for another, and torch kept no record
 
     @property
     def workers(self) -> list[WorkerPosition]:
@@ -130,6 +136,8 @@ class Blocker(Struct, frozen=True):
     def title(self, past: bool = False, seconds: float = 0.0) -> str:
         seconds = seconds or max((side.position.idle_seconds for side in self.waiting), default=0)
         idle = rough_duration(seconds or self.position.idle_seconds)
+        if self.is_mutual:
+            return f"no progress for {idle}: {who(self.ranks)} {'stood' if past else 'stand'} still"
         if not self.waiting:
             return f"no progress for {idle}: {self._state(past)}"
         side = self.waiting[0]
@@ -159,6 +167,8 @@ class Blocker(Struct, frozen=True):
 
     @property
     def fix(self) -> list[str]:
+        if self.is_mutual:
+            return [SAME_CALLS]
         if self.activity == "unknown":
             if self.may_recover:
                 return [IF_INTENDED]
@@ -169,7 +179,8 @@ class Blocker(Struct, frozen=True):
 
     @property
     def _subject(self) -> str:
-        process = who(self.ranks or self.position.origin.ranks, "")
+        ranks = frozenset() if self.is_mutual else self.ranks
+        process = who(ranks or self.position.origin.ranks, "")
         if self.workers:
             return f"loader worker {self.workers[0].number}" + f" of {process}" * bool(process)
         return process or "the main thread"
@@ -256,13 +267,16 @@ def find_blocker(evidence: Evidence) -> Blocker | None:
         return Blocker(graph, waiting[0].position, frozenset(unknown), tuple(waiting), False)
     others = [each for each in present if each.activity != "unknown" and not _is_waiting(each)]
     if others:
-        worst = min((Blocker(graph, each) for each in others), key=_blame_order)
+        blamed = [each for each in others if not _may_await_ranks(each)] or others
+        worst = min((Blocker(graph, each) for each in blamed), key=_blame_order)
         # With several ranks, the idle ones may be waiting for one that is busy.
         if not worst.position.overdue or len(graph.at) > 1:
             busy = (Blocker(graph, each) for each in others if each.activity in MAY_RECOVER)
             worst = next(busy, worst)
         if not worst.position.overdue:
             return None
+        if len(graph.at) > 1 and all(map(_may_await_ranks, graph.at.values())):
+            return Blocker(graph, worst.position, frozenset(graph.at), is_mutual=True)
         return Blocker(graph, worst.position, frozenset(worst.position.origin.ranks))
     waiting = graph.group_waiters({r: at.pending[0] for r, at in graph.at.items() if at.pending})
     if not (waiting and has_waited):
@@ -276,6 +290,12 @@ def _awaits_batch(position: Position) -> bool:
 
 def _is_waiting(position: Position) -> bool:
     return bool(position.pending) and position.activity not in ("working", "input", "paused")
+
+
+def _may_await_ranks(position: Position) -> bool:
+    """Without a Flight Recorder only the stack shows it: a collective, or a pass through DDP."""
+    is_inside = any(each.within(*_AWAITING_FILES) for each in position.frames[-1:])
+    return is_inside and position.activity == "still" and not position.pending
 
 
 def _blame_order(found: Blocker) -> tuple[bool, int]:
