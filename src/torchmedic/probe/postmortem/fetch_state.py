@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import os
 import traceback
 from dataclasses import replace
@@ -13,6 +12,7 @@ from torch.utils.data import get_worker_info
 from ..core.batch_fields import Path, fields_of
 from ..core.sample_cursor import SampleCursors
 from ..introspect import source
+from ..introspect.frame_locals import lines_assigning
 from ..schema.error_context import LoadFailure
 from ..schema.record import Record
 from .stack import Stack, StackFrame
@@ -71,8 +71,7 @@ def _row(indices: Any, inner: list[StackFrame]) -> int | None:
             name = "idx"
         elif code.co_name == "__getitem__" and code.co_argcount == 2 and at == 0:
             name = code.co_varnames[1]
-            stores = (op.argval for op in dis.get_instructions(code) if "STORE" in op.opname)
-            if any(name in (each if type(each) is tuple else (each,)) for each in stores):
+            if lines_assigning(code, name):
                 return None
         else:
             continue

@@ -6,7 +6,6 @@ No hook sees such a loss, so it is looked for among the variables of the user's 
 from __future__ import annotations
 
 import contextlib
-import dis
 import functools
 import inspect
 import sys
@@ -27,7 +26,7 @@ from ...core.own_code import Site, is_own, site_of
 from ...core.scheduler import Backoff
 from ...core.watcher import Watcher
 from ...introspect.autograd_graph import ancestors
-from ...introspect.frame_locals import drop_snapshot
+from ...introspect.frame_locals import drop_snapshot, lines_assigning
 from ...introspect.heap import instances
 from .faults import Faults
 from .state import NumericsState, SkippedPasses
@@ -153,11 +152,7 @@ def _is_for_training(epoch: Epoch) -> bool:
 
 def _assignment(code: CodeType, name: str) -> Site | None:
     """Return the line that gives this variable its value, if only one does."""
-    starts, line, lines = dict(dis.findlinestarts(code)), 0, set()
-    for instruction in dis.get_instructions(code):
-        line = starts.get(instruction.offset) or line
-        if instruction.opname.startswith("STORE_") and instruction.argval == name:
-            lines.add(line)
+    lines = lines_assigning(code, name)
     return Site(code.co_filename, lines.pop(), code.co_name) if len(lines) == 1 else None
 
 
