@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .saved_tensors import has_no_hook
 from .shards import StandIns
 
 Node = Any
@@ -63,7 +64,7 @@ def constant_factor(node: Node) -> torch.Tensor | None:
     """
     name = "self" if node.next_functions[0][0] is None else "other"
     with contextlib.suppress(AttributeError, RuntimeError):
-        if getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", True) is None:
+        if has_no_hook(getattr(node, f"_raw_saved_{name}")):
             found: torch.Tensor | None = getattr(node, f"_saved_{name}")
             return found
     return None

@@ -29,6 +29,7 @@ from ..core.session import Event, SessionState, Undo, job_thread, watchers_insta
 from ..core.watcher import Watcher
 from .frame_tracer import MODULE_CALL, FrameTracer
 from .module_tree import children, own_parameters
+from .saved_tensors import watch_for_hooks
 from .tensors import is_readable
 
 P = ParamSpec("P")
@@ -121,6 +122,7 @@ class ForwardPasses(SessionState):
             watcher.subscribe(watchers_installed, self._subscribe)
             watcher.subscribe(events.forked, self._forked)
             watcher.at_end(self._end)
+            watch_for_hooks(watcher)
 
     def _subscribe(self) -> None:
         """Last, or the other watchers' work and imports would be followed as if the job's."""

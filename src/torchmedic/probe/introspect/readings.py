@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..core import device_values
+from .saved_tensors import has_no_hook
 from .tensors import is_readable
 
 
@@ -52,6 +53,6 @@ def saved(node: Any, name: str) -> torch.Tensor | None:
     It is None where unpacking it would run the job's hooks, as under checkpointing.
     """
     with contextlib.suppress(AttributeError, RuntimeError):
-        if getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", True) is None:
+        if has_no_hook(getattr(node, f"_raw_saved_{name}")):
             return readable(getattr(node, f"_saved_{name}"))
     return None

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...introspect import autograd_graph
 from ...introspect.autograd_graph import Graph, Node, kind
+from ...introspect.saved_tensors import has_no_hook
 
 MAX_NODES = 6000
 _SAVED_INPUTS = ("_saved_indices", "_saved_input", "_saved_mat1", "_saved_self")
@@ -24,6 +25,8 @@ def plain_graph(output: Tensor) -> Graph | None:
     graph = Graph([output])
     if not graph.roots or not graph.is_whole or len(graph.users) > MAX_NODES or graph.compiled:
         return None
+    if not hasattr(graph.roots[0], "_input_metadata"):  # torch 2.4's nodes give no shapes
+        return None
     saved: dict[type, list[str]] = {}
     for node in graph.users:
         made = type(node)
@@ -32,9 +35,8 @@ def plain_graph(output: Tensor) -> Graph | None:
                 return None
             saved[made] = [name for name in vars(made) if name.startswith("_raw_saved_")]
         for held in (getattr(node, name) for name in saved[made]):
-            tensors = held if isinstance(held, tuple) else (held,)
-            if any(getattr(each, "unpack_hook", True) is not None for each in tensors):
-                return None  # checkpointing or offloading
+            if not all(map(has_no_hook, held if isinstance(held, tuple) else (held,))):
+                return None
     return graph
 
 

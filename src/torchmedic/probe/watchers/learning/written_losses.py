@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...introspect import autograd_graph as graph
 from ...introspect.readings import readable, saved
+from ...introspect.saved_tensors import has_no_hook
 from .loss_terms import number_of
 
 MAX_COPIED_VALUES = 2**16  # of a model's output
@@ -101,7 +102,7 @@ def _cross_entropy(picking: graph.Node, log_softmax: graph.Node) -> WrittenLoss 
         target = saved(picking, "index")
     else:
         raw = getattr(picking, "_raw_saved_indices", ())
-        is_plain = len(raw) == 2 and all(getattr(it, "unpack_hook", True) is None for it in raw)
+        is_plain = len(raw) == 2 and all(map(has_no_hook, raw))
         target = readable(picking._saved_indices[1]) if is_plain else None
     is_last_axis = log_softmax._saved_dim in (scores.ndim - 1, -1, 2**64 - 1)
     scores = scores.flatten(0, -2)
