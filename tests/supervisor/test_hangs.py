@@ -8,6 +8,7 @@ import hangs
 import jobs
 from hangs import STOP, Running, codes_at, launch
 from torchmedic import any_rank
+from torchmedic.api.by_host import by_host
 
 pytestmark = pytest.mark.warm
 
@@ -74,6 +75,7 @@ def test_without_a_flight_recorder_no_rank_is_blamed_for_a_deadlock(monkeypatch)
     assert (finding["rank"], finding["ranks"]) == (None, [0, 1])
     assert "on different lines" in finding["explanation"]
     assert "same collective calls" in finding["fix"]
+    assert [each.code for each in by_host(["."]).causes] == ["stalled"]
 
 
 @pytest.mark.parametrize("fault", ["busy", "overlapped"])

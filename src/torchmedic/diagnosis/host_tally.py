@@ -75,6 +75,8 @@ def tally(runs: Iterable[JobRun], gaps: Sequence[str] = ()) -> HostTally:
 def _failures(run: JobRun) -> list[Failure]:
     """The first error of each attempt. A fault of all ranks has a host only on a single node."""
     errors = [each for each in run.diagnosis.findings if each.severity == "error"]
+    if not errors and run.diagnosis.outcome == "hung":  # an unproven deadlock is only a warning
+        errors = [each for each in run.diagnosis.findings if each.code == "stalled"]
     outcomes = {run.diagnosis.outcome, *(each.outcome for each in run.diagnosis.sources)}
     if not errors or outcomes.isdisjoint(("failed", "hung")):
         return []

@@ -87,6 +87,7 @@ def _take_over(request, streams, to_close):
     os.environ.update(request["environ"])
     command = {name: request[name] for name in ("argv", "orig_argv")}
     script = {"run_command": None, "run_filename": os.path.abspath(request["argv"][0])}
+    script["parse_argv"] = 0  # Python 3.13 would take the script's options for its own
     _testinternalcapi.set_config({**_testinternalcapi.get_config(), **command, **script})
     if request["unbuffered"]:
         raw = io.FileIO(1, "w", closefd=False)
