@@ -14,7 +14,7 @@ import torch
 
 from ..core import events
 from ..core.hidden_hook import HiddenHook, running_frames
-from ..core.probe_frames import Hook, hidden_from_compiler
+from ..core.probe_frames import Hook, hidden_from_compiler, is_ours
 from ..core.session import SessionState
 from ..core.watcher import Watcher
 from .frame_locals import MAY_DROP_WHILE_TRACED, drop_snapshot
@@ -116,7 +116,9 @@ class FrameTracer:
         self._lines.clear()
         followed = self._trace.release_frames() if handler or whole else []
         if whole and not (MAY_DROP_WHILE_TRACED or self.sees_every_line):
-            followed = list(running_frames())  # Python 3.10 copies the variables at every event
+            # Python 3.10 copies the variables at every event. This frame, in its own list, would
+            # keep the job's frames alive.
+            followed = [frame for frame in running_frames() if not is_ours(frame.f_code)]
         for frame in followed:
             if whole and frame is not self._frame:
                 drop_snapshot(frame)

@@ -193,14 +193,15 @@ def _dimension(node: Node) -> int | None:
     """The dimension that the node normalises."""
     sizes, given = graphs.shape(node.next_functions[0]), node._saved_dim
     given = given[0] if isinstance(given, tuple) and len(given) == 1 else given
-    if not (sizes and isinstance(given, int)):
+    if not isinstance(given, int):
         return None
-    return (given - (given >> 63 << 64 if given > 0 else 0)) % len(sizes)  # -1 comes unsigned
+    axes = len(sizes) or 2  # torch 2.4 gives no shapes, and most logits are a table
+    return (given - (given >> 63 << 64 if given > 0 else 0)) % axes  # -1 comes unsigned
 
 
 def _classes(node: Node) -> int | None:
-    dimension = _dimension(node)
-    return None if dimension is None else graphs.shape(node.next_functions[0])[dimension]
+    dimension, sizes = _dimension(node), graphs.shape(node.next_functions[0])
+    return sizes[dimension] if sizes and dimension is not None else None
 
 
 def _normalises_again(graph: Graph, made: Node, node: Node) -> bool:
