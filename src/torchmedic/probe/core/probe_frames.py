@@ -40,3 +40,20 @@ def hidden_from_compiler(function: Hook) -> Hook:
     elif hasattr(frames, "skip_code"):
         frames.skip_code(function.__code__)
     return function
+
+
+def with_callees_hidden(hook: Hook) -> Hook:
+    """An older torch skips only the hidden frame itself, and compiles what that frame calls."""
+    frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+    if hasattr(frames, "set_code_exec_strategy") or not hasattr(frames, "set_eval_frame"):
+        return hook
+    set_compiler = frames.set_eval_frame
+
+    def uncompiled(*args: Any) -> Any:
+        compiler = set_compiler(None)
+        try:
+            return hook(*args)
+        finally:
+            set_compiler(compiler)
+
+    return hidden_from_compiler(uncompiled)

@@ -16,7 +16,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from .probe_frames import HOME, hidden_from_compiler, is_compiling, is_ours
+from .probe_frames import HOME, hidden_from_compiler, is_compiling, is_ours, with_callees_hidden
 from .scheduler import Backoff, TimeBudget
 from .session import Event, Hook, Undo, current_session
 from .wrapper_importlib_bootstrap import NO_HOOKS, Patch, make_wrapper, share_defaults
@@ -91,6 +91,7 @@ class Watcher:
     def guard(self, hook: Hook) -> Hook:
         """`hook`, made safe to hand to torch or to Python as a callback."""
         compiling = is_compiling  # a hook may run while the interpreter clears our globals
+        hook = with_callees_hidden(hook)
 
         def guarded(*args: Any) -> Any:
             if not compiling() and self.enabled:

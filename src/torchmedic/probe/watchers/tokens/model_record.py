@@ -37,7 +37,8 @@ MAX_LAYOUT_SEARCHES = 3  # that find nothing
 
 class ModelRecord:
     def __init__(self, model: nn.Module, captured: CapturedPass, first: Pairing, step: int) -> None:
-        frame, described = sys._getframe(), captured.described
+        # This frame, in its own variable, would keep the job's frames alive.
+        frame, described = sys._getframe(1), captured.described
         tokenizer = special_tokens.tokenizer_near(frame, described)
         self.tokenizer: Callable[[], Any] = lambda: None
         if tokenizer is None:
