@@ -209,7 +209,9 @@ class Loaders(SessionState):
     def _received(self, args: Args, _: object) -> None:
         iterator = args[0]
         if loader := self.state_of(iterator):
-            loader.worker = args[2] if len(args) > 2 else None  # torch before 2.6 does not say
+            loader.worker = args[2] if len(args) > 2 else None
+            if len(args) <= 2 and loader.iterable and (caller := calling_frame()):
+                loader.worker = caller.f_locals.get("worker_id")  # an older torch does not pass it
             # Batches may arrive out of order: this one is the task that is no longer awaited.
             for task in loader.ordered:
                 if task is not None and task not in iterator._task_info:
