@@ -6,6 +6,7 @@ path, under another name. That is why its imports are relative.
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 from collections.abc import Mapping
@@ -62,4 +63,11 @@ def disabled(environment: Mapping[str, str]) -> set[str]:
 
 def attach() -> None:
     """Start recording, with the settings in the environment. Call it after `import torch`."""
-    importlib.import_module(".startup", __name__).start_session(os.environ)
+    # These imports would bring on a full collection, which takes longer than they do.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        importlib.import_module(".startup", __name__).start_session(os.environ)
+    finally:
+        if collects:
+            gc.enable()
