@@ -32,6 +32,7 @@ def run(*arguments, **options):
         (["run", "--ignore", "shape-mismach", "true"], 2, "the nearest is 'shape-mismatch'"),
         (["run", "--fail-on", "never", "true"], 2, "invalid choice"),
         (["codes", "nan"], 2, "non-finite"),
+        (["codes", "deadlock"], 2, "collective-mismatch"),
         (["codes", "graph-fred"], 2, "the nearest is 'graph-freed'"),
     ],
 )

@@ -238,8 +238,14 @@ if "TORCHMEDIC_REPLAY_PLAN" in os.environ:
     assert "help: " in result.stderr
 
 
+def test_by_default_it_takes_the_latest_run_also_in_a_folder_of_the_users():
+    jobs.plain(*jobs.TORCHMEDIC, "run", "true")
+    jobs.watched("python", jobs.script("import torch\ntorch.ones(2) @ torch.ones(3)"))
+    assert "train.py" in jobs.plain(*jobs.TORCHMEDIC, "replay").stderr
+
+
 def test_there_must_be_something_to_replay():
-    assert "no run under .torchmedic/" in jobs.plain(*jobs.TORCHMEDIC, "replay").stderr
+    assert "no recorded run here" in jobs.plain(*jobs.TORCHMEDIC, "replay").stderr
     jobs.watched("true")
     replay = jobs.replayed()
     assert (replay.status, replay.stderr.count("\n")) == (2, 1)

@@ -54,7 +54,7 @@ def _summary(run: StoredRun, command: tuple[str, ...]) -> RunSummary:
     )
 
 
-def latest() -> str:
+def latest(instead: str = "a file, a folder, or - for stdin") -> str:
     if run := listing.latest_run():
         return str(run.path)
-    raise TorchmedicError("there is no recorded run here; name a file, a folder, or - for stdin")
+    raise TorchmedicError(f"there is no recorded run here; name {instead}")

@@ -42,10 +42,11 @@ def replay(
 
 def locate(run: str | None, out: str | None, *also_written: str) -> tuple[Path, Path, Path]:
     """Return the run folder to relaunch, its latest record, and the folder for the reports."""
+    from torchmedic.api.listing import latest
     from torchmedic.sources.run_folder import latest_record
     from torchmedic.supervisor import folder, output_files
 
-    path = Path(run).absolute() if run else folder.latest_default()
+    path = Path(run or latest("a run folder")).absolute()
     record = latest_record(path)
     if record is None:
         raise TorchmedicError(f"{run or path}: not a run folder")

@@ -9,7 +9,7 @@ from torchmedic.cli import flags
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    run = "a run folder (default: the latest under .torchmedic/)"
+    run = "a run folder (default: the latest run here)"
     parser.add_argument("run", nargs="?", metavar="RUN_DIR", help=run)
     parser.add_argument("--out", metavar="DIR", help="for the reports (default: RUN_DIR)")
     flags.add_experiment_budget(parser)

@@ -11,7 +11,7 @@ STATUSES = {"reproduced": 1, "gone": 0, "unknown": 2}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    run = "a run folder (default: the latest under .torchmedic/)"
+    run = "a run folder (default: the latest run here)"
     parser.add_argument("run", nargs="?", metavar="RUN_DIR", help=run)
     parser.add_argument(
         "--out", metavar="DIR", help="for the reports and repro.py (default: RUN_DIR)"

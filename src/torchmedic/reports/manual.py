@@ -32,13 +32,13 @@ def index(pages: Iterable[ManualPage], width: int) -> str:
 
 
 def find(pages: Mapping[str, ManualPage], code: str) -> ManualPage:
-    """A word that is no code, such as "nan", leads to the codes whose summary has it."""
+    """A word that is no code, such as "nan", leads to the codes whose pages come to it soonest."""
     if code in pages:
         return pages[code]
-    word = re.compile(rf"\b{re.escape(code)}\b", re.IGNORECASE)
-    summaries = {name: f"{name} {each.text}".partition("\n")[0] for name, each in pages.items()}
-    if about := sorted(name for name, summary in summaries.items() if word.search(summary)):
-        raise TorchmedicError(f"unknown code {code!r}; see {wording.listed(about, 8)}")
+    word = re.compile(rf"\b{re.escape(code)}(?:s|ed)?\b", re.IGNORECASE)
+    found = ((word.search(f"{name} {each.text}"), name) for name, each in pages.items())
+    if about := [name for _, name in sorted((hit.start(), name) for hit, name in found if hit)]:
+        raise TorchmedicError(f"unknown code {code!r}; see {wording.listed(about, 5)}")
     raise TorchmedicError(f"{unknown('code', code, pages)}; `torchmedic codes` lists all")
 
 

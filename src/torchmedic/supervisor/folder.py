@@ -9,7 +9,6 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchmedic.model.errors import TorchmedicError
 from torchmedic.model.run_folder import HOME, PROBE_FOLDER, RECORD_PREFIX, numbered
 
 RUN_PREFIX = "run-"
@@ -86,14 +85,6 @@ def new_record(parent: Path, prefix: str) -> Path:
     record = _next_numbered(parent, prefix)
     (record / PROBE_FOLDER).mkdir(PRIVATE_FOLDER)
     return record
-
-
-def latest_default() -> Path:
-    kinds = (numbered(Path(HOME).absolute(), prefix) for prefix in (RUN_PREFIX, JOB_PREFIX))
-    runs = [max(kind)[1] for kind in kinds if kind]
-    if not runs:
-        raise TorchmedicError(f"there is no run under {HOME}/ here; name a run folder")
-    return max(runs, key=lambda run: run.stat().st_mtime)
 
 
 def _next_numbered(parent: Path, prefix: str) -> Path:
