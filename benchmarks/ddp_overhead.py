@@ -2,7 +2,8 @@
 
 A plain and a watched job train an epoch each in turn, so that both meet the same noise. The one
 that waits is suspended, or its threads would slow the other. The probe does most in a job's first
-steps, so those are also shown alone. With the argument `control` neither job is watched.
+steps, so those are also shown alone. With the argument `control` neither job is watched, and a
+number says how many pairs to launch.
 """
 
 import os
@@ -107,9 +108,10 @@ def show(name, pairs):
 
 
 if __name__ == "__main__":
-    watcher = [] if sys.argv[1:] == ["control"] else [sys.executable, "-m", "torchmedic", "run"]
+    watcher = [] if "control" in sys.argv else [sys.executable, "-m", "torchmedic", "run"]
+    pairs = next((int(word) for word in sys.argv[1:] if word.isdecimal()), PAIRS)
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "job.py").write_text(JOB)
-        launches = [list(rounds(watcher, scratch)) for _ in range(PAIRS)]
+        launches = [list(rounds(watcher, scratch)) for _ in range(pairs)]
     show(f"{ROUNDS * EPOCH_STEPS} steps", launches)
     show(f"the first {EARLY_ROUNDS * EPOCH_STEPS}", [each[:EARLY_ROUNDS] for each in launches])
