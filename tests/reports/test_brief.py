@@ -106,6 +106,16 @@ def test_figures_get_less_room_than_words_since_they_take_more_tokens():
     assert size("0.7311 ") < 0.6 * size("tensor ")
 
 
+def test_a_secret_that_a_run_printed_in_colour_is_redacted(capsys):
+    token = "hf_" + "aB3dE5fG7h" * 3 + "abcd"
+    colours = f"hub \x1b[32m{token}\x1b[0m\n\x1b[33mpassword\x1b[0m=\x1b[32m'Zq8xW3vP'\x1b[0m\n"
+    Path("printed").write_text(colours)
+    jobs.watched("sh", "-c", "cat printed; exit 3")
+    text = brief(capsys, "out")
+    assert "> hub [redacted]\n" in text
+    assert "Zq8xW3vP" not in text and "[32m" not in text
+
+
 def test_a_key_of_many_lines_is_redacted():
     key = (
         "-----BEGIN PRIVATE KEY-----\n"

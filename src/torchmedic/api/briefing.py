@@ -22,6 +22,7 @@ from torchmedic.sources.run_folder import latest_record
 from torchmedic.sources.run_folder.attempts import Start
 from torchmedic.sources.run_folder.output import STREAMS, pieces_of
 from torchmedic.sources.run_folder.provenance import read_unredacted
+from torchmedic.sources.text.blocks import blocks_of
 from torchmedic.sources.text.excerpt import END_BYTES
 
 MAX_PLACES, LINES_BEFORE, LINES_AFTER = 3, 8, 3
@@ -52,7 +53,9 @@ def explain_briefly(
 
 
 def _streams(record: Path) -> tuple[str, ...]:
-    wholes = (b"".join(pieces_of(record, stream, [Start()])[0]) for stream in STREAMS)
+    """Read as a log is, since a colour code beside a secret would hide it from the redaction."""
+    pieces = (pieces_of(record, stream, [Start()])[0] for stream in STREAMS)
+    wholes = (b"".join(blocks_of(each)) for each in pieces)
     return tuple(whole[-END_BYTES:].decode(errors="replace") for whole in wholes if whole)
 
 
