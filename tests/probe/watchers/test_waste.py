@@ -49,6 +49,7 @@ def scenarios(tmp_path_factory):
     ("scenario", "code", "line", "words"),
     [
         ("anomaly_block", "anomaly-mode-on", "detect_anomaly()", "anomaly detection is on"),
+        ("anomaly_that_no_sample_sees", "anomaly-mode-on", "anomaly(True)", "which alone takes"),
         ("hidden_log", "tensor-printing", "logging.debug", "even if nothing is shown"),
         ("slow_samples", "input-bound", "the slow line", "has no workers"),
         ("slow_samples_in_workers", "input-bound", "the slow line", "has 2 workers"),

@@ -65,6 +65,15 @@ def anomaly_block():
 
 
 @scenario
+def anomaly_that_no_sample_sees():
+    torch.autograd.set_detect_anomaly(True)
+    # Samples know the recording by this file's name.
+    code = torch.fx.traceback.format_stack.__code__
+    torch.fx.traceback.format_stack.__code__ = code.replace(co_filename=torch.__file__)
+    train(for_cpu_seconds(0.7, torch.ones(2, 4)))
+
+
+@scenario
 def anomaly_for_one_step():
     torch.autograd.set_detect_anomaly(True)
     batches = for_cpu_seconds(0.3, torch.ones(2, 4))

@@ -18,7 +18,7 @@ from ...core.watcher import Watcher
 from ...introspect import stack_activity
 from ...introspect.stack_activity import AWAITING_WORKERS, LOADING, RECORDING_STACKS, StackActivity
 from ...schema.waste import WASTE_FACTS, AnomalyMode, DataWait, LoaderTiming, TrainingSpan, Waste
-from .anomaly import AnomalySwitch
+from .anomaly import AnomalySwitch, RecordedStacks
 from .dataset_lines import slowest_lines
 from .host_reads import HostReadCounter
 from .hot_lines import HotLines
@@ -48,6 +48,7 @@ class TimeBreakdown:
         totals = self._totals = Totals()
         self._printing, self._reads = PrintTimer(watcher, totals), HostReadCounter(watcher, totals)
         self._recompiles, self._overlap = RecompileLog(totals), LoadingOverlap(watcher, totals)
+        self._recorded = RecordedStacks(watcher)
         self._files: dict[type, FactFile[Any]] = {kind: FactFile(kind) for kind in WASTE_FACTS}
         self._written: set[type] = set()
         self._cpu_times = CpuTimes()
@@ -181,7 +182,7 @@ class TimeBreakdown:
             return []
         fact = AnomalyMode(
             span=span,
-            seconds=self._totals.total(RECORDING_STACKS),
+            seconds=max(self._totals.total(RECORDING_STACKS), self._recorded.least_seconds),
             on_seconds=self._totals.of("anomaly mode"),
             switched=frame_at(self._anomaly.responsible_line()),
             library=self._anomaly.library,
