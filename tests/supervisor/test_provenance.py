@@ -22,6 +22,7 @@ from torchmedic.reports.redaction import redacted_source
 from torchmedic.sources.run_folder import latest_record
 from torchmedic.supervisor.provenance.checksums import WHOLE_BYTES, Checksums
 from torchmedic.supervisor.provenance.git import commit_of
+from torchmedic.supervisor.record import begin
 from torchmedic.supervisor.signature import state_folder
 
 TOKEN = "hf_" + "Ab3dEf6hIj9kLm2nOp5qRs8tUv1wXy4z"
@@ -140,6 +141,16 @@ def test_a_secret_argument_is_in_no_file_and_returns_for_a_relaunch(monkeypatch)
     (record / "run.json").write_text((record / "run.json").read_text().replace("--rate", "--show"))
     with pytest.raises(TorchmedicError, match="holds a secret"):
         trusted_launch(record, user)
+
+
+def test_a_secret_argument_is_in_no_file_even_if_no_key_can_be_written(monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", os.devnull)
+    record, words = Path("record-1"), ("python", "train.py", "--password", "first-word")
+    record.mkdir()
+    begin(record, {}, words, os.getcwd())
+    assert "first-word" not in (record / "run.json").read_text()
+    user = User(tell=print, ask=lambda _: True)
+    assert trusted_launch(record, user, just_recorded=True).command == words
 
 
 @pytest.mark.parametrize(

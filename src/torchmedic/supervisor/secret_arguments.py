@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import hmac
+import os
 import re
 from dataclasses import replace
 
@@ -20,10 +21,10 @@ from torchmedic.probe.core.credentials import secrets_in
 from torchmedic.supervisor import signature
 
 TAG_BYTES = 32
+_KEY_OF_THIS_PROCESS = os.urandom(signature.KEY_BYTES)  # enough for `run --replay`
 
 
 def withheld(launch: Launch) -> Launch:
-    """With its command redacted, unless there is no key for the whole one."""
     whole = launch.command
     # The job waits for this, so the redaction is loaded only if it may find something.
     if not (secrets_in({}, whole) or re.search(r"[A-Za-z\d]{16}", " ".join(whole))):
@@ -31,9 +32,9 @@ def withheld(launch: Launch) -> Launch:
     from torchmedic.diagnosis.provenance import redacted_command
 
     shown = replace(launch, command=redacted_command(whole))
-    if shown == launch or not (key := signature.private_key(b"commands")):
+    if shown == launch:
         return launch
-    tag = _tag(key, shown, text := msgspec.json.encode(whole))
+    tag = _tag(key := _key(), shown, text := msgspec.json.encode(whole))
     return replace(shown, withheld=(tag + _xor(key, tag, text)).hex())
 
 
@@ -41,14 +42,19 @@ def restored(launch: Launch) -> Launch:
     if not launch.withheld:
         return launch
     with contextlib.suppress(ValueError):
-        stored, key = bytes.fromhex(launch.withheld), signature.private_key(b"commands") or b""
+        stored, key = bytes.fromhex(launch.withheld), _key()
         text = _xor(key, tag := stored[:TAG_BYTES], stored[TAG_BYTES:])
-        if key and hmac.compare_digest(tag, _tag(key, launch, text)):
+        if hmac.compare_digest(tag, _tag(key, launch, text)):
             return replace(launch, command=msgspec.json.decode(text, type=tuple[str, ...]))
     raise TorchmedicError(
-        "the command holds a secret, which only the installation that recorded it can read. Record"
-        " the run again here, or pass the secret in a variable"
+        "the command holds a secret, and its key is not in this user's state folder. Record the run"
+        " again where XDG_STATE_HOME or the home folder can be written, or pass the secret in a"
+        " variable"
     )
+
+
+def _key() -> bytes:
+    return signature.private_key(b"commands") or _KEY_OF_THIS_PROCESS
 
 
 def _tag(key: bytes, shown: Launch, text: bytes) -> bytes:
