@@ -9,6 +9,8 @@ import torch
 from ..core.session import SessionState
 from ..core.watcher import Watcher
 
+UNREAD = "this torch cannot tell which saved tensors have hooks, so checks that read them stopped"
+
 
 class _Hooks(SessionState):
     may_exist = True
@@ -22,6 +24,7 @@ def watch_for_hooks(watcher: Watcher) -> None:
     def entered(*_: object) -> None:
         hooks.may_exist = True
         unwrap()
+        watcher.session.writer.gap(UNREAD)
 
     hooks = _Hooks.current()
     unwrap = watcher.wrap(torch.autograd.graph.saved_tensors_hooks, "__enter__", before=entered)

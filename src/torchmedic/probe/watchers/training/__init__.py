@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
+import torch
+
 from ...core import events
 from ...core.watcher import Watcher
 from . import eval_calls
@@ -13,6 +15,8 @@ from .grad_scalers import GradScalers
 
 if TYPE_CHECKING:
     from .inspector import Inspector
+
+NO_SHAPES = "this torch gives no shapes in the autograd graph, so some silent bugs were not checked"
 
 
 def install(watcher: Watcher) -> None:
@@ -39,6 +43,8 @@ def _inspect_from_first_backward(watcher: Watcher) -> None:
 
     def starting(call: events.BackwardCall) -> None:
         inspector().backward_starting(call)
+        if not hasattr(torch._C._functions.AccumulateGrad, "_input_metadata"):
+            watcher.session.writer.gap(NO_SHAPES)
         for unsubscribe in subscriptions:
             unsubscribe()
 
