@@ -91,11 +91,18 @@ def test_no_command_is_broken_over_lines():
     ]
 
 
-@pytest.mark.parametrize(("severity", "is_offered"), [("warning", True), ("note", False)])
-def test_wasted_time_leads_to_a_profile(severity, is_offered):
-    finding = replace(FINDING, code="input-bound", severity=severity, share=0.9)
+@pytest.mark.parametrize(
+    ("code", "severity", "offered"),
+    [
+        ("input-bound", "warning", ["torchmedic profile --prove COMMAND"]),
+        ("hot-line", "warning", ["torchmedic profile COMMAND"]),
+        ("input-bound", "note", []),
+    ],
+)
+def test_wasted_time_leads_to_a_profile(code, severity, offered):
+    finding = replace(FINDING, code=code, severity=severity, share=0.9)
     text = terminal.render(Diagnosis(outcome="degraded", steps=9, findings=(finding,)), path="out")
-    assert ("torchmedic profile --prove" in text) == is_offered
+    assert [part for part in text.split("`") if part.startswith("torchmedic profile")] == offered
 
 
 def test_an_unknown_error_in_a_log_leads_to_a_watched_run(capsys):

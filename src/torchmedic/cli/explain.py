@@ -7,6 +7,7 @@ import sys
 
 from torchmedic.cli import flags, formats
 from torchmedic.cli.console import console_user, reading_bar
+from torchmedic.reports.safe_text import write_text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +45,7 @@ def _write_brief(arguments: argparse.Namespace) -> int:
     with reading_bar() as progress:
         paths, ignore = arguments.paths, arguments.ignore
         diagnosis, text = explain_briefly(*paths, ignore=ignore, progress=progress)
-    formats.write_text(text)
+    write_text(text, sys.stdout)
     return int(diagnosis.reaches("warning"))
 
 

@@ -7,6 +7,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from torchmedic.model.errors import TorchmedicError
+from torchmedic.reports.safe_text import write_text
 
 if TYPE_CHECKING:
     from torchmedic.model.findings import Diagnosis
@@ -37,14 +38,8 @@ def write(diagnosis: Diagnosis, chosen: str, path: str = "") -> None:
     elif chosen == "markdown":
         from torchmedic.reports.markdown import as_markdown
 
-        write_text(as_markdown(diagnosis))
+        write_text(as_markdown(diagnosis), sys.stdout)
     else:
         from torchmedic.reports import terminal
 
         terminal.write(diagnosis, sys.stdout, path=path)
-
-
-def write_text(text: str) -> None:
-    """What the locale cannot encode becomes a question mark."""
-    encoding = sys.stdout.encoding or "utf-8"
-    sys.stdout.write(text.encode(encoding, "replace").decode(encoding))

@@ -6,8 +6,8 @@ import argparse
 import os
 import sys
 
-from torchmedic.cli.formats import write_text
 from torchmedic.model.errors import TorchmedicError
+from torchmedic.reports.safe_text import write_text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +67,7 @@ def _count_by_host(arguments: argparse.Namespace) -> int:
 
 
 def _write(text: str) -> None:
-    write_text(text)
+    write_text(text, sys.stdout)
 
 
 def _prune(arguments: argparse.Namespace) -> None:

@@ -6,7 +6,7 @@ import argparse
 import sys
 import time
 
-from torchmedic.cli.formats import write_text
+from torchmedic.reports.safe_text import write_text
 
 WATCH_SECONDS, REPORT_SECONDS = 2.0, 30.0
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
@@ -39,7 +39,7 @@ def execute(arguments: argparse.Namespace) -> int:
             text = as_text(status, width_of(out), has_bars)
             if arguments.watch:
                 text = _CLEAR_SCREEN + text if out.isatty() else text + "\n"
-            write_text(text)
+            write_text(text, out)
         out.flush()
         is_awaited = status.state == "ended" and not status.outcome  # the report follows the end
         goes_on = status.state == "running" or (is_awaited and status.age_seconds < REPORT_SECONDS)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torchmedic.model.evidence import Evidence
+from torchmedic.model.findings import PROVABLE
 from torchmedic.probe.schema.waste import DataWait, Respawns, Waste
 
 WARM_UP_STEPS = 3
@@ -32,9 +33,11 @@ _SWITCHES = {
 
 
 def change_for(code: str, evidence: Evidence) -> Change | None:
+    if code not in PROVABLE:
+        return None
     if code == "worker-respawn":
         return _keep_workers(evidence)
-    return _more_workers(evidence) if code == "input-bound" else _SWITCHES.get(code)
+    return _more_workers(evidence) if code == "input-bound" else _SWITCHES[code]
 
 
 def plan_steps(changes: Sequence[Change], evidence: Evidence, steps: int) -> dict[str, int]:

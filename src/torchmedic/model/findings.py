@@ -31,6 +31,8 @@ SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 CONFIDENCES: tuple[Confidence, ...] = ("confirmed", "likely", "possible")
 OUTCOMES: tuple[Outcome, ...] = ("failed", "hung", "degraded", "unknown", "healthy")
 RETRIES: tuple[Action, ...] = ("requeue", "exclude-node")  # the same job may then succeed
+# `profile --prove` can apply the fix of these from outside.
+PROVABLE = ("anomaly-mode-on", "tensor-printing", "worker-respawn", "input-bound")
 NO_RESULT = "no result: "  # the prefix of a gap that says why the job could not be judged at all
 SHOWN_OF_A_QUOTE = 190  # characters, in a terminal
 

@@ -269,8 +269,8 @@ def _next(diagnosis: Diagnosis, path: str) -> Iterator[str]:
         yield "  means that the fault is gone, and 1 that it is still there."
     if path and {"not-learning", "loss-diverged"} & {*codes}:
         yield f"- `torchmedic experiment {run}` tries cures by short relaunches."
-    if path and any(each.share for each in diagnosis.findings if each.severity != "note"):
-        yield "- `torchmedic profile --prove COMMAND` times the job, and tries the fix."
+    if path and (advice := phrases.profile_advice(diagnosis)):
+        yield f"- {advice}."
     if path and diagnosis.since:
         yield "- With `--replay`, the command under Changed finds the change that matters."
     if path and diagnosis.outcome != "healthy":

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from torchmedic.model import units, wording
 from torchmedic.model.findings import (
     NO_RESULT,
+    PROVABLE,
     RETRIES,
     Diagnosis,
     Finding,
@@ -240,8 +241,16 @@ def next_step(diagnosis: Diagnosis, path: str) -> str:
         return advice if is_unknown and not os.path.isdir(path) else ""
     if any("`torchmedic experiment`" in each.fix for each in faults):
         return shlex.join(["torchmedic", "experiment", relative(path)])
-    is_slow = any(each.share for each in faults) and not diagnosis.time
-    return "`torchmedic profile --prove COMMAND` times the job, and tries the fix" * is_slow
+    return profile_advice(diagnosis)
+
+
+def profile_advice(diagnosis: Diagnosis) -> str:
+    slow = {each.code for each in diagnosis.findings if each.share and each.severity != "note"}
+    if not slow or diagnosis.time:
+        return ""
+    if slow.isdisjoint(PROVABLE):
+        return "`torchmedic profile COMMAND` times a few steps, to compare before and after an edit"
+    return "`torchmedic profile --prove COMMAND` times the job, and tries the fix"
 
 
 def replay_command(capsule: SavedCapsule) -> str:

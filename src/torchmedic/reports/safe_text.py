@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from typing import TextIO
 
 # Control characters, direction overrides and lone surrogates.
 _CONTROL = "[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
@@ -28,3 +29,10 @@ def without_homes(text: str) -> str:
     if len(home) > 1:  # clusters keep homes under any path
         text = re.sub(rf"(?<![\w.-]){re.escape(home)}(?![\w.-])", "~", text)
     return re.sub(_HOMES, "~", text)
+
+
+def write_text(text: str, stream: TextIO) -> None:
+    """What the stream cannot encode becomes a question mark."""
+    encoding = stream.encoding or "utf-8"
+    stream.write(text.encode(encoding, "replace").decode(encoding))
+    stream.flush()

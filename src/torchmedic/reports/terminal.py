@@ -22,7 +22,7 @@ from torchmedic.model.findings import (
 from torchmedic.reports import comparison, phrases
 from torchmedic.reports.phrases import relative, where
 from torchmedic.reports.redaction import redacted
-from torchmedic.reports.safe_text import printable
+from torchmedic.reports.safe_text import printable, write_text
 
 if TYPE_CHECKING:
     from torchmedic.reports.usage import Row, Section
@@ -49,10 +49,7 @@ BOLD, MARGIN, HELP, FAINT = "1", "1;34", "1;32", "2"
 
 def write(diagnosis: Diagnosis, stream: TextIO, report: str | None = None, path: str = "") -> None:
     """Writes the diagnosis of `path` in the stream's width and colours. `report` is its file."""
-    text = render(diagnosis, width_of(stream), wants_colour(stream), report, path)
-    encoding = stream.encoding or "utf-8"
-    stream.write(text.encode(encoding, "replace").decode(encoding))
-    stream.flush()
+    write_text(render(diagnosis, width_of(stream), wants_colour(stream), report, path), stream)
 
 
 def wants_colour(stream: TextIO) -> bool:

@@ -43,7 +43,7 @@ def _inspect_from_first_backward(watcher: Watcher) -> None:
 
     def starting(call: events.BackwardCall) -> None:
         inspector().backward_starting(call)
-        if not hasattr(torch._C._functions.AccumulateGrad, "_input_metadata"):
+        if not hasattr(vars(torch._C._functions)["AccumulateGrad"], "_input_metadata"):
             watcher.session.writer.gap(NO_SHAPES)
         for unsubscribe in subscriptions:
             unsubscribe()
