@@ -77,6 +77,9 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
         return
     notices = signals.scheduler_stops(evidence)
     received = _signals_received(evidence)
+    if any(name in WARNINGS for _, name in received):
+        # `srun -K` cancels the step once the warning has ended its first task.
+        notices = [each for each in notices if not _is_bare_step_notice(each)]
     if notices:
         # Of a step's and a job's notice, only one may give the reason.
         first: Fact = (notice := max(notices, key=_tells))
@@ -119,6 +122,10 @@ def _tells(notice: Line | SlurmStop) -> tuple[bool, bool]:
     return "DUE TO" in notice.text, "JOB " in notice.text
 
 
+def _is_bare_step_notice(notice: Line | SlurmStop) -> bool:
+    return isinstance(notice, Line) and "STEP " in notice.text and not any(_tells(notice))
+
+
 def _crashes_after(evidence: Evidence, stop: Fact) -> Iterator[Fact]:
     """List what went wrong only while the job was being taken down.
 
@@ -149,16 +156,13 @@ def _signals_received(evidence: Evidence) -> list[tuple[Fact, str]]:
     ]
     named = [(fact, _signal_named(next(filter(None, match.groups())))) for fact, match in matches]
     for ended in evidence.of(Exit):
-        if signals.signal_of(ended) in WARNINGS:
-            named.insert(0, (ended, signals.signal_of(ended)))
-        elif ended.of == "job" or (
-            signals.ended_whole_job(evidence, ended) and not ended.requested
-        ):
+        if ended.of == "job" or (signals.ended_whole_job(evidence, ended) and not ended.requested):
             named.append((ended, signals.signal_of(ended)))
     named += ((fact, "SIGTERM") for fact in evidence.of(Terminated))
+    warned = [(ended, signals.signal_of(ended)) for ended in signals.exits_by(evidence, *WARNINGS)]
     return [
         (fact, name)
-        for fact, name in named
+        for fact, name in (*warned, *named)
         if name not in NOT_A_STOP or (name == "SIGKILL" and getattr(fact, "requested", False))
     ]
 
