@@ -79,7 +79,7 @@ def diagnose(evidence: Evidence) -> Iterator[Claim]:
     received = _signals_received(evidence)
     if any(name in WARNINGS for _, name in received):
         # `srun -K` cancels the step once the warning has ended its first task.
-        notices = [each for each in notices if not _is_bare_step_notice(each)]
+        notices = [each for each in notices if not _is_step_without_reason(each)]
     if notices:
         # Of a step's and a job's notice, only one may give the reason.
         first: Fact = (notice := max(notices, key=_tells))
@@ -119,11 +119,16 @@ def _tells(notice: Line | SlurmStop) -> tuple[bool, bool]:
     """Rank a notice: it gives a reason, and it is about the whole job."""
     if isinstance(notice, SlurmStop):
         return bool(notice.reason), True
-    return "DUE TO" in notice.text, "JOB " in notice.text
+    return "DUE TO" in notice.text, _cancelled(notice) == "JOB"
 
 
-def _is_bare_step_notice(notice: Line | SlurmStop) -> bool:
-    return isinstance(notice, Line) and "STEP " in notice.text and not any(_tells(notice))
+def _is_step_without_reason(notice: Line | SlurmStop) -> bool:
+    return isinstance(notice, Line) and not any(_tells(notice)) and _cancelled(notice) == "STEP"
+
+
+def _cancelled(notice: Line) -> str:
+    """Return "JOB" or "STEP" for Slurm's notice, whatever the job printed before it in the line."""
+    return first_group(signals.SLURM_STOP, notice.text)
 
 
 def _crashes_after(evidence: Evidence, stop: Fact) -> Iterator[Fact]:
